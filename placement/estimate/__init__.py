@@ -1,0 +1,1 @@
+"""Architectures, memory per phase and fitting a budget. Only `tracing` imports torch."""

@@ -1,0 +1,1 @@
+"""Building models on the meta device, and tracing what they allocate."""

@@ -1,0 +1,1 @@
+"""Flags, states, plans and the files that hold them. Nothing here imports torch."""

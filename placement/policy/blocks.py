@@ -1,0 +1,50 @@
+"""Which blocks of a component are streamed. The dry run and the Placer share this choice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from placement.errors import PlanError
+from placement.policy.units import format_size
+
+SLOTS = 2
+
+
+def choose_blocks(name: str, count: int, frozen_bytes: Sequence[int]) -> list[int]:
+    """Pick `count` of the blocks, given the bytes of frozen weights in each.
+
+    They are spread evenly, so that the resident blocks between them hide the uploads.
+    """
+    if not frozen_bytes:
+        raise PlanError(
+            f"{name!r} has no repeated blocks, so {count} cannot be streamed. Remove "
+            "stream_blocks, and park the whole component in phases that do not need it."
+        )
+    usable = [index for index, size in enumerate(frozen_bytes) if size]
+    if not usable:
+        raise PlanError(
+            f"{name!r} cannot stream {count} blocks: the weights of all {len(frozen_bytes)} learn, "
+            "and only frozen weights stream. Train a LoRA, or remove stream_blocks."
+        )
+    if count > len(usable):
+        raise PlanError(
+            f"{name!r} cannot stream {count} blocks: it has {len(usable)} with frozen weights. "
+            f"Set stream_blocks to {len(usable)} or less."
+        )
+    return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]
+
+
+def slot_bytes(streamed: Sequence[int]) -> int:
+    """The device memory through which blocks of these sizes pass."""
+    return min(SLOTS, len(streamed)) * max(streamed, default=0)
+
+
+def saves_nothing(name: str, streamed: Sequence[int]) -> str | None:
+    """A warning, if streaming these blocks takes as much memory as it frees."""
+    if not streamed or sum(streamed) > slot_bytes(streamed):
+        return None
+    return (
+        f"Streaming {len(streamed)} of the blocks of {name!r} saves nothing: they hold "
+        f"{format_size(sum(streamed))} and pass through {format_size(slot_bytes(streamed))} of "
+        "slots. Stream more, or none."
+    )

@@ -1,0 +1,218 @@
+"""The plan: named phases, each a state per component."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import yaml
+
+from placement.errors import PlanError, quote, unknown
+from placement.policy import phases, roles, schema, sources
+from placement.policy.origins import At, Origins
+from placement.policy.rules import Flags
+from placement.policy.sources import Document
+from placement.policy.state import RELEASED, State, Workload
+from placement.policy.values import Text, component_context
+
+
+@attrs.frozen(eq=False, repr=False)
+class Plan:
+    """Immutable data about a run. Build one with `from_flags`, `load` or `from_dict`."""
+
+    _document: Document = attrs.field(factory=Document)
+
+    def __attrs_post_init__(self) -> None:
+        flags, at = self.flags, At(self._document.origins) / "flags"
+        for flag in ("train_text_encoder", "train_embedding"):
+            if flags.unload_text_encoder and getattr(flags, flag):
+                raise (at / flag).error(
+                    f"{flag} needs the text encoder at every step, but unload_text_encoder is "
+                    "set. Turn one of them off."
+                )
+        hosts = flags.train_unet or flags.train_text_encoder or flags.train_refiner
+        if flags.train_lora and not hosts:
+            raise (at / "train_lora").error(
+                "train_lora has nowhere to learn. Add train_unet, train_text_encoder or "
+                "train_refiner."
+            )
+
+    @classmethod
+    def from_flags(cls, device: Any = "auto", **flags: bool) -> Plan:
+        """The seven standard phases for these training flags."""
+        return cls.from_dict({"device": device, "flags": flags})
+
+    @classmethod
+    def load(cls, name_or_path: str | os.PathLike[str], **overrides: Any) -> Plan:
+        """Read a shipped preset or a file. `overrides` are top-level keys, laid over it."""
+        path = sources.locate(Text().parse(name_or_path, At() / "name_or_path"), Path(), At())
+        return cls(sources.layer(sources.load(path), overrides, {}))
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> Plan:
+        """Build a plan from data in the shape of a preset file."""
+        return cls(sources.layer(Document(), mapping, {}))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as JSON-safe data, with `extends` resolved."""
+        data = {**self._document.data, "version": schema.VERSION}
+        return {key: copy.deepcopy(data[key]) for key in schema.DOCUMENT.fields if key in data}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a preset file: JSON if the name ends in `.json`, else YAML."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() == ".json":
+            text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n"
+        else:
+            text = to_yaml(self.to_dict())
+        file.write_text(text, encoding="utf-8")
+
+    @property
+    def description(self) -> str | None:
+        return self._document.data.get("description")
+
+    @property
+    def model(self) -> str | None:
+        return self._document.data.get("model")
+
+    @property
+    def device(self) -> str:
+        return str(self._document.data.get("device", "auto"))
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(**self._document.data.get("flags", {}))
+
+    @property
+    def dtypes(self) -> Mapping[str, str]:
+        return MappingProxyType(self._document.data.get("dtypes", {}))
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(**self._document.data.get("workload", {}))
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        """The names of the phases, the standard ones first."""
+        given = self._document.data.get("phases", {})
+        names = dict.fromkeys((*schema.PHASE_NAMES, *given))
+        return tuple(name for name in names if given.get(name, {}) is not None)
+
+    def __eq__(self, other: object) -> bool:
+        return self.to_dict() == other.to_dict() if isinstance(other, Plan) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.to_dict(), sort_keys=True))
+
+    def __repr__(self) -> str:
+        return f"Plan.from_dict({self.to_dict()!r})"
+
+
+# What follows is for the rest of the package, and is kept off the public class.
+
+
+def to_yaml(data: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(
+        dict(data), sort_keys=False, allow_unicode=True, default_flow_style=None, width=100
+    )
+
+
+def amended(plan: Plan, data: Mapping[str, Any], origins: Origins | None = None) -> Plan:
+    return Plan(sources.layer(plan._document, data, origins or {}))
+
+
+def position(plan: Plan, *path: str) -> At:
+    return At(plan._document.origins, path)
+
+
+def notes_of(plan: Plan) -> tuple[str, ...]:
+    return plan._document.notes
+
+
+def overlay_of(plan: Plan, phase: str) -> phases.Overlay:
+    overlay: phases.Overlay = plan._document.data.get("phases", {}).get(phase, {})
+    return overlay
+
+
+def states_of(
+    plan: Plan, phase: str | Mapping[str, Any], names: Collection[str]
+) -> dict[str, State]:
+    """The state of each addressed component, in a named phase or under a preset dict."""
+    everything = [*names, *roles.ATTACHED]
+    flags, outside_lora = plan.flags, "lora" in names
+    standard = phases.standard_states(flags, "train", outside_lora)
+    train = phases.resolve(standard, overlay_of(plan, "train"), everything, {})
+    if not isinstance(phase, str):
+        preset = schema.parse_phase(phase, At())
+        for key in preset:
+            _require_known(key, names, At() / key)
+        return phases.resolve({}, preset, everything, train)
+    if phase == "train":
+        return train
+    if phase not in plan.phases:
+        if phase in schema.PHASE_NAMES:
+            raise PlanError(f"this plan has no phase {phase!r}. It has {', '.join(plan.phases)}.")
+        raise PlanError(unknown("phase", phase, plan.phases))
+    standard = phases.standard_states(flags, phase, outside_lora)
+    return phases.resolve(standard, overlay_of(plan, phase), everything, train)
+
+
+def train_reasons(plan: Plan, names: Collection[str]) -> dict[str, dict[str, str]]:
+    """For each component, the rule or the line of the file that decided each key in `train`."""
+    rules = phases.train_states(plan.flags, "lora" in names)[1]
+    reasons = {}
+    for name in names:
+        why = dict(rules.get(roles.role_of(name) or "", {}))
+        for key in roles.keys_for(name):
+            for setting in overlay_of(plan, "train").get(key, {}):
+                origin = plan._document.origins.get(("phases", "train", key, setting))
+                label = "trainable" if setting == "requires_grad" else setting
+                why[label] = os.path.basename(origin) if origin else f"phases.train.{key}"
+        reasons[name] = why
+    return reasons
+
+
+def check_names(plan: Plan, names: Collection[str]) -> None:
+    """Refuse names that address nothing, and learning where there is nothing to learn."""
+    for at in _component_keys(plan):
+        _require_known(str(at.path[-1]), names, at)
+    present = ", ".join(names) or "none"
+    for phase in plan.phases:
+        standard = phases.standard_states(plan.flags, phase, "lora" in names)
+        overlay = overlay_of(plan, phase)
+        for key, state in phases.resolve(standard, overlay, [*standard, *overlay], {}).items():
+            asked = key in standard or State(**overlay[key]).learns
+            if state.learns and asked and not roles.addressed(key, names):
+                flag = f"train_{key.removesuffix('_unet')}"
+                path = ("phases", phase, key) if key in overlay else ("flags", flag)
+                raise position(plan, *path).error(
+                    f"phase {quote(phase)} makes {key!r} learn, but there is no such component "
+                    f"(found: {present}). Add it, or stop training it."
+                )
+        for name, state in states_of(plan, phase, names).items():
+            if state.learns and state.device == RELEASED:
+                raise position(plan, "phases", phase, name).error(
+                    f"{name!r} cannot both learn and be released in phase {quote(phase)}."
+                )
+
+
+def _component_keys(plan: Plan) -> Iterator[At]:
+    for key in plan.dtypes:
+        if key not in ("frozen", "trainable"):
+            yield position(plan, "dtypes", key)
+    for key in plan.workload.quantize:
+        yield position(plan, "workload", "quantize", key)
+    for phase in plan.phases:
+        for key in overlay_of(plan, phase):
+            yield position(plan, "phases", phase, key)
+
+
+def _require_known(key: str, names: Collection[str], at: At) -> None:
+    if roles.is_stranger(key, names):
+        raise at.error(unknown("component", key, [*names, *roles.MEMBERS], component_context(at)))

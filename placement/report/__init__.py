@@ -1,0 +1,1 @@
+"""Tables and pages. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Finding tensors in live modules, and selecting, moving, streaming and loading them."""
