@@ -1,0 +1,63 @@
+import gc
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import simdev
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+REAL = torch.accelerator.is_available()
+CAN_SIMULATE = not REAL and bool(shutil.which("c++") and shutil.which("ninja"))
+if CAN_SIMULATE:
+    # The autograd engine counts devices at the first backward pass, so this comes before any test.
+    simdev.register()
+elif REAL:
+    torch.use_deterministic_algorithms(True, warn_only=True)
+elif os.environ.get("CI"):
+    raise RuntimeError("the device tests must run in CI, and need a C++ compiler and ninja")
+# bitsandbytes compiles its generic kernels, which takes minutes.
+torch.compiler.set_stance("force_eager")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PLACEMENT_CACHE", folder)
+        yield
+
+
+@pytest.fixture
+def device():
+    """The real accelerator if there is one, else the simulated one."""
+    if not torch.accelerator.is_available():
+        pytest.skip("needs an accelerator, or a C++ compiler and ninja to simulate one")
+    gc.collect()
+    gc.freeze()  # Later collections then skip the libraries' objects, and are quick.
+    yield torch.device(torch.accelerator.current_accelerator().type, 0)
+    gc.unfreeze()
+
+
+@pytest.fixture
+def sim(device):
+    """For tests that count copies or inject faults."""
+    if device.type != "sim":
+        pytest.skip("needs the simulated device's counters and faults")
+    return device
