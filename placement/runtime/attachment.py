@@ -1,0 +1,51 @@
+"""The base of what we leave on a module: removable hooks, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+
+class Attachment:
+    """Something of ours that lives on a module's hooks, where any Placer finds it again."""
+
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+
+    @classmethod
+    def among(cls, attachments: Iterable[Attachment]) -> Self | None:
+        return next((found for found in attachments if isinstance(found, cls)), None)
+
+    def close(self) -> None:
+        """Remove every hook."""
+        for handle in self._handles[::-1]:
+            handle.remove()
+        self._handles.clear()
+
+    def hook(
+        self,
+        module: nn.Module,
+        before: Callable[[], None],
+        after: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Run `before` ahead of the module's forward, and `after` on its output, come what may."""
+        # A deep copy of the module shares these functions, and the id tells the two apart.
+        own = id(module)
+
+        def pre_hook(called: nn.Module, args: Any) -> None:
+            if id(called) == own:
+                before()
+
+        def post_hook(called: nn.Module, args: Any, output: Any) -> None:
+            if after and id(called) == own:
+                after(output)
+
+        opening, closing = map(torch.compiler.disable, (pre_hook, post_hook))
+        opening.placement = (self, own)
+        self._handles.append(module.register_forward_pre_hook(opening, prepend=True))
+        if after:
+            self._handles.append(module.register_forward_hook(closing, always_call=True))

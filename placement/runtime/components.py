@@ -1,0 +1,67 @@
+"""The mutable mapping of a Placer's components."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import nn
+
+from placement.errors import PlanError, quote
+from placement.policy.roles import ATTACHED
+
+
+def modules_in(value: Any) -> list[nn.Module]:
+    """A component's modules. Tokenizers, schedulers and `None` have none."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, nn.Module)]
+
+
+class Components(MutableMapping[str, Any]):
+    """Names to modules, or to lists of them. `adopt` checks and casts what is set later."""
+
+    def __init__(self, given: Any, adopt: Callable[[], None]) -> None:
+        given = given if isinstance(given, Mapping) else getattr(given, "components", given)
+        if not isinstance(given, Mapping):
+            raise PlanError(
+                "components must be a diffusers pipeline or a mapping such as {'unet': unet}, "
+                f"not {type(given).__name__}."
+            )
+        self._items = {_checked(name): item for name, item in given.items() if modules_in(item)}
+        self._adopt = adopt
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not modules_in(value):
+            self._items.pop(name, None)
+            return
+        before = dict(self._items)
+        self._items[_checked(name)] = value
+        try:
+            self._adopt()
+        except BaseException:
+            self._items = before
+            raise
+
+    def __delitem__(self, name: str) -> None:
+        del self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr({name: type(item).__name__ for name, item in self._items.items()})
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str) or name in ATTACHED:
+        raise PlanError(
+            f"{quote(name)} cannot name a component. Use text other than 'optimizer' and 'ema', "
+            "which stand for what is attached."
+        )
+    return name

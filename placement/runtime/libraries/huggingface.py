@@ -1,0 +1,79 @@
+"""diffusers and transformers: embeddings, memoised tables, checkpointing and old key names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+
+def token_embedding(root: Any) -> nn.Module | None:
+    """The layer whose rows are a text encoder's tokens."""
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        layer: nn.Module | None = root.get_input_embeddings()
+        return layer
+    return next((module for module in root.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def kept_in_fp32(root: nn.Module) -> Callable[[str], bool]:
+    """A test of whether the model asks that the parameter of this name is never cast."""
+    parts = {
+        f".{part}."
+        for module in root.modules()
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for part in vars(module).get(attribute) or getattr(type(module), attribute, None) or ()
+    }
+    return lambda name: any(part in f".{name}." for part in parts)
+
+
+def memo_clearers(cls: type) -> tuple[Callable[[], None], ...]:
+    """The `cache_clear` of each memoised method: Qwen-Image's hold rotary tables per device."""
+    found = []
+    for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
+        for method in vars(base).values():
+            candidates = [method]
+            for cell in getattr(method, "__closure__", None) or ():
+                with contextlib.suppress(ValueError):
+                    candidates.append(cell.cell_contents)
+            found += [c.cache_clear for c in candidates if hasattr(type(c), "cache_clear")]
+    return tuple(found)
+
+
+def is_checkpointed(modules: Iterable[nn.Module]) -> bool | None:
+    """Whether checkpointing is on, or `None` if the model has no such switch."""
+    flags = [vars(m)["gradient_checkpointing"] for m in modules if _has_switch(m)]
+    return any(flags) if flags else None
+
+
+def _has_switch(module: nn.Module) -> bool:
+    return "gradient_checkpointing" in vars(module)
+
+
+def is_reentrant(modules: Iterable[nn.Module]) -> bool:
+    for module in modules:
+        function = vars(module).get("_gradient_checkpointing_func")
+        keywords = getattr(function, "keywords", None)
+        if vars(module).get("gradient_checkpointing") and keywords is not None:
+            return bool(keywords.get("use_reentrant", True))
+    return False
+
+
+def is_transformers(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def current_keys(root: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Map today's name of each checkpoint key to the key, as the model's own loader would."""
+    renamed = {key: key for key in keys}
+    model: Any = next(filter(is_transformers, root.modules()), None)
+    if hasattr(root, "_fix_state_dict_keys_on_load"):
+        root._fix_state_dict_keys_on_load(renamed)
+    elif model is not None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+        rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+        renamed = {rename_source_key(key, rules, [])[0]: key for key in renamed}
+    return renamed

@@ -1,0 +1,57 @@
+"""Modules that wrap or manage others: DDP, `torch.compile`, FSDP and the offloaders."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+_INSERTED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside a DDP or compile wrapper."""
+    return module._modules.get("module" if isinstance(module, _PARALLEL) else "_orig_mod")
+
+
+def is_ddp(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel)
+
+
+def process_group_is_active() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def original_name(name: str) -> str:
+    return _INSERTED.sub("", name)
+
+
+def is_sharded(cls: type) -> bool:
+    return any(base.__name__ in ("FSDPModule", "FullyShardedDataParallel") for base in cls.__mro__)
+
+
+def offloader(attribute: str, value: Any) -> str | None:
+    """The offloader that this attribute of a module belongs to, if any."""
+    if attribute == "_hf_hook":
+        return "accelerate's offload hooks"
+    if attribute == "_diffusers_hook" and any("offloading" in name for name in value.hooks):
+        return "diffusers' group offloading"
+    return None
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """FSDP2 forgets a freeze that is made while it is unsharded. This uses no collective."""
+    for module in modules:
+        if is_sharded(type(module)) and hasattr(module, "reshard"):
+            module.reshard()
+
+
+def inner_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
+    """The optimizer inside any number of wrappers, such as accelerate's."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
