@@ -1,0 +1,180 @@
+"""The `placement` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from placement.errors import PlacementError, PlanError, first_line, quote, unknown
+from placement.estimate import fit, memory, models
+from placement.policy import files, schema, sources
+from placement.policy.plan import Plan, position
+from placement.policy.sources import Document
+from placement.policy.units import format_size, parse_size
+from placement.report import page, preset, terminal, words
+from placement.runtime.audit import audit
+
+OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
+
+_FLAGS = {f"--{name.replace('_', '-')}": name for name in schema.FLAGS.fields}
+_OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--json", "--html")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments, extra = _parser().parse_known_args(argv)
+        if extra and extra[0].startswith("-") and "preset" in arguments:
+            raise PlanError(unknown("flag", extra[0].partition("=")[0], [*_FLAGS, *_OPTIONS]))
+        if extra:
+            raise PlanError(f"unexpected argument {quote(extra[0])}. See `placement --help`.")
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except PlacementError as error:
+        _tell(str(error))
+        return BAD_INPUT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return OK
+    except KeyboardInterrupt:
+        return 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise PlanError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="placement", description="Plan where each component of a training run lives."
+    )
+    commands = parser.add_subparsers(required=True, metavar="{plan,fit,presets,audit}")
+    for name, run, summary in (
+        ("plan", _plan, "show each phase's states and memory, with no weight loaded"),
+        ("fit", _fit, "print the least costly preset that fits the budgets"),
+        ("presets", _presets, "list the shipped presets"),
+        ("audit", _audit, "find the leaks in a memory log"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        if name in ("plan", "fit"):
+            _add_plan_arguments(command)
+        if name == "audit":
+            command.add_argument("log", metavar="LOG")
+        if name != "presets":
+            command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("preset", nargs="?", metavar="PRESET_OR_FILE", help="a preset, or an ai-toolkit job file")
+    add("--model", metavar="M", help="a shipped architecture, a diffusers folder or a hub id")
+    for option, name in _FLAGS.items():
+        add(option, action=argparse.BooleanOptionalAction, help=schema.FLAGS.fields[name][1])
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="workload.batch_size=2")
+    add("--budget", metavar="SIZE", help="the card's memory, such as 24GiB")
+    add("--host-budget", metavar="SIZE", help="the RAM that the run may use")
+    add("--html", metavar="FILE", help="also write the plan as a page")
+
+
+def _tell(message: str) -> None:
+    print(words.printable(message), file=sys.stderr)
+
+
+def _load(arguments: argparse.Namespace) -> Plan:
+    """Later wins: the file, each `--set`, then the flags. Only the sum must make sense."""
+    document = Document()
+    if arguments.preset is not None:
+        document = sources.load(sources.locate(arguments.preset, Path(), position(Plan())))
+    for setting in arguments.set:
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise PlanError(
+                f"--set {quote(setting)}: write KEY=VALUE, as in workload.batch_size=2."
+            )
+        value: Any = files.read_text(text, "--set")[0]
+        for part in key.strip().split(".")[::-1]:
+            value = {part: value}
+        document = sources.layer(document, value, {(): "--set"})
+    for option, name in _FLAGS.items():
+        if (given := getattr(arguments, name)) is not None:
+            document = sources.layer(document, {"flags": {name: given}}, {(): option})
+    if arguments.model is not None:
+        document = sources.layer(document, {"model": arguments.model}, {(): "--model"})
+    return Plan(document)
+
+
+def _budgets(arguments: argparse.Namespace) -> memory.Budgets:
+    given = {"--budget": arguments.budget, "--host-budget": arguments.host_budget}
+    return memory.Budgets(*(None if t is None else parse_size(t, o) for o, t in given.items()))
+
+
+def _finish(result: memory.Result, arguments: argparse.Namespace) -> None:
+    typed = f"{arguments.budget} {arguments.host_budget}".lower()
+    if any(f"{prefix}b" in typed for prefix in "kmgt"):
+        result["notes"].append("GB is read as GiB, as cards and RAM are sold.")
+    if arguments.html is not None:
+        try:
+            Path(os.path.expanduser(arguments.html)).write_text(page.page(result), encoding="utf-8")
+        except OSError as error:
+            raise PlanError(f"{arguments.html}: {error.strerror or first_line(error)}.") from None
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    plan, budgets = _load(arguments), _budgets(arguments)
+    result = memory.estimate(plan, models.find_model(plan, _tell), budgets)
+    _finish(result, arguments)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        terminal.show(terminal.plan(result, shutil.get_terminal_size().columns))
+    return NOT_FITTING if result["fits"] is False else OK
+
+
+def _fit(arguments: argparse.Namespace) -> int:
+    plan, budgets = _load(arguments), _budgets(arguments)
+    if budgets == memory.Budgets():
+        raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
+    found = fit.fit(plan, models.find_model(plan, _tell), budgets)
+    if isinstance(found, memory.Budgets):
+        _tell(
+            f"Nothing fits. The smallest budgets that would: {format_size(found.device)} on the "
+            f"device, with {format_size(found.host)} on the host."
+        )
+        return NOT_FITTING
+    _finish(found.result, arguments)
+    changes = [(change.what, change.duty) for change in found.changes]
+    if arguments.json:
+        listed = [{"change": what, "trainer_must": duty} for what, duty in changes]
+        data = {**found.result, "preset": found.plan.to_dict(), "changes": listed}
+        print(json.dumps(data, indent=2))
+    else:
+        print(preset.fitted(found.plan.to_dict(), found.result, changes), end="")
+    return OK
+
+
+def _presets(arguments: argparse.Namespace) -> int:
+    names = sources.shipped_presets()
+    terminal.show(terminal.presets({name: Plan.load(name).description for name in names}))
+    return OK
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    report = audit(Path(os.path.expanduser(arguments.log)))
+    if arguments.json:
+        json.dump(report, sys.stdout, indent=2)
+        print()
+    else:
+        sys.stdout.writelines(f"{line}\n" for line in terminal.audit(report))
+    return NOT_FITTING if report["findings"] else OK

@@ -1,0 +1,50 @@
+"""The state that each optimizer keeps, and what its step needs on top."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from placement.estimate.weights import Learners, Weight
+
+
+class Cost(NamedTuple):
+    state: int
+    step: int
+    tensors: int
+    """How many tensors of state each parameter has."""
+
+
+@functools.lru_cache(maxsize=64)
+def cost(optimizer: str, learners: Learners) -> Cost:
+    size, weights = learners.nbytes, learners.weights
+    largest = max((weight.numel for weight in weights), default=0)
+    if optimizer == "adamw":
+        # The default foreach step takes the square root of every second moment at once.
+        return Cost(2 * size, size, 2)
+    if optimizer == "adamw8bit":
+        return Cost(sum(map(_eight_bit, weights)), 0, 2)
+    if optimizer == "sgd":
+        return Cost(0, 0, 0)
+    # The rest go parameter by parameter, with up to three fp32 temporaries.
+    state, tensors = {
+        "adamw_bf16": (3 * 2 * learners.count, 3),
+        "lion": (size, 1),
+        "prodigy": (4 * size, 4),
+        "adafactor": (sum(map(_factored, weights)), 2),
+    }[optimizer]
+    return Cost(state, 3 * 4 * largest, tensors)
+
+
+def _eight_bit(weight: Weight) -> int:
+    """bitsandbytes keeps small parameters' moments in fp32, and a scale per 256 of the rest."""
+    n = weight.numel
+    return 8 * n if n < 4096 else 2 * (n + 4 * math.ceil(n / 256))
+
+
+def _factored(weight: Weight) -> int:
+    shape = weight.row.shape
+    if len(shape) < 2:
+        return 4 * weight.numel
+    return 4 * math.prod(shape[:-2]) * (shape[-2] + shape[-1])

@@ -1,0 +1,141 @@
+"""Deriving a component's table from its modules."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.estimate import tables
+from placement.estimate.tables import Row, Table
+from placement.estimate.tracing.families import geometry
+from placement.policy.folders import Blueprint
+from placement.runtime import spans
+from placement.runtime.blocks import find_blocks
+from placement.runtime.building import build
+from placement.runtime.inventory import (
+    GRADIENT,
+    WEIGHT,
+    Held,
+    Holdings,
+    Inventory,
+    is_quantised,
+    scan,
+)
+from placement.runtime.libraries import bitsandbytes, huggingface, peft
+from placement.runtime.stream_selection import frozen_by_block
+
+
+@contextlib.contextmanager
+def on_meta() -> Iterator[None]:
+    """Some models draw on the host's generator even so, and a dry run must change nothing."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("meta"):
+        yield
+
+
+def describe(blueprint: Blueprint) -> Table:
+    with on_meta():
+        holdings = scan("", [build(blueprint)])
+    rows = _rows(Inventory({"": holdings}, {}, {}), holdings, measured=False)
+    root = holdings.roots[0]
+    return Table(blueprint, rows, len(find_blocks([root])), geometry(root))
+
+
+def describe_live(inventory: Inventory, holdings: Holdings, measured: bool) -> Table:
+    root: Any = holdings.roots[0]
+    root = root.get_base_model() if hasattr(root, "get_base_model") else root
+    layers = [
+        peft.original_name(path)
+        for path, module in root.named_modules()
+        if peft.is_adapter_layer(module) and peft.ranks([module])
+    ]
+    return Table(
+        _blueprint(root) if len(holdings.roots) == 1 else None,
+        _rows(inventory, holdings, measured),
+        len(find_blocks(holdings.roots)),
+        geometry(root),
+        lora=tuple(layers),
+        rank=max(peft.ranks(holdings.modules), default=None),
+        quantize=next(filter(None, (_method(held.tensor) for held in holdings.parameters)), None),
+    )
+
+
+def _blueprint(root: Any) -> Blueprint | None:
+    for cls in type(root).__mro__:
+        library = cls.__module__.partition(".")[0]
+        if library in ("diffusers", "transformers") and hasattr(root, "config"):
+            config = root.config.to_dict() if library == "transformers" else dict(root.config)
+            plain = json.loads(json.dumps(config, default=str))
+            unused = ("quantization_config", "dtype")
+            kept = {k: v for k, v in plain.items() if k[0] != "_" and k not in unused}
+            return Blueprint(library, cls.__name__, kept)
+    return None
+
+
+def _method(weight: torch.Tensor) -> str | None:
+    """Wrapper subclasses dequantise into a copy, as the traced `fp8` does, whatever they hold."""
+    if bitsandbytes.is_weight(weight):
+        return "nf4" if bitsandbytes.logical_shape(weight) else "int8"
+    return "fp8" if is_quantised(weight) and weight.is_floating_point() else None
+
+
+def _rows(inventory: Inventory, holdings: Holdings, measured: bool) -> list[Row]:
+    frozen = dict.fromkeys((id(held.tensor) for held in holdings.parameters), False)
+    blocks = frozen_by_block(inventory, holdings, frozen)
+    block_of = {id(t): index for index, (_, tensors) in enumerate(blocks) for t in tensors}
+    kept = [huggingface.kept_in_fp32(root) for root in holdings.roots]
+    layers = map(huggingface.token_embedding, holdings.roots)
+    tokens = {id(layer.weight) for layer in layers if layer is not None}
+    visible = set(map(id, holdings.visible_parameters()))
+    sizes, shapes = _sizes(inventory, holdings)
+    rows: dict[int, Row] = {}
+    for held in holdings.held:
+        tensor, key = held.tensor, id(held.tensor)
+        if held.owner is not None or key in rows:
+            continue
+        name = peft.original_name(holdings.path(held))
+        if held.kind != WEIGHT:
+            kind = tables.BUFFER
+        elif key not in visible or holdings.adapters.get(key) is False:
+            kind = tables.IDLE
+        else:
+            kind = tables.ADAPTER if key in holdings.adapters else _kind(held, tokens)
+        fixed = held.kind != WEIGHT or is_quantised(tensor) or any(k(name) for k in kept)
+        shape = bitsandbytes.logical_shape(tensor) or shapes.get(key) or tuple(tensor.shape)
+        nbytes = sizes[key] if measured else None
+        rows[key] = Row(name, shape, kind, tensor.itemsize, fixed, block_of.get(key, -1), nbytes)
+    return sorted(rows.values())
+
+
+def _kind(held: Held, tokens: set[int]) -> str:
+    if id(held.tensor) in tokens:
+        return tables.TOKENS
+    if held.key == "weight" and isinstance(held.holder, nn.Linear):
+        return tables.LINEAR
+    is_convolution = held.key == "weight" and isinstance(held.holder, nn.modules.conv._ConvNd)
+    return tables.CONVOLUTION if is_convolution else tables.OTHER
+
+
+def _sizes(
+    inventory: Inventory, holdings: Holdings
+) -> tuple[Counter[int], dict[int, tuple[int, ...]]]:
+    """Each weight's bytes with its payload and state, and the shapes of released tensors."""
+    owners = {
+        id(held.tensor): id(held.tensor if held.owner is None else held.owner)
+        for held in holdings.held[::-1]
+        if held.kind != GRADIENT
+    }
+    tensors = [h.tensor for h in holdings.held if id(h.tensor) in owners]
+    gone = {inventory.absent[id(t)].span for t in tensors if id(t) in inventory.absent}
+    present = spans.group(
+        t for t in tensors if spans.has_bytes(t) and id(t) not in inventory.absent
+    )
+    sizes: Counter[int] = Counter()
+    for span in (*present, *gone):
+        sizes[owners.get(id(span.first), 0)] += span.nbytes
+    return sizes, {id(t): tuple(layout.shape) for span in gone for t, layout in span.members}

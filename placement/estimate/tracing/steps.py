@@ -1,0 +1,73 @@
+"""The reference steps: what a trainer is taken to run. They work on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from placement.estimate.tracing.families import Maker, family_of, geometry
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+def denoise(
+    model: Any,
+    make: Maker,
+    context: Context,
+    text_learns: bool = False,
+    controlnet: Any = None,
+) -> tuple[torch.Tensor, object]:
+    """One forward on noised latents. Return the loss, and what a trainer's variables hold."""
+    family = family_of(model)
+    if family is None:
+        raise NotImplementedError(f"the inputs of a {type(model).__name__} are not known")
+    latents, noise = (make(*family.latents(model.config, make)) for _ in range(2))
+    noisy = latents + noise
+    inputs = family.conditions(model.config, make)
+    inputs["encoder_hidden_states"].requires_grad_(text_learns)
+    with context():
+        if controlnet is not None:
+            inputs |= _control(controlnet, noisy, inputs, make)
+        prediction = model(noisy, **inputs, return_dict=False)[0]
+    target = noise if noise.shape == prediction.shape else torch.zeros_like(prediction)
+    loss = functional.mse_loss(prediction.float(), target.float())
+    return loss, (latents, noise, noisy, inputs, prediction)
+
+
+def _control(controlnet: Any, noisy: torch.Tensor, inputs: Any, make: Maker) -> dict[str, Any]:
+    dtype = controlnet.conv_in.weight.dtype
+    scale = 2 ** (len(controlnet.config.conditioning_embedding_out_channels) - 1)
+    image = make._replace(dtype=dtype)(make.b, 3, *(side * scale for side in noisy.shape[2:]))
+    own = inputs | {"encoder_hidden_states": inputs["encoder_hidden_states"].to(dtype)}
+    down, middle = controlnet(noisy.to(dtype), controlnet_cond=image, **own, return_dict=False)
+    return {
+        "down_block_additional_residuals": [residual.to(noisy.dtype) for residual in down],
+        "mid_block_additional_residual": middle.to(noisy.dtype),
+    }
+
+
+def encode_text(model: Any, make: Maker, context: Context) -> tuple[torch.Tensor, object]:
+    ids = torch.zeros((make.b, make.t), dtype=torch.long, device=make.device)
+    # Pipelines take an inner layer's output from every encoder but T5's kind.
+    every_layer = not hasattr(model.config, "d_ff")
+    with context():
+        output = model(input_ids=ids, output_hidden_states=every_layer)
+    hidden = output.hidden_states[-1] if every_layer else output.last_hidden_state
+    return hidden.float().square().mean(), hidden
+
+
+def run_vae(model: Any, make: Maker, context: Context, task: str) -> object:
+    shape = geometry(model)
+    if task == "decode":
+        channels = model.config.get("z_dim") or model.config.latent_channels
+        latents = make(make.b, channels, *[make.f] * shape.video, make.h, make.w)
+        with context():
+            return model.decode(latents, return_dict=False)
+    frames = [(make.f - 1) * shape.frame_scale + 1] * shape.video
+    pixels = make(make.b, 3, *frames, make.h * shape.scale, make.w * shape.scale)
+    with context():
+        return model.encode(pixels).latent_dist.mode()

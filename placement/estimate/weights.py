@@ -1,0 +1,162 @@
+"""A component's bytes under a plan: its casts, its LoRA, its quantisation and what learns."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from placement.errors import PlanError, quote
+from placement.estimate import tables
+from placement.estimate.tables import Row, Table
+
+ATTENTION = (
+    *("to_q", "to_k", "to_v", "to_out.0"),
+    *("q_proj", "k_proj", "v_proj", "out_proj", "o_proj"),
+    *("q", "k", "v", "o"),
+)
+# CUDA's allocator hands out multiples of this.
+GRANULE = 512
+
+
+@attrs.frozen(kw_only=True)
+class Treatment:
+    """What a plan does to one component's weights."""
+
+    frozen: int | None
+    """The itemsize of frozen weights, or `None` where they are not cast."""
+    trainable: int | None
+    selectors: frozenset[str]
+    """Everything that learns in some phase."""
+    lora: tuple[str, ...]
+    rank: int
+    quantize: str | None
+
+
+class Weight(NamedTuple):
+    row: Row
+    numel: int
+    itemsize: int
+    nbytes: int
+
+
+def rounded(nbytes: int) -> int:
+    return -(-nbytes // GRANULE) * GRANULE
+
+
+def lora_layers(rows: Sequence[Row], targets: Sequence[str]) -> list[Row]:
+    """The weights of the layers that these targets name, as PEFT matches them."""
+    endings = tuple(
+        f".{name}.weight"
+        for target in targets
+        for name in (ATTENTION if target == "attention" else (target,))
+    )
+    return [
+        row
+        for row in rows
+        if (row.kind == tables.LINEAR and "all-linear" in targets)
+        or (row.kind in (tables.LINEAR, tables.CONVOLUTION) and f".{row.name}".endswith(endings))
+    ]
+
+
+def matches(row: Row, selector: str) -> bool:
+    if row.kind in (tables.BUFFER, tables.IDLE) or selector == "none":
+        return False
+    if selector in ("all", "lora", "embedding"):
+        return selector == "all" or row.kind == (
+            tables.ADAPTER if selector == "lora" else tables.TOKENS
+        )
+    return fnmatch.fnmatchcase(row.name, selector)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Learners:
+    """The part of a component that learns in one phase."""
+
+    weights: Sequence[Weight]
+    frozen_by_block: Sequence[int]
+
+    @functools.cached_property
+    def count(self) -> int:
+        return sum(weight.numel for weight in self.weights)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    @functools.cached_property
+    def slack(self) -> int:
+        return sum(rounded(weight.nbytes) for weight in self.weights) - self.nbytes
+
+
+class Weights:
+    def __init__(self, table: Table, treatment: Treatment) -> None:
+        self.table, self.treatment = table, treatment
+        rows = list(table.rows)
+        if treatment.lora and not any(row.kind == tables.ADAPTER for row in rows):
+            rows += _lora_rows(rows, treatment)
+        self.all = [_size(row, treatment) for row in rows]
+        added = (tables.BUFFER, tables.ADAPTER)
+        self.parameters = sum(w.numel for w in self.all if w.row.kind not in added)
+        self.nbytes = sum(weight.nbytes for weight in self.all)
+        self.slack = sum(rounded(weight.nbytes) for weight in self.all) - self.nbytes
+        self.adapter_bytes = sum(w.nbytes for w in self.all if w.row.kind == tables.ADAPTER)
+        self.largest = sorted(self.all, key=lambda weight: (-weight.nbytes, weight.row.name))[:10]
+        self.first_adapter = next((w for w in self.all if w.row.kind == tables.ADAPTER), None)
+        base = Counter(w.itemsize for w in self.all if w.row.kind not in added and not w.row.kept)
+        base.pop(1, None)
+        self.base_itemsize = max(base, key=base.__getitem__, default=4)
+        self.learners = functools.cache(self._learners)
+        self.has_match = functools.cache(lambda s: any(matches(w.row, s) for w in self.all))
+
+    def _learners(self, selectors: tuple[str, ...]) -> Learners:
+        chosen, blocks = [], [0] * self.table.blocks
+        for weight in self.all:
+            if any(matches(weight.row, selector) for selector in selectors):
+                chosen.append(weight)
+            elif weight.row.block >= 0:
+                blocks[weight.row.block] += weight.nbytes
+        return Learners(chosen, blocks)
+
+
+@functools.lru_cache(maxsize=64)
+def weigh(table: Table, treatment: Treatment) -> Weights:
+    return Weights(table, treatment)
+
+
+def _lora_rows(rows: Sequence[Row], treatment: Treatment) -> list[Row]:
+    added = []
+    for layer in lora_layers(rows, treatment.lora):
+        outputs, inputs, *kernel = layer.shape
+        stem, rank = layer.name.removesuffix("weight"), treatment.rank
+        shapes = {"A": (rank, inputs, *kernel), "B": (outputs, rank, *[1] * len(kernel))}
+        added += [
+            Row(f"{stem}lora_{part}.default.weight", shape, tables.ADAPTER, 4, False, -1)
+            for part, shape in shapes.items()
+        ]
+    return added
+
+
+def _size(row: Row, treatment: Treatment) -> Weight:
+    numel = math.prod(row.shape)
+    if row.nbytes is not None:
+        return Weight(row, numel, row.itemsize, row.nbytes)
+    selectors = treatment.selectors
+    learns = any(matches(row, selector) for selector in selectors)
+    if treatment.quantize and row.kind == tables.LINEAR and not row.kept:
+        if learns:
+            raise PlanError(
+                f"{quote(row.name)} would be quantised, and so cannot learn. Train a LoRA, or "
+                "take the component out of workload.quantize."
+            )
+        # nf4 has an fp32 scale per 64 weights; the 8-bit kinds have one per row.
+        nf4 = treatment.quantize == "nf4"
+        return Weight(row, numel, 1, numel // 2 + numel // 16 if nf4 else numel + 4 * row.shape[0])
+    cast = treatment.trainable if learns or "embedding" in selectors else treatment.frozen
+    itemsize = row.itemsize if row.kept or cast is None else cast
+    return Weight(row, numel, itemsize, numel * itemsize)

@@ -1,0 +1,71 @@
+"""A plan's workload, completed with defaults and checked against what the model can take."""
+
+from __future__ import annotations
+
+import attrs
+
+from placement.estimate.models import Model
+from placement.estimate.tables import Geometry
+from placement.policy import roles
+from placement.policy.plan import Plan, position
+from placement.policy.state import Workload
+
+_DEFAULTS = Workload(
+    frames=1,
+    batch_size=1,
+    lora_rank=16,
+    lora_targets="attention",
+    optimizer="adamw",
+    ema=False,
+    gradient_checkpointing=False,
+    processes=1,
+)
+
+
+def geometry_of(model: Model, role: str) -> Geometry | None:
+    tables = (model.tables[name] for name in roles.addressed(role, model.tables))
+    return next((table.geometry for table in tables if table), None)
+
+
+def complete(plan: Plan, model: Model) -> Workload:
+    given = {k: v for k, v in attrs.asdict(plan.workload, recurse=False).items() if v is not None}
+    workload = attrs.evolve(_DEFAULTS, **given)
+    denoiser = geometry_of(model, "unet") or geometry_of(model, "refiner_unet")
+    if denoiser is None or denoiser.native is None:
+        return workload
+    vae = geometry_of(model, "vae") or DEFAULT_VAE
+    side = denoiser.native * vae.scale
+    workload = attrs.evolve(
+        workload,
+        resolution=workload.resolution or (side, side),
+        text_tokens=workload.text_tokens or denoiser.tokens,
+    )
+    _check(plan, workload, denoiser, vae)
+    return workload
+
+
+# With no VAE among the components, the latents are those of nearly every model.
+DEFAULT_VAE = Geometry(scale=8, frame_scale=4)
+
+
+def _check(plan: Plan, workload: Workload, denoiser: Geometry, vae: Geometry) -> None:
+    step, at = vae.scale * denoiser.scale, position(plan, "workload")
+    for side in workload.resolution or ():
+        if side % step:
+            raise (at / "resolution").error(
+                f"this model cannot take {side} px: sides are multiples of {step}. "
+                f"Use {max(step, side // step * step)}."
+            )
+        if denoiser.max_side and side > denoiser.max_side * vae.scale:
+            most = denoiser.max_side * vae.scale
+            raise (at / "resolution").error(
+                f"this model cannot take {side} px: its position table ends at {most}."
+            )
+    frames = workload.frames or 1
+    if frames > 1 and not denoiser.video:
+        raise (at / "frames").error(f"this model makes images, not {frames} frames. Use 1.")
+    if extra := (frames - 1) % vae.frame_scale:
+        raise (at / "frames").error(
+            f"this model cannot take {frames} frames: clips have 1 more than a multiple of "
+            f"{vae.frame_scale}. Use {frames - extra}."
+        )
