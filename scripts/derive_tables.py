@@ -1,10 +1,10 @@
 """Derive the shipped tables from models built on the meta device.
 
-    python scripts/derive_tables.py [COMPONENT ...]
+    python scripts/derive_tables.py [--missing] [COMPONENT ...]
 
 Each component of placement/estimate/families.json gets its tensors, and the traced terms of every
 run that the plans below ask of it. Other runs are traced on the user's machine when first needed.
-All components take about half an hour on one core.
+All components take about half an hour on one core; --missing keeps the runs already stored.
 """
 
 import gc
@@ -42,6 +42,15 @@ def plans(family, components):
         for frames in (1, 5, 9, 13) if family.startswith("wan") else (1,):
             workload |= {"batch_size": batch, "frames": frames}
             yield {"flags": flags, "dtypes": dtypes, "workload": dict(workload)}
+    # What `fit` tries on the shipped presets that train no LoRA.
+    for method in ("fp8", "nf4") if "controlnet" in components else ():
+        workload = {
+            "autocast": "bf16",
+            "gradient_checkpointing": True,
+            "quantize": {"unet": method},
+        }
+        for flag in ("train_adapter", "train_embedding"):
+            yield {"flags": {flag: True}, "dtypes": MIXED, "workload": workload}
     # What an ai-toolkit job gives.
     for method in ("none", "fp8", "nf4"):
         workload = {"lora_targets": "all-linear", "gradient_checkpointing": True}
@@ -80,15 +89,16 @@ def write(component, table):
     (models.TABLES / f"{component}.json").write_text(text)
 
 
-def main(chosen):
+def main(chosen, missing):
     names = models.catalogue()["components"]
     tables = {name: describe(models.shipped_blueprint(name)) for name in names}
     runs = wanted_runs(tables)
     gc.freeze()
     for component in chosen or names:
         table = tables[component]
+        stored = models.shipped_table(component).terms if missing else {}
         for key, run in runs[component].items():
-            table.terms[key] = trace(table.blueprint, run)
+            table.terms[key] = stored.get(key) or trace(table.blueprint, run)
             if isinstance(table.terms[key], str):
                 sys.exit(f"{component}, {key}: {table.terms[key]}")
         write(component, table)
@@ -96,4 +106,4 @@ def main(chosen):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([name for name in sys.argv[1:] if name != "--missing"], "--missing" in sys.argv)

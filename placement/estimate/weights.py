@@ -105,6 +105,10 @@ class Weights:
         self.parameters = sum(w.numel for w in self.all if w.row.kind not in added)
         self.nbytes = sum(weight.nbytes for weight in self.all)
         self.slack = sum(rounded(weight.nbytes) for weight in self.all) - self.nbytes
+        # A quantised weight's scales and code table are allocations of their own.
+        self.slack += sum(
+            2 * GRANULE for w in self.all if w.row.kind == tables.LINEAR and w.itemsize == 1
+        )
         self.adapter_bytes = sum(w.nbytes for w in self.all if w.row.kind == tables.ADAPTER)
         self.largest = sorted(self.all, key=lambda weight: (-weight.nbytes, weight.row.name))[:10]
         self.first_adapter = next((w for w in self.all if w.row.kind == tables.ADAPTER), None)

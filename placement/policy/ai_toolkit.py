@@ -63,7 +63,7 @@ class Job:
         value: Any = self.process
         at = self.at
         for key in path.split("."):
-            if isinstance(value, list):
+            if isinstance(value, list) and key.isdigit():
                 value, at = value[int(key)], at / int(key)
             else:
                 value, at = None if value is None else as_mapping(value, at).get(key), at / key

@@ -98,7 +98,8 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode) and tag == "seq":
             return [self.build(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode) and tag in ("str", "timestamp", "value"):
-            return node.value
+            # JSON spells an emoji as two escapes, which YAML would leave as two surrogates.
+            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if isinstance(node, yaml.ScalarNode) and tag in ("null", "bool", "int", "float"):
             return self.scalar(node, tag)
         raise _refuse(f"the tag {quote(tag)} is not allowed: a preset is data", node.start_mark)

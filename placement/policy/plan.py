@@ -68,7 +68,7 @@ class Plan:
         """Write a preset file: JSON if the name ends in `.json`, else YAML."""
         file = Path(path).expanduser()
         if file.suffix.lower() == ".json":
-            text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n"
+            text = json.dumps(self.to_dict(), indent=2) + "\n"
         else:
             text = to_yaml(self.to_dict())
         file.write_text(text, encoding="utf-8")

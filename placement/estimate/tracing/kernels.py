@@ -109,35 +109,44 @@ def _group_norm(x: torch.Tensor, groups: int, weight: Any, bias: Any, eps: float
     return torch.native_group_norm(x, weight, bias, batch, channels, height * width, groups, eps)[0]
 
 
+def _scaled(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Dequantising with plain operators goes through two fp32 copies."""
+    widened = weight.to(torch.float32, copy=True)
+    return (widened * 1).to(dtype)
+
+
 class _Packed(torch.autograd.Function):
     """bitsandbytes' product, which dequantises the weight anew in each direction."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, int8: bool) -> torch.Tensor:
-        ctx.weight, ctx.dtype = weight, x.dtype
-        if not int8:
-            return x @ weight.to(x.dtype, copy=True).t()
+    def forward(ctx: Any, x: torch.Tensor, layer: QuantisedLinear) -> torch.Tensor:
+        ctx.layer, ctx.dtype = layer, x.dtype
+        if layer.method == "nf4":
+            return x @ layer.unpacked(x.dtype).t()
         # The int8 layer keeps its input itself, out of the reach of checkpointing.
         ctx.input = x if ctx.needs_input_grad[0] else None
         quantised = x.half().to(torch.int8)
-        sums = quantised.new_empty((*x.shape[:-1], len(weight)), dtype=torch.int32)
+        sums = quantised.new_empty((*x.shape[:-1], layer.out_features), dtype=torch.int32)
         return sums.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient.to(ctx.dtype) @ ctx.weight.to(ctx.dtype, copy=True), None, None
+        return gradient.to(ctx.dtype) @ ctx.layer.unpacked(ctx.dtype), None
 
 
 class QuantisedLinear(nn.Linear):
     """Allocates as a quantised layer does. Its weight is never counted, so it keeps its dtype."""
 
     method: str
+    gpu: bool
+
+    def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
+        if self.method == "nf4" and not self.gpu:
+            return _scaled(self.weight, dtype)
+        return self.weight.to(dtype, copy=True)
 
     def forward(self, x: torch.Tensor) -> Any:
         if self.method == "fp8":
-            # torchao and optimum-quanto scale a copy of the weight, which autograd then keeps.
-            scaled = self.weight.to(torch.float32, copy=True) * 1
-            weight = scaled.to(self.weight.dtype)
-            del scaled
-            return functional.linear(x, weight, self.bias)
-        return _Packed.apply(x, self.weight, self.method == "int8")  # type: ignore[no-untyped-call]
+            # torchao and optimum-quanto multiply by a scaled copy, which autograd then keeps.
+            return functional.linear(x, _scaled(self.weight, self.weight.dtype), self.bias)
+        return _Packed.apply(x, self)  # type: ignore[no-untyped-call]

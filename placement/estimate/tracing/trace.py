@@ -96,7 +96,7 @@ def _equip(model: Any, run: Run, rows: Any, rank: int) -> None:
     for row in rows if run.quantize else ():
         if row.kind == tables.LINEAR and not row.kept:
             layer = model.get_submodule(row.name.removesuffix(".weight"))
-            layer.__class__, layer.method = QuantisedLinear, run.quantize
+            layer.__class__, layer.method, layer.gpu = QuantisedLinear, run.quantize, run.gpu
     if targets := [row.name.removesuffix(".weight") for row in lora_layers(rows, run.lora)]:
         from peft import LoraConfig
         from peft.tuners.lora import Conv2d, Conv3d, Linear

@@ -1,0 +1,25 @@
+"""The command's time from start to finish, beside importing torch."""
+
+import functools
+import subprocess
+import sys
+
+import harness
+
+COMMANDS = ["plan sdxl-lora", "fit flux-lora --budget 12GB --host-budget 32GB"]
+COMMANDS.append("fit qwen-image-lora --budget 8GB --host-budget 24GB")
+
+
+def call(*arguments):
+    return functools.partial(subprocess.run, [sys.executable, *arguments], capture_output=True)
+
+
+if __name__ == "__main__":
+    calls = [call("-m", "placement", *command.split()) for command in COMMANDS]
+    torch_time, *times = harness.seconds(call("-c", "import torch"), *calls, repeats=5)
+    rows = [
+        [f"`placement {command}`", f"{time:.2f}", f"{time / torch_time:.2f}"]
+        for command, time in zip(COMMANDS, times, strict=True)
+    ]
+    headers = ["Command", "Seconds", f"Share of `import torch` ({torch_time:.2f} s)"]
+    harness.table("The command (CPU)", headers, rows)

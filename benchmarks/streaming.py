@@ -1,0 +1,129 @@
+"""Streaming a FLUX-shaped LoRA step, beside the resident model and diffusers' group offloading."""
+
+import copy
+import functools
+import gc
+import time
+
+import harness
+import tiny
+import torch
+from support import add_lora, late_copies, loss_of
+
+from placement import Placer
+from placement.runtime.streaming import Streamer
+
+
+def placed(**state):
+    def start(model, device):
+        state_of_unet = {"device": str(device), "trainable": "lora", **state}
+        Placer({"unet": model}).apply({"unet": state_of_unet})
+
+    return start
+
+
+def grouped(**options):
+    return lambda model, device: model.enable_group_offload(
+        device, num_blocks_per_group=1, **options
+    )
+
+
+WAYS = {
+    "resident": placed(),
+    "28 of 57 streamed": placed(stream_blocks=28),
+    "all streamed": placed(stream_blocks=57),
+    "all streamed, activations offloaded": placed(stream_blocks=57, offload_activations=True),
+    "group offload": grouped(),
+    "group offload, `use_stream`": grouped(use_stream=True),
+}
+
+
+def step(model, device):
+    noise, tokens = functools.partial(tiny.noise, device=device), 4096 if harness.REAL else 32
+    model.zero_grad()
+    output = model(
+        hidden_states=noise(1, tokens, 64),
+        encoder_hidden_states=noise(1, 16, 64),
+        pooled_projections=noise(1, 64),
+        timestep=noise(1),
+        guidance=noise(1),
+        img_ids=noise(tokens, 3),
+        txt_ids=noise(16, 3),
+    )
+    loss_of(output.sample).backward()
+
+
+def measure(model, start, device):
+    with late_copies(device):
+        start(model, device)
+        step(model, device)
+        torch.accelerator.reset_peak_memory_stats()
+        step(model, device)
+        peak = torch.accelerator.max_memory_allocated()
+        with harness.Meter() as meter:
+            step(model, device)
+        gradients = [p.grad.cpu() for p in model.parameters() if p.grad is not None]
+    elapsed = harness.seconds(lambda: step(model, device), repeats=3)[0] if harness.REAL else None
+    return peak, meter, gradients, elapsed
+
+
+def compare(base, device, checkpointing, bandwidth):
+    expected = compute = None
+    for name, start in WAYS.items():
+        model = copy.deepcopy(base).train()
+        if checkpointing:
+            model.enable_gradient_checkpointing()
+        gc.collect()
+        row = ["on" if checkpointing else "off", name]
+        try:
+            peak, meter, gradients, elapsed = measure(model, start, device)
+        except (RuntimeError, ValueError) as error:
+            yield [*row, "", "", "", f"raises {type(error).__name__}", *["", ""] * harness.REAL]
+            continue
+        expected, compute = expected or gradients, compute or elapsed
+        same = len(gradients) == len(expected) and all(map(torch.equal, gradients, expected))
+        row += [*map(harness.mib, (peak, meter.up, meter.down)), "identical" if same else "differ"]
+        if harness.REAL:
+            floor = max(compute, (meter.up + meter.down) / bandwidth)
+            row += [f"{1000 * elapsed:.0f}", f"{elapsed / floor:.2f}x"]
+        yield row
+
+
+def hook_cost(base, device):
+    """The host's time in the hooks, less the calls that queue the copies."""
+    model, spent = copy.deepcopy(base), [0.0]
+    placed(stream_blocks=57)(model, device)
+    (streamer,) = Placer({"unet": model})._engine.inventory().components["unet"].attachments
+
+    def timed(function, sign):
+        def call(*args):
+            start = time.perf_counter()
+            function(*args)
+            spent[0] += sign * (time.perf_counter() - start)
+
+        return call
+
+    for block in streamer.blocks:
+        block.upload = timed(block.upload, -1)
+        block.module.forward = lambda: None
+    step_through = timed(lambda: [block.module() for block in streamer.blocks], 1)
+    for _ in range(20):
+        Streamer._begin_forward(streamer)
+        step_through()
+        Streamer._end_forward(streamer, None)
+    return spent[0] / 20 / len(streamer.blocks)
+
+
+if __name__ == "__main__":
+    found = harness.accelerator()
+    torch.use_deterministic_algorithms(harness.REAL, warn_only=True)
+    flux = add_lora(harness.shaped("flux1-dev", 18 if harness.REAL else 3)["transformer"])
+    speed = harness.REAL and harness.pinned_bandwidth(found)
+    rows = [row for on in (False, True) for row in compare(flux, found, on, speed)]
+    headers = ["Checkpointing", "Way", "Peak", "Up", "Down", "Gradients"]
+    headers += ["ms", "Against the larger of compute and transfer"] * harness.REAL
+    size = harness.mib(sum(p.nbytes for p in flux.parameters()))
+    harness.table(
+        f"One step of a {size} MiB model, in MiB ({harness.describe(found)})", headers, rows
+    )
+    print(f"\nThe hooks take {1e6 * hook_cost(flux, found):.0f} µs of CPU time per block and pass.")

@@ -1,0 +1,196 @@
+import narrow
+import pytest
+import torch
+from support import LORA, allocated, plan, state_of, step, trio
+
+from placement import Placer, Plan, PlanError
+from placement.estimate import fit, memory, models
+from placement.estimate.memory import Budgets
+from placement.policy.units import GIB
+
+
+def dry_run(preset="sdxl-lora", budgets=None, **overrides):
+    chosen = Plan.load(preset, **overrides)
+    return memory.estimate(chosen, models.find_model(chosen), budgets)
+
+
+def memory_of(phase="train", **overrides):
+    return dry_run(**overrides)["phases"][phase]["memory"]
+
+
+SDXL_LORA = 23_224_320
+
+
+def test_weights_gradients_and_optimizer_state():
+    train = memory_of()
+    assert train["weights"] == 2 * 2567463684 + 4 * SDXL_LORA
+    assert (train["gradients"], train["optimizer"]) == (4 * SDXL_LORA, 8 * SDXL_LORA)
+    assert train["peak"] == sum(
+        train[k] for k in ("weights", "gradients", "optimizer", "activations")
+    )
+    assert memory_of(workload={"ema": True})["optimizer"] == 12 * SDXL_LORA
+    assert (
+        memory_of("denoise", phases={"denoise": {"optimizer": {"device": "cpu"}}})["optimizer"] == 0
+    )
+
+
+def test_under_ddp_there_are_buckets_and_what_learns_stays_on_the_device():
+    assert memory_of(workload={"processes": 2})["gradients"] == 8 * SDXL_LORA
+    assert memory_of("unload", workload={"processes": 2})["weights"] == 4 * SDXL_LORA
+
+
+def test_the_host_holds_parked_weights_and_kept_copies_but_not_released_ones():
+    assert memory_of()["host"] == 2 * (2567463684 + 123060480 + 694659840 + 83653863) + 2 * 77 * 8
+    released = memory_of(phases={"train": {"text_encoder": {"device": "released"}}})
+    assert released["host"] == 2 * (2567463684 + 83653863)
+
+
+@pytest.mark.parametrize("name", ["adamw8bit", "adafactor", "sgd"])
+def test_optimizer_state_is_what_the_real_optimizer_keeps(name):
+    import bitsandbytes as bnb
+
+    make = {
+        "adamw8bit": bnb.optim.AdamW8bit,
+        "adafactor": torch.optim.Adafactor,
+        "sgd": torch.optim.SGD,
+    }
+    parts, forward = trio(lora=False)
+    placer = Placer(parts, plan("cpu", {"train_unet": True}, workload={"optimizer": name}))
+    placer.apply("train")
+    step(parts["unet"], forward, "cpu", optimizer := make[name](placer.trainable_parameters()))
+    kept = [
+        value.nbytes
+        for state in optimizer.state.values()
+        for key, value in state.items()
+        if key != "step" and "qmap" not in key
+    ]
+    assert placer.explain().to_dict()["phases"]["train"]["memory"]["optimizer"] == sum(kept)
+
+
+def test_explain_changes_nothing_and_agrees_with_the_dry_run_of_the_folder(device, tmp_path):
+    found = narrow.blueprints("sd15")
+    workload = {"resolution": 64, "lora_rank": 4}
+    dtypes = {"frozen": "bf16", "trainable": "fp32"}
+    chosen = plan(
+        device, LORA, model=narrow.write_configs(tmp_path, found), dtypes=dtypes, workload=workload
+    )
+    placer, empty = narrow.make_placer(chosen, found), allocated()
+    placer.apply("sample")
+    before, generator = state_of(placer.components), torch.get_rng_state()
+    explanation = placer.explain()
+    assert state_of(placer.components) == before and torch.equal(generator, torch.get_rng_state())
+    result = memory.estimate(chosen, models.find_model(chosen))
+    assert explanation.to_dict()["phases"] == result["phases"]
+    count = sum(len([*m.parameters(), *m.buffers()]) for m in placer.components.values())
+    assert 0 <= allocated() - empty - result["phases"]["sample"]["memory"]["weights"] < 512 * count
+    assert "learns lora" in str(explanation) and "Largest tensors" in explanation._repr_html_()
+
+
+def test_what_cannot_be_traced_is_null_with_the_reason():
+    parts = {"unet": torch.nn.Linear(4, 4), "image_encoder": torch.nn.Linear(2, 2)}
+    result = Placer(parts, plan("cpu", {}, workload={"resolution": 64})).explain().to_dict()
+    train = result["phases"]["train"]
+    assert (train["memory"]["weights"], train["memory"]["peak"]) == (80, None)
+    assert train["components"]["image_encoder"]["device"] is None
+    assert "not a diffusers or transformers model" in result["notes"][0]
+
+
+def test_a_folder_is_traced_once(tmp_path):
+    found = {"vae": narrow.blueprints("sd15")["vae"]}
+    found["vae"].config["sample_size"] = 33
+    chosen = Plan.from_dict(
+        {"model": narrow.write_configs(tmp_path, found), "workload": {"resolution": 64}}
+    )
+    first, second = [], []
+    results = [
+        memory.estimate(chosen, models.find_model(chosen, said.append)) for said in (first, second)
+    ]
+    assert results[0] == results[1] and len(first) == 3 and second == []
+
+
+def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    asked = []
+    folder = narrow.write_configs(tmp_path, {"vae": narrow.blueprints("sd15")["vae"]})
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or folder
+    )
+    assert list(models.find_model(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
+    assert asked == [(("some/model",), {"allow_patterns": ["model_index.json", "*/config.json"]})]
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "message"),
+    [
+        ("flux-lora", {"workload": {"resolution": 1000}}, "multiples of 16. Use 992."),
+        ("sd35-lora", {"workload": {"resolution": 4096}}, "position table ends at 3072"),
+        ("wan-lora", {"workload": {"frames": 40}}, "Use 37."),
+        ("sdxl-lora", {"workload": {"frames": 9}}, "makes images"),
+        ("sdxl-lora", {"workload": {"lora_targets": ["to_x"]}}, "lora_targets matches no"),
+        ("sdxl-lora", {"model": "sdlx"}, "unknown model 'sdlx'. Did you mean 'sdxl'"),
+        ("sdxl-full", {"workload": {"quantize": {"unet": "nf4"}}}, "cannot learn"),
+        ("sdxl-lora", {"phases": {"train": {"prior": {}}}}, "unknown component 'prior'"),
+        ("flux-lora", {"phases": {"train": {"unet": {"stream_blocks": 58}}}}, "it has 57"),
+    ],
+)
+def test_what_the_model_cannot_take(preset, overrides, message):
+    with pytest.raises(PlanError, match=message):
+        dry_run(preset, **overrides)
+
+
+def test_a_budget_names_the_phase_the_excess_and_what_is_largest():
+    result = dry_run(budgets=Budgets(8 * GIB))
+    sample = result["phases"]["sample"]
+    assert [name for name, phase in result["phases"].items() if not phase["fits"]] == ["sample"]
+    assert (
+        sample["over"][0]["by"]
+        == sample["memory"]["peak"] + sample["memory"]["allowance"] - 8 * GIB
+    )
+    assert (result["fits"], sample["over"][0]["largest"]) == (False, "unet weights")
+    assert dry_run()["fits"] is None and dry_run(budgets=Budgets(24 * GIB))["fits"] is True
+    assert dry_run(budgets=Budgets(24 * GIB), model=None)["fits"] is None
+
+
+def fitted(preset, device, host=None, **overrides):
+    chosen = Plan.load(preset, **overrides)
+    return fit.fit(
+        chosen, models.find_model(chosen), Budgets(int(device * GIB), host and host * GIB)
+    )
+
+
+@pytest.mark.parametrize(
+    ("preset", "device", "host", "changes"),
+    [
+        ("sdxl-lora", 24, None, []),
+        ("sdxl-lora", 8, None, ["Split"]),
+        ("flux-lora", 12, 32, ["Release", "Split", "Stream", "Stream"]),
+        ("flux-lora", 12, 16, ["Release", "Split", "Stream", "Quantise", "Quantise"]),
+    ],
+)
+def test_fit_makes_only_the_changes_that_are_needed(preset, device, host, changes):
+    found = fitted(preset, device, host)
+    assert [change.what.split()[0] for change in found.changes] == changes and found.result["fits"]
+    kept = [
+        (p.resolution, p.batch_size, p.lora_rank)
+        for p in (found.plan.workload, Plan.load(preset).workload)
+    ]
+    assert kept[0] == kept[1]
+
+
+def test_fit_streams_no_more_blocks_than_it_must():
+    data = fitted("flux-lora", 24).plan.to_dict()
+    data["phases"]["train"]["transformer"]["stream_blocks"] -= 1
+    fewer = Plan.from_dict(data)
+    assert not memory.estimate(fewer, models.find_model(fewer), Budgets(24 * GIB))["fits"]
+
+
+def test_the_smallest_budget_does_fit():
+    smallest = fitted("flux-lora", 2)
+    assert fitted("flux-lora", smallest.device / GIB).result["fits"]
+    assert isinstance(fitted("flux-lora", smallest.device / GIB - 0.02), Budgets)
+
+
+@pytest.mark.parametrize("size", [12, 24])
+def test_the_shipped_presets_fit_their_cards(size):
+    assert dry_run(f"flux-lora-{size}gb", Budgets(size * GIB, 32 * GIB))["fits"]

@@ -1,0 +1,204 @@
+"""Each shipped family at a fraction of its width, and a run that measures every phase's peak."""
+
+import contextlib
+import gc
+import json
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+
+from placement import Placer
+from placement.estimate import models
+from placement.estimate.tracing import steps
+from placement.estimate.tracing.families import Maker, geometry
+from placement.estimate.weights import ATTENTION
+from placement.policy.plan import states_of
+from placement.runtime.building import build
+
+_CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
+_CLIP |= {"num_attention_heads": 2, "projection_dim": 64, "vocab_size": 1000}
+_T5 = {"d_model": 64, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 1000}
+_VAE = {"block_out_channels": [8, 16, 32, 32], "norm_num_groups": 8, "layers_per_block": 1}
+_UNET = {"cross_attention_dim": 64, "norm_num_groups": 8, "layers_per_block": 1}
+_XL = {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 112}
+_SD3 = {"num_layers": 6, "num_attention_heads": 2, "caption_projection_dim": 128}
+_SD3 |= {"joint_attention_dim": 64, "pooled_projection_dim": 64, "pos_embed_max_size": 32}
+_WIDE = {"num_layers": 6, "num_attention_heads": 1}
+_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
+NARROWED = {
+    **dict.fromkeys(("clip-l", "clip-l-projection", "clip-g"), _CLIP),
+    **dict.fromkeys(("t5-xxl", "umt5-xxl"), _T5),
+    **dict.fromkeys(("vae-4", "vae-16"), _VAE),
+    **{name: {"base_dim": 8, "num_res_blocks": 1} for name in ("qwen-image-vae", "wan-vae")},
+    "qwen2.5-vl-7b": {
+        "text_config": {
+            **{"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4},
+            **{"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1000},
+            **{"rope_parameters": _ROPE, "bos_token_id": 0, "eos_token_id": 1},
+        },
+        "vision_config": {
+            **{"depth": 2, "hidden_size": 32, "intermediate_size": 64},
+            **{"num_heads": 2, "out_hidden_size": 64},
+        },
+    },
+    "sd15-unet": {**_UNET, "block_out_channels": [32, 64, 64, 64], "attention_head_dim": 2},
+    "sdxl-unet": {
+        **_UNET | _XL,
+        "block_out_channels": [32, 64, 64],
+        "attention_head_dim": [1, 2, 2],
+        "transformer_layers_per_block": [1, 1, 2],
+    },
+    "sdxl-refiner-unet": {
+        **_UNET | _XL,
+        "block_out_channels": [32, 64, 64, 64],
+        "attention_head_dim": [1, 2, 2, 2],
+        "transformer_layers_per_block": 1,
+    },
+    "sd35-medium-transformer": {**_SD3, "dual_attention_layers": [0, 1, 2]},
+    "sd35-large-transformer": _SD3,
+    "flux1-dev-transformer": {
+        **_WIDE,
+        **{"num_layers": 3, "num_single_layers": 6},
+        **{"joint_attention_dim": 64, "pooled_projection_dim": 64},
+    },
+    "qwen-image-transformer": {**_WIDE, "joint_attention_dim": 64},
+    "wan21-1.3b-transformer": {**_WIDE, "ffn_dim": 512, "text_dim": 64, "rope_max_seq_len": 64},
+}
+FAMILIES = list(models.catalogue()["families"])
+
+
+def blueprints(family, narrowed=NARROWED):
+    found = {}
+    for name, component in models.catalogue()["families"][family].items():
+        if name != "controlnet":
+            blueprint = models.shipped_blueprint(component)
+            found[name] = blueprint._replace(config=blueprint.config | narrowed.get(component, {}))
+    return found
+
+
+def write_configs(folder, found):
+    """A diffusers folder with config files and no weights."""
+    for name, blueprint in found.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        (folder / name / "config.json").write_text(json.dumps(blueprint.config))
+    index = {name: [b.library, b.class_name] for name, b in found.items()}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return str(folder)
+
+
+def quantise(module, method):
+    import bitsandbytes as bnb
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    kept = getattr(module, "_keep_in_fp32_modules", None) or ()
+    for path, layer in list(module.named_modules()):
+        if type(layer) is not torch.nn.Linear or set(kept) & set(path.split(".")):
+            continue
+        if method == "fp8":
+            quantize_(layer, Float8WeightOnlyConfig(set_inductor_config=False))
+            continue
+        sizes = (layer.in_features, layer.out_features, layer.bias is not None)
+        if method == "nf4":
+            new = bnb.nn.Linear4bit(*sizes, quant_type="nf4", compress_statistics=False)
+        else:
+            new = bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False)
+        new.load_state_dict(layer.state_dict())
+        module.set_submodule(path, new.to("cpu"))
+
+
+def make_placer(plan, found):
+    """Live modules, set up as the plan's workload says."""
+    torch.manual_seed(0)
+    if plan.flags.train_adapter:
+        found = {**found, "controlnet": models.controlnet_for(found["unet"])}
+    modules = {name: build(blueprint) for name, blueprint in found.items()}
+    workload, loaders = plan.workload, {}
+    for name, state in states_of(plan, "train", modules).items():
+        module = modules[name]
+        if state.device == "released":
+            saved = {key: value.clone() for key, value in module.state_dict().items()}
+            loaders[name] = lambda saved=saved: saved
+        if name in workload.quantize:
+            for parameter in module.parameters() if plan.dtypes.get("frozen") == "bf16" else ():
+                parameter.data = parameter.data.bfloat16()
+            quantise(module, workload.quantize[name])
+        if "lora" in state.trainable:
+            config = LoraConfig(r=workload.lora_rank, target_modules=list(ATTENTION))
+            inject_adapter_in_model(config, module)
+        if workload.gradient_checkpointing and state.training:
+            if hasattr(module, "enable_gradient_checkpointing"):
+                module.enable_gradient_checkpointing()
+            else:
+                module.gradient_checkpointing_enable({"use_reentrant": False})
+    return Placer(modules, plan, loaders=loaders, token_ids={"text_encoder": [7]})
+
+
+class Workout:
+    """Runs what a trainer runs in each phase, on whatever the phase put on the device."""
+
+    def __init__(self, placer, plan, device):
+        self.placer, self.plan, self.device = placer, plan, device
+        self.workload = plan.workload
+        self.half = torch.bfloat16 if plan.dtypes.get("frozen") == "bf16" else torch.float32
+
+    def peaks(self):
+        self.placer.apply("train")
+        optimizer = torch.optim.AdamW(self.placer.trainable_parameters())
+        self.placer.attach(optimizer)
+        found = {}
+        for _ in range(2):
+            with self._watch(found, "train"):
+                optimizer.zero_grad()
+                self._run("train")
+                optimizer.step()
+        for phase in self.plan.phases[1:]:
+            with self.placer.phase(phase), self._watch(found, phase):
+                self._run(phase)
+        self.placer.apply("unload")
+        return found
+
+    @contextlib.contextmanager
+    def _watch(self, found, phase):
+        gc.collect()
+        torch.accelerator.reset_peak_memory_stats()
+        yield
+        found[phase] = torch.accelerator.max_memory_allocated()
+
+    def _autocast(self):
+        enabled = self.workload.autocast is not None
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+
+    def _maker(self, module, batch, cell=1):
+        vae = geometry(self.placer.components["vae"])
+        height, width = (side // vae.scale // cell for side in self.workload.resolution)
+        frames = ((self.workload.frames or 1) - 1) // vae.frame_scale + 1
+        tokens = self.workload.text_tokens + geometry(module).extra_tokens
+        return Maker(batch, height, width, frames, tokens, self.half, self.device)
+
+    def _run(self, phase):
+        components = self.placer.components
+        states = states_of(self.plan, phase, components)
+        there = {n: m for n, m in components.items() if states[n].device == "accelerator"}
+        sampling = phase not in ("train", "cache_latents", "cache_text")
+        batch = 1 if sampling else self.workload.batch_size
+        context = self._autocast if sampling else contextlib.nullcontext
+        losses = []
+        for name in sorted(there, key=lambda name: name != "vae"):
+            module, learns = there[name], states[name].learns
+            with torch.set_grad_enabled(learns):
+                if name == "vae":
+                    task = "decode" if sampling else "encode"
+                    steps.run_vae(module, self._maker(module, batch), context, task)
+                elif name.startswith("text_encoder") and learns:
+                    losses.append(
+                        steps.encode_text(module, self._maker(module, batch), self._autocast)
+                    )
+                elif name.startswith("text_encoder"):
+                    steps.encode_text(module, self._maker(module, batch), context)
+        for name in there.keys() & {"unet", "transformer"}:
+            shape = geometry(there[name])
+            make = self._maker(there[name], shape.guided_batch if sampling else batch, shape.cell)
+            control = there.get("controlnet")
+            losses.append(steps.denoise(there[name], make, self._autocast, bool(losses), control))
+        if phase == "train":
+            sum(loss for loss, _ in losses).backward()

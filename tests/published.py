@@ -1,0 +1,32 @@
+"""Training peaks that SimpleTuner measured on an H100, in its SEGMENTED_CHECKPOINTING.md.
+
+The settings are those of its example configs, and its defaults: LoRA dropout of 0.1, and 154 T5
+tokens for SD 3.5.
+"""
+
+from placement import Plan
+from placement.estimate import memory, models
+from placement.policy.schema import PHASE_NAMES
+
+_SD15 = {"resolution": 512, "lora_rank": 16, "batch_size": 1}
+_SD35 = {"resolution": 1024, "lora_rank": 128, "batch_size": 3, "text_tokens": 154}
+PEAKS = [
+    ("sd15", _SD15, False, 2.87),
+    ("sd15", _SD15, True, 1.98),
+    ("sd35-medium", _SD35, False, 34.59),
+    ("sd35-medium", _SD35, True, 7.67),
+]
+
+
+def predicted_gib(model, workload, checkpointing, dropout=0.1):
+    workload = workload | {"optimizer": "adamw_bf16", "lora_dropout": dropout}
+    plan = Plan.load(
+        "sdxl-lora",
+        model=model,
+        dtypes={"trainable": "bf16"},
+        workload=workload | {"gradient_checkpointing": checkpointing},
+        phases=dict.fromkeys(PHASE_NAMES[1:]),
+    )
+    return (
+        memory.estimate(plan, models.find_model(plan))["phases"]["train"]["memory"]["peak"] / 2**30
+    )

@@ -1,0 +1,135 @@
+import copy
+import gc
+
+import pytest
+import tiny
+import torch
+from diffusers.training_utils import EMAModel
+from support import allocated, late_copies, plan, same_bits, step, trio, values_of
+
+from placement import Placer, PlanError
+
+
+class Nested(torch.optim.Optimizer):
+    """Keeps its state in containers, and a tensor in its group."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group.setdefault("scale", torch.ones(1, device=group["params"][0].device))
+            for p in group["params"]:
+                state = self.state[p].setdefault("inner", {"moments": [torch.zeros_like(p)]})
+                p.sub_(state["moments"][0].add_(p.grad) * group["scale"] * group["lr"])
+
+
+def eight_bit(parameters):
+    import bitsandbytes as bnb
+
+    return bnb.optim.AdamW8bit(parameters, min_8bit_size=16)
+
+
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "fused": lambda parameters: torch.optim.AdamW(parameters, fused=True),
+    "nadam": torch.optim.NAdam,
+    "asgd": torch.optim.ASGD,
+    "adafactor": torch.optim.Adafactor,
+    "8bit": eight_bit,
+    "nested": Nested,
+}
+
+
+def training(device, make=torch.optim.AdamW, **keys):
+    parts, forward = trio()
+    placer = Placer(parts, plan(device, **keys))
+    placer.apply("train")
+    optimizer = make(placer.trainable_parameters())
+    placer.attach(optimizer)
+    return placer, parts, optimizer, lambda: step(parts["unet"], forward, device, optimizer)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_state_follows_its_parameters(device, kind):
+    _, parts, optimizer, train = training(device, OPTIMIZERS[kind])
+    for _ in range(3):
+        train()
+    expected = values_of(parts)
+    del _, parts, optimizer, train
+    empty = allocated()
+    placer, parts, _optimizer, train = training(device, OPTIMIZERS[kind])
+    with late_copies(device):
+        for _ in range(3):
+            train()
+            placer.apply("unload")
+            assert allocated() == empty
+            placer.apply("train")
+    assert same_bits(values_of(parts), expected)
+
+
+def test_a_phase_can_park_the_optimizer_alone_and_reloading_its_state_works(device):
+    phases = {"denoise": {"optimizer": {"device": "cpu"}}}
+    placer, _, optimizer, train = training(device, phases=phases)
+    train()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+    def places():
+        return {(k, v.device.type) for state in optimizer.state.values() for k, v in state.items()}
+
+    home = {("step", "cpu"), ("exp_avg", device.type), ("exp_avg_sq", device.type)}
+    with placer.phase("denoise"):
+        assert {place for _, place in places()} == {"cpu"}
+        assert placer.trainable_parameters()[0].device == device
+    assert places() == home
+    placer.apply("denoise")
+    placer.apply("sample")
+    assert places() == home
+
+
+def test_a_discarded_optimizer_frees_its_state(device):
+    _placer, _parts, optimizer, train = training(device)
+    train()
+    before = allocated()
+    del optimizer, train
+    gc.collect()
+    assert allocated() < before
+
+
+def test_an_ema_follows_too(device):
+    placer, *_ = training(device, phases={"sample": {"ema": {"device": "cpu"}}})
+    ema = EMAModel(parameters := placer.trainable_parameters())
+    with pytest.raises(PlanError, match=r"attach\(ema, parameters\)"):
+        placer.attach(ema)
+    placer.attach(ema, parameters)
+    for phase, place in (("decode", "cpu"), ("sample", "cpu"), ("denoise", device.type)):
+        with placer.phase(phase):
+            assert {shadow.device.type for shadow in ema.shadow_params} == {place}
+    ema.step(parameters)
+
+
+def test_only_the_given_token_changes_even_with_weight_decay(device):
+    clip, forward = tiny.build(tiny.clip)
+    chosen = plan(device, {"train_embedding": True})
+    placer = Placer({"text_encoder": clip}, chosen, token_ids={"text_encoder": [7]})
+    placer.apply("train")
+    assert [(f.kind, "attach" in f.message) for f in placer.check()] == [("optimizer", True)]
+    (table,) = placer.trainable_parameters()
+    before = table.detach().clone()
+    optimizer = torch.optim.AdamW([table], weight_decay=0.5)
+    placer.attach(optimizer)
+    for _ in range(3):
+        step(clip, forward, device, optimizer)
+    assert (table != before).any(1).cpu().nonzero().tolist() == [[7]] and placer.check() == []
+    with pytest.raises(PlanError, match="past the 50 rows"):
+        Placer({"text_encoder": clip}, chosen, token_ids={"text_encoder": [50]})
+
+
+def test_a_frozen_parameter_with_a_leftover_gradient_does_not_change(device):
+    placer, _, optimizer, _ = training(device)
+    parameter = placer.trainable_parameters()[0]
+    parameter.grad, before = torch.ones_like(parameter), parameter.detach().clone()
+    placer.apply({"unet": {"trainable": "none"}})
+    optimizer.step()
+    assert same_bits(parameter.data, before) and parameter.grad is not None

@@ -1,0 +1,152 @@
+"""Findings, records and the note on an out-of-memory error."""
+
+import json
+
+import pytest
+import simdev
+import tiny
+import torch
+from support import allocated, nbytes, plan, quantise, step, trio
+
+from placement import Placer
+from placement.cli import main
+
+
+def kinds(placer):
+    return [(finding.kind, finding.component) for finding in placer.check()]
+
+
+@pytest.fixture
+def run(device):
+    parts, forward = trio()
+    placer = Placer(parts, plan(device))
+    placer.apply("train")
+    assert placer.check() == []
+    return placer, parts, forward
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        (lambda unet: unet.conv_out.cpu(), "conv_out.weight is on cpu"),
+        (lambda unet: unet.mid_block.eval(), "eval mode"),
+        (lambda unet: unet.disable_adapters(), "requires_grad changed"),
+    ],
+)
+def test_drift_is_named_and_mended(run, slip, words):
+    placer, parts, _ = run
+    parts["unet"]._hf_peft_config_loaded = True
+    slip(parts["unet"])
+    (finding,) = placer.check()
+    assert (finding.kind, finding.component) == ("drift", "unet") and words in finding.message
+    placer.apply("train")
+    assert placer.check() == []
+
+
+def test_a_stray_tensor_is_named_by_path_size_and_device(run, device):
+    placer, parts, _ = run
+    parts["vae"].decoder.cache = {"last": torch.ones(512, device=device)}
+    (finding,) = placer.check()
+    assert finding.kind == "leak"
+    assert f"vae.decoder.cache.last holds 2.0 KiB (2048 bytes) on {device}" in finding.message
+
+
+def test_memory_that_no_component_holds(run, device):
+    kept = torch.empty(300 << 20, dtype=torch.uint8, device=device)
+    assert kinds(run[0]) == [("leak", None)] and kept.numel()
+
+
+def test_an_optimizer_that_misses_what_learns(run):
+    placer = run[0]
+    placer.attach(optimizer := torch.optim.AdamW(placer.trainable_parameters()[1:]))
+    assert kinds(placer) == [("optimizer", "unet")] and optimizer
+
+
+def test_reentrant_checkpointing_with_no_input_that_requires_grad(device):
+    clip, forward = tiny.build(tiny.clip, lora=True)
+    clip.gradient_checkpointing_enable({"use_reentrant": True})
+    clip.disable_input_require_grads()
+    placer = Placer(
+        {"text_encoder": clip}, plan(device, {"train_text_encoder": True, "train_lora": True})
+    )
+    placer.apply("train")
+    (finding,) = placer.check()
+    assert (finding.kind, finding.component) == ("checkpointing", "text_encoder")
+    assert "use_reentrant=False" in finding.message
+    with pytest.warns(UserWarning, match="None of the inputs"):
+        assert not forward(clip, device).requires_grad
+    clip.enable_input_require_grads()
+    assert placer.check() == []
+
+
+def test_a_workload_that_is_not_the_run(device):
+    workload = {"lora_rank": 16, "gradient_checkpointing": True, "optimizer": "adamw8bit"}
+    placer = Placer(trio()[0], plan(device, workload=workload | {"quantize": {"vae": "int8"}}))
+    placer.apply("train")
+    placer.attach(optimizer := torch.optim.AdamW(placer.trainable_parameters()))
+    subjects = ["unet", "unet", "vae", "optimizer"]
+    assert kinds(placer) == [("workload", subject) for subject in subjects] and optimizer
+
+
+def test_a_record_has_the_shape_of_a_pasted_log(device):
+    model = quantise(torch.nn.Sequential(torch.nn.Linear(64, 32, bias=False)), "int8")
+    placer = Placer({"unet": model}, plan(device, {}))
+    placer.apply("train")
+    record = placer.measure("here")
+    assert list(record)[:7] == [
+        "label",
+        "pid",
+        "allocated",
+        "reserved",
+        "peak",
+        "free_total",
+        "components",
+    ]
+    assert record["components"]["unet"] == {
+        "parameters": {f"{device}/torch.int8": 2048},
+        "bnb_state": {
+            f"weight.CB/{device}/torch.int8": 2048,
+            f"weight.SCB/{device}/torch.float32": 128,
+        },
+    }
+    assert record["accounted"] == 2176
+    assert Placer({"unet": model}, plan("cpu", {})).measure("x")["allocated"] is None
+
+
+def test_our_own_log_has_a_record_per_transition_and_audits_clean(device, tmp_path, capsys):
+    parts, forward = trio()
+    placer = Placer(parts, plan(device), log=(log := tmp_path / "logs" / "run.jsonl"))
+    placer.apply("train")
+    placer.attach(optimizer := torch.optim.AdamW(placer.trainable_parameters()))
+    step(parts["unet"], forward, device, optimizer)
+    with placer.phase("decode"):
+        pass
+    labels = [json.loads(line)["label"] for line in log.read_text().splitlines()]
+    assert labels == ["train", "decode", "back to train"]
+    assert main(["audit", str(log)]) == 0 and "No leak" in capsys.readouterr().out
+
+
+def test_the_note_on_running_out_of_memory(sim):
+    parts, forward = trio()
+    placer = Placer(parts, plan(sim))
+    with pytest.raises(torch.OutOfMemoryError) as caught, placer.phase("train"):
+        placer.attach(optimizer := torch.optim.AdamW(placer.trainable_parameters()))
+        step(parts["unet"], forward, sim, optimizer, zero=False)
+        with simdev.capacity(allocated() + nbytes(parts["unet"]) // 2):
+            forward(parts["unet"], sim)
+    lines = caught.value.__notes__[0].splitlines()
+    assert lines[0].startswith("Out of memory on sim:0 in phase 'train', asking for ")
+    assert lines[1].startswith("  unet: weights ") and "gradients" in lines[1]
+    assert lines[2].startswith("  optimizer: ") and "not accounted for" in lines[3]
+    assert lines[5] == "  unet.up_blocks.0.resnets.0.conv1.weight [32, 64, 3, 3] float32 72.0 KiB"
+    assert len(lines) == 16 and lines[-1].startswith("To free most: ")
+
+
+def test_a_trainer_that_uses_apply_gets_the_same_from_check(run, sim):
+    placer, parts, forward = run
+    try:
+        with simdev.fail_allocation(20):
+            forward(parts["unet"], sim)
+    except torch.OutOfMemoryError:
+        (finding,) = placer.check()
+    assert finding.message.startswith("Out of memory on sim:0 in phase 'train'")

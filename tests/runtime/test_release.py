@@ -1,0 +1,248 @@
+import gc
+import json
+import os
+import weakref
+
+import pytest
+import simdev
+import tiny
+import torch
+from safetensors.torch import save_file
+from support import (
+    QUANTISED,
+    add_lora,
+    allocated,
+    hooks_on,
+    late_copies,
+    on,
+    plan,
+    quantised_flux,
+    same_bits,
+    state_of,
+    values_of,
+)
+
+from placement import Placer, StateError
+
+GONE = {"text_encoder": {"device": "released"}}
+
+
+def held_bytes(placer, name):
+    sections = placer.measure("now")["components"][name].values()
+    return sum(
+        size for section in sections if isinstance(section, dict) for size in section.values()
+    )
+
+
+def lora_bytes(model):
+    return sum(p.nbytes for name, p in model.named_parameters() if "lora_" in name)
+
+
+@pytest.fixture
+def clip(tmp_path):
+    model, forward = tiny.build(tiny.clip)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    return model.eval(), forward, tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("source", ["floats", "own state dict"])
+@pytest.mark.parametrize("kind", ["plain", *QUANTISED])
+def test_each_kind_of_weight_under_lora(device, tmp_path, kind, source):
+    model, forward = quantised_flux(kind)
+    saved = (tiny.build(tiny.flux)[0] if source == "floats" else model).state_dict()
+    saved = {key: value.clone() for key, value in saved.items() if "lora_" not in key}
+    placer = Placer({"unet": model}, loaders={"unet": lambda: saved})
+    with placer.phase({"unet": on(device)}):
+        expected = forward(model, device).cpu()
+    empty, objects = allocated(), list(map(id, model.parameters()))
+    scales = sum(buffer.nbytes for buffer in model.buffers()) * (source == "floats")
+    with late_copies(device):
+        for start in ("cpu", device, device):
+            placer.apply({"unet": on(start)})
+            placer.apply({"unet": {"device": "released"}})
+            assert allocated() == empty and held_bytes(placer, "unet") == lora_bytes(model) + scales
+            with placer.phase({"unet": on(device)}):
+                assert same_bits(forward(model, device).cpu(), expected)
+    assert list(map(id, model.parameters())) == objects
+
+
+def test_the_pretrained_t5_encoder_from_its_own_files(device):
+    from huggingface_hub import snapshot_download
+    from transformers import T5EncoderModel
+
+    try:
+        patterns = ["config.json", "model.safetensors"]
+        folder = snapshot_download("google-t5/t5-small", allow_patterns=patterns)
+    except OSError as error:
+        pytest.skip(f"the hub did not give google-t5/t5-small: {error}")
+    model = add_lora(T5EncoderModel.from_pretrained(folder), ["q", "v"])
+    dtypes = {"frozen": "bf16"}
+    placer = Placer(
+        {"text_encoder": model}, plan(device, {}, dtypes=dtypes), loaders={"text_encoder": folder}
+    )
+    expected = values_of(placer.components)
+    placer.apply("cache_text")
+    placer.apply(GONE)
+    assert held_bytes(placer, "text_encoder") == lora_bytes(model)
+    placer.apply("cache_text")
+    assert same_bits(values_of(placer.components), expected)
+    assert model.shared.weight is model.encoder.embed_tokens.weight
+
+
+def test_the_bytes_go_whoever_refers_to_the_module(sim, clip):
+    model, forward, file = clip
+    keepers = [[model], lambda: model, list(model.parameters())]
+    expected, pinned, empty = forward(model, "cpu").detach(), simdev.pinned_bytes(), allocated()
+    storages = [weakref.ref(p.untyped_storage()) for p in model.parameters()]
+    chosen = plan(sim, {}, phases={"train": GONE})
+    placer = Placer({"text_encoder": model}, chosen, loaders={"text_encoder": file})
+    placer.apply("cache_text")
+    placer.apply({"text_encoder": {"device": "cpu"}})
+    placer.apply("train")
+    for _ in range(20):
+        with placer.phase("cache_text"):
+            assert same_bits(forward(keepers[1](), sim).cpu(), expected)
+    gc.collect()
+    assert not any(ref() for ref in storages) and not any(p.numel() for p in keepers[2])
+    assert (allocated(), simdev.pinned_bytes()) == (empty, pinned)
+
+
+def test_a_released_component_refuses_to_run_or_be_saved(clip):
+    model, forward, file = clip
+    Placer({"text_encoder": model}, loaders={"text_encoder": file}).apply(GONE)
+    inner = model.final_layer_norm
+    for use in (lambda: forward(model, "cpu"), model.state_dict, lambda: inner(torch.ones(16))):
+        with pytest.raises(StateError, match="'text_encoder' is released"):
+            use()
+    Placer({"text_encoder": model}).apply({"text_encoder": {"device": "cpu"}})
+    assert forward(model, "cpu").isfinite().all() and not hooks_on(inner)
+
+
+def test_changed_weights_and_added_tokens_are_parked(device, clip):
+    model, _, file = clip
+    model.resize_token_embeddings(52, mean_resizing=False)
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": file})
+    placer.apply(GONE)
+    placer.apply({"text_encoder": on(device)})
+    model.final_layer_norm.weight.data[3] = 9
+    expected = values_of(placer.components)
+    placer.apply(GONE)
+    kept = {name for name, p in model.named_parameters() if p.numel()}
+    assert kept == {"final_layer_norm.weight", "embeddings.token_embedding.weight"}
+    placer.apply({"text_encoder": on(device)})
+    assert same_bits(values_of(placer.components), expected)
+
+
+def test_another_models_checkpoint_releases_nothing_of_value_and_warns(clip):
+    other = tiny.clip()[0]
+    expected = values_of({"text_encoder": other})
+    placer = Placer({"text_encoder": other}, loaders={"text_encoder": clip[2]})
+    with pytest.warns(UserWarning, match="right checkpoint"), placer.phase(GONE):
+        pass
+    assert same_bits(values_of(placer.components), expected)
+
+
+FORMATS = {
+    "folder": lambda model, folder: model.save_pretrained(folder),
+    "sharded": lambda model, folder: model.save_pretrained(folder, max_shard_size="20KB"),
+    "variant": lambda model, folder: model.save_pretrained(folder, variant="fp16"),
+    "sharded variant": lambda m, f: m.save_pretrained(f, variant="fp16", max_shard_size="20KB"),
+    "bin": lambda model, folder: torch.save(model.state_dict(), folder / "pytorch_model.bin"),
+    "pt": lambda model, folder: torch.save({"state_dict": model.state_dict()}, folder / "x.pt"),
+}
+
+
+@pytest.mark.parametrize("make", [tiny.clip, tiny.vae])
+@pytest.mark.parametrize("form", FORMATS)
+def test_checkpoint_formats(tmp_path, form, make):
+    model, _ = tiny.build(make)
+    FORMATS[form](model, tmp_path)
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": str(tmp_path)})
+    expected = values_of(placer.components)
+    with placer.phase(GONE):
+        assert not any(p.numel() for p in model.parameters())
+    assert same_bits(values_of(placer.components), expected)
+
+
+@pytest.mark.parametrize("make", [tiny.clip, tiny.vae])
+def test_checkpoints_with_the_key_names_of_older_libraries(make):
+    model, _ = tiny.build(make)
+    for module in model.modules():
+        module._from_deprecated_attn_block = hasattr(module, "to_q")
+    old = {
+        "text_model." * (make is tiny.clip) + key.replace("to_q", "query"): value.clone()
+        for key, value in model.state_dict().items()
+    }
+    Placer({"text_encoder": model}, loaders={"text_encoder": lambda: old}).apply(GONE)
+    assert not any(p.numel() for p in model.parameters())
+
+
+KEY = "final_layer_norm.weight"
+
+
+def rewrite(change):
+    def damage(file, weights):
+        change(weights)
+        save_file(weights, file)
+
+    return damage
+
+
+DAMAGE = {
+    "missing": (lambda file, _: file.unlink(), "cannot be read"),
+    "truncated": (lambda file, _: os.truncate(file, 3000), "truncated"),
+    "no key": (rewrite(lambda weights: weights.pop(KEY)), KEY),
+    "shape": (rewrite(lambda weights: weights.update({KEY: torch.ones(3)})), KEY),
+    "values": (rewrite(lambda weights: weights[KEY].add_(1)), KEY),
+}
+
+
+@pytest.mark.parametrize(
+    ("damage", "when"),
+    [
+        (n, when)
+        for n in DAMAGE
+        for when in ("before", "after")
+        if (n, when) != ("values", "before")
+    ],
+)
+def test_a_bad_checkpoint_is_named_and_the_state_stays(device, clip, damage, when):
+    model, _, file = clip
+    good, weights = file.read_bytes(), {k: v.clone() for k, v in model.state_dict().items()}
+    parts = {"text_encoder": model, "vae": torch.nn.Linear(2, 2)}
+    expected, placer = values_of(parts), Placer(parts, loaders={"text_encoder": file})
+    with placer.phase(GONE):
+        pass
+    there = {"text_encoder": on(device), "vae": on(device)}
+    placer.apply(GONE if when == "after" else there)
+    before = state_of(parts)
+    DAMAGE[damage][0](file, weights)
+    with pytest.raises(StateError, match=f"model.safetensors: .*{DAMAGE[damage][1]}"):
+        placer.apply(there if when == "after" else GONE)
+    assert state_of(parts) == before
+    file.write_bytes(good)
+    placer.apply(there)
+    assert same_bits(values_of(parts), expected)
+
+
+def test_a_missing_shard_and_a_pickle_with_code_are_refused(tmp_path, clip):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {KEY: "part-2.safetensors"}}))
+    torch.save({"call": os.getcwd}, tmp_path / "code.pt")
+    for file, message in (
+        (index, f"part-2.safetensors: is missing.*{KEY}"),
+        (tmp_path / "code.pt", "more than weights"),
+    ):
+        with pytest.raises(StateError, match=message):
+            Placer({"text_encoder": clip[0]}, loaders={"text_encoder": file}).apply(GONE)
+
+
+def test_refilled_weights_do_not_follow_the_file(clip):
+    model, _, file = clip
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": file})
+    expected = values_of(placer.components)
+    with placer.phase(GONE):
+        pass
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
+    assert same_bits(values_of(placer.components), expected)
