@@ -60,7 +60,7 @@ def child(way, folder, dtype):
     start = time.perf_counter()
     try:
         weights = [p.detach() for p in WAYS[way](Path(folder), dtype).parameters()]
-        sum(weight.view(torch.int32).max().item() for weight in weights)
+        sum(weight.view(torch.int16).max().item() for weight in weights)
         elapsed = time.perf_counter() - start
     finally:
         done.set()

@@ -37,15 +37,21 @@ class Attachment:
         own = id(module)
 
         def pre_hook(called: nn.Module, args: Any) -> None:
-            if id(called) == own:
-                before()
+            _eagerly(called, own, before)
 
         def post_hook(called: nn.Module, args: Any, output: Any) -> None:
-            if after and id(called) == own:
-                after(output)
+            _eagerly(called, own, after, output)
 
-        opening, closing = map(torch.compiler.disable, (pre_hook, post_hook))
-        opening.placement = (self, own)
-        self._handles.append(module.register_forward_pre_hook(opening, prepend=True))
+        vars(pre_hook)["placement"] = (self, own)
+        self._handles.append(module.register_forward_pre_hook(pre_hook, prepend=True))
         if after:
-            self._handles.append(module.register_forward_hook(closing, always_call=True))
+            self._handles.append(module.register_forward_hook(post_hook, always_call=True))
+
+
+def _call(called: nn.Module, own: int, function: Any, *args: Any) -> None:
+    if id(called) == own:
+        function(*args)
+
+
+# Compiled blocks must not trace what rebinds their weights.
+_eagerly = torch.compiler.disable(_call)

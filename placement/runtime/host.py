@@ -9,6 +9,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import attrs
+import numpy as np
 import torch
 
 from placement.policy.units import GIB, KIB, MIB
@@ -46,7 +47,16 @@ def pinned(size: int) -> torch.Tensor:
     try:
         return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
     except RuntimeError:
+        return _pageable(size)
+
+
+def _pageable(size: int) -> torch.Tensor:
+    if size < 4 * MIB:
         return torch.empty(size, dtype=torch.uint8, device=CPU)
+    # From this size NumPy asks for huge pages, which are several times faster to touch first.
+    memory = np.empty(size + ALIGNMENT, dtype=np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return torch.from_numpy(memory[start : start + size])
 
 
 class HostMemory:
@@ -70,7 +80,7 @@ class HostMemory:
 
     def loose(self, size: int) -> torch.Tensor:
         """A pageable buffer that keeps no arena alive."""
-        buffer = torch.empty(size, dtype=torch.uint8, device=CPU)
+        buffer = _pageable(size)
         self._slices[buffer.untyped_storage()] = None
         return buffer
 
@@ -84,7 +94,7 @@ class HostMemory:
             capacity, starts = _next_arena(sizes[done:])
             used = starts[-1] + sizes[done + len(starts) - 1]
             if capacity - used > max(_TOLERATED_WASTE, capacity // 4):
-                arena = torch.empty(used, dtype=torch.uint8, device=CPU)
+                arena = _pageable(used)
             else:
                 arena = pinned(capacity)
             for start in starts:
