@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return OK
+        return 141
     except KeyboardInterrupt:
         return 130
 
@@ -99,11 +99,12 @@ def _load(arguments: argparse.Namespace) -> Plan:
         document = sources.load(sources.locate(arguments.preset, Path(), position(Plan())))
     for setting in arguments.set:
         key, equals, text = setting.partition("=")
-        if not equals or not key.strip():
+        if not (equals and key.strip() and text.strip()):
             raise PlanError(
                 f"--set {quote(setting)}: write KEY=VALUE, as in workload.batch_size=2."
             )
-        value: Any = files.read_text(text, "--set")[0]
+        # YAML would take a glob for an alias.
+        value: Any = text if text.startswith("*") else files.read_text(text, "--set")[0]
         for part in key.strip().split(".")[::-1]:
             value = {part: value}
         document = sources.layer(document, value, {(): "--set"})
@@ -147,11 +148,14 @@ def _fit(arguments: argparse.Namespace) -> int:
     if budgets == memory.Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     found = fit.fit(plan, models.find_model(plan, _tell), budgets)
-    if isinstance(found, memory.Budgets):
+    if not found.fits:
         _tell(
-            f"Nothing fits. The smallest budgets that would: {format_size(found.device)} on the "
-            f"device, with {format_size(found.host)} on the host."
+            f"Nothing fits. The smallest budgets that would: {format_size(found.needs.device)} on "
+            f"the device, with {format_size(found.needs.host)} on the host"
+            + (", after quantising." if found.is_lossy else ".")
         )
+        for line in words.verdict(found.result)[1:]:
+            _tell(f"At best, {line}")
         return NOT_FITTING
     _finish(found.result, arguments)
     changes = [(change.what, change.duty) for change in found.changes]

@@ -115,9 +115,10 @@ class Placer:
         given = {name: Source(name, loader) for name, loader in loaders.items()}
         reviewer = Reviewer({**(sources or {}), **given}, device)
         self._tokens = TokenIds(token_ids, self._components)
-        self._engine = Engine(self._components, device, reviewer, self._is_external)
         self._adoption = Adoption(plan, device, reviewer, self._tokens)
-        self._log = None if log is None else Path(log).expanduser()
+        unprepared = self._adoption.unprepared
+        self._engine = Engine(self._components, device, reviewer, self._is_external, unprepared)
+        self._log = None if log is None else Path(log).expanduser().absolute()
         if self._log:
             try:
                 self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -246,6 +247,7 @@ class Placer:
     def _enter(self, phase: Phase, states: Mapping[str, State]) -> None:
         engine, adoption = self._engine, self._adoption
         label = phase if isinstance(phase, str) else "preset"
+        states = adoption.freeze_for_streaming(states, engine.intent)
         intent = {name: s for name, s in engine.intent.items() if name not in roles.ATTACHED}
         intent |= {name: state.over(intent.get(name, State())) for name, state in states.items()}
 

@@ -51,6 +51,11 @@ def plans(family, components):
         }
         for flag in ("train_adapter", "train_embedding"):
             yield {"flags": {flag: True}, "dtypes": MIXED, "workload": workload}
+    # Common departures from a shipped preset.
+    usual = {"autocast": "bf16", "gradient_checkpointing": True}
+    for more in ({"lora_dropout": 0.1}, {"quantize": {"text_encoder": "int8"}}):
+        yield {"flags": LORA, "dtypes": MIXED | {"vae": "fp32"}, "workload": usual | more}
+    yield {"flags": {**LORA, "train_text_encoder": True}, "dtypes": MIXED, "workload": usual}
     # What an ai-toolkit job gives.
     for method in ("none", "fp8", "nf4"):
         workload = {"lora_targets": "all-linear", "gradient_checkpointing": True}

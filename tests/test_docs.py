@@ -20,7 +20,9 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
-        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))
+        for number, code in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
     ]
 
 
@@ -40,12 +42,16 @@ def test_python(device, tmp_path, code):
 @pytest.mark.parametrize("code", blocks("yaml"))
 def test_presets(tmp_path, code):
     (tmp_path / "plan.yaml").write_text(code)
-    assert Plan.load(tmp_path / "plan.yaml").model and main(["plan", str(tmp_path / "plan.yaml")]) == 0
+    assert (
+        Plan.load(tmp_path / "plan.yaml").model and main(["plan", str(tmp_path / "plan.yaml")]) == 0
+    )
 
 
 def test_commands():
     lines = [line for block in blocks("sh") for line in block.values[0].splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("placement ")]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("placement ")
+    ]
     assert len(commands) >= 3 and all(main(command) in (0, 1) for command in commands)
 
 

@@ -50,7 +50,7 @@ class Activity:
 
     @property
     def is_training(self) -> bool:
-        return any(p.learns and p.state.training and p.place == ACCELERATOR for p in self.parts)
+        return any(p.trains and p.place == ACCELERATOR for p in self.parts)
 
     def _train(self, vaes: list[Part], encoders: list[Part], denoisers: list[Part]) -> Usage:
         batch = self.workload.batch_size or 1
@@ -79,7 +79,7 @@ class Activity:
             learner_half=learner_half,
             autocast=autocast and self.workload.autocast is not None,
             trainable=part.selectors if part.learns else (),
-            lora=(weights.table.lora or weights.treatment.lora) if adapted else (),
+            lora=weights.lora if adapted else (),
             dropout=adapted and task == "train" and bool(self.workload.lora_dropout),
             quantize=weights.table.quantize or weights.treatment.quantize,
             checkpointing=task == "train" and bool(self.workload.gradient_checkpointing),

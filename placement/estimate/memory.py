@@ -12,7 +12,7 @@ from placement.estimate import optimizers, parts, tables, workloads
 from placement.estimate.activations import Activity, Untraced
 from placement.estimate.models import Model
 from placement.estimate.parts import ELSEWHERE, Part
-from placement.policy import blocks
+from placement.policy import blocks, roles
 from placement.policy.plan import Plan, check_names, notes_of, train_reasons
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.schema import PHASE_NAMES
@@ -117,7 +117,7 @@ class _Tally:
         return memory
 
     def _add(self, part: Part) -> None:
-        weights, learners, place = part.weights, part.learners, part.place
+        weights, learners, place = part.weights, part.optimised, part.place
         if weights is None or learners is None:
             return
         label, streamed = f"{part.name} weights", sum(part.streamed)
@@ -198,6 +198,16 @@ def _notes(plan: Plan, layout: Mapping[str, list[Part]]) -> list[str]:
     notes = []
     if plan.model is None and not any(part.weights for part in layout["train"]):
         notes.append("The plan names no model, so sizes are not known. Give one with --model.")
+    names = [part.name for part in layout["train"]]
+    for key in plan.workload.quantize:
+        if not roles.addressed(key, names):
+            notes.append(f"workload.quantize names {key!r}, which this model does not have.")
+    if plan.flags.train_refiner and "refiner_unet" in names and "transformer" in names:
+        notes.append("The refiner is sized as SDXL's, which does not go with this model.")
+    for part in layout["train"]:
+        needed = part.learns or (part.role == "text_encoder" and not plan.flags.unload_text_encoder)
+        if needed and part.place in (HOST, RELEASED):
+            notes.append(f"{part.name!r} is needed at every step, but is {part.place} in train.")
     for phase, found in layout.items():
         if phase not in PHASE_NAMES and (match := nearest(phase, PHASE_NAMES, 0.8)):
             notes.append(f"{phase!r} is a new phase. Did you mean {match!r}?")

@@ -118,6 +118,14 @@ class Weights:
         self.learners = functools.cache(self._learners)
         self.has_match = functools.cache(lambda s: any(matches(w.row, s) for w in self.all))
 
+    @functools.cached_property
+    def lora(self) -> tuple[str, ...]:
+        """The LoRA's targets in their usual spelling, under which a trace may be stored."""
+        targets, rows = self.table.lora or self.treatment.lora, self.table.rows
+        layers = lora_layers(rows, targets)
+        usual = (("attention",), ("all-linear",))
+        return next((other for other in usual if lora_layers(rows, other) == layers), targets)
+
     def _learners(self, selectors: tuple[str, ...]) -> Learners:
         chosen, blocks = [], [0] * self.table.blocks
         for weight in self.all:

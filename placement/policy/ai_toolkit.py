@@ -12,7 +12,15 @@ import attrs
 from placement.errors import quote
 from placement.policy.origins import At, KeyPath, Origins
 from placement.policy.schema import DTYPE, OPTIMIZERS
-from placement.policy.values import Boolean, Integer, Kind, Text, as_mapping, wrong_type
+from placement.policy.values import (
+    Boolean,
+    Integer,
+    Kind,
+    Probability,
+    Text,
+    as_mapping,
+    wrong_type,
+)
 
 _FLAG_ARCHITECTURES = {
     f"is_{flag}": arch
@@ -31,6 +39,7 @@ _UNACCOUNTED = {
     "model.only_if_contains": "training only some layers",
     "model.text_encoder_bits": "its effect on the text encoder",
     "model.low_vram": "how it orders loading",
+    "network.network_kwargs": "its choice of layers",
     "network.conv": "LoRA on convolutions",
     "train.diff_output_preservation": "its second pass",
     "train.do_paramiter_swapping": "training part of the weights at a time",
@@ -127,14 +136,15 @@ def read_job(data: Mapping[str, Any], origins: Origins) -> Job:
 
 def _read_model(job: Job, name: str) -> None:
     flagged = [arch for key, arch in _FLAG_ARCHITECTURES.items() if _is_set(job, f"model.{key}")]
-    arch = job.get("model.arch", Text(), next(iter(flagged), "sd1")).lower().partition(":")[0]
+    arch = job.get("model.arch", Text(), next(iter(flagged), "sd1"))
+    arch, _, size = arch.lower().partition(":")
     path = job.get("model.name_or_path", Text(), "").replace("[name]", name)
-    hint = path.lower()
+    hint = f"{size} {os.path.basename(path.rstrip('/'))}".lower()
     family = {
         "sd1": "sd15",
         "sdxl": "sdxl",
         "flux": None if "flex" in hint else "flux1-dev",
-        "sd3": "sd35-large" if "large" in hint else "sd35-medium" if "3.5" in hint else None,
+        "sd3": next((f"sd35-{word}" for word in ("large", "medium") if word in hint), None),
         "qwen_image": "qwen-image",
         "wan21": None if "14b" in hint else "wan21-t2v-1.3b",
     }.get(arch)
@@ -142,6 +152,8 @@ def _read_model(job: Job, name: str) -> None:
         family = None
     if not (family or path):
         raise job.find("model")[1].error(f"the architecture {quote(arch)} needs a name_or_path.")
+    if family and path:
+        job.unaccounted.append(f"model.name_or_path (sized as {family}; --model overrides that)")
     job.put("model", family or path)
 
 
@@ -176,8 +188,10 @@ def _read_flags(job: Job) -> None:
     job.put("flags.unload_text_encoder", unload)
     if job.find("adapter")[0] is not None:
         job.unaccounted.append("adapter (only a ControlNet that copies the UNet has a known size)")
-    if job.find("decorator")[0] is not None and not job.data["flags"]["train_lora"]:
+    # With one of these and no network, ai-toolkit does not fine-tune the model itself.
+    if not job.has("network") and (job.has("decorator") or job.has("embedding")):
         job.put("flags.train_unet", False)
+        job.put("flags.train_text_encoder", False)
 
 
 def _read_workload(job: Job) -> None:
@@ -197,6 +211,9 @@ def _read_workload(job: Job) -> None:
     if flags["train_lora"]:
         rank = job.get("network.rank", _COUNT) or job.get("network.linear", _COUNT, 4)
         job.put("workload.lora_rank", rank)
+        job.put("workload.lora_dropout", job.get("network.dropout", Probability()))
+        if (kind := job.get("network.type", Text(), "lora")).lower() not in ("lora", "lierla"):
+            job.unaccounted.append(f"network.type ({quote(kind)} is counted as a plain LoRA)")
         job.put("workload.lora_targets", "all-linear")
         job.unaccounted.append("which layers get LoRA (every linear one is counted)")
     sides = [side for dataset in _datasets(job) for side in _sides(job, f"{dataset}.resolution")]
@@ -205,7 +222,11 @@ def _read_workload(job: Job) -> None:
     job.put("workload.resolution", side // 16 * 16 or side)
     frames = max((job.get(f"{d}.num_frames", _COUNT, 1) for d in _datasets(job)), default=1)
     job.put("workload.frames", frames - (frames - 1) % 4 if frames > 0 else frames)
-    if job.find("sample")[0]:
+    if any(job.find(f"{dataset}.control_path")[0] for dataset in _datasets(job)):
+        job.unaccounted.append("datasets.control_path (the control images' tokens)")
+    if job.get("train.disable_sampling", Boolean(), False):
+        job.put("phases", dict.fromkeys(("sample", "denoise", "decode")))
+    elif job.find("sample")[0]:
         job.unaccounted.append("sample (sampling is counted at the training size)")
     keys = ("train.gradient_accumulation", "train.gradient_accumulation_steps")
     job.unaccounted += [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,10 @@ def read_text(content: bytes | str, label: str) -> tuple[Any, dict[KeyPath, str]
         if "'\\t'" in cause:
             cause = "YAML does not allow a tab here. Use spaces"
         raise PlanError(f"{label}:{mark.line + 1 if mark else 1}: {cause}.") from None
-    except yaml.YAMLError as error:
-        raise PlanError(f"{label}: not UTF-8 text ({first_line(error)}).") from None
+    except yaml.reader.ReaderError as error:
+        line = len(f"{content[: error.position]!r}".split("\\n"))
+        cause = "a control character" if error.encoding == "unicode" else "not UTF-8 text"
+        raise PlanError(f"{label}:{line}: {cause}. Save the file as plain UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -105,8 +108,8 @@ class _Builder:
         raise _refuse(f"the tag {quote(tag)} is not allowed: a preset is data", node.start_mark)
 
     def scalar(self, node: yaml.ScalarNode, tag: str) -> Any:
-        # YAML 1.1 would read `0512` as octal and `16:9` as base 60.
-        if tag in ("int", "float") and (":" in node.value or node.value[:2] in _OCTAL):
+        # YAML 1.1 would read `0512` as octal, `0x768` as hex and `16:9` as base 60.
+        if tag in ("int", "float") and (":" in node.value or re.match(r"0\w", node.value)):
             return node.value
         try:
             return self.loader.construct_object(node)
@@ -116,6 +119,7 @@ class _Builder:
     def mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
+        seen: set[str] = set()
         for key, value in node.value:
             if key.tag == f"{_TAG}merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
@@ -125,11 +129,11 @@ class _Builder:
                 continue
             if not isinstance(key, yaml.ScalarNode):
                 raise _refuse("a key must be a name", key.start_mark)
-            if key.value in own:
+            if key.value in seen:
                 raise _refuse(f"duplicate key {quote(key.value)}. Keep one", key.start_mark)
             self.origins[*path, key.value] = f"{self.label}:{key.start_mark.line + 1}"
-            own[key.value] = self.build(value, (*path, key.value), depth + 1)
+            seen.add(key.value)
+            # A heading whose lines are commented out says nothing. Only a written null removes.
+            if value.tag != f"{_TAG}null" or value.value:
+                own[key.value] = self.build(value, (*path, key.value), depth + 1)
         return merged | own
-
-
-_OCTAL = {f"0{digit}" for digit in range(10)}

@@ -119,7 +119,8 @@ def parse_phase(value: Any, at: At) -> dict[str, Any]:
 def parse_document(value: Any, at: At) -> dict[str, Any]:
     """Check and clean one layer of a plan."""
     # The version comes first, since a newer file's keys would only mislead.
-    if (version := as_mapping(value, at).get("version")) is not None:
+    value = {key: item for key, item in as_mapping(value, at).items() if key != "$schema"}
+    if (version := value.get("version")) is not None:
         version = Integer(1, 10**9).parse(version, at / "version")
         if version > VERSION:
             cause = f"version {version} is newer than this release, which reads {VERSION}"
@@ -156,8 +157,10 @@ def merge(under: Mapping[str, Any], over: Mapping[str, Any], path: tuple[str, ..
 
 
 def json_schema() -> Json:
+    described = DOCUMENT.json_schema()
+    described["properties"]["$schema"] = {"description": "For editors.", "type": "string"}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "placement preset",
-        **DOCUMENT.json_schema(),
+        **described,
     }

@@ -81,6 +81,7 @@ def layer(
     inherited = {path: o for path, o in under.origins.items() if not _sets(own, path)}
     placed = dict.fromkeys(_paths(own), origins[()]) if () in origins else {}
     given = {path: origin for path, origin in origins.items() if path}
+    given |= {tuple(str(key).lower() for key in path): origin for path, origin in given.items()}
     return Document(schema.merge(under.data, own), inherited | placed | given, under.notes)
 
 

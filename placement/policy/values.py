@@ -162,10 +162,10 @@ class Names:
         if isinstance(value, str):
             if value.strip().lower() in self.words:
                 return value.strip().lower()
-            if not re.search(r"[*?.\[]", value):
+            if not re.search(r"[*?.,\[]", value):
                 hint = f" Other {self.noun}s go in a list."
                 raise at.error(unknown(self.noun, value, self.words) + hint)
-            value = [value]
+            value = value.split(",")
         if not isinstance(value, list | tuple) or not value:
             raise wrong_type(value, at, f"{', '.join(self.words)} or a list of {self.noun}s")
         items = [Text().parse(item, at) for item in value]

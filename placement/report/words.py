@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from placement.policy.roles import addressed
 from placement.policy.units import format_size
 
 Result = Mapping[str, Any]
@@ -55,7 +56,10 @@ def subtitle(result: Result) -> str:
     parts += ["EMA"] if workload["ema"] else []
     parts.append("checkpointing" if workload["gradient_checkpointing"] else "no checkpointing")
     parts += [f"{workload['autocast']} autocast"] if workload["autocast"] else []
-    parts += [f"{name} in {method}" for name, method in workload["quantize"].items()]
+    names = result["phases"]["train"]["components"]
+    parts += [
+        f"{k} in {method}" for k, method in workload["quantize"].items() if addressed(k, names)
+    ]
     parts += [f"{workload['processes']} processes"] if workload["processes"] > 1 else []
     return ", ".join(parts)
 
@@ -66,7 +70,7 @@ def reasons(component: Result) -> str:
         "device": place(component),
         "training": "train mode" if component["training"] else "eval mode",
         "trainable": f"learns {selectors(component)}".replace("learns none", "frozen"),
-        "stream_blocks": f"streams {component['stream_blocks']}",
+        "stream_blocks": f"streams {component['stream_blocks'] or 'when it runs'}",
         "offload_activations": f"offloads {component['offload_activations']}".lower(),
     }
     by_rule: dict[str, list[str]] = {}

@@ -86,6 +86,19 @@ class Adoption:
             if holdings and "embedding" in (state.trainable or ()):
                 self._tokens.require(name)
 
+    def freeze_for_streaming(
+        self, states: Mapping[str, State], intent: Mapping[str, State]
+    ) -> dict[str, State]:
+        """Only frozen weights stream, so a phase that comes before `train` freezes as it will."""
+        result = dict(states)
+        for name, state in states.items() if self._plan else ():
+            known = state.sets_trainability or intent.get(name, State()).sets_trainability
+            if state.stream_blocks and state.device not in (HOST, RELEASED) and not known:
+                train = states_of(self._plan or Plan(), "train", states).get(name, State())
+                frozen = State(trainable=train.trainable, requires_grad=train.requires_grad)
+                result[name] = state.over(frozen)
+        return result
+
     def defer_loads(
         self, inventory: Inventory, states: Mapping[str, State], phase: object
     ) -> dict[str, State]:

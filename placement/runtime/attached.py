@@ -14,6 +14,9 @@ from placement.runtime.inventory import OPTIMIZER, Held, Holdings, tensors_in
 from placement.runtime.libraries import bitsandbytes, wrappers
 from placement.runtime.spans import has_bytes
 
+# Scalars that torch's optimizers keep on the host, even for a parameter that is a scalar too.
+_COUNTERS = (".step", ".mu_product")
+
 TokenRows = Callable[[], list[tuple[torch.Tensor, list[int]]]]
 
 
@@ -64,7 +67,8 @@ class Attached:
                     tensor = held.tensor
                     if bitsandbytes.is_paged(tensor):
                         continue
-                    if tensor.ndim or on_device or not self._is_at_home(tensor):
+                    is_moment = tensor.ndim == parameter.ndim and not held.key.endswith(_COUNTERS)
+                    if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):
                         yield held
                 index += 1
             settings = {key: value for key, value in group.items() if key != "params"}

@@ -16,6 +16,7 @@ UNACCOUNTED_FROM = 256 * MIB
 LOG_VERSION = 1
 MAX_LINE = 1 * MIB
 _LISTED_SKIPS = 20
+_TRIES_PER_LINE = 64
 
 Record = dict[str, Any]
 
@@ -29,14 +30,14 @@ def audit(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(_lines(file), 1):
-                record = _parse(line, f"{path}:{number}")
-                if record is not None:
+                records, damaged = _parse(line, f"{path}:{number}")
+                for record in records:
                     rows.append(_row(record, number))
                     _follow(record, rows[-1], ongoing, findings)
-                elif line.strip(" |-:\t\r\n"):
+                if damaged or (not records and line.strip(" |-:\t\r\n")):
                     skipped["count"] += 1
                     if len(skipped["lines"]) < _LISTED_SKIPS:
-                        cause = "cut off or damaged" if '{"' in line else "not a record"
+                        cause = "cut off or damaged" if damaged else "not a record"
                         skipped["lines"].append({"line": number, "cause": cause})
     except OSError as error:
         raise PlanError(f"{path}: cannot be read: {error.strerror}.") from None
@@ -60,27 +61,34 @@ def _lines(file: TextIO) -> Iterator[str]:
             line = file.readline(MAX_LINE)
 
 
-def _parse(line: str, where: str) -> Record | None:
-    """The record in a line, whatever a logger or a table put around it."""
-    start = line.find('{"')
-    try:
-        record = json.JSONDecoder().raw_decode(line, start)[0] if start >= 0 else {}
-        if "label" not in record or "allocated" not in record:
-            return None
-        if isinstance(version := record.get("version"), int) and version > LOG_VERSION:
-            raise PlanError(
-                f"{where}: version {version} is newer than this release, which reads "
-                f"{LOG_VERSION}. Upgrade diffusion-placement."
-            )
-        sizes = [record.get(key) or 0 for key in ("allocated", "reserved", "peak", "accounted")]
-        for sections in (record.get("components") or {}).values():
-            sizes += [entry[-1] for entry in _entries(sections)]
-        whole = all(isinstance(size, int) and 0 <= size < 1 << 63 for size in sizes)
-        return record if whole and isinstance(record.get("pid"), int | None) else None
-    except PlanError:
-        raise
-    except (ValueError, AttributeError, RecursionError):
-        return None
+def _parse(line: str, where: str) -> tuple[list[Record], bool]:
+    """The records in a line, whatever is around them, and whether part of it was damaged."""
+    records, failures, start = [], 0, 0
+    while (start := line.find('{"', start)) >= 0 and failures < _TRIES_PER_LINE:
+        try:
+            found, start = json.JSONDecoder().raw_decode(line, start)
+            if "label" in found and "allocated" in found:
+                records.append(_checked(found, where))
+        except PlanError:
+            raise
+        except (ValueError, AttributeError, RecursionError):
+            failures, start = failures + 1, start + 1
+    return records, failures > 0
+
+
+def _checked(record: Record, where: str) -> Record:
+    if isinstance(version := record.get("version"), int) and version > LOG_VERSION:
+        raise PlanError(
+            f"{where}: version {version} is newer than this release, which reads {LOG_VERSION}. "
+            "Upgrade diffusion-placement."
+        )
+    keys = ("allocated", "reserved", "peak", "accounted", "pid")
+    numbers = [record[key] for key in keys if record.get(key) is not None]
+    for sections in record["components"].values() if record.get("components") is not None else ():
+        numbers += [entry[-1] for entry in _entries(sections)]
+    if not all(isinstance(number, int) and 0 <= number < 1 << 63 for number in numbers):
+        raise ValueError("a size is not a whole number")
+    return record
 
 
 def _entries(sections: Mapping[str, Any]) -> Iterator[tuple[str, str, str, str, int]]:
@@ -117,10 +125,13 @@ def _strays(sections: Mapping[str, Any]) -> dict[str, int]:
     """What a component keeps on a device that none of its parameters is on."""
     entries = list(_entries(sections))
     homes = {device for section, _, device, _, _ in entries if section == "parameters"}
+    # Quantisation state belongs with the quantised weights, wherever a LoRA may be.
+    packed = {e[2] for e in entries if e[0] == "parameters" and e[3].endswith("int8")} or homes
     strays: dict[str, int] = {}
     if (homes or sections.get("released")) and not sections.get("external"):
         for section, name, device, _, size in entries:
-            if size and device not in (*homes, "cpu", "meta"):
+            allowed = packed if section == "bnb_state" else homes
+            if size and device not in (*allowed, "cpu", "meta"):
                 key = f"{name or section} on {device}"
                 strays[key] = strays.get(key, 0) + size
     return strays

@@ -38,7 +38,7 @@ def _search(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_composite(module: nn.Module) -> bool:
-    if isinstance(module, nn.ModuleList) or peft.is_adapter_layer(module):
+    if type(module).forward is nn.Module.forward or peft.is_adapter_layer(module):
         return False
     return any(_weight(child) for child in module.children())
 

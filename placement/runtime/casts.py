@@ -58,4 +58,4 @@ def cast(holdings: Holdings, wanted: Mapping[int, torch.dtype]) -> None:
         for tensor in tensors:
             rebind(tensor, data)
             if tensor.grad is not None:
-                rebind(tensor.grad, tensor.grad.to(data.dtype))
+                tensor.grad = tensor.grad.to(data.dtype)

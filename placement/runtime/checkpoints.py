@@ -51,7 +51,7 @@ def open_checkpoint(loader: Loader, variant: str | None = None) -> Checkpoint:
     if callable(loader):
         label = f"the loader {getattr(loader, '__name__', type(loader).__name__)}()"
         return Checkpoint(label, _from_state_dict(loader(), label), None)
-    path = Path(loader).expanduser()
+    path = Path(loader)
     main = find_weights(path, variant) if path.is_dir() else path
     files = _shards(main) if main.suffix == ".json" else [main]
     entries: dict[str, Entry] = {}

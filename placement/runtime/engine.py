@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Engine:
         accelerator: torch.device,
         reviewer: Reviewer,
         is_external: Callable[[str], bool],
+        unprepared: Collection[str],
     ) -> None:
         self.components = components
         self.accelerator = accelerator
@@ -54,6 +55,7 @@ class Engine:
         self.label = "start"
         self._reviewer = reviewer
         self._is_external = is_external
+        self._unprepared = unprepared
         self._mover = Mover(self.host)
         self._synced = SyncedParameters()
         self._owed: Snapshot | None = None
@@ -64,7 +66,7 @@ class Engine:
         return Inventory(components, self.attached.scan(), absent)
 
     def save(self) -> Snapshot:
-        return self._owed or Snapshot.take(self.inventory(), self.intent, self.label)
+        return self._snapshot(self.inventory())
 
     def aim_at(self, saved: Snapshot) -> Aim:
         return lambda inventory: saved.target(inventory, self._is_external)
@@ -81,7 +83,7 @@ class Engine:
             if work is None:
                 self.intent, self.label, self._owed = target.intent, label, None
                 return
-            before = self._owed or Snapshot.take(inventory, self.intent, self.label)
+            before = self._snapshot(inventory)
             try:
                 work()
                 self.intent, self.label, self._owed = target.intent, label, None
@@ -120,15 +122,17 @@ class Engine:
                 # Streamed weights count as on the device, so that is where "stays" leaves them.
                 for held in holdings.held if home.device not in (CPU, NOWHERE) else ():
                     target.places.setdefault(id(held.tensor), home.device)
-            if stream and stream.device != NOWHERE:
+            if stream and stream.device not in (CPU, NOWHERE):
                 targets.refuse_managed(holdings)
                 selection = select_streamed(inventory, holdings, stream.blocks, target.learns)
-                if stream.device != CPU:
-                    selections[name] = selection
-                    target.places.update({id(t): CPU for _, tensors in selection for t in tensors})
+                selections[name] = selection
+                target.places.update({id(t): CPU for _, tensors in selection for t in tensors})
         self._synced.keep(inventory, target)
         targets.place_attached(inventory, target, self.accelerator)
         return selections
+
+    def _snapshot(self, inventory: Inventory) -> Snapshot:
+        return self._owed or Snapshot.take(inventory, self.intent, self.label, self._unprepared)
 
     def _at_rest(self) -> Inventory:
         inventory = self.inventory()

@@ -101,7 +101,7 @@ def _as_words(buffer: torch.Tensor) -> torch.Tensor:
 def _keys(keys: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     """Hash each position, which leaves every random generator as it was."""
     shifted = spare[: len(keys)]
-    torch.arange(1, len(keys) + 1, out=keys)
+    torch.arange(1, len(keys) + 1, out=keys, device=keys.device)
     for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85):
         keys.mul_(multiplier)
         keys.bitwise_xor_(torch.bitwise_right_shift(keys, 29, out=shifted))

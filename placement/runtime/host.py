@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -44,10 +45,16 @@ def padded(start: int, size: int) -> int:
 
 def pinned(size: int) -> torch.Tensor:
     """Pinned bytes, or pageable ones where the system will not pin any more."""
-    try:
-        return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
-    except RuntimeError:
-        return _pageable(size)
+    if _can_pin():
+        with contextlib.suppress(RuntimeError):
+            return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
+    return _pageable(size)
+
+
+def _can_pin() -> bool:
+    """MPS shares the host's memory, and has no allocator of pinned memory to ask."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type != "mps"
 
 
 def _pageable(size: int) -> torch.Tensor:
@@ -133,5 +140,6 @@ def is_unshared(buffer: torch.Tensor) -> bool:
 
 def return_pinned_memory() -> None:
     """Hand freed pinned blocks back to the system, which torch's cache never does by itself."""
-    if torch.accelerator.is_available() and hasattr(torch.accelerator, "empty_host_cache"):
-        torch.accelerator.empty_host_cache()
+    older = getattr(torch._C, "_host_emptyCache", None)
+    if _can_pin() and (empty := getattr(torch.accelerator, "empty_host_cache", older)):
+        empty()

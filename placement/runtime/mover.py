@@ -14,7 +14,7 @@ from placement.runtime import devices
 from placement.runtime.changes import Changes, Move
 from placement.runtime.fingerprint import Fingerprint, fingerprints
 from placement.runtime.host import Copy, HostMemory, is_unshared, return_pinned_memory
-from placement.runtime.inventory import CPU, NOWHERE
+from placement.runtime.inventory import CPU, GRADIENT, NOWHERE
 from placement.runtime.libraries import subclasses
 from placement.runtime.refill import Refill
 from placement.runtime.spans import Span, has_bytes, rebind
@@ -49,6 +49,10 @@ class Mover:
                 subclasses.relabel(tensor, place)
             else:
                 tensor.data = tensor.data.to(place)
+        for _, _, tensor, kind, owner in (move.held for move in moves):
+            # A gradient that was a view is a new tensor now, which its parameter must be given.
+            if kind == GRADIENT and owner is not None and owner.grad is not tensor:
+                owner.grad = tensor if owner.shape == tensor.shape else None
         for tensor in changes.renewals:
             if tensor.is_inference() and has_bytes(tensor):
                 rebind(tensor, tensor.detach().clone())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -14,12 +15,17 @@ from placement.runtime.inventory import CPU, Held, Holdings, is_quantised
 from placement.runtime.libraries import bitsandbytes, huggingface, peft, subclasses, wrappers
 
 
+def _anchored(loader: Loader) -> Loader:
+    """The working directory may change before the refill."""
+    return loader if callable(loader) else Path(loader).expanduser().absolute()
+
+
 @attrs.frozen(eq=False)
 class Source:
     """A component's loader."""
 
     name: str
-    loader: Loader
+    loader: Loader = attrs.field(converter=_anchored)
     variant: str | None = None
 
     def open(self) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ class Reviewer:
 
     def _review_component(self, holdings: Holdings, spans: list[Span]) -> list[Absence]:
         source = self.require_source(holdings.name)
-        checkpoint = source.open()
+        checkpoint = _open(source, holdings)
         keys = Keys(holdings, checkpoint)
         prints = dict(zip(spans, _fingerprints(spans), strict=True))
         parts = _parts_by_weight(holdings, spans)
@@ -131,6 +132,21 @@ class Reviewer:
                 ways.insert(0, ways.pop(ways.index(way)))
                 return recipe, given
         return Recipe(source, held, key), []
+
+
+def _open(source: Source, holdings: Holdings) -> Checkpoint:
+    """A loader that asks the component for its weights would pass every proof, and lose them."""
+
+    def refuse(*_: object) -> None:
+        raise PlanError(
+            f"the loader of {holdings.name!r} reads the component's own state_dict, which a "
+            "release empties. Give a checkpoint, or a callable that reads one."
+        )
+
+    with contextlib.ExitStack() as stack:
+        for root in holdings.roots:
+            stack.enter_context(root.register_state_dict_pre_hook(refuse))
+        return source.open()
 
 
 def _parts_by_weight(holdings: Holdings, spans: list[Span]) -> list[tuple[Held, list[Leaf]]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,10 +11,12 @@ import attrs
 import torch
 
 from placement.policy.state import EXTERNAL, State
-from placement.runtime import targets
-from placement.runtime.inventory import CPU, NOWHERE, Held, Holdings, Inventory
+from placement.runtime import selectors, targets
+from placement.runtime.inventory import CPU, NOWHERE, Held, Holdings, Inventory, is_quantised
 from placement.runtime.streaming import Stream
 from placement.runtime.targets import Target
+
+_Slots = Mapping[Any, Mapping[str, tuple[torch.device, bool | None]]]
 
 
 class _Summary(NamedTuple):
@@ -32,18 +34,29 @@ class Snapshot:
 
     intent: Mapping[str, State]
     label: str
-    _slots: WeakKeyDictionary[Any, dict[str, tuple[torch.device, bool]]]
+    _slots: WeakKeyDictionary[Any, dict[str, tuple[torch.device, bool | None]]]
     _modes: WeakKeyDictionary[Any, bool]
     _summaries: Mapping[str, _Summary]
 
     @classmethod
-    def take(cls, inventory: Inventory, intent: Mapping[str, State], label: str) -> Snapshot:
-        slots: dict[Any, dict[str, tuple[torch.device, bool]]] = {}
+    def take(
+        cls,
+        inventory: Inventory,
+        intent: Mapping[str, State],
+        label: str,
+        unprepared: Collection[str],
+    ) -> Snapshot:
+        """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
+        slots: dict[Any, dict[str, tuple[torch.device, bool | None]]] = {}
         modes, summaries = {}, {}
         for holdings in inventory.everything():
+            provisional = holdings.name in unprepared
             places = [inventory.place(held.tensor) for held in holdings.held]
             for held, place in zip(holdings.held, places, strict=True):
-                slots.setdefault(held.holder, {})[held.key] = (place, held.tensor.requires_grad)
+                slots.setdefault(held.holder, {})[held.key] = (
+                    place,
+                    None if provisional else held.tensor.requires_grad,
+                )
             if holdings.roots:
                 modes.update({module: module.training for module in holdings.modules})
                 summaries[holdings.name] = _summarise(holdings, Counter(places))
@@ -57,9 +70,7 @@ class Snapshot:
             for module in holdings.modules:
                 if (mode := modes.get(module, summary and summary.training)) is not None:
                     target.modes[id(module)] = bool(mode)
-            for held in holdings.parameters:
-                if slot := slots.get(held.holder, {}).get(held.key):
-                    target.learns[id(held.tensor)] = slot[1]
+            target.learns |= self._trainability(holdings, slots)
             if summary:
                 target.streams[holdings.name] = summary.stream
                 target.offloads[holdings.name] = summary.offloading
@@ -67,6 +78,18 @@ class Snapshot:
             if not (holdings.manager or was_external or is_external(holdings.name)):
                 _restore_places(target, holdings, slots, summary and summary.place)
         return target
+
+    def _trainability(self, holdings: Holdings, slots: _Slots) -> dict[int, bool]:
+        """As recorded, or for a parameter that came later, as the states then in force say."""
+        learns = {}
+        for module, key, tensor, *_ in holdings.parameters:
+            was = slots.get(module, {}).get(key, (None, None))[1]
+            if was is not None and not (was and not tensor.requires_grad and is_quantised(tensor)):
+                learns[id(tensor)] = was
+        if len(learns) == len(holdings.parameters):
+            return learns
+        name = holdings.name
+        return selectors.trainability({name: holdings}, self.intent, [name]) | learns
 
 
 def _summarise(holdings: Holdings, places: Counter[torch.device]) -> _Summary:
@@ -79,7 +102,7 @@ def _summarise(holdings: Holdings, places: Counter[torch.device]) -> _Summary:
 def _restore_places(
     target: Target,
     holdings: Holdings,
-    slots: Mapping[Any, Mapping[str, tuple[torch.device, bool]]],
+    slots: _Slots,
     usual: torch.device | None,
 ) -> None:
     by_place: dict[torch.device, list[Held]] = {}

@@ -63,10 +63,20 @@ class StreamedBlock:
             host = run.host()
             slot[run.offset : run.offset + len(host)].copy_(host, non_blocking=True)
 
-    def write_back(self, slot: torch.Tensor) -> None:
-        for run in self._runs:
-            host = run.host()
-            host.copy_(slot[run.offset : run.offset + len(host)])
+    def write_back(self) -> None:
+        """Take over whatever was written or assigned to the weights while they were bound."""
+        for tensor, home, _, _ in self._members:
+            if tensor.shape == home.shape:
+                home.copy_(tensor.data)
+
+    def locate(self, weight: torch.Tensor) -> Layout | None:
+        """Where in a slot a weight lies."""
+        found = (
+            layout._replace(offset=start + layout.offset)
+            for tensor, _, layout, start in self._members
+            if tensor is weight
+        )
+        return next(found, None)
 
     def bind(self, slot: torch.Tensor) -> None:
         typed: dict[torch.dtype, torch.Tensor] = {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from placement.errors import StateError
 from placement.policy.blocks import SLOTS
+from placement.runtime import casting
 from placement.runtime.attachment import Attachment
 from placement.runtime.host import ALIGNMENT, HostMemory, padded
 from placement.runtime.inventory import Holdings
@@ -49,6 +51,7 @@ class Streamer(Attachment):
         self._slots: dict[StreamedBlock, _Slot] = {}
         self._bound: StreamedBlock | None = None
         self._saved = SavedTensors()
+        self._casts = casting.CastWatcher()
         # Blocks do not run in the order of their definition, so the order is learnt by watching.
         self._trail: list[StreamedBlock] = []
         self._next: dict[StreamedBlock, StreamedBlock] = {}
@@ -68,6 +71,8 @@ class Streamer(Attachment):
             for layer in block.module.modules():
                 if bitsandbytes.is_weight(layer._parameters.get("weight")):
                     self.hook(layer, lambda: None, functools.partial(self._watch, block, layer))
+                elif casting.may_cast(layer):
+                    self._handles += self._casts.watch(layer)
 
     @property
     def device_bytes(self) -> int:
@@ -83,11 +88,10 @@ class Streamer(Attachment):
     def rest(self) -> None:
         """Leave the device, also after a pass that an error cut short."""
         self._saved.close()
-        if self._bound is not None and self._bound in self._slots:
+        if self._bound is not None:
             # It has been out in the open since that error, and may have been written to.
-            self._bound.write_back(self._slots[self._bound].buffer)
+            self._bound.write_back()
         self._end_pass()
-        self._side.synchronize()
 
     def close(self) -> None:
         self._closed = True
@@ -124,7 +128,9 @@ class Streamer(Attachment):
     def _end_pass(self) -> None:
         self._unbind()
         self._in_forward = self._awaits_end = False
-        for block in list(self._slots):
+        for block, slot in list(self._slots.items()):
+            # The caller may write to the host's weights next, so no upload may be under way.
+            slot.ready.synchronize()
             self._free(block)
 
     def _enter(self, block: StreamedBlock) -> None:
@@ -142,6 +148,13 @@ class Streamer(Attachment):
 
     def _leave(self, block: StreamedBlock, output: Any) -> None:
         self._saved.close()
+        self._casts.forget()
+        error = sys.exception() if output is None else None
+        if error and any(parameter.is_cpu for parameter in block.module.parameters()):
+            error.add_note(
+                "This streamed block has parameters on the host that it did not have when "
+                "streaming began, such as a new adapter's. Apply the phase again to place them."
+            )
         for tensor in tree_leaves(output):
             node = getattr(tensor, "grad_fn", None)
             if node is not None and node._sequence_nr() >= self._entered_at:
@@ -161,6 +174,10 @@ class Streamer(Attachment):
         slot = self._slots.get(block)
         if slot and has_bytes(tensor) and tensor.untyped_storage() is slot.buffer.untyped_storage():
             return functools.partial(self._saved_weight, block, Layout.of(tensor))
+        weight = self._casts.source_of(tensor)
+        if weight is not None and (source := block.locate(weight)):
+            layout = Layout.of(tensor)
+            return lambda: layout.over(self._saved_weight(block, source).to(layout.dtype))
         return None
 
     def _saved_weight(self, block: StreamedBlock, saved: torch.Tensor | Layout) -> torch.Tensor:

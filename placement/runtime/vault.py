@@ -68,7 +68,8 @@ def absent_tensors(components: Iterable[Holdings]) -> dict[int, Absence]:
         for vault in holdings.attachments
         if isinstance(vault, Vault)
         for absence in vault.absences
-        if absence.gone
+        # A value that was assigned since the release is the weight now.
+        if absence.gone and not absence.leaf.numel()
         for tensor, _ in absence.span.members
     }
 
@@ -83,6 +84,8 @@ def guard(components: Iterable[Holdings], absences: Sequence[Absence]) -> None:
 
 
 def remove_idle_guards(holdings: Holdings) -> None:
-    for vault in holdings.attachments:
-        if isinstance(vault, Vault) and vault.is_empty:
-            vault.close()
+    """Unguard a component that lacks nothing. A layer that was replaced meanwhile is not missed."""
+    if absent_tensors([holdings]).keys().isdisjoint(holdings.ids):
+        for vault in holdings.attachments:
+            if isinstance(vault, Vault):
+                vault.close()

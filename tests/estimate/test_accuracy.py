@@ -63,8 +63,8 @@ def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, mo
     uncached = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", uncached)
     model = models.find_model(plan)
-    budget, kinds = fit.needs(memory.estimate(plan, model)).device, set()
-    while isinstance(fitted := fit.fit(plan, model, memory.Budgets(budget)), fit.Fit):
+    budget, kinds = fit.fit(plan, model, memory.Budgets(2**40)).needs.device, set()
+    while (fitted := fit.fit(plan, model, memory.Budgets(budget))).fits:
         kinds |= {change.what.split()[0] for change in fitted.changes}
         with simdev.capacity(allocated() + budget):
             assert max(measured(fitted.plan, found, sim).values()) <= budget

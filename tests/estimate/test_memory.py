@@ -127,7 +127,7 @@ def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
         ("sd35-lora", {"workload": {"resolution": 4096}}, "position table ends at 3072"),
         ("wan-lora", {"workload": {"frames": 40}}, "Use 37."),
         ("sdxl-lora", {"workload": {"frames": 9}}, "makes images"),
-        ("sdxl-lora", {"workload": {"lora_targets": ["to_x"]}}, "lora_targets matches no"),
+        ("sdxl-lora", {"workload": {"lora_targets": "to_q,to_x"}}, "no layer with 'to_x'"),
         ("sdxl-lora", {"model": "sdlx"}, "unknown model 'sdlx'. Did you mean 'sdxl'"),
         ("sdxl-full", {"workload": {"quantize": {"unet": "nf4"}}}, "cannot learn"),
         ("sdxl-lora", {"phases": {"train": {"prior": {}}}}, "unknown component 'prior'"),
@@ -164,6 +164,7 @@ def fitted(preset, device, host=None, **overrides):
     [
         ("sdxl-lora", 24, None, []),
         ("sdxl-lora", 8, None, ["Split"]),
+        ("flux-lora", 80, 16, ["Keep"]),
         ("flux-lora", 12, 32, ["Release", "Split", "Stream", "Stream"]),
         ("flux-lora", 12, 16, ["Release", "Split", "Stream", "Quantise", "Quantise"]),
     ],
@@ -186,9 +187,30 @@ def test_fit_streams_no_more_blocks_than_it_must():
 
 
 def test_the_smallest_budget_does_fit():
-    smallest = fitted("flux-lora", 2)
-    assert fitted("flux-lora", smallest.device / GIB).result["fits"]
-    assert isinstance(fitted("flux-lora", smallest.device / GIB - 0.02), Budgets)
+    nearest = fitted("flux-lora", 2)
+    assert not nearest.fits and fitted("flux-lora", nearest.needs.device / GIB).fits
+    assert not fitted("flux-lora", nearest.needs.device / GIB - 0.02).fits
+
+
+def test_fit_overrides_the_plans_own_counts_and_spares_train_what_only_sampling_needs():
+    found = fitted("flux-lora", 12, phases={"denoise": {"transformer": {"stream_blocks": 5}}})
+    assert found.fits and not found.is_lossy
+    phases = fitted("flux-lora", 24, phases={"decode": None}).result["phases"]
+    counts = [phases[p]["components"]["transformer"]["stream_blocks"] for p in ("train", "sample")]
+    assert 0 < counts[0] < counts[1]
+
+
+def test_freezing_in_one_phase_frees_no_state_and_learning_in_eval_mode_is_training():
+    frozen = {"sample": {"unet": {"trainable": "none"}}, "decode": {"unet": {"requires_grad": 0}}}
+    phases = dry_run(phases=frozen)["phases"]
+    assert phases["sample"]["memory"]["optimizer"] == 8 * SDXL_LORA
+    assert phases["decode"]["components"]["unet"]["trainable"] == "lora"
+    assert memory_of(phases={"train": {"unet": {"training": False}}}) == memory_of()
+
+
+def test_a_plan_that_cannot_train_is_noted():
+    notes = dry_run(phases={"train": {"unet": {"device": "cpu"}}})["notes"]
+    assert notes == ["'unet' is needed at every step, but is cpu in train."]
 
 
 @pytest.mark.parametrize("size", [12, 24])

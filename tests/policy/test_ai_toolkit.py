@@ -67,6 +67,7 @@ def test_a_lora_job_says_what_it_used_and_what_it_could_not(tmp_path, capsys, mo
         ({"adapter": {"type": "ip"}}, "train_adapter", False),
         ({"adapter": {"train": True}}, "train_adapter", True),
         ({"embedding": {}}, "train_embedding", True),
+        ({"embedding": {}}, "train_unet", False),
     ],
 )
 def test_flags(tmp_path, sections, flag, value):

@@ -90,7 +90,8 @@ MISTAKES = [
     ("model: !!python/object/apply:os.getcwd []", "a preset is data"),
     ("flags:\n  unload_text_encoder: true\n  train_embedding: true", ":3: train_embedding needs"),
     ("flags: {train_lora: true}", ":1: train_lora has nowhere to learn"),
-    ("description: café".encode("cp1252"), "not UTF-8 text"),
+    ("\ndescription: café x".encode("cp1252"), ":2: not UTF-8 text"),
+    ("\n\nmodel: a\x01", ":3: a control character"),
     pytest.param("a: " + "[" * 5000, "nested deeper than the limit of 32", id="deep"),
     pytest.param(LAUGHS, "expands past the limit", id="aliases"),
     pytest.param("a: &a [*a]", "expands past the limit", id="recursive"),
@@ -107,3 +108,9 @@ def test_a_mistake_gets_one_line_with_the_file_and_the_cause(tmp_path, content, 
         Plan.load(file)
     text = str(caught.value)
     assert text.startswith(str(file)) and message in text and "\n" not in text
+
+
+def test_a_heading_with_nothing_under_it_changes_nothing(tmp_path):
+    text = "$schema: s.json\nextends: sdxl-lora\nworkload:\n  # ema: true\ndtypes:\n"
+    (tmp_path / "run.yaml").write_text(text)
+    assert Plan.load(tmp_path / "run.yaml") == Plan.load("sdxl-lora")

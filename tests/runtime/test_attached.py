@@ -133,3 +133,15 @@ def test_a_frozen_parameter_with_a_leftover_gradient_does_not_change(device):
     placer.apply({"unet": {"trainable": "none"}})
     optimizer.step()
     assert same_bits(parameter.data, before) and parameter.grad is not None
+
+
+def test_the_state_of_a_scalar_parameter_follows_it(device):
+    gate = torch.nn.ParameterList([torch.tensor(1.0)])
+    optimizer = torch.optim.AdamW(gate.parameters())
+    gate[0].backward()
+    optimizer.step()
+    placer = Placer({"adapter": gate})
+    placer.attach(optimizer)
+    placer.apply({"adapter": {"device": device}})
+    state = optimizer.state[gate[0]]
+    assert state["exp_avg"].device == device and state["step"].is_cpu

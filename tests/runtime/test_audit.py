@@ -108,3 +108,17 @@ def test_a_file_that_is_no_log(tmp_path, content, message):
     (tmp_path / "log").write_bytes(content)
     with pytest.raises(PlanError, match=message):
         audit(tmp_path / "log")
+
+
+def test_every_record_in_a_line_is_read(tmp_path):
+    wrong = '{"label": "a", "allocated": "", "components": []}'
+    (tmp_path / "log").write_text(f'{{"loss": 1}} {LINES[1][:70]}{LINES[0]}{LINES[2]}\n{wrong}')
+    report = audit(tmp_path / "log")
+    assert [row["label"] for row in report["records"]] == ["offloaded", "fixed"]
+    assert report["skipped"]["count"] == 2
+
+
+def test_a_lora_on_the_device_does_not_hide_a_leak(tmp_path):
+    line = LINES[0].replace('"parameters": {', '"parameters": {"cuda:0/torch.float32": 1000, ')
+    (tmp_path / "log").write_text(line)
+    assert audit(tmp_path / "log")["leaked"] == {"offloaded": 7 * GB + 5000}

@@ -90,3 +90,11 @@ def test_bad_folders_and_names(tmp_path, folder):
     copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("diffusion_*"))
     with pytest.raises(StateError, match="unet: holds no weights"):
         Placer.from_pretrained(copy, plan("cpu", {}))
+
+
+def test_leaving_the_phase_that_prepared_a_component_keeps_what_prepare_froze(device, folder):
+    placer = Placer.from_pretrained(folder, plan(device), prepare={"unet": add_lora})
+    with placer.phase("sample"):
+        pass
+    named = placer.components["unet"].named_parameters()
+    assert all(p.requires_grad == ("lora_" in name) for name, p in named)

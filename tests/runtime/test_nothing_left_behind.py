@@ -134,3 +134,11 @@ def test_a_parked_module_can_be_run_saved_and_copied(device):
     assert same_bits(load(save(model.state_dict())), dict(model.state_dict()))
     torch.save(model.proj_out.state_dict(), file := io.BytesIO())
     assert file.tell() < nbytes(model.proj_out) + 4096
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_gradient_that_is_a_view_in_a_scripted_module(device):
+    empty, layer = allocated(), torch.jit.script(torch.nn.Linear(8, 8)).to(device)
+    layer.weight.grad = torch.ones(64, device=device).view(8, 8)
+    Placer({"unet": layer}).apply(PARKED)
+    assert allocated() == empty and same_bits(layer.weight.grad, torch.ones(8, 8))

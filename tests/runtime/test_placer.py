@@ -232,3 +232,12 @@ def test_nothing_is_patched(device):
     with Placer(parts, plan(device)).phase("train"):
         assert [set(vars(owner)) for owner in owners] == before[0]
     assert torch.nn.Module.to is before[1] and torch.equal(torch.get_rng_state(), before[2])
+
+
+def test_a_component_replaced_inside_a_phase_learns_as_the_old_one_did(device):
+    placer = Placer(trio()[0], plan(device))
+    placer.apply("train")
+    count = len(placer.trainable_parameters())
+    with placer.phase("sample"):
+        placer.components["unet"] = trio()[0]["unet"].requires_grad_(True)
+    assert len(placer.trainable_parameters()) == count and placer.check() == []

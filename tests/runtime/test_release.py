@@ -22,7 +22,7 @@ from support import (
     values_of,
 )
 
-from placement import Placer, StateError
+from placement import Placer, PlanError, StateError
 
 GONE = {"text_encoder": {"device": "released"}}
 
@@ -246,3 +246,23 @@ def test_refilled_weights_do_not_follow_the_file(clip):
     with file.open("r+b") as stream:
         stream.write(bytes(file.stat().st_size))
     assert same_bits(values_of(placer.components), expected)
+
+
+def test_a_loader_that_reads_the_component_itself_is_refused(clip):
+    model = clip[0]
+    with pytest.raises(PlanError, match="own state_dict"):
+        Placer({"text_encoder": model}, loaders={"text_encoder": model.state_dict}).apply(GONE)
+    assert all(p.numel() for p in model.parameters())
+
+
+def test_what_is_replaced_or_assigned_while_released_is_kept(device, clip, monkeypatch):
+    model, forward, file = clip
+    monkeypatch.chdir(file.parent)
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": file.name})
+    with torch.device(device):
+        placer.apply(GONE)
+    monkeypatch.chdir("..")
+    model.final_layer_norm = torch.nn.LayerNorm(16)
+    (bias := model.encoder.layers[0].mlp.fc2.bias).data = torch.ones(16)
+    placer.apply({"text_encoder": on(device)})
+    assert forward(model, device).isfinite().all() and (bias == 1).all()

@@ -8,6 +8,7 @@ import simdev
 import tiny
 import tiny_pipelines
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from support import (
     QUANTISED,
     add_lora,
@@ -248,6 +249,7 @@ def test_compiled_blocks(device):
 
 
 def wide_flux(singles):
+    torch.manual_seed(0)
     blueprint = narrow.blueprints("flux1-dev")["transformer"]
     config = blueprint.config | {"num_layers": singles // 2, "num_single_layers": singles}
     model = add_lora(build(blueprint._replace(config=config)))
@@ -337,3 +339,53 @@ def test_bad_counts_are_refused_with_the_numbers(device):
     placer.apply({"unet": {"stream_blocks": 0}})
     with pytest.raises(StateError, match="between this forward and its backward"):
         loss.backward()
+
+
+@pytest.mark.parametrize("cast", ["autocast", "fp8"])
+def test_cast_copies_of_streamed_weights_are_not_kept_for_backward(device, cast):
+    def held_for_backward(count):
+        model, forward = wide_flux(4)
+        if cast == "fp8":
+            model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, ("lora", "embed"))
+        placer = placed(model, device, count)
+        with torch.autocast(device.type, torch.bfloat16, enabled=cast == "autocast"):
+            loss = loss_of(forward(model, device))
+        held = allocated() - placer.measure("after forward")["accounted"]
+        loss.backward()
+        return held, [p.grad.cpu() for p in placer.trainable_parameters()]
+
+    with late_copies(device):
+        (resident, expected), (streamed, found) = held_for_backward(0), held_for_backward(6)
+    assert same_bits(found, expected) and streamed < resident / 3
+
+
+def test_a_phase_before_train_streams_too(device):
+    clip, forward = tiny.build(tiny.clip)
+    chosen = plan(device, {}, phases={"train": {"text_encoder": {"stream_blocks": 2}}})
+    placer = Placer({"text_encoder": clip}, chosen)
+    with placer.phase("cache_latents"), placer.phase("cache_text"):
+        assert devices_of(clip) == {"cpu", device.type} and forward(clip, device).isfinite().all()
+    assert all(p.requires_grad for p in clip.parameters())
+
+
+def test_a_write_after_a_failed_backward_is_kept(device):
+    model, forward = quantised_flux("plain")
+    placer, layer = placed(model, device, 4), model.single_transformer_blocks[0].proj_out
+    with layer.register_forward_hook(lambda *call: call[2].register_hook(lambda _: 1 / 0) and None):
+        loss = loss_of(forward(model, device))
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    layer.weight.data = torch.ones_like(layer.weight)
+    layer.bias.data.fill_(2)
+    placer.apply("unload")
+    assert (layer.weight == 1).all() and (layer.bias == 2).all()
+
+
+def test_an_adapter_added_while_streaming_gets_the_way_out(device):
+    model, forward = quantised_flux("plain")
+    placer = placed(model, device, 4)
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["to_k"]), model, "late")
+    with pytest.raises(RuntimeError, match="Apply the phase again"):
+        forward(model, device)
+    placer.apply("train")
+    assert forward(model, device).isfinite().all()

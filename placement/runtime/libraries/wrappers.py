@@ -15,7 +15,8 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a DDP or compile wrapper."""
-    return module._modules.get("module" if isinstance(module, _PARALLEL) else "_orig_mod")
+    name = "module" if isinstance(module, _PARALLEL) else "_orig_mod"
+    return dict(module._modules.items()).get(name)
 
 
 def is_ddp(module: nn.Module) -> bool:

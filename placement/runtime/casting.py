@@ -1,0 +1,59 @@
+"""Recognising a cast copy of a frozen weight among the tensors that autograd saves.
+
+Autocast, and fp8 storage with layerwise casting, hand a layer's product a converted copy. Kept
+for backward, those copies would add up to the whole model on the device.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+_PLAIN = tuple(cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))
+
+
+def may_cast(layer: nn.Module) -> bool:
+    """Whether this is one of torch's own layers, with a weight in a dtype that gets converted."""
+    weight = layer._parameters.get("weight")
+    is_plain = type(layer).forward in _PLAIN and type(weight) is nn.Parameter
+    return is_plain and weight is not None and weight.itemsize != 2
+
+
+class CastWatcher:
+    def __init__(self) -> None:
+        self._running: Any = None
+
+    def watch(self, layer: nn.Module) -> list[RemovableHandle]:
+        def note(running: nn.Module | None) -> None:
+            if not torch.compiler.is_compiling():
+                self._running = running
+
+        return [
+            layer.register_forward_pre_hook(lambda called, _: note(called)),
+            layer.register_forward_hook(lambda *_: note(None), prepend=True),
+        ]
+
+    def forget(self) -> None:
+        self._running = None
+
+    def source_of(self, saved: torch.Tensor) -> torch.Tensor | None:
+        """The weight that `saved` is a cast of.
+
+        All that such a layer saves in the weight's shape, and without a gradient, is the weight.
+        """
+        layer = self._running
+        if layer is None or saved.requires_grad or _is_altered(layer):
+            return None
+        weight: torch.Tensor = layer.weight
+        forms = [(t.shape, t.stride()) for t in (weight, weight.transpose(0, 1))]
+        whole = saved.untyped_storage().nbytes() == saved.nbytes
+        return weight if whole and (saved.shape, saved.stride()) in forms else None
+
+
+def _is_altered(layer: nn.Module) -> bool:
+    """A forward that someone replaced may compute any weight that it likes."""
+    hooks = getattr(vars(layer).get("_diffusers_hook"), "hooks", None)
+    return "forward" in vars(layer) and list(hooks or ()) != ["layerwise_casting"]
