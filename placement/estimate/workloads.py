@@ -29,6 +29,8 @@ def geometry_of(model: Model, role: str) -> Geometry | None:
 
 def complete(plan: Plan, model: Model) -> Workload:
     given = {k: v for k, v in attrs.asdict(plan.workload, recurse=False).items() if v is not None}
+    if ranks := [table.rank for table in model.tables.values() if table and table.rank]:
+        given["lora_rank"] = max(ranks)
     workload = attrs.evolve(_DEFAULTS, **given)
     denoiser = geometry_of(model, "unet") or geometry_of(model, "refiner_unet")
     if denoiser is None or denoiser.native is None:

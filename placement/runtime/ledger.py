@@ -117,7 +117,8 @@ def memory_note(
         dtype = str(held.tensor.dtype).removeprefix("torch.")
         name = f"{holdings.name}.{holdings.path(held)}"
         lines.append(f"  {name} {list(held.tensor.shape)} {dtype} {format_size(nbytes)}")
-    return "\n".join([*lines, f"To free most: {_advice(inventory, sizes, rest, phase)}"])
+    lines += [f"To free most: {_advice(inventory, sizes, rest, phase)}"] if found or error else []
+    return "\n".join(lines)
 
 
 def _advice(inventory: Inventory, sizes: dict[str, Counter[str]], rest: int, phase: str) -> str:

@@ -15,7 +15,7 @@ from placement.runtime.changes import Changes, Move
 from placement.runtime.fingerprint import Fingerprint, fingerprints
 from placement.runtime.host import Copy, HostMemory, is_unshared, return_pinned_memory
 from placement.runtime.inventory import CPU, GRADIENT, NOWHERE
-from placement.runtime.libraries import subclasses
+from placement.runtime.libraries import huggingface, subclasses
 from placement.runtime.refill import Refill
 from placement.runtime.spans import Span, has_bytes, rebind
 from placement.runtime.vault import Absence
@@ -60,6 +60,8 @@ class Mover:
             tensor.requires_grad = learns
         for module, training in changes.modes:
             module.training = training
+        for module, _ in changes.modes:
+            huggingface.match_kernels_to_mode(module)
         self._keep_copies(uploaded)
 
     def settle(self) -> None:

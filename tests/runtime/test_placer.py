@@ -7,6 +7,7 @@ import pytest
 import tiny
 import tiny_pipelines
 import torch
+import transformers
 from support import LORA, add_lora, devices_of, on, plan, state_of, trio
 
 from placement import Placer, Plan, PlanError, StateError, empty_preset
@@ -241,3 +242,13 @@ def test_a_component_replaced_inside_a_phase_learns_as_the_old_one_did(device):
     with placer.phase("sample"):
         placer.components["unet"] = trio()[0]["unet"].requires_grad_(True)
     assert len(placer.trainable_parameters()) == count and placer.check() == []
+
+
+def test_a_transformers_models_kernels_follow_its_mode(tmp_path):
+    tiny.clip()[0].save_pretrained(tmp_path)
+    ours, theirs = (transformers.CLIPTextModel.from_pretrained(tmp_path) for _ in range(2))
+    if not getattr(ours, "use_kernels", False):
+        pytest.skip("this transformers loads no hub kernels")
+    with Placer({"text_encoder": ours}).phase({"text_encoder": {"training": True}}):
+        assert ours.kernels_mode == theirs.train().kernels_mode
+    assert ours.kernels_mode == theirs.eval().kernels_mode != theirs.train().kernels_mode

@@ -1,4 +1,4 @@
-"""diffusers and transformers: embeddings, memoised tables, checkpointing and old key names."""
+"""diffusers and transformers: embeddings, memos, checkpointing, kernels and old key names."""
 
 from __future__ import annotations
 
@@ -62,6 +62,17 @@ def is_reentrant(modules: Iterable[nn.Module]) -> bool:
 
 def is_transformers(module: nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def match_kernels_to_mode(model: Any) -> None:
+    """transformers swaps in kernels with or without a backward when `train()` is called."""
+    if vars(model).get("_use_kernels"):
+        modes = [(module, module.training) for module in model.modules()]
+        # A device type that the kernels do not know has none to swap.
+        with contextlib.suppress(ValueError):
+            model.train(model.training)
+        for module, training in modes:
+            module.training = training
 
 
 def current_keys(root: Any, keys: Iterable[str]) -> dict[str, str]:
