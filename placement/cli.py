@@ -29,7 +29,8 @@ _OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--json", "--html")
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # What `fit` prints is a preset file, and those are UTF-8 whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         arguments, extra = _parser().parse_known_args(argv)
         if extra and extra[0].startswith("-") and "preset" in arguments:

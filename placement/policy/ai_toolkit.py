@@ -232,7 +232,7 @@ def _read_workload(job: Job) -> None:
     job.unaccounted += [
         f"{key} (gradients stay through the next forward)"
         for key in keys
-        if job.find(key)[0] not in (None, 1)
+        if str(job.find(key)[0]) not in ("None", "1")
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _ON_ACCELERATOR = {
 }
 
 
+@functools.cache
 def train_states(
     flags: Flags, outside_lora: bool
 ) -> tuple[dict[str, State], dict[str, dict[str, str]]]:
@@ -63,6 +65,7 @@ def train_states(
     return states, reasons
 
 
+@functools.cache
 def standard_states(flags: Flags, phase: str, outside_lora: bool) -> dict[str, State]:
     """Each role's state in a phase, from the flags alone. A new phase has none."""
     if phase == "train":

@@ -27,6 +27,7 @@ class Plan:
     """Immutable data about a run. Build one with `from_flags`, `load` or `from_dict`."""
 
     _document: Document = attrs.field(factory=Document)
+    _resolved: dict[tuple[str, ...], dict[str, State]] = attrs.field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
         flags, at = self.flags, At(self._document.origins) / "flags"
@@ -145,22 +146,22 @@ def states_of(
 ) -> dict[str, State]:
     """The state of each addressed component, in a named phase or under a preset dict."""
     everything = [*names, *roles.ATTACHED]
-    flags, outside_lora = plan.flags, "lora" in names
-    standard = phases.standard_states(flags, "train", outside_lora)
-    train = phases.resolve(standard, overlay_of(plan, "train"), everything, {})
+    if isinstance(phase, str) and (known := plan._resolved.get((phase, *names))) is not None:
+        return dict(known)
+    train = {} if phase == "train" else states_of(plan, "train", names)
     if not isinstance(phase, str):
         preset = schema.parse_phase(phase, At())
         for key in preset:
             _require_known(key, names, At() / key)
         return phases.resolve({}, preset, everything, train)
-    if phase == "train":
-        return train
     if phase not in plan.phases:
         if phase in schema.PHASE_NAMES:
             raise PlanError(f"this plan has no phase {phase!r}. It has {', '.join(plan.phases)}.")
         raise PlanError(unknown("phase", phase, plan.phases))
-    standard = phases.standard_states(flags, phase, outside_lora)
-    return phases.resolve(standard, overlay_of(plan, phase), everything, train)
+    standard = phases.standard_states(plan.flags, phase, "lora" in names)
+    states = phases.resolve(standard, overlay_of(plan, phase), everything, train)
+    plan._resolved[phase, *names] = states
+    return dict(states)
 
 
 def train_reasons(plan: Plan, names: Collection[str]) -> dict[str, dict[str, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
@@ -25,6 +26,7 @@ _ROLES = {member: role for role, members in MEMBERS.items() for member in member
 KNOWN_NAMES = tuple(_ROLES)
 
 
+@functools.lru_cache(maxsize=256)
 def role_of(name: str) -> str | None:
     return "text_encoder" if re.fullmatch(r"text_encoder_\d+", name) else _ROLES.get(name)
 

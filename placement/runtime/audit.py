@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -44,7 +45,7 @@ def audit(path: Path) -> dict[str, Any]:
     if not rows:
         raise PlanError(
             f"{path}: holds no memory record. Expected UTF-8 lines of JSON, as "
-            "Placer(..., log=PATH) writes them."
+            "Placer(..., log=PATH) writes them, with no record spread over several lines."
         )
     leaked: Counter[str] = Counter()
     for finding in findings:
@@ -61,12 +62,24 @@ def _lines(file: TextIO) -> Iterator[str]:
             line = file.readline(MAX_LINE)
 
 
+def _whole_numbers(record: Record) -> Record:
+    """Sizes that went through another tool may be quoted, or have a decimal point."""
+    for key, value in record.items():
+        if key != "label" and isinstance(value, str | float) and _WHOLE.fullmatch(str(value)):
+            record[key] = int(str(value).partition(".")[0])
+    return record
+
+
+_WHOLE = re.compile(r"[0-9]{1,18}(\.0)?")
+_DECODER = json.JSONDecoder(object_hook=_whole_numbers)
+
+
 def _parse(line: str, where: str) -> tuple[list[Record], bool]:
     """The records in a line, whatever is around them, and whether part of it was damaged."""
     records, failures, start = [], 0, 0
     while (start := line.find('{"', start)) >= 0 and failures < _TRIES_PER_LINE:
         try:
-            found, start = json.JSONDecoder().raw_decode(line, start)
+            found, start = _DECODER.raw_decode(line, start)
             if "label" in found and "allocated" in found:
                 records.append(_checked(found, where))
         except PlanError:

@@ -24,6 +24,7 @@ WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
 QUANTISATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
 
 _MAX_NESTING = 6
+_SEARCHED = (torch.Tensor, dict, list, tuple)
 _BASE_KEYS = frozenset(vars(nn.Module()))
 _BASE_FIELDS = len(_BASE_KEYS)
 _ATOMS = frozenset(
@@ -141,15 +142,17 @@ def _walk(found: Holdings) -> None:
         if fields["_buffers"]:
             for key, tensor in fields["_buffers"].items():
                 found.others += tensors_in(module, key, tensor, BUFFER)
-        # The last fields are those that the subclass added. If it set some before calling
-        # `Module.__init__`, they include `_modules`, which is no atom.
+        # The last fields are those that the subclass added.
         if added := len(fields) - base:
-            for value in take(reversed(fields.values()), abs(added)):
-                if type(value) in atoms:
+            for key, value in take(reversed(fields.items()), abs(added)):
+                if (kind := type(value)) in atoms:
                     continue
-                if type(value) is not tuple or not atoms.issuperset(map(type, value)):
-                    _scan_attributes(found, module)
+                if key in _BASE_KEYS:  # It set some before calling `Module.__init__`.
+                    for early in fields.keys() - _BASE_KEYS:
+                        _scan_attribute(found, module, early, fields[early])
                     break
+                if kind is not tuple or not atoms.issuperset(map(type, value)):
+                    _scan_attribute(found, module, key, value)
         if fields["_forward_pre_hooks"]:
             for hook in fields["_forward_pre_hooks"].values():
                 attachment, module_id = getattr(hook, "placement", (None, None))
@@ -179,19 +182,17 @@ def _scan_parameter(found: Holdings, module: nn.Module, key: str, tensor: torch.
         found.others += tensors_in(module, f"{key}.grad", tensor.grad, GRADIENT, tensor)
 
 
-def _scan_attributes(found: Holdings, module: nn.Module) -> None:
-    fields = module.__dict__
-    for key in fields.keys() - _BASE_KEYS:
-        value = fields[key]
-        kind = type(value)
-        if kind in _ATOMS or (kind is dict and _ATOMS.issuperset(map(type, value.values()))):
-            continue
-        if bitsandbytes.is_state(value):
-            weight = fields["_parameters"].get("weight")
-            found.others += tensors_in(module, key, value, QUANTISATION, weight)
-        else:
-            found.manager = found.manager or wrappers.offloader(key, value)
-            found.others += tensors_in(module, key, value, ATTRIBUTE)
+def _scan_attribute(found: Holdings, module: nn.Module, key: str, value: Any) -> None:
+    if type(value) is dict and _ATOMS.issuperset(map(type, value.values())):
+        return
+    if isinstance(value, _SEARCHED):
+        found.others += tensors_in(module, key, value, ATTRIBUTE)
+    elif bitsandbytes.is_state(value):
+        found.others += tensors_in(
+            module, key, value, QUANTISATION, module._parameters.get("weight")
+        )
+    else:
+        found.manager = found.manager or wrappers.offloader(key, value)
 
 
 def tensors_in(

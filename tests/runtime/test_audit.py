@@ -34,6 +34,7 @@ LINES = [
 FORMS = {
     "lines": "\n".join(LINES).encode(),
     "pasted": "".join(f"| {line} |\n" for line in LINES).encode() + b"|\n",
+    "respelt": "\n".join(LINES).replace("5000}", '"5000"}').replace("9000,", "9000.0,").encode(),
     "windows": "\r\n".join(LINES).encode("utf-8-sig"),
     "logger": "".join(f"INFO caf\xe9 {line}\n" for line in LINES).encode("cp1252"),
 }

@@ -142,3 +142,14 @@ def test_a_gradient_that_is_a_view_in_a_scripted_module(device):
     layer.weight.grad = torch.ones(64, device=device).view(8, 8)
     Placer({"unet": layer}).apply(PARKED)
     assert allocated() == empty and same_bits(layer.weight.grad, torch.ones(8, 8))
+
+
+def test_an_attribute_set_before_the_module_was_initialised(device):
+    class Early(torch.nn.Module):
+        def __init__(self):
+            self.table = torch.ones(2)
+            super().__init__()
+            self.size = 2
+
+    Placer({"unet": (module := Early())}).apply({"unet": on(device)})
+    assert module.table.device == device
