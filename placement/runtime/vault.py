@@ -84,8 +84,8 @@ def guard(components: Iterable[Holdings], absences: Sequence[Absence]) -> None:
 
 
 def remove_idle_guards(holdings: Holdings) -> None:
-    """Unguard a component that lacks nothing. A layer that was replaced meanwhile is not missed."""
-    if absent_tensors([holdings]).keys().isdisjoint(holdings.ids):
-        for vault in holdings.attachments:
-            if isinstance(vault, Vault):
-                vault.close()
+    """Close the vaults that lack nothing. A layer that was replaced meanwhile is not missed."""
+    is_whole = absent_tensors([holdings]).keys().isdisjoint(holdings.ids)
+    for vault in holdings.attachments:
+        if isinstance(vault, Vault) and (is_whole or vault.is_empty):
+            vault.close()

@@ -347,10 +347,11 @@ def test_cast_copies_of_streamed_weights_are_not_kept_for_backward(device, cast)
         model, forward = wide_flux(4)
         if cast == "fp8":
             model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, ("lora", "embed"))
+        others = allocated()
         placer = placed(model, device, count)
         with torch.autocast(device.type, torch.bfloat16, enabled=cast == "autocast"):
             loss = loss_of(forward(model, device))
-        held = allocated() - placer.measure("after forward")["accounted"]
+        held = allocated() - others - placer.measure("after forward")["accounted"]
         loss.backward()
         return held, [p.grad.cpu() for p in placer.trainable_parameters()]
 
