@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import narrow
 import simdev
 
-from placement.runtime.building import build
+from placement.runtime.modules.build import build
 
 REAL = torch.accelerator.is_available()
 MIB = 1 << 20

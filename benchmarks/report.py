@@ -16,7 +16,7 @@ import harness
 ROOT = Path(__file__).parent.parent
 BENCHMARKS = ("transitions", "streaming", "loading", "accuracy", "startup")
 # These are the same on every machine, and only the device is in question here.
-DEVICE_FREE = ("tests/policy", "tests/report", "tests/estimate/test_tables.py", "tests/test_cli.py")
+DEVICE_FREE = ("tests/policy", "tests/report", "tests/estimate/tables", "tests/test_cli.py")
 
 
 def run(*arguments):

@@ -11,7 +11,7 @@ import torch
 from support import add_lora, late_copies, loss_of
 
 from placement import Placer
-from placement.runtime.streaming import Streamer
+from placement.runtime.offload.streamer import Streamer
 
 
 def placed(**state):

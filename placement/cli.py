@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from placement.audit import audit
 from placement.errors import PlacementError, PlanError, first_line, quote, unknown
-from placement.estimate import fit, memory, models
-from placement.policy import files, schema, sources
+from placement.estimate import catalog, fit, memory
+from placement.policy import sources
+from placement.policy.formats import files, schema
 from placement.policy.plan import Plan, position
 from placement.policy.sources import Document
 from placement.policy.units import format_size, parse_size
 from placement.report import page, preset, terminal, words
-from placement.runtime.audit import audit
 
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 
@@ -135,7 +136,7 @@ def _finish(result: memory.Result, arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
-    result = memory.estimate(plan, models.find_model(plan, _tell), budgets)
+    result = memory.estimate(plan, catalog.find_model(plan, _tell), budgets)
     _finish(result, arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
@@ -148,7 +149,7 @@ def _fit(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
     if budgets == memory.Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
-    found = fit.fit(plan, models.find_model(plan, _tell), budgets)
+    found = fit.fit(plan, catalog.find_model(plan, _tell), budgets)
     if not found.fits:
         _tell(
             f"Nothing fits. The smallest budgets that would: {format_size(found.needs.device)} on "

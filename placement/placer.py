@@ -20,18 +20,23 @@ from placement.policy.phases import overlay_state
 from placement.policy.plan import Plan, overlay_of, states_of
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, State
-from placement.runtime import checks, devices, ledger, pretrained, targets
-from placement.runtime.adoption import Adoption
-from placement.runtime.checkpoints import Loader
-from placement.runtime.checks import Finding
-from placement.runtime.components import Components
-from placement.runtime.engine import Aim, Engine
-from placement.runtime.inventory import CPU, NOWHERE, Inventory
-from placement.runtime.recipes import Source
-from placement.runtime.release import Reviewer
-from placement.runtime.snapshot import Snapshot
-from placement.runtime.targets import Target
-from placement.runtime.tokens import TokenIds
+from placement.runtime.diagnostics import findings as checks
+from placement.runtime.diagnostics import records as ledger
+from placement.runtime.diagnostics.findings import Finding
+from placement.runtime.loading.recipes import Source
+from placement.runtime.loading.verify import Reviewer
+from placement.runtime.loading.weight_files import Loader
+from placement.runtime.memory import devices
+from placement.runtime.memory.devices import CPU, NOWHERE
+from placement.runtime.modules.components import Components
+from placement.runtime.modules.inventory import Inventory
+from placement.runtime.modules.token_rows import TokenIds
+from placement.runtime.prepare import pretrained
+from placement.runtime.prepare.preparer import Adoption
+from placement.runtime.transition import target as targets
+from placement.runtime.transition.engine import Aim, Engine
+from placement.runtime.transition.snapshot import Snapshot
+from placement.runtime.transition.target import Target
 
 if TYPE_CHECKING:
     from placement.report.explanation import Explanation

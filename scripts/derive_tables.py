@@ -2,7 +2,7 @@
 
     python scripts/derive_tables.py [--missing] [COMPONENT ...]
 
-Each component of placement/estimate/families.json gets its tensors, and the traced terms of every
+Each component of placement/estimate/catalog.json gets its tensors, and the traced terms of every
 run that the plans below ask of it. Other runs are traced on the user's machine when first needed.
 All components take about half an hour on one core; --missing keeps the runs already stored.
 """
@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 
 from placement import Plan
-from placement.estimate import memory, models
+from placement.estimate import catalog, memory
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
 
@@ -67,13 +67,13 @@ def wanted_runs(tables):
     """The runs that those plans ask for, by the component's name in the catalogue."""
     runs = defaultdict(dict)
 
-    class Asking(models.Model):
+    class Asking(catalog.Model):
         def terms(self, name, run):
             component = next(key for key, table in tables.items() if table is self.tables[name])
             runs[component][run.key] = run
             return {"resident": {"peaks": [{}]}}
 
-    for family, components in models.catalogue()["families"].items():
+    for family, components in catalog.catalogue()["families"].items():
         for data in plans(family, components):
             plan = Plan.from_dict(data)
             used = [name for name in components if name != "controlnet" or plan.flags.train_adapter]
@@ -91,17 +91,17 @@ def write(component, table):
     rows = ",\n".join(map(compact, data.pop("rows")))
     terms = ",\n".join(f"{compact(k)}:{compact(v)}" for k, v in sorted(data.pop("terms").items()))
     text = f'{compact(data)[:-1]},\n"rows":[\n{rows}\n],\n"terms":{{\n{terms}\n}}}}\n'
-    (models.TABLES / f"{component}.json").write_text(text)
+    (catalog.TABLES / f"{component}.json").write_text(text)
 
 
 def main(chosen, missing):
-    names = models.catalogue()["components"]
-    tables = {name: describe(models.shipped_blueprint(name)) for name in names}
+    names = catalog.catalogue()["components"]
+    tables = {name: describe(catalog.shipped_blueprint(name)) for name in names}
     runs = wanted_runs(tables)
     gc.freeze()
     for component in chosen or names:
         table = tables[component]
-        stored = models.shipped_table(component).terms if missing else {}
+        stored = catalog.shipped_table(component).terms if missing else {}
         for key, run in runs[component].items():
             table.terms[key] = stored.get(key) or trace(table.blueprint, run)
             if isinstance(table.terms[key], str):

@@ -8,12 +8,13 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 
 from placement import Placer
-from placement.estimate import models
+from placement.estimate import catalog
+from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tracing import steps
-from placement.estimate.tracing.families import Maker, geometry
+from placement.estimate.tracing.inputs import Maker, geometry
 from placement.estimate.weights import ATTENTION
 from placement.policy.plan import states_of
-from placement.runtime.building import build
+from placement.runtime.modules.build import build
 
 _CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
 _CLIP |= {"num_attention_heads": 2, "projection_dim": 64, "vocab_size": 1000}
@@ -64,14 +65,14 @@ NARROWED = {
     "qwen-image-transformer": {**_WIDE, "joint_attention_dim": 64},
     "wan21-1.3b-transformer": {**_WIDE, "ffn_dim": 512, "text_dim": 64, "rope_max_seq_len": 64},
 }
-FAMILIES = list(models.catalogue()["families"])
+FAMILIES = list(catalog.catalogue()["families"])
 
 
 def blueprints(family, narrowed=NARROWED):
     found = {}
-    for name, component in models.catalogue()["families"][family].items():
+    for name, component in catalog.catalogue()["families"][family].items():
         if name != "controlnet":
-            blueprint = models.shipped_blueprint(component)
+            blueprint = catalog.shipped_blueprint(component)
             found[name] = blueprint._replace(config=blueprint.config | narrowed.get(component, {}))
     return found
 
@@ -110,7 +111,7 @@ def make_placer(plan, found):
     """Live modules, set up as the plan's workload says."""
     torch.manual_seed(0)
     if plan.flags.train_adapter:
-        found = {**found, "controlnet": models.controlnet_for(found["unet"])}
+        found = {**found, "controlnet": controlnet_for(found["unet"])}
     modules = {name: build(blueprint) for name, blueprint in found.items()}
     workload, loaders = plan.workload, {}
     for name, state in states_of(plan, "train", modules).items():

@@ -5,8 +5,8 @@ tokens for SD 3.5.
 """
 
 from placement import Plan
-from placement.estimate import memory, models
-from placement.policy.schema import PHASE_NAMES
+from placement.estimate import catalog, memory
+from placement.policy.formats.schema import PHASE_NAMES
 
 _SD15 = {"resolution": 512, "lora_rank": 16, "batch_size": 1}
 _SD35 = {"resolution": 1024, "lora_rank": 128, "batch_size": 3, "text_tokens": 154}
@@ -28,5 +28,5 @@ def predicted_gib(model, workload, checkpointing, dropout=0.1):
         phases=dict.fromkeys(PHASE_NAMES[1:]),
     )
     return (
-        memory.estimate(plan, models.find_model(plan))["phases"]["train"]["memory"]["peak"] / 2**30
+        memory.estimate(plan, catalog.find_model(plan))["phases"]["train"]["memory"]["peak"] / 2**30
     )

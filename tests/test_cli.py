@@ -114,7 +114,7 @@ def test_the_dry_run_imports_no_torch():
     script = """
 import sys
 from placement.cli import main
-from placement.estimate.models import catalogue
+from placement.estimate.catalog import catalogue
 from placement.policy.sources import shipped_presets
 for preset in shipped_presets():
     assert main(["fit", preset, "--budget", "6GB"]) < 2

@@ -11,7 +11,7 @@ from support import ROOT
 
 from placement import Plan
 from placement.cli import main
-from placement.policy import schema
+from placement.policy.formats import schema
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -9,7 +9,7 @@ import pytest
 import placement
 from placement import Placer, Plan
 from placement.cli import main
-from placement.policy import schema
+from placement.policy.formats import schema
 from placement.policy.sources import shipped_presets
 
 

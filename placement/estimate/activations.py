@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import attrs
 
-from placement.estimate.models import Model
-from placement.estimate.parts import Part
-from placement.estimate.runs import Run, Usage, evaluate
+from placement.estimate.catalog import Model
+from placement.estimate.components import Part
+from placement.estimate.tables.trace_settings import Run, Usage, evaluate
 from placement.estimate.weights import Weights
 from placement.estimate.workloads import DEFAULT_VAE, geometry_of
-from placement.policy.blocks import slot_bytes
 from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR
 from placement.policy.state import Workload
+from placement.policy.streaming import slot_bytes
 
 # A video VAE is in a steady state by this many latent frames; later ones add only their output.
 _STEADY = 4

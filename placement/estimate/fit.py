@@ -12,10 +12,10 @@ import attrs
 
 from placement.errors import PlanError
 from placement.estimate import remedies
+from placement.estimate.catalog import Model
 from placement.estimate.memory import Budgets, Result, estimate
-from placement.estimate.models import Model
 from placement.estimate.remedies import Change, Streaming
-from placement.policy import schema
+from placement.policy.formats import schema
 from placement.policy.plan import Plan, amended
 from placement.policy.rules import ACCELERATOR
 from placement.policy.units import GIB, MIB

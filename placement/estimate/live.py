@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 import torch
 
+from placement.estimate.catalog import Model, is_gpu
 from placement.estimate.memory import Result, estimate
-from placement.estimate.models import Model, is_gpu
 from placement.estimate.tracing.describe import describe_live
 from placement.policy.plan import Plan
-from placement.runtime.inventory import Inventory
+from placement.runtime.modules.inventory import Inventory
 
 
 def estimate_live(

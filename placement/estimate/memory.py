@@ -8,14 +8,17 @@ from typing import Any
 import attrs
 
 from placement.errors import nearest
-from placement.estimate import optimizers, parts, tables, workloads
+from placement.estimate import components as parts
+from placement.estimate import optimizers, workloads
 from placement.estimate.activations import Activity, Untraced
-from placement.estimate.models import Model
-from placement.estimate.parts import ELSEWHERE, Part
-from placement.policy import blocks, roles
+from placement.estimate.catalog import Model
+from placement.estimate.components import ELSEWHERE, Part
+from placement.estimate.tables import table as tables
+from placement.policy import roles
+from placement.policy import streaming as blocks
+from placement.policy.formats.schema import PHASE_NAMES
 from placement.policy.plan import Plan, check_names, notes_of, train_reasons
 from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.schema import PHASE_NAMES
 from placement.policy.state import EXTERNAL, RELEASED, Workload
 from placement.policy.units import GIB, MIB
 

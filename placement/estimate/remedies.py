@@ -8,12 +8,13 @@ from typing import Any
 import attrs
 
 from placement.estimate.memory import Result
-from placement.policy import roles, schema
-from placement.policy.blocks import SLOTS
+from placement.policy import roles
+from placement.policy.formats import schema
 from placement.policy.phases import overlay_state
 from placement.policy.plan import Plan, overlay_of
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import RELEASED
+from placement.policy.streaming import SLOTS
 
 
 @attrs.frozen

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import attrs
 
 from placement.errors import PlanError, quote
-from placement.estimate import tables
-from placement.estimate.tables import Row, Table
+from placement.estimate.tables import table as tables
+from placement.estimate.tables.table import Row, Table
 
 ATTENTION = (
     *("to_q", "to_k", "to_v", "to_out.0"),

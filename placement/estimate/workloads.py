@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import attrs
 
-from placement.estimate.models import Model
-from placement.estimate.tables import Geometry
+from placement.estimate.catalog import Model
+from placement.estimate.tables.table import Geometry
 from placement.policy import roles
 from placement.policy.plan import Plan, position
 from placement.policy.state import Workload

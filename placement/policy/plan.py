@@ -14,12 +14,13 @@ import attrs
 import yaml
 
 from placement.errors import PlanError, quote, unknown
-from placement.policy import phases, roles, schema, sources
-from placement.policy.origins import At, Origins
+from placement.policy import phases, roles, sources
+from placement.policy.formats import schema
+from placement.policy.formats.position import At, Origins
+from placement.policy.formats.values import Text, component_context
 from placement.policy.rules import Flags
 from placement.policy.sources import Document
 from placement.policy.state import RELEASED, State, Workload
-from placement.policy.values import Text, component_context
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -11,8 +11,9 @@ from typing import Any
 import attrs
 
 from placement.errors import quote, unknown
-from placement.policy import ai_toolkit, files, schema
-from placement.policy.origins import At, Origins
+from placement.policy.formats import files, schema
+from placement.policy.formats.position import At, Origins
+from placement.policy.trainers import ai_toolkit
 
 MAX_EXTENDS = 32
 

@@ -7,7 +7,7 @@ import simdev
 from support import LORA, allocated
 
 from placement import Plan
-from placement.estimate import fit, memory, models
+from placement.estimate import catalog, fit, memory
 from placement.policy.plan import amended
 
 WORKLOAD = {"resolution": [64, 128], "text_tokens": 24, "lora_rank": 8, "batch_size": 1}
@@ -47,7 +47,7 @@ def measured(plan, found, device):
 @pytest.mark.parametrize("case", CASES)
 def test_every_phase_is_within_3_percent(sim, tmp_path, case):
     plan, found = narrowed_plan(tmp_path, sim, *CASES[case])
-    result = memory.estimate(plan, models.find_model(plan))
+    result = memory.estimate(plan, catalog.find_model(plan))
     predicted = {name: phase["memory"]["peak"] for name, phase in result["phases"].items()}
     assert predicted == pytest.approx(measured(plan, found, sim), rel=0.03)
 
@@ -62,7 +62,7 @@ def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, mo
     monkeypatch.setattr(memory, "allowance", lambda peak, activations: peak * 3 // 100)
     uncached = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", uncached)
-    model = models.find_model(plan)
+    model = catalog.find_model(plan)
     budget, kinds = fit.fit(plan, model, memory.Budgets(2**40)).needs.device, set()
     while (fitted := fit.fit(plan, model, memory.Budgets(budget))).fits:
         kinds |= {change.what.split()[0] for change in fitted.changes}

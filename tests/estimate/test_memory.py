@@ -4,14 +4,14 @@ import torch
 from support import LORA, allocated, plan, state_of, step, trio
 
 from placement import Placer, Plan, PlanError
-from placement.estimate import fit, memory, models
+from placement.estimate import catalog, fit, memory
 from placement.estimate.memory import Budgets
 from placement.policy.units import GIB
 
 
 def dry_run(preset="sdxl-lora", budgets=None, **overrides):
     chosen = Plan.load(preset, **overrides)
-    return memory.estimate(chosen, models.find_model(chosen), budgets)
+    return memory.estimate(chosen, catalog.find_model(chosen), budgets)
 
 
 def memory_of(phase="train", **overrides):
@@ -79,7 +79,7 @@ def test_explain_changes_nothing_and_agrees_with_the_dry_run_of_the_folder(devic
     before, generator = state_of(placer.components), torch.get_rng_state()
     explanation = placer.explain()
     assert state_of(placer.components) == before and torch.equal(generator, torch.get_rng_state())
-    result = memory.estimate(chosen, models.find_model(chosen))
+    result = memory.estimate(chosen, catalog.find_model(chosen))
     assert explanation.to_dict()["phases"] == result["phases"]
     count = sum(len([*m.parameters(), *m.buffers()]) for m in placer.components.values())
     assert 0 <= allocated() - empty - result["phases"]["sample"]["memory"]["weights"] < 512 * count
@@ -103,7 +103,7 @@ def test_a_folder_is_traced_once(tmp_path):
     )
     first, second = [], []
     results = [
-        memory.estimate(chosen, models.find_model(chosen, said.append)) for said in (first, second)
+        memory.estimate(chosen, catalog.find_model(chosen, said.append)) for said in (first, second)
     ]
     assert results[0] == results[1] and len(first) == 3 and second == []
 
@@ -116,7 +116,7 @@ def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or folder
     )
-    assert list(models.find_model(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
+    assert list(catalog.find_model(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
     assert asked == [(("some/model",), {"allow_patterns": ["model_index.json", "*/config.json"]})]
 
 
@@ -155,7 +155,7 @@ def test_a_budget_names_the_phase_the_excess_and_what_is_largest():
 def fitted(preset, device, host=None, **overrides):
     chosen = Plan.load(preset, **overrides)
     return fit.fit(
-        chosen, models.find_model(chosen), Budgets(int(device * GIB), host and host * GIB)
+        chosen, catalog.find_model(chosen), Budgets(int(device * GIB), host and host * GIB)
     )
 
 
@@ -183,7 +183,7 @@ def test_fit_streams_no_more_blocks_than_it_must():
     data = fitted("flux-lora", 24).plan.to_dict()
     data["phases"]["train"]["transformer"]["stream_blocks"] -= 1
     fewer = Plan.from_dict(data)
-    assert not memory.estimate(fewer, models.find_model(fewer), Budgets(24 * GIB))["fits"]
+    assert not memory.estimate(fewer, catalog.find_model(fewer), Budgets(24 * GIB))["fits"]
 
 
 def test_the_smallest_budget_does_fit():

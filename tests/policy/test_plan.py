@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from placement import Plan, PlanError, get_train_sd_device_state_preset
-from placement.policy import schema, sources
+from placement.policy import sources
+from placement.policy.formats import schema
 from placement.policy.plan import states_of, train_reasons
 
 NAMES = ["vae", "transformer", "text_encoder", "text_encoder_2", "controlnet", "refiner"]

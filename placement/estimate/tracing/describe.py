@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from placement.estimate import tables
-from placement.estimate.tables import Row, Table
-from placement.estimate.tracing.families import geometry
-from placement.policy.folders import Blueprint
-from placement.runtime import spans
-from placement.runtime.blocks import find_blocks
-from placement.runtime.building import build
-from placement.runtime.inventory import (
+from placement.estimate.tables import table as tables
+from placement.estimate.tables.table import Row, Table
+from placement.estimate.tracing.inputs import geometry
+from placement.policy.model_folder import Blueprint
+from placement.runtime.libraries import bitsandbytes, huggingface, peft
+from placement.runtime.memory import spans
+from placement.runtime.modules.blocks import find_blocks, frozen_by_block
+from placement.runtime.modules.build import build
+from placement.runtime.modules.inventory import (
     GRADIENT,
     WEIGHT,
     Held,
@@ -27,8 +28,6 @@ from placement.runtime.inventory import (
     is_quantised,
     scan,
 )
-from placement.runtime.libraries import bitsandbytes, huggingface, peft
-from placement.runtime.stream_selection import frozen_by_block
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from placement.estimate.tracing.kernels import is_channels_last
 from placement.estimate.tracing.symbols import Symbols, Terms
-from placement.runtime.spans import Layout
+from placement.runtime.memory.spans import Layout
 
 
 @attrs.define(eq=False)

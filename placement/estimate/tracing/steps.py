@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from placement.estimate.tracing.families import Maker, family_of, geometry
+from placement.estimate.tracing.inputs import Maker, family_of, geometry
 
 Context = Callable[[], AbstractContextManager[Any]]
 

@@ -14,21 +14,21 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from placement.errors import first_line
-from placement.estimate import tables
-from placement.estimate.models import controlnet_for
-from placement.estimate.runs import Run
+from placement.estimate.tables import table as tables
+from placement.estimate.tables.controlnet import controlnet_for
+from placement.estimate.tables.trace_settings import Run
 from placement.estimate.tracing import envelope, steps
 from placement.estimate.tracing.describe import describe, on_meta
-from placement.estimate.tracing.families import FAMILIES, Maker, family_of, geometry
+from placement.estimate.tracing.inputs import FAMILIES, Maker, family_of, geometry
 from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear
 from placement.estimate.tracing.recorder import Life, Recorder
 from placement.estimate.tracing.symbols import Symbols
 from placement.estimate.weights import lora_layers
-from placement.policy.folders import Blueprint
-from placement.runtime import selectors
-from placement.runtime.building import build
-from placement.runtime.inventory import scan
+from placement.policy.model_folder import Blueprint
 from placement.runtime.libraries import huggingface
+from placement.runtime.modules import selectors
+from placement.runtime.modules.build import build
+from placement.runtime.modules.inventory import scan
 
 
 def trace(blueprint: Blueprint, run: Run) -> dict[str, Any] | str:

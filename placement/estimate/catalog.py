@@ -1,0 +1,115 @@
+"""Finding a model's tables: shipped with the package, or derived from its configs."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from placement.errors import PlanError
+from placement.estimate.tables import cache
+from placement.estimate.tables.controlnet import controlnet_for
+from placement.estimate.tables.table import Table
+from placement.estimate.tables.trace_settings import Run
+from placement.policy import model_folder, roles
+from placement.policy.model_folder import Blueprint
+from placement.policy.plan import Plan, position
+
+TABLES = Path(__file__).with_name("shipped")
+
+Progress = Callable[[str], None]
+
+
+@functools.cache
+def catalogue() -> dict[str, Any]:
+    """`components` has the shipped blueprints, and `families` the ones that make up each model."""
+    data: dict[str, Any] = json.loads(Path(__file__).with_name("catalog.json").read_bytes())
+    return data
+
+
+def shipped_blueprint(component: str) -> Blueprint:
+    return Blueprint(**catalogue()["components"][component])
+
+
+@functools.cache
+def shipped_table(component: str) -> Table:
+    data = json.loads((TABLES / f"{component}.json").read_bytes())
+    return Table.from_json(shipped_blueprint(component), data)
+
+
+@attrs.frozen(eq=False)
+class Model:
+    """Each component's table, or `None` where its size is not known."""
+
+    tables: Mapping[str, Table | None]
+    progress: Progress = lambda message: None
+    gpu: bool = True
+
+    def terms(self, name: str, run: Run) -> Mapping[str, Any] | str:
+        """A run's terms, traced now if need be, or the reason why there are none."""
+        table = self.tables[name]
+        if table is None or table.blueprint is None:
+            return "it is not a diffusers or transformers model"
+        if run.key not in table.terms:
+            stored = cache.load(table.blueprint)
+            table.terms.update(stored.terms if stored else {})
+        if run.key not in table.terms:
+            self.progress(f"Tracing {name} ({run.task}) on the meta device")
+            from placement.estimate.tracing.trace import trace
+
+            table.terms[run.key] = trace(table.blueprint, run)
+            derived = derive(table.blueprint, name)
+            cache.store(table.blueprint, attrs.evolve(derived, terms=table.terms))
+        terms: Mapping[str, Any] | str = table.terms[run.key]
+        return terms
+
+
+def derive(blueprint: Blueprint, name: str, progress: Progress = lambda message: None) -> Table:
+    if (table := cache.load(blueprint)) is None:
+        progress(f"Sizing {name} from its config")
+        from placement.estimate.tracing.describe import describe
+
+        try:
+            table = describe(blueprint)
+        except PlanError as error:
+            raise PlanError(f"{name}: {error}") from None
+        cache.store(blueprint, table)
+    return table
+
+
+def is_gpu(device: str) -> bool:
+    """Whether a GPU's kernels run there, and not the CPU's. `auto` is taken for a GPU."""
+    return device.partition(":")[0] in ("auto", "cuda", "xpu", "mps")
+
+
+def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
+    """The plan's model, with the ControlNet and the refiner that its flags add."""
+    flags, families = plan.flags, catalogue()["families"]
+    tables: dict[str, Table | None]
+    if plan.model is None:
+        tables = dict.fromkeys(("vae", "unet", "text_encoder", "adapter", "refiner_unet"))
+        return Model(tables)
+    family = families.get(plan.model.lower())
+    if family:
+        tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
+    else:
+        try:
+            found = model_folder.read_blueprints(model_folder.find_folder(plan.model, families))
+            tables = {name: derive(blueprint, name, progress) for name, blueprint in found.items()}
+        except PlanError as error:
+            raise position(plan, "model").error(str(error)) from None
+    if flags.train_adapter and not roles.addressed("adapter", tables):
+        unet = tables.get("unet")
+        if family and "controlnet" in family:
+            tables["controlnet"] = shipped_table(family["controlnet"])
+        elif unet and unet.blueprint and unet.blueprint.class_name == "UNet2DConditionModel":
+            tables["controlnet"] = derive(controlnet_for(unet.blueprint), "controlnet", progress)
+        else:
+            tables["adapter"] = None
+    if flags.train_refiner and not roles.addressed("refiner_unet", tables):
+        tables["refiner_unet"] = shipped_table(families["sdxl-refiner"]["unet"])
+    return Model(tables, progress, is_gpu(plan.device))

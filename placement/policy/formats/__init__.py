@@ -1,0 +1,1 @@
+"""The preset format, and reading files as plain data with line numbers."""

@@ -1,0 +1,1 @@
+"""Other trainers' job files, read as plans. Each trainer has a file."""

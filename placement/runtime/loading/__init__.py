@@ -1,0 +1,1 @@
+"""Releasing weights, and reading them back from their files."""

@@ -1,0 +1,95 @@
+"""Refilling released spans, tensor by tensor, with values that are checked before they count."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from placement.errors import StateError, first_line
+from placement.policy.units import MIB
+from placement.runtime.loading.recipes import Recipe
+from placement.runtime.loading.released import Absence
+from placement.runtime.memory import devices
+from placement.runtime.memory.fingerprint import Scratch
+
+PROGRESS_FROM = 256 * MIB
+
+
+class Refill:
+    """One transition's refills. Every checkpoint is opened and checked before anything moves."""
+
+    def __init__(self, absences: Sequence[Absence]) -> None:
+        sources = dict.fromkeys(absence.recipe.source for absence in absences)
+        self._checkpoints = {source: source.open() for source in sources}
+        self._largest = max((absence.span.nbytes for absence in absences), default=0)
+        self._total = sum(absence.span.nbytes for absence in absences)
+        self._scratch: dict[torch.device, Scratch] = {}
+        self._last: tuple[Recipe, dict[int, torch.Tensor]] | None = None
+        self._progress: Progress | None = None
+        for absence in absences:
+            recipe = absence.recipe
+            is_plain = absence.leaf is recipe.held.tensor
+            if is_plain and recipe.entry(self._checkpoints[recipe.source]) is None:
+                raise self._changed(recipe, "is missing")
+
+    def __enter__(self) -> Self:
+        if self._total >= PROGRESS_FROM and sys.stderr.isatty():
+            self._progress = Progress(
+                TextColumn("Loading {task.description}", markup=False),
+                BarColumn(),
+                DownloadColumn(binary_units=True),
+                TimeRemainingColumn(),
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            names = ", ".join(source.name for source in self._checkpoints)
+            self._task = self._progress.add_task(names, total=self._total)
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.clear()
+        self._last = None
+        if self._progress is not None:
+            self._progress.stop()
+
+    def fill(self, absence: Absence, buffer: torch.Tensor) -> None:
+        recipe = absence.recipe
+        value = self._values(recipe).pop(id(absence.leaf), None)
+        if value is None or value.shape != absence.layout.shape:
+            raise self._changed(recipe, "is missing" if value is None else "has another shape")
+        absence.layout.over(buffer).copy_(value)
+        if absence.fingerprint is not None:
+            if buffer.device not in self._scratch:
+                self._scratch[buffer.device] = Scratch(buffer.device, self._largest)
+            if self._scratch[buffer.device]([buffer]) != [absence.fingerprint]:
+                raise self._changed(recipe, "has other values")
+        if self._progress is not None:
+            self._progress.advance(self._task, len(buffer))
+
+    def _values(self, recipe: Recipe) -> dict[int, torch.Tensor]:
+        # The spans of one quantised weight come in a row, and it is quantised once for them all.
+        if self._last is None or self._last[0] is not recipe:
+            self._last = None
+            try:
+                self._last = (recipe, recipe.values(self._checkpoints[recipe.source]))
+            except (RuntimeError, ValueError, OSError) as error:
+                if devices.is_out_of_memory(error):
+                    raise
+                raise self._changed(recipe, f"cannot be used ({first_line(error)})") from error
+        return self._last[1]
+
+    def _changed(self, recipe: Recipe, cause: str) -> StateError:
+        checkpoint = self._checkpoints[recipe.source]
+        entry = recipe.entry(checkpoint)
+        return StateError(
+            f"{entry.source if entry else checkpoint.label}: {recipe.key!r} {cause}, so the "
+            f"checkpoint has changed since {recipe.source.name!r} was released. Put it back."
+        )

@@ -1,0 +1,177 @@
+"""Deciding what may be released: only what the loader is proved to give back bit for bit."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import attrs
+import torch
+
+from placement.errors import PlanError
+from placement.policy.units import format_size
+from placement.runtime.loading.recipes import Keys, Recipe, Source
+from placement.runtime.loading.released import Absence
+from placement.runtime.loading.weight_files import Checkpoint
+from placement.runtime.memory import devices
+from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.fingerprint import Fingerprint, fingerprints
+from placement.runtime.memory.spans import Layout, Span, raw_bytes
+from placement.runtime.modules.inventory import BUFFER, GRADIENT, Held, Holdings, is_quantised
+
+Way = tuple[torch.dtype | None, torch.device]
+
+
+@attrs.frozen(eq=False)
+class Leaf:
+    """A tensor that covers its whole span, so that its value restores every alias in it."""
+
+    span: Span
+    tensor: torch.Tensor
+    layout: Layout
+
+
+class _Proof(NamedTuple):
+    """A way that reproduced a weight from the files with this stamp."""
+
+    stamp: object
+    key: str
+    way: Way
+    fingerprints: frozenset[Fingerprint]
+
+
+class Reviewer:
+    def __init__(self, sources: Mapping[str, Source], accelerator: torch.device) -> None:
+        self.sources = sources
+        self._accelerator = accelerator
+        self._proofs: WeakKeyDictionary[Any, dict[str, _Proof]] = WeakKeyDictionary()
+
+    def require_source(self, name: str) -> Source:
+        if name not in self.sources:
+            raise PlanError(
+                f"{name!r} is released, but nothing could refill it. Pass "
+                f"loaders={{{name!r}: path}} to the Placer, or use Placer.from_pretrained."
+            )
+        return self.sources[name]
+
+    def verify(self, holdings: Holdings, spans: list[Span]) -> list[Absence]:
+        """A record for each of a component's spans that its loader gives back."""
+        source = self.require_source(holdings.name)
+        checkpoint = _open(source, holdings)
+        keys = Keys(holdings, checkpoint)
+        prints = dict(zip(spans, _fingerprints(spans), strict=True))
+        parts = _parts_by_weight(holdings, spans)
+        ways: list[Way] = [
+            (via, device)
+            for device in dict.fromkeys((CPU, self._accelerator))
+            for via in (None, torch.bfloat16, torch.float16)
+        ]
+        absences: dict[Span, Absence] = {}
+        lost = 0
+        for held, leaves in parts:
+            optional = held.kind == BUFFER or id(held.tensor) in holdings.adapters
+            key = keys.find(held) if optional else keys.require(held)
+            if key is None:
+                continue
+            wanted = {leaf: prints[leaf.span] for leaf in leaves}
+            recipe, matched = self._prove(source, checkpoint, held, key, wanted, ways)
+            for leaf in matched:
+                absences[leaf.span] = Absence(
+                    leaf.span, recipe, leaf.tensor, leaf.layout, prints[leaf.span]
+                )
+            if not matched and not optional:
+                lost += sum(leaf.span.nbytes for leaf in leaves)
+        if lost > sum(span.nbytes for span in absences):
+            warnings.warn(
+                f"{format_size(lost)} of {holdings.name!r} differ from {checkpoint.label}, and are "
+                "parked on the host instead of released. Is it the right checkpoint?",
+                stacklevel=2,
+            )
+        return list(absences.values())
+
+    def _prove(
+        self,
+        source: Source,
+        checkpoint: Checkpoint,
+        held: Held,
+        key: str,
+        wanted: Mapping[Leaf, Fingerprint],
+        ways: list[Way],
+    ) -> tuple[Recipe, list[Leaf]]:
+        """The recipe that gives a weight's present bytes, and the leaves that it gives."""
+        proofs = self._proofs.setdefault(held.holder, {})
+        proof = proofs.get(held.key)
+        if proof and checkpoint.stamp and proof[:2] == (checkpoint.stamp, key):
+            matched = [leaf for leaf in wanted if wanted[leaf] in proof.fingerprints]
+            if {wanted[leaf] for leaf in matched} == proof.fingerprints:
+                return Recipe(source, held, key, *proof.way), matched
+        for way in ways:
+            if way[1] != CPU and not is_quantised(held.tensor):
+                continue
+            recipe = Recipe(source, held, key, *way)
+            values = recipe.values(checkpoint)
+            given = [leaf for leaf in wanted if id(leaf.tensor) in values]
+            if given and all(_gives(values[id(leaf.tensor)], leaf, wanted[leaf]) for leaf in given):
+                prints = frozenset(wanted[leaf] for leaf in given)
+                proofs[held.key] = _Proof(checkpoint.stamp, key, way, prints)
+                ways.insert(0, ways.pop(ways.index(way)))
+                return recipe, given
+        return Recipe(source, held, key), []
+
+
+def _open(source: Source, holdings: Holdings) -> Checkpoint:
+    """A loader that asks the component for its weights would pass every proof, and lose them."""
+
+    def refuse(*_: object) -> None:
+        raise PlanError(
+            f"the loader of {holdings.name!r} reads the component's own state_dict, which a "
+            "release empties. Give a checkpoint, or a callable that reads one."
+        )
+
+    with contextlib.ExitStack() as stack:
+        for root in holdings.roots:
+            stack.enter_context(root.register_state_dict_pre_hook(refuse))
+        return source.open()
+
+
+def _parts_by_weight(holdings: Holdings, spans: list[Span]) -> list[tuple[Held, list[Leaf]]]:
+    """Each parameter and buffer, with the leaves that are it, its payload or its state."""
+    leaves = {
+        id(tensor): Leaf(span, tensor, layout)
+        for span in spans
+        for tensor, layout in span.members
+        if span.nbytes and tensor.nbytes == span.nbytes and not layout.conjugate
+    }
+    weights: dict[int, tuple[Held, list[Leaf]]] = {}
+    for held in (*holdings.parameters, *(h for h in holdings.others if h.kind == BUFFER)):
+        weights.setdefault(id(held.tensor), (held, []))
+    for held in holdings.held:
+        weight = id(held.tensor if held.owner is None else held.owner)
+        if held.kind != GRADIENT and weight in weights and id(held.tensor) in leaves:
+            weights[weight][1].append(leaves.pop(id(held.tensor)))
+    return [pair for pair in weights.values() if pair[1]]
+
+
+def _gives(value: torch.Tensor, leaf: Leaf, fingerprint: Fingerprint) -> bool:
+    layout = leaf.layout
+    if value.shape != layout.shape:
+        return False
+    if (value.dtype, value.stride()) == (layout.dtype, layout.stride):
+        buffer = raw_bytes(value.untyped_storage(), Layout.of(value).offset, value.nbytes)
+    else:
+        buffer = torch.empty(leaf.span.nbytes, dtype=torch.uint8, device=CPU)
+        layout.over(buffer).copy_(value)
+    return fingerprints([buffer.cpu()]) == [fingerprint]
+
+
+def _fingerprints(spans: list[Span]) -> list[Fingerprint]:
+    try:
+        return fingerprints([span.bytes() for span in spans])
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+    # Releasing is the way out of a full device, so it must work without room for the scratch.
+    return [fingerprints([span.bytes().cpu()])[0] for span in spans]

@@ -1,0 +1,1 @@
+"""Bytes and devices: host buffers, copies and fingerprints. Nothing here knows of modules."""

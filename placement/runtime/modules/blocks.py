@@ -1,0 +1,98 @@
+"""Finding a model's repeated blocks from its structure alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+
+from placement.runtime.libraries import peft
+from placement.runtime.memory import spans
+from placement.runtime.modules.inventory import ATTRIBUTE, QUANTISATION, WEIGHT, Holdings, Inventory
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def find_blocks(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """The members of lists of like modules, the innermost that still hold most of the weights.
+
+    That gives a transformer's layers, and a UNet's resnets and attention layers instead of its
+    few, very unequal levels. A class that occurs only once is not a repeated block.
+    """
+    found = list(dict.fromkeys(block for root in roots for block in _search(root)))
+    counts = Counter(map(type, found))
+    return [block for block in found if counts[type(block)] > 1]
+
+
+def _search(module: nn.Module) -> list[nn.Module]:
+    if peft.is_adapter_layer(module):
+        return []
+    members = list(module.children())
+    stack = isinstance(module, _CONTAINERS) and len(set(map(type, members))) == 1
+    found = []
+    for member in members:
+        inner = _search(member)
+        if stack and _is_composite(member) and 2 * sum(map(_weight, inner)) <= _weight(member):
+            inner = [member]
+        found += inner
+    return found
+
+
+def _is_composite(module: nn.Module) -> bool:
+    if type(module).forward is nn.Module.forward or peft.is_adapter_layer(module):
+        return False
+    return any(_weight(child) for child in module.children())
+
+
+def _weight(module: nn.Module) -> int:
+    """Layers with weights. Unlike bytes, the count survives release, quantising and LoRA."""
+    if peft.is_adapter_layer(module):
+        return 1
+    own = any(parameter is not None for parameter in module._parameters.values())
+    return own + sum(map(_weight, module.children()))
+
+
+def frozen_by_block(
+    inventory: Inventory, holdings: Holdings, learns: Mapping[int, bool]
+) -> list[tuple[nn.Module, list[torch.Tensor]]]:
+    """Each block, with the frozen weights and quantisation state that it alone uses.
+
+    Adapters and buffers stay on the device: the first may start to learn, and forward may write
+    to the second.
+    """
+    blocks = find_blocks(holdings.roots)
+    home = {id(module): index for index, block in enumerate(blocks) for module in block.modules()}
+    users: dict[int, set[int | None]] = {}
+    for other in inventory.components.values():
+        for held in other.held:
+            if held.kind != ATTRIBUTE:
+                index = home.get(id(held.holder)) if other is holdings else None
+                users.setdefault(id(held.tensor), set()).add(index)
+    # A pipeline takes a model's first parameter for its device.
+    resident = {id(next(root.parameters(), None)) for root in holdings.roots}
+    resident |= holdings.adapters.keys()
+    found: list[dict[int, torch.Tensor]] = [{} for _ in blocks]
+    for held in holdings.held:
+        weight = held.tensor if held.owner is None else held.owner
+        index = home.get(id(held.holder))
+        if index is None or held.kind not in (WEIGHT, QUANTISATION) or held.key == "state.idx":
+            continue
+        shared = len(users[id(held.tensor)]) > 1 or len(users.get(id(weight), ())) > 1
+        if not (shared or id(weight) in resident or learns.get(id(weight), weight.requires_grad)):
+            found[index][id(held.tensor)] = held.tensor
+    _keep_aliases_together(inventory, holdings, found)
+    return [(block, list(tensors.values())) for block, tensors in zip(blocks, found, strict=True)]
+
+
+def _keep_aliases_together(
+    inventory: Inventory, holdings: Holdings, found: list[dict[int, torch.Tensor]]
+) -> None:
+    home = {key: index for index, tensors in enumerate(found) for key in tensors}
+    tensors = (held.tensor for held in holdings.held if id(held.tensor) not in inventory.absent)
+    for span in spans.group(filter(spans.has_bytes, tensors)):
+        if len({home.get(id(tensor)) for tensor, _ in span.members}) > 1:
+            for tensor, _ in span.members:
+                if id(tensor) in home:
+                    del found[home[id(tensor)]][id(tensor)]

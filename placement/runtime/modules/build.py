@@ -1,0 +1,49 @@
+"""Building diffusers and transformers models with no weights."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.errors import PlanError, first_line, quote
+from placement.policy.model_folder import Blueprint
+
+
+def build(blueprint: Blueprint) -> nn.Module:
+    """Build on the current default device. Only the two libraries' own classes are run."""
+    library, name, config = blueprint
+    if library not in ("diffusers", "transformers"):
+        library = f"diffusers.pipelines.{library}"
+    try:
+        cls: Any = getattr(importlib.import_module(library), name)
+    except (ImportError, AttributeError):
+        raise PlanError(f"{quote(library)} has no class {quote(name)}. Upgrade it.") from None
+    try:
+        if hasattr(cls, "config_class"):
+            model: nn.Module = cls(cls.config_class.from_dict(dict(config)))
+        else:
+            model = cls.from_config(dict(config))
+    except Exception as error:
+        raise PlanError(f"its config does not build a {name}: {first_line(error)}") from None
+    return model.eval()
+
+
+def build_empty(blueprint: Blueprint) -> nn.Module:
+    """Parameters go to the meta device. Buffers and tables are computed, as no file has them."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return build(blueprint)
+    finally:
+        handle.remove()

@@ -1,0 +1,112 @@
+"""Optimizers and moving averages, whose state follows their parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from placement.errors import PlanError
+from placement.runtime.libraries import bitsandbytes, wrappers
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.spans import has_bytes
+from placement.runtime.modules.inventory import OPTIMIZER, Held, Holdings, tensors_in
+
+# Scalars that torch's optimizers keep on the host, even for a parameter that is a scalar too.
+_COUNTERS = (".step", ".mu_product")
+
+TokenRows = Callable[[], list[tuple[torch.Tensor, list[int]]]]
+
+
+class Attached:
+    """What was attached. It is held weakly, so a discarded optimizer frees its state."""
+
+    def __init__(self, host: HostMemory) -> None:
+        self._host = host
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
+        self.emas: WeakKeyDictionary[Any, list[torch.Tensor]] = WeakKeyDictionary()
+
+    def add(self, thing: Any, parameters: Iterable[torch.Tensor] | None, rows: TokenRows) -> None:
+        if (optimizer := wrappers.inner_optimizer(thing)) is not None:
+            if optimizer not in self.optimizers:
+                self.optimizers[optimizer] = None
+                _guard_steps(optimizer, rows)
+            return
+        if not hasattr(thing, "shadow_params"):
+            raise PlanError(
+                f"cannot attach a {type(thing).__name__}. Give a torch optimizer, a wrapper with "
+                "one as `.optimizer`, or an EMA with `shadow_params`."
+            )
+        followed = [] if parameters is None else list(parameters)
+        if len(followed) != len(thing.shadow_params):
+            raise PlanError(
+                f"the EMA averages {len(thing.shadow_params)} parameters, and {len(followed)} "
+                "were given. Call attach(ema, parameters) with those that it was built from."
+            )
+        self.emas[thing] = followed
+
+    def scan(self) -> dict[str, Holdings]:
+        found = {"optimizer": Holdings("optimizer"), "ema": Holdings("ema")}
+        for optimizer in self.optimizers:
+            found["optimizer"].others += self._state(optimizer)
+        for ema, parameters in self.emas.items():
+            for index, pair in enumerate(zip(ema.shadow_params, parameters, strict=False)):
+                key = f"shadow_params.{index}"
+                found["ema"].others += tensors_in(ema, key, pair[0], OPTIMIZER, pair[1])
+        return {name: holdings for name, holdings in found.items() if holdings.others}
+
+    def _state(self, optimizer: torch.optim.Optimizer) -> Iterator[Held]:
+        index = 0
+        for number, group in enumerate(optimizer.param_groups):
+            on_device = group.get("fused") or group.get("capturable")
+            for parameter in group["params"]:
+                state = optimizer.state.get(parameter)
+                for held in tensors_in(optimizer, f"state.{index}", state, OPTIMIZER, parameter):
+                    tensor = held.tensor
+                    if bitsandbytes.is_paged(tensor):
+                        continue
+                    is_moment = tensor.ndim == parameter.ndim and not held.key.endswith(_COUNTERS)
+                    if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):
+                        yield held
+                index += 1
+            settings = {key: value for key, value in group.items() if key != "params"}
+            first = next(iter(group["params"]), None)
+            for held in tensors_in(optimizer, f"param_groups.{number}", settings, OPTIMIZER, first):
+                if not self._is_at_home(held.tensor):
+                    yield held
+
+    def _is_at_home(self, tensor: torch.Tensor) -> bool:
+        """Whether the optimizer itself keeps this on the host, as Adam does its `step`."""
+        return tensor.is_cpu and has_bytes(tensor) and not self._host.owns(tensor)
+
+
+def _guard_steps(optimizer: torch.optim.Optimizer, rows: TokenRows) -> None:
+    """Keep a step from changing what must not learn, which weight decay and momentum would."""
+    hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+    tables: list[tuple[torch.Tensor, list[int], torch.Tensor]] = []
+
+    def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        hidden[:] = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
+        for parameter, _grad in hidden:
+            parameter.grad = None
+        own = set(map(id, parameters))
+        tables[:] = [
+            (weight, ids, weight.detach().clone())
+            for weight, ids in rows()
+            if id(weight) in own and weight.requires_grad
+        ]
+
+    def after(*_: Any) -> None:
+        for parameter, grad in hidden:
+            parameter.grad = grad
+        for weight, ids, old in tables:
+            old[ids] = weight.detach()[ids]
+            weight.detach().copy_(old)
+        hidden.clear()
+        tables.clear()
+
+    optimizer.register_step_pre_hook(before)
+    optimizer.register_step_post_hook(after)

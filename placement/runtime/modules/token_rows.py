@@ -1,0 +1,63 @@
+"""The rows of token embeddings that may change."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.errors import PlanError, quote, unknown
+from placement.policy import roles
+from placement.runtime.libraries import huggingface, wrappers
+from placement.runtime.modules.components import modules_in
+
+
+class TokenIds:
+    def __init__(self, given: Mapping[str, Any] | None, components: Mapping[str, Any]) -> None:
+        self._components = components
+        self._ids: dict[str, list[int]] = {}
+        if not isinstance(given or {}, Mapping):
+            raise PlanError("token_ids must be a mapping, such as {'text_encoder': [49408]}.")
+        for key, ids in (given or {}).items():
+            if roles.is_stranger(key, components):
+                raise PlanError(unknown("component", key, components, " in token_ids"))
+            try:
+                self._ids[key] = sorted({operator.index(row) for row in ids})
+            except TypeError:
+                self._ids[key] = []
+            if not self._ids[key] or self._ids[key][0] < 0:
+                raise PlanError(f"token_ids[{key!r}] must list row numbers, not {quote(ids)}.")
+
+    def rows(self, name: str) -> list[tuple[torch.Tensor, list[int]]]:
+        """Each embedding table of a component, with its rows."""
+        ids = roles.lookup(self._ids, name)
+        if ids is None:
+            return []
+        layers = [huggingface.token_embedding(_bare(m)) for m in modules_in(self._components[name])]
+        weights: list[Any] = [layer.weight for layer in layers if layer is not None]
+        return [(weight, ids) for weight in weights]
+
+    def all_rows(self) -> list[tuple[torch.Tensor, list[int]]]:
+        return [pair for name in self._components for pair in self.rows(name)] if self._ids else []
+
+    def require(self, name: str) -> None:
+        """Refuse the `embedding` selector unless its rows are given and exist."""
+        if roles.lookup(self._ids, name) is None:
+            raise PlanError(
+                f"the embeddings of {name!r} learn, but no rows are given. Pass "
+                f"token_ids={{{name!r}: [...]}} to the Placer."
+            )
+        for weight, ids in self.rows(name):
+            if weight.numel() and ids[-1] >= len(weight):
+                raise PlanError(
+                    f"token id {ids[-1]} is past the {len(weight)} rows of {name!r}. Call "
+                    "resize_token_embeddings first."
+                )
+
+
+def _bare(module: nn.Module) -> nn.Module:
+    inner = wrappers.wrapped(module)
+    return module if inner is None else _bare(inner)

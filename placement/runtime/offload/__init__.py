@@ -1,0 +1,1 @@
+"""Hooks that move weights or activations while a model runs."""

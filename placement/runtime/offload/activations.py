@@ -1,0 +1,91 @@
+"""Offloading activations: what backward needs waits on the host."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.policy.units import MIB
+from placement.runtime.memory.host import padded, pinned
+from placement.runtime.memory.spans import Layout, has_bytes, raw_bytes
+from placement.runtime.modules.hooks import Attachment
+from placement.runtime.modules.inventory import Holdings, scan
+from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, in_backward
+
+_LARGEST_CHUNK = 256 * MIB
+# A slice this much smaller than its storage is a sample of a cache that stays on the device.
+_SLICE_RATIO = 16
+
+
+class _Parked:
+    """One storage on the host, shared by all of its views that were saved."""
+
+    def __init__(self, host: torch.Tensor, device: torch.device, version: int) -> None:
+        self.host, self.device, self.version = host, device, version
+        self._back: torch.Tensor | None = None
+
+    def fetch(self) -> torch.Tensor:
+        if self._back is None:
+            self._back = self.host.to(self.device, non_blocking=True)
+        return self._back
+
+
+class ActivationOffload(Attachment):
+    """Copies run on the compute stream, so they are ordered with its kernels and need no wait."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saved = SavedTensors()
+        self._weights: set[int] = set()
+        self._parked: weakref.WeakKeyDictionary[Any, weakref.ref[_Parked]]
+        self._parked = weakref.WeakKeyDictionary()
+        self._chunk: torch.Tensor | None = None
+        self._used = self._total = 0
+
+    def open(self, holdings: Holdings) -> None:
+        holdings.attachments.add(self)
+        for root in holdings.roots:
+            self.hook(root, lambda root=root: self._begin(root), self._end)  # type: ignore[misc]
+
+    def close(self) -> None:
+        self._end(None)
+        super().close()
+
+    def _begin(self, root: nn.Module) -> None:
+        self._end(None)
+        if torch.is_grad_enabled() and not in_backward():
+            tensors = (held.tensor for held in scan("", [root]).held)
+            self._weights = {t.untyped_storage()._cdata for t in tensors if has_bytes(t)}
+            self._saved.open(self._claim)
+
+    def _end(self, output: Any) -> None:
+        self._saved.close()
+        self._parked.clear()
+        self._chunk, self._total = None, 0
+
+    def _claim(self, tensor: torch.Tensor) -> Thunk | None:
+        if tensor.is_cpu or not has_bytes(tensor) or not tensor.numel():
+            return None
+        storage = tensor.untyped_storage()
+        if storage._cdata in self._weights or storage.nbytes() > _SLICE_RATIO * tensor.nbytes:
+            return None
+        known = self._parked.get(storage)
+        parked = known() if known else None
+        if parked is None or parked.version != tensor._version:
+            host = self._reserve(storage.nbytes()).copy_(raw_bytes(storage), non_blocking=True)
+            parked = _Parked(host, tensor.device, tensor._version)
+            self._parked[storage] = weakref.ref(parked)
+        layout, source = Layout.of(tensor), parked
+        return lambda: layout.over(source.fetch())
+
+    def _reserve(self, size: int) -> torch.Tensor:
+        """Views of chunks that grow with use, since pinning rounds up to a power of two."""
+        start = padded(self._used, size)
+        if self._chunk is None or start + size > len(self._chunk):
+            capacity = max(size, min(self._total // 4, _LARGEST_CHUNK), MIB // 16)
+            self._chunk, start = pinned(1 << (capacity - 1).bit_length()), 0
+        self._used, self._total = start + size, self._total + size
+        return self._chunk[start : start + size]

@@ -1,0 +1,1 @@
+"""What is done once to a component: checks, casts and its first load."""

@@ -1,0 +1,87 @@
+"""Components that start out released, and are loaded when a phase first needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from placement.errors import PlanError, StateError
+from placement.policy import model_folder
+from placement.policy.formats.files import read_json
+from placement.runtime.libraries import huggingface
+from placement.runtime.loading import released as vault
+from placement.runtime.loading.recipes import Keys, Recipe, Source
+from placement.runtime.loading.released import Absence
+from placement.runtime.loading.weight_files import weight_names
+from placement.runtime.memory import spans
+from placement.runtime.memory.devices import CPU
+from placement.runtime.modules.build import build_empty
+from placement.runtime.modules.inventory import BUFFER, Holdings, scan
+
+
+def build_components(
+    model: str, variant: str | None, skipped: Collection[str]
+) -> tuple[dict[str, nn.Module], dict[str, Source]]:
+    """Every component with its parameters on the meta device, and its loader."""
+    folder = model_folder.find_folder(model)
+    blueprints = {n: b for n, b in model_folder.read_blueprints(folder).items() if n not in skipped}
+    if not Path(model).expanduser().is_dir():
+        model_folder.download(model, _hub_files(model, list(blueprints), variant))
+    for name, blueprint in blueprints.items():
+        if "quantization_config" in blueprint.config:
+            raise PlanError(
+                f"{name!r} was saved quantised. Load it yourself and pass it in `components`, "
+                "or quantise the plain weights in `prepare`."
+            )
+    modules = {name: build_empty(blueprint) for name, blueprint in blueprints.items()}
+    return modules, {name: Source(name, folder / name, variant) for name in blueprints}
+
+
+def _hub_files(model: str, names: list[str], variant: str | None) -> list[str]:
+    """One format and one variant per component: a repository may hold four copies."""
+    from huggingface_hub import list_repo_files
+
+    present = set(list_repo_files(model))
+    patterns = []
+    for name in names:
+        choices = [*weight_names(variant), *weight_names(None)]
+        main = next((file for file in choices if f"{name}/{file}" in present), choices[0])
+        patterns.append(f"{name}/{main}")
+        if main.endswith(".json"):
+            index = model_folder.download(model, patterns[-1:]) / name / main
+            shards = read_json(index).get("weight_map", {}).values()
+            patterns += [f"{name}/{shard}" for shard in set(shards)]
+    return patterns
+
+
+def start_released(holdings: Holdings, source: Source, dtypes: Mapping[int, torch.dtype]) -> None:
+    """Replace the meta parameters by released ones, in the plan's dtypes or else the file's."""
+    checkpoint = source.open()
+    keys = Keys(holdings, checkpoint)
+    kept = huggingface.kept_in_fp32(holdings.roots[0])
+    absences: dict[int, Absence] = {}
+    buffers = [held for held in holdings.others if held.kind == BUFFER and keys.find(held)]
+    for held in (*holdings.parameters, *buffers):
+        old = held.tensor
+        if id(old) not in absences:
+            key = keys.require(held)
+            entry = checkpoint.entries[key]
+            if entry.shape != tuple(old.shape):
+                raise StateError(f"{entry.source}: {key!r} does not fit the component's config.")
+            as_built = held.kind == BUFFER or kept(holdings.path(held))
+            dtype = dtypes.get(id(old), old.dtype if as_built else entry.dtype)
+            new = torch.empty(0, dtype=dtype, device=CPU)
+            if held.kind != BUFFER:
+                new = nn.Parameter(new, old.requires_grad)
+                vars(new).update(vars(old))
+            layout = spans.Layout.of(torch.empty(old.shape, dtype=dtype, device="meta"))
+            span = spans.Span([(new, layout)], old.numel() * dtype.itemsize)
+            recipe = Recipe(source, held._replace(tensor=new), key)
+            absences[id(old)] = Absence(span, recipe, new, layout, None, gone=True)
+        slots = held.holder._buffers if held.kind == BUFFER else held.holder._parameters
+        slots[held.key] = absences[id(old)].leaf
+    fresh = scan(holdings.name, holdings.roots)
+    vault.guard([fresh], list(absences.values()))

@@ -1,0 +1,1 @@
+"""The one path that every change of state takes, from a request to the copies."""

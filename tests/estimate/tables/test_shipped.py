@@ -1,0 +1,73 @@
+"""The shipped tables, against known counts and against the real models."""
+
+import narrow
+import pytest
+
+from placement import Plan
+from placement.estimate import catalog, memory
+from placement.estimate.tables.trace_settings import Run, evaluate
+from placement.estimate.tracing.describe import describe
+from placement.estimate.tracing.trace import trace
+
+CLIP_L, CLIP_G, T5, VAE_4, VAE_16 = 123060480, 694659840, 4762310656, 83653863, 83819683
+SD3 = {"text_encoder": 123650304, "text_encoder_2": CLIP_G, "text_encoder_3": T5, "vae": VAE_16}
+COUNTS = {
+    "sd15": {"unet": 859520964, "text_encoder": CLIP_L, "vae": VAE_4},
+    "sdxl": {"unet": 2567463684, "text_encoder": CLIP_L, "text_encoder_2": CLIP_G, "vae": VAE_4},
+    "sdxl-refiner": {"unet": 2259526660, "text_encoder_2": CLIP_G, "vae": VAE_4},
+    "sd35-medium": {"transformer": 2243171520, **SD3},
+    "sd35-large": {"transformer": 8056627520, **SD3},
+    "flux1-dev": {
+        "transformer": 11901408320,
+        "text_encoder": CLIP_L,
+        "text_encoder_2": T5,
+        "vae": VAE_16,
+    },
+    "qwen-image": {"transformer": 20430401088, "text_encoder": 8292166656, "vae": 126892531},
+    "wan21-t2v-1.3b": {"transformer": 1418996800, "text_encoder": 5680910336, "vae": 126892531},
+}
+
+
+def counts(**keys):
+    plan = Plan.from_dict(keys)
+    train = memory.estimate(plan, catalog.find_model(plan))["phases"]["train"]
+    return {name: component["parameters"] for name, component in train["components"].items()}
+
+
+@pytest.mark.parametrize("family", narrow.FAMILIES)
+def test_parameter_counts(family):
+    assert counts(model=family) == COUNTS[family]
+
+
+def test_flags_add_a_controlnet_and_the_refiner():
+    assert counts(model="sdxl", flags={"train_adapter": True})["controlnet"] == 1251014160
+    assert counts(extends="sdxl-refiner-lora")["refiner_unet"] == COUNTS["sdxl-refiner"]["unet"]
+    assert counts(model="flux1-dev", flags={"train_adapter": True})["adapter"] is None
+
+
+@pytest.mark.parametrize("component", catalog.catalogue()["components"])
+def test_each_table_is_derived_and_traced_again(component):
+    shipped = catalog.shipped_table(component)
+    fresh = describe(shipped.blueprint)
+    stale = "run: python scripts/derive_tables.py"
+    assert sorted(shipped.rows) == sorted(fresh.rows), stale
+    assert (shipped.blocks, shipped.geometry) == (fresh.blocks, fresh.geometry), stale
+    if "vae" in component:
+        run = Run(task="decode", half=True, autocast=True)
+    elif component.endswith(("unet", "transformer")):
+        lora = {"trainable": ("lora",), "lora": ("attention",)}
+        run = Run(task="train", half=True, autocast=True, checkpointing=True, **lora)
+    elif "controlnet" in component:
+        return  # It is traced with its UNet.
+    else:
+        run = Run(task="infer", half=True)
+    sizes = {"b": 1, "h": 24, "w": 16, "f": 2, "t": 77, "r": 16}
+    stored, traced = (
+        evaluate(t, sizes) for t in (shipped.terms[run.key], trace(fresh.blueprint, run))
+    )
+    assert stored == pytest.approx(traced, rel=0.01), stale
+
+
+def test_the_sdxl_vae_encoders_live_peak_at_1024_px():
+    terms = catalog.shipped_table("vae-4").terms[Run(task="encode", half=True).key]
+    assert evaluate(terms, {"h": 128, "w": 128}).peak == pytest.approx(1_348_468_736, rel=1e-4)

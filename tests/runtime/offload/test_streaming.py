@@ -1,0 +1,392 @@
+import contextlib
+import copy
+import functools
+
+import narrow
+import pytest
+import simdev
+import tiny
+import tiny_pipelines
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from support import (
+    QUANTISED,
+    add_lora,
+    allocated,
+    devices_of,
+    hooks_on,
+    late_copies,
+    loss_of,
+    nbytes,
+    on,
+    plan,
+    quantised_flux,
+    same_bits,
+    values_of,
+)
+from torch.utils.checkpoint import checkpoint
+
+from placement import Placer, PlanError, StateError
+from placement.estimate.tracing.inputs import Maker, family_of
+from placement.runtime.modules.blocks import find_blocks
+from placement.runtime.modules.build import build
+from placement.runtime.offload.streamer import Streamer
+
+SMALL = {
+    "sdxl-unet": {
+        **narrow.NARROWED["sdxl-unet"],
+        "block_out_channels": [8, 16],
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+        "attention_head_dim": 1,
+        "transformer_layers_per_block": 1,
+    },
+    **{
+        name: narrow.NARROWED[name] | {"num_layers": 4}
+        for name in ("sd35-medium-transformer", "qwen-image-transformer", "wan21-1.3b-transformer")
+    },
+    "t5-xxl": narrow.NARROWED["t5-xxl"],
+}
+
+
+class RandomMaker(Maker):
+    def __call__(self, *shape):
+        return tiny.noise(*shape, device=self.device)
+
+
+def denoiser(family):
+    torch.manual_seed(0)
+    found = narrow.blueprints(family, SMALL)
+    model = add_lora(build(found.get("unet") or found["transformer"]))
+
+    def forward(model, device):
+        make, calls = RandomMaker(1, 2, 2, 1, 5, torch.float32, device), family_of(model)
+        latents = make(*calls.latents(model.config, make))
+        return model(latents, **calls.conditions(model.config, make), return_dict=False)[0]
+
+    return model, forward
+
+
+def t5():
+    torch.manual_seed(0)
+    model = add_lora(build(narrow.blueprints("flux1-dev", SMALL)["text_encoder_2"]), ["q", "v"])
+    return model, lambda model, device: model(torch.arange(6, device=device)[None])[0]
+
+
+MODELS = {
+    "flux": lambda: quantised_flux("plain"),
+    "t5": t5,
+    "clip": lambda: tiny.build(tiny.clip, lora=True),
+    **{
+        family: functools.partial(denoiser, family)
+        for family in ("sdxl", "sd35-medium", "qwen-image", "wan21-t2v-1.3b")
+    },
+}
+
+
+def placed(model, device, count, **state):
+    phases = {"train": {"unet": {"stream_blocks": count, **state}}}
+    placer = Placer({"unet": model}, plan(device, phases=phases))
+    placer.apply("train")
+    return placer
+
+
+def train(made, device, count, forwards=1, context=contextlib.nullcontext, **state):
+    """Two steps with a sample between them. Return the sample and the final weights."""
+    model, forward = made
+    with late_copies(device):
+        placer = placed(model, device, count, **state)
+        optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=0.01)
+        placer.attach(optimizer)
+        torch.manual_seed(3)
+        for number in range(2):
+            with context():
+                loss = sum(loss_of(forward(model, device) * (n + 1)) for n in range(forwards))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if number == 0:
+                with placer.phase("sample"), context():
+                    samples = [forward(model, device).cpu() for _ in range(forwards)]
+                with placer.phase("decode"):
+                    assert devices_of(model) == {"cpu"}
+        assert samples[0].isfinite().all()
+        return samples, values_of({"unet": model})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_count_of_blocks_gives_the_resident_runs_bits(device, name):
+    model, forward = MODELS[name]()
+    expected = train((copy.deepcopy(model), forward), device, 0)
+    blocks = len(find_blocks([model]))
+    assert blocks >= 2
+    for count in range(1, blocks + 1):
+        assert same_bits(train((copy.deepcopy(model), forward), device, count), expected), count
+
+
+def test_blocks_are_found_from_structure():
+    kinds = {
+        name: sorted({type(block).__name__ for block in find_blocks([MODELS[name]()[0]])})
+        for name in ("flux", "t5", "sdxl")
+    }
+    assert kinds == {
+        "flux": ["FluxSingleTransformerBlock", "FluxTransformerBlock"],
+        "t5": ["T5Block"],
+        "sdxl": ["BasicTransformerBlock", "ResnetBlock2D"],
+    }
+
+
+def checkpointed(reentrant, kind="plain"):
+    model, forward = quantised_flux(kind)
+    if reentrant is not None:
+        function = functools.partial(checkpoint, use_reentrant=reentrant)
+        model.enable_gradient_checkpointing(function)
+        model.x_embedder.register_forward_hook(lambda *call: call[2].requires_grad_())
+    return model, forward
+
+
+@pytest.mark.parametrize("forwards", [1, 3])
+@pytest.mark.parametrize(
+    "reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"]
+)
+def test_checkpointing_autocast_offload_and_several_forwards(device, reentrant, forwards):
+    context = functools.partial(torch.autocast, device.type, torch.bfloat16, forwards == 1)
+    expected = train(checkpointed(reentrant), device, 0, forwards, context)
+    for count, offload in ((1, False), (2, False), (3, True), (4, False), (0, True)):
+        found = train(
+            checkpointed(reentrant), device, count, forwards, context, offload_activations=offload
+        )
+        assert same_bits(found, expected)
+
+
+@pytest.mark.parametrize("reentrant", [None, False], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_quantised_base_weights(device, kind, reentrant):
+    def learnt(count):
+        model, forward = checkpointed(reentrant, kind)
+        with late_copies(device):
+            placer = placed(model, device, count)
+            for _ in range(2):  # Gradients accumulate.
+                output = forward(model, device)
+                held = allocated()
+                loss_of(output).backward()
+            return [p.grad.cpu() for p in placer.trainable_parameters()], held
+
+    learnt(0)
+    (expected, resident), (found, streamed) = learnt(0), learnt(4)
+    assert same_bits(found, expected) and streamed < resident
+
+
+def test_fp8_storage_with_layerwise_casting(device):
+    def run(count):
+        model, forward = quantised_flux("plain")
+        skipped = ("lora", "norm", "embed", "^proj_out")
+        model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, skipped)
+        placer = placed(model, device, count)
+        loss_of(forward(model, device)).backward()
+        return [p.grad.cpu() for p in placer.trainable_parameters()]
+
+    assert same_bits(run(4), run(0))
+
+
+def test_a_loss_inside_a_block_and_a_checkpoint_around_them_all(device):
+    def gradients(count, whole):
+        model, forward = quantised_flux("plain")
+        placer, inner = placed(model, device, count), []
+        model.transformer_blocks[1].ff.register_forward_hook(lambda *call: inner.append(call[2]))
+        with late_copies(device):
+            output = (
+                checkpoint(forward, model, device, use_reentrant=False)
+                if whole
+                else forward(model, device)
+            )
+            loss_of(output if whole else inner[0]).backward()
+            return [p.grad.cpu() for p in placer.trainable_parameters() if p.grad is not None]
+
+    for whole in (False, True):
+        assert same_bits(gradients(4, whole), gradients(0, whole))
+
+
+def test_without_the_event_wait_the_result_is_wrong(sim, monkeypatch):
+    expected = train(quantised_flux("plain"), sim, 0)
+    monkeypatch.setattr(Streamer, "_wait_for", lambda self, slot: None)
+    with pytest.raises(AssertionError):
+        same_bits(train(quantised_flux("plain"), sim, 4), expected)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_midway_through_forward(device, error):
+    def fail(*_):
+        raise error
+
+    expected = train(quantised_flux("plain"), device, 0)
+    model, forward = quantised_flux("plain")
+    placed(model, device, 4, offload_activations=True)
+    with (
+        model.single_transformer_blocks[0].attn.register_forward_pre_hook(fail),
+        pytest.raises(error),
+    ):
+        forward(model, device)
+    assert same_bits(train((model, forward), device, 4), expected)
+    assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+
+
+def test_compiled_blocks(device):
+    def compiled():
+        model, forward = quantised_flux("plain")
+        for block in model.single_transformer_blocks:
+            block.compile(backend="aot_eager")
+        return model, forward
+
+    def gradients(count):
+        model, forward = compiled()
+        placer = placed(model, device, count)
+        loss_of(forward(model, device)).backward()
+        return [p.grad.cpu() for p in placer.trainable_parameters()]
+
+    with torch.compiler.set_stance("default"), late_copies(device):
+        assert same_bits(gradients(4), gradients(0))
+
+
+def wide_flux(singles):
+    torch.manual_seed(0)
+    blueprint = narrow.blueprints("flux1-dev")["transformer"]
+    config = blueprint.config | {"num_layers": singles // 2, "num_single_layers": singles}
+    model = add_lora(build(blueprint._replace(config=config)))
+    return model, denoiser("sdxl")[1]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_device_bytes_and_traffic_with_every_block_streamed(sim, checkpointing):
+    model, forward = wide_flux(4)
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    frozen = [
+        sum(p.nbytes for p in b.parameters() if not p.requires_grad) for b in find_blocks([model])
+    ]
+    placer = placed(model, sim, 6)
+    assert sum(p.nbytes for p in model.parameters() if p.is_sim) == nbytes(model) - sum(frozen)
+    (streamer,) = placer._engine.inventory().components["unet"].attachments
+    held = []
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.LayerNorm):
+            layer.register_forward_hook(lambda *_: held.append(streamer.device_bytes))
+    for _ in range(3):
+        with simdev.traffic() as seen:
+            loss_of(forward(model, sim)).backward()
+        assert seen.d2h_bytes == 0 and sum(frozen) < seen.h2d_bytes <= 2 * sum(frozen)
+        assert seen.h2d_pinned_copies <= 4 * len(frozen) and streamer.device_bytes == 0
+    assert max(held) <= 2 * max(frozen)
+
+
+def test_a_model_four_times_the_device_trains_and_samples(sim):
+    model, forward = wide_flux(12)
+    model.enable_gradient_checkpointing()
+    before = values_of({"unet": model})
+    with simdev.capacity(allocated() + nbytes(model) // 4):
+        _, after = train((model, forward), sim, 18)
+    assert any(not torch.equal(after[key], before[key]) for key in before)
+
+
+def test_offloading_activations_halves_their_peak(device):
+    results = []
+    for offload in (False, True):
+        model, forward = tiny.build(functools.partial(tiny.unet, size=32), lora=True)
+        with late_copies(device):
+            placer = placed(model, device, 0, offload_activations=offload)
+            weights = allocated()
+            torch.accelerator.reset_peak_memory_stats()
+            loss_of(forward(model, device)).backward()
+            peak = torch.accelerator.max_memory_allocated() - weights
+            results.append((peak, [p.grad.cpu() for p in placer.trainable_parameters()]))
+    assert results[1][0] <= results[0][0] / 2 and same_bits(results[0][1], results[1][1])
+
+
+def test_a_streamed_model_is_saved_written_and_sampled_like_any_other(device, tmp_path):
+    pipe = tiny_pipelines.flux()
+    model, placer = pipe.transformer, Placer(pipe)
+    placer.apply({name: on(device, training=False, trainable="none") for name in placer.components})
+    options = {"height": 16, "width": 16, "num_inference_steps": 2, "max_sequence_length": 8}
+
+    def picture():
+        return pipe("a", generator=torch.Generator().manual_seed(0), output_type="pt", **options)[0]
+
+    weight = model.single_transformer_blocks[0].proj_out.weight
+    original, expected = values_of({"unet": model}), picture()
+    with placer.phase({"unet": {"stream_blocks": 6, "offload_activations": True}}):
+        assert weight.is_cpu and same_bits(picture(), expected)
+        model.save_pretrained(tmp_path)
+        weight.data.mul_(2)
+        doubled = picture()
+        weight.data = weight.data / 2
+        assert same_bits(picture(), expected) and not torch.equal(doubled, expected)
+    assert same_bits(values_of({"unet": type(model).from_pretrained(tmp_path)}), original)
+    assert hooks_on(model) == 0 and devices_of(model) == {device.type}
+    assert not hasattr(model, "_ddp_params_and_buffers_to_ignore")
+
+
+def test_bad_counts_are_refused_with_the_numbers(device):
+    model, forward = quantised_flux("plain")
+    with pytest.raises(PlanError, match=r"cannot stream 5 blocks: it has 4 .* 4 or less"):
+        placed(model, device, 5)
+    with pytest.raises(PlanError, match="the weights of all 4 learn"):
+        placed(model, device, 3, trainable="all")
+    with pytest.raises(PlanError, match="no repeated blocks"):
+        placed(torch.nn.Linear(2, 2), device, 1, trainable="none")
+    placer = placed(model, device, 2)
+    assert ["saves nothing" in finding.message for finding in placer.check()] == [True]
+    loss = loss_of(forward(model, device))
+    placer.apply({"unet": {"stream_blocks": 0}})
+    with pytest.raises(StateError, match="between this forward and its backward"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("cast", ["autocast", "fp8"])
+def test_cast_copies_of_streamed_weights_are_not_kept_for_backward(device, cast):
+    def held_for_backward(count):
+        model, forward = wide_flux(4)
+        if cast == "fp8":
+            model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, ("lora", "embed"))
+        others = allocated()
+        placer = placed(model, device, count)
+        with torch.autocast(device.type, torch.bfloat16, enabled=cast == "autocast"):
+            loss = loss_of(forward(model, device))
+        held = allocated() - others - placer.measure("after forward")["accounted"]
+        loss.backward()
+        return held, [p.grad.cpu() for p in placer.trainable_parameters()]
+
+    with late_copies(device):
+        (resident, expected), (streamed, found) = held_for_backward(0), held_for_backward(6)
+    assert same_bits(found, expected) and streamed < resident / 3
+
+
+def test_a_phase_before_train_streams_too(device):
+    clip, forward = tiny.build(tiny.clip)
+    chosen = plan(device, {}, phases={"train": {"text_encoder": {"stream_blocks": 2}}})
+    placer = Placer({"text_encoder": clip}, chosen)
+    with placer.phase("cache_latents"), placer.phase("cache_text"):
+        assert devices_of(clip) == {"cpu", device.type} and forward(clip, device).isfinite().all()
+    assert all(p.requires_grad for p in clip.parameters())
+
+
+def test_a_write_after_a_failed_backward_is_kept(device):
+    model, forward = quantised_flux("plain")
+    placer, layer = placed(model, device, 4), model.single_transformer_blocks[0].proj_out
+    with layer.register_forward_hook(lambda *call: call[2].register_hook(lambda _: 1 / 0) and None):
+        loss = loss_of(forward(model, device))
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    layer.weight.data = torch.ones_like(layer.weight)
+    layer.bias.data.fill_(2)
+    placer.apply("unload")
+    assert (layer.weight == 1).all() and (layer.bias == 2).all()
+
+
+def test_an_adapter_added_while_streaming_gets_the_way_out(device):
+    model, forward = quantised_flux("plain")
+    placer = placed(model, device, 4)
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["to_k"]), model, "late")
+    with pytest.raises(RuntimeError, match="Apply the phase again"):
+        forward(model, device)
+    placer.apply("train")
+    assert forward(model, device).isfinite().all()

@@ -1,0 +1,100 @@
+import io
+import shutil
+import sys
+
+import pytest
+import tiny_pipelines
+import torch
+from support import add_lora, devices_of, plan, quantise, same_bits, state_of, values_of
+
+from placement import Placer, PlanError, StateError
+from placement.runtime.loading import refill
+
+RELEASED = {"train": {"text_encoder": {"device": "released"}}}
+DTYPES = {"frozen": "bf16", "trainable": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("a model")
+    tiny_pipelines.sdxl().save_pretrained(path)
+    return path
+
+
+def loaded(placer):
+    return {name for name, m in placer.components.items() if any(p.numel() for p in m.parameters())}
+
+
+def test_nothing_is_loaded_before_a_phase_needs_it(device, folder):
+    calls = []
+    prepare = {"unet": lambda unet: calls.append(devices_of(unet)) or add_lora(unet)}
+    chosen = plan(device, phases=RELEASED, dtypes=DTYPES)
+    placer = Placer.from_pretrained(folder, chosen, prepare=prepare)
+    assert loaded(placer) == set()
+    with placer.phase("cache_latents"):
+        assert loaded(placer) == {"vae"}
+    with placer.phase("cache_text"):
+        assert loaded(placer) == {"text_encoder", "text_encoder_2"}
+    placer.apply("train")
+    assert loaded(placer) == {"unet"} and placer.check() == []
+    with placer.phase("sample"):
+        found = values_of(placer.components)
+    assert loaded(placer) == {"unet", "vae"} and calls == [{"cpu"}] and placer.check() == []
+
+    pipe = tiny_pipelines.sdxl()
+    add_lora(pipe.unet.bfloat16())
+    assert same_bits(found, values_of(Placer(pipe, plan(device, dtypes=DTYPES)).components))
+
+
+def test_a_component_quantised_in_prepare_is_released_and_refilled(device, folder):
+    prepare = {"text_encoder": lambda encoder: quantise(encoder, "nf4")}
+    placer = Placer.from_pretrained(folder, plan(device, {}, phases=RELEASED), prepare=prepare)
+    outputs = []
+    for _ in range(2):
+        with placer.phase("cache_text"):
+            ids = torch.tensor([[52, 3, 53]], device=device)
+            outputs.append(placer.components["text_encoder"](ids).last_hidden_state)
+        assert loaded(placer) == set()
+    assert same_bits(*outputs)
+
+
+def test_a_failing_prepare_leaves_the_state_as_it_was(device, folder):
+    placer = Placer.from_pretrained(folder, plan(device), prepare={"unet": lambda unet: 1 / 0})
+    before = state_of(placer.components)
+    with pytest.raises(ZeroDivisionError):
+        placer.apply("train")
+    assert state_of(placer.components) == before
+
+
+def test_explain_sizes_what_is_not_loaded_yet(folder):
+    placer = Placer.from_pretrained(folder, plan("cpu", dtypes=DTYPES), prepare={"unet": add_lora})
+    vae = placer.explain().to_dict()["phases"]["train"]["components"]["vae"]
+    count = sum(p.numel() for p in tiny_pipelines.sdxl().vae.parameters())
+    assert (vae["parameters"], vae["weight_bytes"], loaded(placer)) == (count, 2 * count, set())
+
+
+def test_long_loads_show_progress_on_a_terminal(folder, monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(refill, "PROGRESS_FROM", 0)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    Placer.from_pretrained(folder, plan("cpu", {})).apply("decode")
+    assert "Loading vae" in terminal.getvalue()
+
+
+def test_bad_folders_and_names(tmp_path, folder):
+    with pytest.raises(PlanError, match=r"no model_index\.json"):
+        Placer.from_pretrained(tmp_path, plan("cpu", {}))
+    with pytest.raises(PlanError, match="'unte' in prepare"):
+        Placer.from_pretrained(folder, plan("cpu", {}), prepare={"unte": add_lora})
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("diffusion_*"))
+    with pytest.raises(StateError, match="unet: holds no weights"):
+        Placer.from_pretrained(copy, plan("cpu", {}))
+
+
+def test_leaving_the_phase_that_prepared_a_component_keeps_what_prepare_froze(device, folder):
+    placer = Placer.from_pretrained(folder, plan(device), prepare={"unet": add_lora})
+    with placer.phase("sample"):
+        pass
+    named = placer.components["unet"].named_parameters()
+    assert all(p.requires_grad == ("lora_" in name) for name, p in named)
