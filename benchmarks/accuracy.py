@@ -45,14 +45,12 @@ def main(full):
     rows = []
     for family in narrow.FAMILIES:
         own = workload | ({"frames": 9} if family.startswith("wan") else {})
-        rows.append(
-            [f"{family}, narrowed", *errors(narrow.blueprints(family), device, own, dtypes)]
-        )
+        rows.append([f"{family}, narrowed", *errors(narrow.specs(family), device, own, dtypes)])
         if len(rows) == 1 and harness.REAL:  # Again, now that the libraries have their workspaces.
-            rows[0][1:] = errors(narrow.blueprints(family), device, own, dtypes)
+            rows[0][1:] = errors(narrow.specs(family), device, own, dtypes)
     if full or harness.REAL:
         rows.append(
-            ["sd15, full width", *errors(narrow.blueprints("sd15", {}), device, workload, dtypes)]
+            ["sd15, full width", *errors(narrow.specs("sd15", {}), device, workload, dtypes)]
         )
     title = f"Error of the predicted peak in a LoRA run ({harness.describe(device)})"
     harness.table(title, ["Model", "Measured in train, MiB", *PHASES], rows)

@@ -93,7 +93,7 @@ def hook_cost(base, device):
     """The host's time in the hooks, less the calls that queue the copies."""
     model, spent = copy.deepcopy(base), [0.0]
     placed(stream_blocks=57)(model, device)
-    (streamer,) = Placer({"unet": model})._engine.inventory().components["unet"].attachments
+    (streamer,) = Placer({"unet": model})._engine.inventory().components["unet"].hook_sets
 
     def timed(function, sign):
         def call(*args):

@@ -23,18 +23,18 @@ from placement.policy.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings as checks
 from placement.runtime.diagnostics import records as ledger
 from placement.runtime.diagnostics.findings import Finding
-from placement.runtime.loading.recipes import Source
-from placement.runtime.loading.verify import Reviewer
+from placement.runtime.loading.recipes import WeightSource
+from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.loading.weight_files import Loader
 from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, NOWHERE
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.prepare import pretrained
-from placement.runtime.prepare.preparer import Adoption
+from placement.runtime.prepare.preparer import Preparer
 from placement.runtime.transition import target as targets
-from placement.runtime.transition.engine import Aim, Engine
+from placement.runtime.transition.engine import Engine, TargetBuilder
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
 
@@ -87,11 +87,11 @@ class Placer:
         built, sources = pretrained.build_components(os.fspath(folder_or_id), variant, own)
         self = cls.__new__(cls)
         self._set_up({**built, **own}, plan, loaders or {}, token_ids, log, sources)
-        self._adoption.lazy.update(built)
+        self._preparer.lazy.update(built)
         for name, function in (prepare or {}).items():
             if name not in built:
                 raise PlanError(unknown("component", name, built, " in prepare"))
-            self._adoption.unprepared[name] = function
+            self._preparer.unprepared[name] = function
         self._adopt()
         return self
 
@@ -102,7 +102,7 @@ class Placer:
         loaders: Mapping[str, Loader],
         token_ids: Mapping[str, Iterable[int]] | None,
         log: StrPath | None,
-        sources: Mapping[str, Source] | None = None,
+        sources: Mapping[str, WeightSource] | None = None,
     ) -> None:
         if not isinstance(plan, Plan | None):
             raise PlanError(
@@ -117,12 +117,12 @@ class Placer:
             if not (callable(loader) or isinstance(loader, str | os.PathLike)):
                 raise PlanError(f"loaders[{name!r}] must be a path or a callable.")
         device = devices.resolve(self._plan.device)
-        given = {name: Source(name, loader) for name, loader in loaders.items()}
-        reviewer = Reviewer({**(sources or {}), **given}, device)
+        given = {name: WeightSource(name, loader) for name, loader in loaders.items()}
+        verifier = ReleaseVerifier({**(sources or {}), **given}, device)
         self._tokens = TokenIds(token_ids, self._components)
-        self._adoption = Adoption(plan, device, reviewer, self._tokens)
-        unprepared = self._adoption.unprepared
-        self._engine = Engine(self._components, device, reviewer, self._is_external, unprepared)
+        self._preparer = Preparer(plan, device, verifier, self._tokens)
+        unprepared = self._preparer.unprepared
+        self._engine = Engine(self._components, device, verifier, self._is_external, unprepared)
         self._log = None if log is None else Path(log).expanduser().absolute()
         if self._log:
             try:
@@ -173,10 +173,10 @@ class Placer:
 
         def aim(inventory: Inventory) -> Target:
             target = self._engine.aim_at(saved)(inventory)
-            self._adoption.park_loaded(inventory, target)
+            self._preparer.park_loaded(inventory, target)
             return target
 
-        self._go(aim, saved.label, f"back to {saved.label}")
+        self._run(aim, saved.label, f"back to {saved.label}")
 
     def trainable_parameters(self, name: str | None = None) -> list[nn.Parameter]:
         """What now requires grad where a state has set that: all of it, or one name's part."""
@@ -197,7 +197,7 @@ class Placer:
         """Make an optimizer's state, or an EMA's, follow its parameters or the phase."""
         engine = self._engine
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
-        self._go(lambda _: Target(engine.intent), engine.label, None)
+        self._run(lambda _: Target(engine.intent), engine.label, None)
 
     def explain(self) -> Explanation:
         """The dry run for these live modules, and who holds the device's memory now."""
@@ -205,21 +205,21 @@ class Placer:
         from placement.report.explanation import Explanation
 
         inventory, device = self._engine.inventory(), self._engine.accelerator
-        unprepared = self._adoption.unprepared
+        unprepared = self._preparer.unprepared
         result = estimate_live(self._plan, inventory, device, unprepared)
-        held = self._note(inventory, self._engine.label, sys.exception())
-        return Explanation(result, held)
+        ref = self._note(inventory, self._engine.label, sys.exception())
+        return Explanation(result, ref)
 
     def check(self) -> list[Finding]:
         """What has drifted, leaked or will fail to learn. An empty list means all is well."""
         engine, inventory = self._engine, self._engine.inventory()
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
-        states = self._adoption.defer_loads(inventory, states, None)
+        states = self._preparer.defer_loads(inventory, states, None)
         target = targets.as_intended(inventory, states, engine.intent, engine.accelerator)
         engine.complete(inventory, target)
         train = states_of(self._plan, "train", self._components)
         findings = [
-            *checks.drift(inventory, target, self._adoption.dtypes),
+            *checks.drift(inventory, target, self._preparer.dtypes),
             *checks.unaccounted(inventory, engine.accelerator),
             *checks.optimizers(inventory, engine.attached, engine.intent),
             *checks.checkpointing(inventory, engine.intent),
@@ -235,7 +235,7 @@ class Placer:
         return ledger.record(inventory, self._measured(inventory), str(label))
 
     def _adopt(self) -> None:
-        self._adoption.adopt(self._engine.inventory())
+        self._preparer.adopt(self._engine.inventory())
 
     def _is_external(self, name: str) -> bool:
         state = overlay_state(overlay_of(self._plan, "train"), name)
@@ -250,46 +250,46 @@ class Placer:
         return states_of(self._plan, phase, self._components)
 
     def _enter(self, phase: Phase, states: Mapping[str, State]) -> None:
-        engine, adoption = self._engine, self._adoption
+        engine, preparer = self._engine, self._preparer
         label = phase if isinstance(phase, str) else "preset"
-        states = adoption.freeze_for_streaming(states, engine.intent)
+        states = preparer.freeze_for_streaming(states, engine.intent)
         intent = {name: s for name, s in engine.intent.items() if name not in roles.ATTACHED}
         intent |= {name: state.over(intent.get(name, State())) for name, state in states.items()}
 
         def aim(inventory: Inventory) -> Target:
-            needed = adoption.defer_loads(inventory, states, phase)
-            adoption.validate(inventory, needed)
+            needed = preparer.defer_loads(inventory, states, phase)
+            preparer.validate(inventory, needed)
             device = engine.accelerator
-            return targets.from_states(inventory, needed, intent, device, adoption.unprepared)
+            return targets.from_states(inventory, needed, intent, device, preparer.unprepared)
 
-        due = adoption.unprepared and adoption.due(
-            adoption.defer_loads(engine.inventory(), states, phase)
+        due = preparer.unprepared and preparer.due(
+            preparer.defer_loads(engine.inventory(), states, phase)
         )
         if not due:
-            self._go(aim, label, label)
+            self._run(aim, label, label)
             return
         before = self.save()
         try:
             for name in due:
                 self._load_and_prepare(name, label)
-            self._go(aim, label, label)
+            self._run(aim, label, label)
         except BaseException as error:
             engine.roll_back(before, error, lambda _: None)
             raise
 
     def _load_and_prepare(self, name: str, label: str) -> None:
         engine, states = self._engine, {name: State(device=HOST)}
-        self._go(lambda found: targets.from_states(found, states, engine.intent, CPU), label, None)
+        self._run(lambda found: targets.from_states(found, states, engine.intent, CPU), label, None)
         with torch.inference_mode(False):
-            result = self._adoption.unprepared[name](self._components[name])
-        del self._adoption.unprepared[name]
+            result = self._preparer.unprepared[name](self._components[name])
+        del self._preparer.unprepared[name]
         self._components[name] = result if isinstance(result, nn.Module) else self._components[name]
         # Trainability that earlier phases asked for could not reach parameters that did not exist.
         known = {name: State(trainable=engine.intent.get(name, State()).trainable)}
-        self._go(lambda found: targets.from_states(found, known, engine.intent, CPU), label, None)
+        self._run(lambda found: targets.from_states(found, known, engine.intent, CPU), label, None)
 
-    def _go(self, aim: Aim, label: str, logged_as: str | None) -> None:
-        self._engine.go(aim, label, lambda error: self._annotate(error, label))
+    def _run(self, aim: TargetBuilder, label: str, logged_as: str | None) -> None:
+        self._engine.run(aim, label, lambda error: self._annotate(error, label))
         if self._log and logged_as:
             with self._log.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(self.measure(logged_as)) + "\n")
@@ -305,7 +305,7 @@ class Placer:
 
     def _measured(self, inventory: Inventory) -> torch.device:
         """The plan's device, or with no plan the one that the preset dicts have used."""
-        used = {held.tensor.device for h in inventory.everything() for held in h.parameters}
-        used -= {CPU, NOWHERE}
+        used = {ref.tensor.device for h in inventory.everything() for ref in h.parameters}
+        used -= {CPU, RELEASED_DEVICE}
         device = self._engine.accelerator
         return device if self._has_plan or device in used or not used else min(used, key=str)

@@ -73,7 +73,7 @@ def wanted_runs(tables):
             runs[component][run.key] = run
             return {"resident": {"peaks": [{}]}}
 
-    for family, components in catalog.catalogue()["families"].items():
+    for family, components in catalog.contents()["families"].items():
         for data in plans(family, components):
             plan = Plan.from_dict(data)
             used = [name for name in components if name != "controlnet" or plan.flags.train_adapter]
@@ -95,15 +95,15 @@ def write(component, table):
 
 
 def main(chosen, missing):
-    names = catalog.catalogue()["components"]
-    tables = {name: describe(catalog.shipped_blueprint(name)) for name in names}
+    names = catalog.contents()["components"]
+    tables = {name: describe(catalog.shipped_spec(name)) for name in names}
     runs = wanted_runs(tables)
     gc.freeze()
     for component in chosen or names:
         table = tables[component]
         stored = catalog.shipped_table(component).terms if missing else {}
         for key, run in runs[component].items():
-            table.terms[key] = stored.get(key) or trace(table.blueprint, run)
+            table.terms[key] = stored.get(key) or trace(table.spec, run)
             if isinstance(table.terms[key], str):
                 sys.exit(f"{component}, {key}: {table.terms[key]}")
         write(component, table)

@@ -11,7 +11,7 @@ from placement import Placer
 from placement.estimate import catalog
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tracing import steps
-from placement.estimate.tracing.inputs import Maker, geometry
+from placement.estimate.tracing.inputs import InputFactory, geometry
 from placement.estimate.weights import ATTENTION
 from placement.policy.plan import states_of
 from placement.runtime.modules.build import build
@@ -65,23 +65,23 @@ NARROWED = {
     "qwen-image-transformer": {**_WIDE, "joint_attention_dim": 64},
     "wan21-1.3b-transformer": {**_WIDE, "ffn_dim": 512, "text_dim": 64, "rope_max_seq_len": 64},
 }
-FAMILIES = list(catalog.catalogue()["families"])
+FAMILIES = list(catalog.contents()["families"])
 
 
-def blueprints(family, narrowed=NARROWED):
+def specs(family, narrowed=NARROWED):
     found = {}
-    for name, component in catalog.catalogue()["families"][family].items():
+    for name, component in catalog.contents()["families"][family].items():
         if name != "controlnet":
-            blueprint = catalog.shipped_blueprint(component)
-            found[name] = blueprint._replace(config=blueprint.config | narrowed.get(component, {}))
+            spec = catalog.shipped_spec(component)
+            found[name] = spec._replace(config=spec.config | narrowed.get(component, {}))
     return found
 
 
 def write_configs(folder, found):
     """A diffusers folder with config files and no weights."""
-    for name, blueprint in found.items():
+    for name, spec in found.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
-        (folder / name / "config.json").write_text(json.dumps(blueprint.config))
+        (folder / name / "config.json").write_text(json.dumps(spec.config))
     index = {name: [b.library, b.class_name] for name, b in found.items()}
     (folder / "model_index.json").write_text(json.dumps(index))
     return str(folder)
@@ -112,7 +112,7 @@ def make_placer(plan, found):
     torch.manual_seed(0)
     if plan.flags.train_adapter:
         found = {**found, "controlnet": controlnet_for(found["unet"])}
-    modules = {name: build(blueprint) for name, blueprint in found.items()}
+    modules = {name: build(spec) for name, spec in found.items()}
     workload, loaders = plan.workload, {}
     for name, state in states_of(plan, "train", modules).items():
         module = modules[name]
@@ -174,7 +174,7 @@ class Workout:
         height, width = (side // vae.scale // cell for side in self.workload.resolution)
         frames = ((self.workload.frames or 1) - 1) // vae.frame_scale + 1
         tokens = self.workload.text_tokens + geometry(module).extra_tokens
-        return Maker(batch, height, width, frames, tokens, self.half, self.device)
+        return InputFactory(batch, height, width, frames, tokens, self.half, self.device)
 
     def _run(self, phase):
         components = self.placer.components

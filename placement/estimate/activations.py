@@ -5,8 +5,8 @@ from __future__ import annotations
 import attrs
 
 from placement.estimate.catalog import Model
-from placement.estimate.components import Part
-from placement.estimate.tables.trace_settings import Run, Usage, evaluate
+from placement.estimate.components import ComponentInPhase
+from placement.estimate.tables.trace_settings import TraceSettings, Usage, evaluate
 from placement.estimate.weights import Weights
 from placement.estimate.workloads import DEFAULT_VAE, geometry_of
 from placement.policy.roles import DENOISERS
@@ -23,11 +23,11 @@ class Untraced(Exception):
 
 
 @attrs.frozen
-class Activity:
+class PhaseActivations:
     model: Model
     workload: Workload
     phase: str
-    parts: list[Part]
+    parts: list[ComponentInPhase]
 
     def usage(self) -> Usage:
         """The phase's peak, with the gradients that exist by then and the streaming slots."""
@@ -52,7 +52,12 @@ class Activity:
     def is_training(self) -> bool:
         return any(p.trains and p.place == ACCELERATOR for p in self.parts)
 
-    def _train(self, vaes: list[Part], encoders: list[Part], denoisers: list[Part]) -> Usage:
+    def _train(
+        self,
+        vaes: list[ComponentInPhase],
+        encoders: list[ComponentInPhase],
+        denoisers: list[ComponentInPhase],
+    ) -> Usage:
         batch = self.workload.batch_size or 1
         if any(part.learns for part in vaes):
             raise Untraced("training a VAE is not traced")
@@ -69,11 +74,11 @@ class Activity:
         host = sum(usage.host for usage in texts) + max((u.host for u in steps), default=0)
         return Usage(max(peaks), host=host)
 
-    def _run(self, part: Part, task: str, batch: int, autocast: bool) -> Run:
+    def _run(self, part: ComponentInPhase, task: str, batch: int, autocast: bool) -> TraceSettings:
         weights = _weights(part)
         half, learner_half = _precision(weights, part)
         adapted = weights.adapter_bytes > 0
-        return Run(
+        return TraceSettings(
             task=task,
             half=half,
             learner_half=learner_half,
@@ -81,13 +86,13 @@ class Activity:
             trainable=part.selectors if part.learns else (),
             lora=weights.lora if adapted else (),
             dropout=adapted and task == "train" and bool(self.workload.lora_dropout),
-            quantize=weights.table.quantize or weights.treatment.quantize,
+            quantize=weights.table.quantize or weights.settings.quantize,
             checkpointing=task == "train" and bool(self.workload.gradient_checkpointing),
             single=batch == 1,
             gpu=self.model.gpu,
         )
 
-    def _evaluate(self, part: Part, run: Run, **sizes: float) -> Usage:
+    def _evaluate(self, part: ComponentInPhase, run: TraceSettings, **sizes: float) -> Usage:
         terms = self.model.terms(part.name, run)
         if isinstance(terms, str):
             raise Untraced(f"{part.name!r} cannot be traced: {terms}")
@@ -103,14 +108,14 @@ class Activity:
         height, width = (side / vae.scale for side in self.workload.resolution)
         return height, width, ((self.workload.frames or 1) - 1) // vae.frame_scale + 1
 
-    def _text(self, part: Part, task: str, batch: int, autocast: bool) -> Usage:
+    def _text(self, part: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
         limit = _weights(part).table.geometry.tokens
         tokens = min(filter(None, (self.workload.text_tokens, limit)), default=None)
         if tokens is None:
             raise Untraced("workload.text_tokens is not given")
         return self._evaluate(part, self._run(part, task, batch, autocast), b=batch, t=tokens)
 
-    def _vae(self, part: Part, task: str, batch: int, autocast: bool) -> int:
+    def _vae(self, part: ComponentInPhase, task: str, batch: int, autocast: bool) -> int:
         height, width, frames = self._latents()
         run = self._run(part, task, batch, autocast)
 
@@ -122,7 +127,7 @@ class Activity:
             return peak(frames)
         return peak(_STEADY) + (frames - _STEADY) * (peak(_STEADY) - peak(_STEADY - 1))
 
-    def _denoise(self, part: Part, task: str, text_learns: bool = False) -> Usage:
+    def _denoise(self, part: ComponentInPhase, task: str, text_learns: bool = False) -> Usage:
         geometry = _weights(part).table.geometry
         batch = self.workload.batch_size or 1 if task == "train" else geometry.guided_batch
         run = attrs.evolve(self._run(part, task, batch, True), text_learns=text_learns)
@@ -138,18 +143,18 @@ class Activity:
         return self._evaluate(part, run, b=batch, h=height, w=width, f=frames, t=tokens)
 
 
-def _is_controlnet(part: Part) -> bool:
-    blueprint = part.weights.table.blueprint if part.weights else None
-    return blueprint is not None and blueprint.class_name == "ControlNetModel"
+def _is_controlnet(part: ComponentInPhase) -> bool:
+    spec = part.weights.table.spec if part.weights else None
+    return spec is not None and spec.class_name == "ControlNetModel"
 
 
-def _weights(part: Part) -> Weights:
+def _weights(part: ComponentInPhase) -> Weights:
     if part.weights is None:
         raise Untraced(f"the size of {part.name!r} is not known")
     return part.weights
 
 
-def _precision(weights: Weights, part: Part) -> tuple[bool, bool]:
+def _precision(weights: Weights, part: ComponentInPhase) -> tuple[bool, bool]:
     """Whether the base weights have 16 bits, and whether those that learn do."""
     learning = part.learners.weights if part.learners else ()
     adapters = [weights.first_adapter] if weights.first_adapter else []

@@ -14,9 +14,9 @@ from placement.errors import PlanError
 from placement.estimate.tables import cache
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.table import Table
-from placement.estimate.tables.trace_settings import Run
+from placement.estimate.tables.trace_settings import TraceSettings
 from placement.policy import model_folder, roles
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 from placement.policy.plan import Plan, position
 
 TABLES = Path(__file__).with_name("shipped")
@@ -25,20 +25,20 @@ Progress = Callable[[str], None]
 
 
 @functools.cache
-def catalogue() -> dict[str, Any]:
+def contents() -> dict[str, Any]:
     """`components` has the shipped blueprints, and `families` the ones that make up each model."""
     data: dict[str, Any] = json.loads(Path(__file__).with_name("catalog.json").read_bytes())
     return data
 
 
-def shipped_blueprint(component: str) -> Blueprint:
-    return Blueprint(**catalogue()["components"][component])
+def shipped_spec(component: str) -> ModelSpec:
+    return ModelSpec(**contents()["components"][component])
 
 
 @functools.cache
 def shipped_table(component: str) -> Table:
     data = json.loads((TABLES / f"{component}.json").read_bytes())
-    return Table.from_json(shipped_blueprint(component), data)
+    return Table.from_json(shipped_spec(component), data)
 
 
 @attrs.frozen(eq=False)
@@ -49,35 +49,35 @@ class Model:
     progress: Progress = lambda message: None
     gpu: bool = True
 
-    def terms(self, name: str, run: Run) -> Mapping[str, Any] | str:
+    def terms(self, name: str, run: TraceSettings) -> Mapping[str, Any] | str:
         """A run's terms, traced now if need be, or the reason why there are none."""
         table = self.tables[name]
-        if table is None or table.blueprint is None:
+        if table is None or table.spec is None:
             return "it is not a diffusers or transformers model"
         if run.key not in table.terms:
-            stored = cache.load(table.blueprint)
+            stored = cache.load(table.spec)
             table.terms.update(stored.terms if stored else {})
         if run.key not in table.terms:
             self.progress(f"Tracing {name} ({run.task}) on the meta device")
             from placement.estimate.tracing.trace import trace
 
-            table.terms[run.key] = trace(table.blueprint, run)
-            derived = derive(table.blueprint, name)
-            cache.store(table.blueprint, attrs.evolve(derived, terms=table.terms))
+            table.terms[run.key] = trace(table.spec, run)
+            derived = derive(table.spec, name)
+            cache.store(table.spec, attrs.evolve(derived, terms=table.terms))
         terms: Mapping[str, Any] | str = table.terms[run.key]
         return terms
 
 
-def derive(blueprint: Blueprint, name: str, progress: Progress = lambda message: None) -> Table:
-    if (table := cache.load(blueprint)) is None:
+def derive(spec: ModelSpec, name: str, progress: Progress = lambda message: None) -> Table:
+    if (table := cache.load(spec)) is None:
         progress(f"Sizing {name} from its config")
         from placement.estimate.tracing.describe import describe
 
         try:
-            table = describe(blueprint)
+            table = describe(spec)
         except PlanError as error:
             raise PlanError(f"{name}: {error}") from None
-        cache.store(blueprint, table)
+        cache.store(spec, table)
     return table
 
 
@@ -88,7 +88,7 @@ def is_gpu(device: str) -> bool:
 
 def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
     """The plan's model, with the ControlNet and the refiner that its flags add."""
-    flags, families = plan.flags, catalogue()["families"]
+    flags, families = plan.flags, contents()["families"]
     tables: dict[str, Table | None]
     if plan.model is None:
         tables = dict.fromkeys(("vae", "unet", "text_encoder", "adapter", "refiner_unet"))
@@ -98,16 +98,16 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
         tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
     else:
         try:
-            found = model_folder.read_blueprints(model_folder.find_folder(plan.model, families))
-            tables = {name: derive(blueprint, name, progress) for name, blueprint in found.items()}
+            found = model_folder.read_specs(model_folder.find_folder(plan.model, families))
+            tables = {name: derive(spec, name, progress) for name, spec in found.items()}
         except PlanError as error:
             raise position(plan, "model").error(str(error)) from None
     if flags.train_adapter and not roles.addressed("adapter", tables):
         unet = tables.get("unet")
         if family and "controlnet" in family:
             tables["controlnet"] = shipped_table(family["controlnet"])
-        elif unet and unet.blueprint and unet.blueprint.class_name == "UNet2DConditionModel":
-            tables["controlnet"] = derive(controlnet_for(unet.blueprint), "controlnet", progress)
+        elif unet and unet.spec and unet.spec.class_name == "UNet2DConditionModel":
+            tables["controlnet"] = derive(controlnet_for(unet.spec), "controlnet", progress)
         else:
             tables["adapter"] = None
     if flags.train_refiner and not roles.addressed("refiner_unet", tables):

@@ -8,9 +8,9 @@ import attrs
 
 from placement.errors import PlanError, quote
 from placement.estimate.catalog import Model
-from placement.estimate.weights import Learners, Treatment, Weights, lora_layers, weigh
+from placement.estimate.weights import TrainableWeights, Weights, WeightSettings, lora_layers, weigh
 from placement.policy import roles
-from placement.policy.formats.position import At
+from placement.policy.formats.position import Position
 from placement.policy.phases import overlay_state, train_states
 from placement.policy.plan import Plan, overlay_of, position, states_of
 from placement.policy.rules import ACCELERATOR, HOST
@@ -22,17 +22,17 @@ ELSEWHERE = "elsewhere"
 
 
 @attrs.frozen
-class Part:
+class ComponentInPhase:
     name: str
     state: State
     place: str
     """`accelerator`, `cpu`, `released`, `external`, or `elsewhere` for another card."""
     selectors: tuple[str, ...]
     weights: Weights | None
-    learners: Learners | None
+    learners: TrainableWeights | None
     streamed: tuple[int, ...]
     """The bytes of each streamed block."""
-    optimised: Learners | None
+    optimised: TrainableWeights | None
     """What has gradients and optimizer state: a phase that freezes it does not free those."""
     trains: bool
     """Whether this phase runs it with gradients."""
@@ -81,7 +81,7 @@ def _entered(state: State, before: State) -> State:
 
 def lay_out(
     plan: Plan, model: Model, workload: Workload, states: Mapping[str, Mapping[str, State]]
-) -> dict[str, list[Part]]:
+) -> dict[str, list[ComponentInPhase]]:
     weights = {name: _weigh(plan, model, workload, name, states) for name in model.tables}
     result = {}
     _refuse_empty_targets(plan, workload, list(weights.values()))
@@ -108,7 +108,7 @@ def _weigh(
     selectors = frozenset(s for by_name in states.values() for s in _selectors(by_name[name]))
     has_lora = any("lora" in selector for selector in selectors)
     quantize = roles.lookup(workload.quantize, name)
-    treatment = Treatment(
+    settings = WeightSettings(
         frozen=DTYPE_BYTES.get(roles.lookup(dtypes, name) or dtypes.get("frozen", "")),
         trainable=DTYPE_BYTES.get(dtypes.get("trainable", "")),
         selectors=selectors,
@@ -117,7 +117,7 @@ def _weigh(
         quantize=None if quantize == "none" else quantize,
     )
     try:
-        return weigh(table, treatment)
+        return weigh(table, settings)
     except PlanError as error:
         spots = [("workload", "quantize", key) for key in roles.keys_for(name)]
         raise _written_at(plan, spots).error(f"{name}: {error}") from None
@@ -129,7 +129,7 @@ def _part(
     name: str,
     states: Mapping[str, Mapping[str, State]],
     weights: Weights | None,
-) -> Part:
+) -> ComponentInPhase:
     state = states[phase][name]
     place, selectors = place_of(plan, state.device), _selectors(state)
     learners = weights.learners(selectors) if weights else None
@@ -144,21 +144,23 @@ def _part(
             raise _setting(plan, phase, name, "stream_blocks").error(str(error)) from None
         streamed = tuple(learners.frozen_by_block[index] for index in chosen)
     optimised = weights.learners(ever) if weights else None
-    return Part(name, state, place, selectors, weights, learners, streamed, optimised, trains)
+    return ComponentInPhase(
+        name, state, place, selectors, weights, learners, streamed, optimised, trains
+    )
 
 
-def _written_at(plan: Plan, paths: Sequence[tuple[str, ...]]) -> At:
+def _written_at(plan: Plan, paths: Sequence[tuple[str, ...]]) -> Position:
     """The last of these keys that the plan's files have."""
     spots = [position(plan, *path) for path in paths]
     return next((spot for spot in spots[::-1] if spot.path in spot.origins), spots[-1])
 
 
-def _setting(plan: Plan, phase: str, name: str, key: str) -> At:
+def _setting(plan: Plan, phase: str, name: str, key: str) -> Position:
     keys = roles.keys_for(name)
     return _written_at(plan, [("phases", p, k, key) for p in ("train", phase) for k in keys])
 
 
-def _refuse_empty_selectors(plan: Plan, phase: str, parts: list[Part]) -> None:
+def _refuse_empty_selectors(plan: Plan, phase: str, parts: list[ComponentInPhase]) -> None:
     for part in parts:
         for selector in part.selectors:
             peers = [p for p in parts if (p.role or p.name) == (part.role or part.name)]
@@ -173,7 +175,7 @@ def _refuse_empty_selectors(plan: Plan, phase: str, parts: list[Part]) -> None:
 
 
 def _refuse_empty_targets(plan: Plan, workload: Workload, weights: list[Weights | None]) -> None:
-    hosts = [w.table for w in weights if w and w.treatment.lora and not w.table.lora]
+    hosts = [w.table for w in weights if w and w.settings.lora and not w.table.lora]
     for target in workload.lora_targets or ():
         named = hosts and target not in ("attention", "all-linear")
         if named and not any(lora_layers(table.rows, [target]) for table in hosts):

@@ -14,7 +14,7 @@ from placement.errors import PlanError
 from placement.estimate import remedies
 from placement.estimate.catalog import Model
 from placement.estimate.memory import Budgets, Result, estimate
-from placement.estimate.remedies import Change, Streaming
+from placement.estimate.remedies import Remedy, Streaming
 from placement.policy.formats import schema
 from placement.policy.plan import Plan, amended
 from placement.policy.rules import ACCELERATOR
@@ -25,7 +25,7 @@ from placement.policy.units import GIB, MIB
 class Fit:
     plan: Plan
     result: Result
-    changes: Sequence[Change]
+    changes: Sequence[Remedy]
 
     @property
     def fits(self) -> bool:
@@ -81,7 +81,7 @@ class _Search:
     budgets: Budgets
     tried: list[Fit] = attrs.field(factory=list)
 
-    def evaluate(self, changes: Sequence[Change]) -> Fit:
+    def evaluate(self, changes: Sequence[Remedy]) -> Fit:
         data: dict[str, Any] = {}
         # Earlier changes win: a phase that one removed must not come back through a later one.
         for layer in (*(c.beneath for c in changes), *(c.data for c in changes[::-1])):
@@ -91,7 +91,7 @@ class _Search:
         self.tried += [found] * _is_known(found.result)
         return found
 
-    def attempt(self, changes: Sequence[Change]) -> Fit | None:
+    def attempt(self, changes: Sequence[Remedy]) -> Fit | None:
         """Try these changes, streaming no more blocks than the device needs."""
         found = self.evaluate(changes)
         if found.is_over_device:
@@ -101,7 +101,7 @@ class _Search:
                 found = self._fewest(found, index, change.streaming.blocks, change.streaming.change)
         return found if found.fits else None
 
-    def _fewest(self, found: Fit, index: int, most: int, change: Callable[[int], Change]) -> Fit:
+    def _fewest(self, found: Fit, index: int, most: int, change: Callable[[int], Remedy]) -> Fit:
         def with_count(count: int) -> Fit:
             changes = list(found.changes)
             changes[index] = change(count)

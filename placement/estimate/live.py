@@ -18,7 +18,7 @@ def estimate_live(
 ) -> Result:
     """`unprepared` components are still to get their LoRA and casts, as the workload says."""
     tables = {
-        name: describe_live(inventory, holdings, measured=name not in unprepared)
-        for name, holdings in inventory.components.items()
+        name: describe_live(inventory, component, measured=name not in unprepared)
+        for name, component in inventory.components.items()
     }
     return estimate(plan, Model(tables, gpu=is_gpu(device.type)))

@@ -10,9 +10,9 @@ import attrs
 from placement.errors import nearest
 from placement.estimate import components as parts
 from placement.estimate import optimizers, workloads
-from placement.estimate.activations import Activity, Untraced
+from placement.estimate.activations import PhaseActivations, Untraced
 from placement.estimate.catalog import Model
-from placement.estimate.components import ELSEWHERE, Part
+from placement.estimate.components import ELSEWHERE, ComponentInPhase
 from placement.estimate.tables import table as tables
 from placement.policy import roles
 from placement.policy import streaming as blocks
@@ -54,7 +54,7 @@ def estimate(plan: Plan, model: Model, budgets: Budgets | None = None) -> Result
             if (state := states[phase][name]).device
         }
         tally = _Tally(workload, attached, parked)
-        memory = tally.memory(Activity(model, workload, phase, found), notes)
+        memory = tally.memory(PhaseActivations(model, workload, phase, found), notes)
         phases[phase] = {
             "components": {part.name: _describe(part) for part in found},
             "attached": {name: states[phase][name].device for name in attached},
@@ -91,7 +91,7 @@ class _Tally:
     step: int = 0
     fresh_gradients: int = 0
 
-    def memory(self, activity: Activity, notes: list[str]) -> dict[str, int | None]:
+    def memory(self, activity: PhaseActivations, notes: list[str]) -> dict[str, int | None]:
         for part in activity.parts:
             if part.weights is None and part.place != HOST:
                 return dict.fromkeys(_COUNTERS)
@@ -119,7 +119,7 @@ class _Tally:
             return dict.fromkeys(_COUNTERS)
         return memory
 
-    def _add(self, part: Part) -> None:
+    def _add(self, part: ComponentInPhase) -> None:
         weights, learners, place = part.weights, part.optimised, part.place
         if weights is None or learners is None:
             return
@@ -177,7 +177,7 @@ def _verdict(
     return {"fits": fits, "over": over}
 
 
-def _describe(part: Part) -> Result:
+def _describe(part: ComponentInPhase) -> Result:
     state, weights, learners = part.state, part.weights, part.learners
     selectors = list(part.selectors or ("none",) * state.sets_trainability)
     streaming = part.place == ACCELERATOR and bool(state.stream_blocks)
@@ -197,7 +197,7 @@ def _describe(part: Part) -> Result:
     }
 
 
-def _notes(plan: Plan, layout: Mapping[str, list[Part]]) -> list[str]:
+def _notes(plan: Plan, layout: Mapping[str, list[ComponentInPhase]]) -> list[str]:
     notes = []
     if plan.model is None and not any(part.weights for part in layout["train"]):
         notes.append("The plan names no model, so sizes are not known. Give one with --model.")
@@ -223,7 +223,7 @@ def _notes(plan: Plan, layout: Mapping[str, list[Part]]) -> list[str]:
     return notes
 
 
-def _largest(found: list[Part]) -> list[Result]:
+def _largest(found: list[ComponentInPhase]) -> list[Result]:
     pairs = [(p.name, weight) for p in found if p.weights for weight in p.weights.largest]
     pairs.sort(key=lambda pair: (-pair[1].nbytes, pair[0], pair[1].row.name))
     return [

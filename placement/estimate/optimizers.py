@@ -6,7 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from placement.estimate.weights import Learners, Weight
+from placement.estimate.weights import TrainableWeights, Weight
 
 
 class Cost(NamedTuple):
@@ -17,7 +17,7 @@ class Cost(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def cost(optimizer: str, learners: Learners) -> Cost:
+def cost(optimizer: str, learners: TrainableWeights) -> Cost:
     size, weights = learners.nbytes, learners.weights
     largest = max((weight.numel for weight in weights), default=0)
     if optimizer == "adamw":

@@ -18,7 +18,7 @@ from placement.policy.streaming import SLOTS
 
 
 @attrs.frozen
-class Change:
+class Remedy:
     what: str
     duty: str | None
     """What the trainer must do itself."""
@@ -42,7 +42,7 @@ class Streaming:
     with_own_count: Sequence[str]
     """Those of them that do not stream as `train` does."""
 
-    def change(self, count: int, in_train: int | None = None) -> Change:
+    def change(self, count: int, in_train: int | None = None) -> Remedy:
         def spread(counts: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
             phases = {
                 phase: {name: {"stream_blocks": number} for name, number in numbers.items()}
@@ -56,10 +56,10 @@ class Streaming:
         what = f"Stream {count} of the {self.blocks} blocks of {self.name}"
         what += "" if in_train is None else f", but {in_train} in train"
         what = what if count else f"Stop streaming {self.name}"
-        return Change(what, None, spread(counts), spread({"train": self.others}), self)
+        return Remedy(what, None, spread(counts), spread({"train": self.others}), self)
 
 
-def lossless(plan: Plan, start: Result) -> Iterator[Change]:
+def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
     """The changes that leave a run's results as they are, the cheapest first."""
     train = start["phases"]["train"]["components"]
 
@@ -76,10 +76,10 @@ def lossless(plan: Plan, start: Result) -> Iterator[Change]:
     ):
         if idle(role) and resident(role) and phase in plan.phases:
             duty = f"compute them once, in the phase {phase}"
-            yield Change(f"Cache the {things}", duty, {"flags": {flag: True}})
+            yield Remedy(f"Cache the {things}", duty, {"flags": {flag: True}})
     if idle("text_encoder") and "cache_text" in plan.phases:
         encoders = ["text_encoder", *roles.addressed("text_encoder", overlay_of(plan, "train"))]
-        yield Change(
+        yield Remedy(
             "Release the text encoders when they are not in use",
             "pass loaders, or use Placer.from_pretrained",
             {
@@ -89,7 +89,7 @@ def lossless(plan: Plan, start: Result) -> Iterator[Change]:
         )
     if {"sample", "cache_text", "denoise", "decode"} <= set(plan.phases):
         duty = "sample in the phases cache_text, denoise and decode, in turn"
-        yield Change("Split sampling", duty, {"phases": {"sample": None}})
+        yield Remedy("Split sampling", duty, {"phases": {"sample": None}})
     resting = [phase for phase in plan.phases if phase in schema.PHASE_NAMES[1:-1]]
     parked = {name: {"device": HOST} for name in roles.ATTACHED[: 1 + bool(plan.workload.ema)]}
     learners = [name for name, component in train.items() if component["trainable_parameters"]]
@@ -99,10 +99,10 @@ def lossless(plan: Plan, start: Result) -> Iterator[Change]:
         if any(_device(start, phase, n) == ACCELERATOR for n in learners)
     }
     if phases:
-        yield Change("Park the optimizer outside training", "attach it", {"phases": phases})
+        yield Remedy("Park the optimizer outside training", "attach it", {"phases": phases})
     if not plan.workload.gradient_checkpointing:
         data = {"workload": {"gradient_checkpointing": True}}
-        yield Change("Checkpoint gradients", "turn checkpointing on in the model", data)
+        yield Remedy("Checkpoint gradients", "turn checkpointing on in the model", data)
     streamable = [
         name
         for name, component in train.items()
@@ -123,10 +123,10 @@ def lossless(plan: Plan, start: Result) -> Iterator[Change]:
         yield Streaming(name, blocks, pinned, there, own).change(blocks)
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
     if training:
-        yield Change("Offload activations", None, {"phases": {"train": training}})
+        yield Remedy("Offload activations", None, {"phases": {"train": training}})
 
 
-def residences(plan: Plan, start: Result) -> Iterator[list[Change]]:
+def residences(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
     """Parking as planned, and then none for the denoiser, which spares the host its copy."""
     yield []
     train = start["phases"]["train"]["components"]
@@ -139,18 +139,18 @@ def residences(plan: Plan, start: Result) -> Iterator[list[Change]]:
     }
     if phases and start["host_budget"]:
         what = f"Keep {', '.join(names)} on the device in every phase"
-        yield [Change(what, "load with Placer.from_pretrained", {"phases": phases})]
+        yield [Remedy(what, "load with Placer.from_pretrained", {"phases": phases})]
 
 
 def _device(result: Result, phase: str, name: str) -> object:
     return result["phases"][phase]["components"][name]["device"]
 
 
-def quantisations(plan: Plan, start: Result) -> Iterator[list[Change]]:
+def quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
     """No quantisation, and then ever more of it. This alone changes a run's results."""
     train = start["phases"]["train"]["components"]
 
-    def quantise(role: str, method: str) -> list[Change]:
+    def quantise(role: str, method: str) -> list[Remedy]:
         members = roles.addressed(role, train)
         given = [roles.lookup(plan.workload.quantize, name) for name in members]
         frozen = all(train[name]["trainable"] in ("none", "lora") for name in members)
@@ -159,7 +159,7 @@ def quantisations(plan: Plan, start: Result) -> Iterator[list[Change]]:
         library = "torchao or optimum-quanto" if method == "fp8" else "bitsandbytes"
         what = f"Quantise {', '.join(members)} to {method}, which changes the results"
         data = {"workload": {"quantize": dict.fromkeys(members, method)}}
-        return [Change(what, f"quantise the linear layers with {library}", data, lossy=True)]
+        return [Remedy(what, f"quantise the linear layers with {library}", data, lossy=True)]
 
     yield []
     for text, denoiser in (("fp8", None), ("fp8", "fp8"), ("nf4", "fp8"), ("nf4", "nf4")):

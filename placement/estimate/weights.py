@@ -25,7 +25,7 @@ GRANULE = 512
 
 
 @attrs.frozen(kw_only=True)
-class Treatment:
+class WeightSettings:
     """What a plan does to one component's weights."""
 
     frozen: int | None
@@ -75,7 +75,7 @@ def matches(row: Row, selector: str) -> bool:
 
 
 @attrs.frozen(eq=False, slots=False)
-class Learners:
+class TrainableWeights:
     """The part of a component that learns in one phase."""
 
     weights: Sequence[Weight]
@@ -95,12 +95,12 @@ class Learners:
 
 
 class Weights:
-    def __init__(self, table: Table, treatment: Treatment) -> None:
-        self.table, self.treatment = table, treatment
+    def __init__(self, table: Table, settings: WeightSettings) -> None:
+        self.table, self.settings = table, settings
         rows = list(table.rows)
-        if treatment.lora and not any(row.kind == tables.ADAPTER for row in rows):
-            rows += _lora_rows(rows, treatment)
-        self.all = [_size(row, treatment) for row in rows]
+        if settings.lora and not any(row.kind == tables.ADAPTER for row in rows):
+            rows += _lora_rows(rows, settings)
+        self.all = [_size(row, settings) for row in rows]
         added = (tables.BUFFER, tables.ADAPTER)
         self.parameters = sum(w.numel for w in self.all if w.row.kind not in added)
         self.nbytes = sum(weight.nbytes for weight in self.all)
@@ -121,31 +121,31 @@ class Weights:
     @functools.cached_property
     def lora(self) -> tuple[str, ...]:
         """The LoRA's targets in their usual spelling, under which a trace may be stored."""
-        targets, rows = self.table.lora or self.treatment.lora, self.table.rows
+        targets, rows = self.table.lora or self.settings.lora, self.table.rows
         layers = lora_layers(rows, targets)
         usual = (("attention",), ("all-linear",))
         return next((other for other in usual if lora_layers(rows, other) == layers), targets)
 
-    def _learners(self, selectors: tuple[str, ...]) -> Learners:
+    def _learners(self, selectors: tuple[str, ...]) -> TrainableWeights:
         chosen, blocks = [], [0] * self.table.blocks
         for weight in self.all:
             if any(matches(weight.row, selector) for selector in selectors):
                 chosen.append(weight)
             elif weight.row.block >= 0:
                 blocks[weight.row.block] += weight.nbytes
-        return Learners(chosen, blocks)
+        return TrainableWeights(chosen, blocks)
 
 
 @functools.lru_cache(maxsize=64)
-def weigh(table: Table, treatment: Treatment) -> Weights:
-    return Weights(table, treatment)
+def weigh(table: Table, settings: WeightSettings) -> Weights:
+    return Weights(table, settings)
 
 
-def _lora_rows(rows: Sequence[Row], treatment: Treatment) -> list[Row]:
+def _lora_rows(rows: Sequence[Row], settings: WeightSettings) -> list[Row]:
     added = []
-    for layer in lora_layers(rows, treatment.lora):
+    for layer in lora_layers(rows, settings.lora):
         outputs, inputs, *kernel = layer.shape
-        stem, rank = layer.name.removesuffix("weight"), treatment.rank
+        stem, rank = layer.name.removesuffix("weight"), settings.rank
         shapes = {"A": (rank, inputs, *kernel), "B": (outputs, rank, *[1] * len(kernel))}
         added += [
             Row(f"{stem}lora_{part}.default.weight", shape, tables.ADAPTER, 4, False, -1)
@@ -154,21 +154,21 @@ def _lora_rows(rows: Sequence[Row], treatment: Treatment) -> list[Row]:
     return added
 
 
-def _size(row: Row, treatment: Treatment) -> Weight:
+def _size(row: Row, settings: WeightSettings) -> Weight:
     numel = math.prod(row.shape)
     if row.nbytes is not None:
         return Weight(row, numel, row.itemsize, row.nbytes)
-    selectors = treatment.selectors
+    selectors = settings.selectors
     learns = any(matches(row, selector) for selector in selectors)
-    if treatment.quantize and row.kind == tables.LINEAR and not row.kept:
+    if settings.quantize and row.kind == tables.LINEAR and not row.kept:
         if learns:
             raise PlanError(
                 f"{quote(row.name)} would be quantised, and so cannot learn. Train a LoRA, or "
                 "take the component out of workload.quantize."
             )
         # nf4 has an fp32 scale per 64 weights; the 8-bit kinds have one per row.
-        nf4 = treatment.quantize == "nf4"
+        nf4 = settings.quantize == "nf4"
         return Weight(row, numel, 1, numel // 2 + numel // 16 if nf4 else numel + 4 * row.shape[0])
-    cast = treatment.trainable if learns or "embedding" in selectors else treatment.frozen
+    cast = settings.trainable if learns or "embedding" in selectors else settings.frozen
     itemsize = row.itemsize if row.kept or cast is None else cast
     return Weight(row, numel, itemsize, numel * itemsize)

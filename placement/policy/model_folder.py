@@ -12,7 +12,7 @@ from placement.errors import PlanError, first_line, quote, unknown
 from placement.policy.formats.files import read_json
 
 
-class Blueprint(NamedTuple):
+class ModelSpec(NamedTuple):
     """All that is needed to build a component."""
 
     library: str
@@ -48,7 +48,7 @@ def download(model: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def read_blueprints(folder: Path) -> dict[str, Blueprint]:
+def read_specs(folder: Path) -> dict[str, ModelSpec]:
     """The components that have a `config.json`. Tokenizers and schedulers have none."""
     if not (folder / "model_index.json").is_file():
         raise PlanError(f"{folder}: has no model_index.json, so it is not a diffusers folder.")
@@ -58,7 +58,7 @@ def read_blueprints(folder: Path) -> dict[str, Blueprint]:
         config = folder / name / "config.json"
         is_model = name.startswith(("unet", "transformer", "vae", "text_encoder", "controlnet"))
         if is_class and (is_model or (config.is_file() and "tokenizer" not in name)):
-            found[name] = Blueprint(str(entry[0]), str(entry[1]), read_json(config))
+            found[name] = ModelSpec(str(entry[0]), str(entry[1]), read_json(config))
     if not found:
         raise PlanError(f"{folder / 'model_index.json'}: names no model.")
     return found

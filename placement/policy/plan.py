@@ -16,7 +16,7 @@ import yaml
 from placement.errors import PlanError, quote, unknown
 from placement.policy import phases, roles, sources
 from placement.policy.formats import schema
-from placement.policy.formats.position import At, Origins
+from placement.policy.formats.position import Origins, Position
 from placement.policy.formats.values import Text, component_context
 from placement.policy.rules import Flags
 from placement.policy.sources import Document
@@ -31,7 +31,7 @@ class Plan:
     _resolved: dict[tuple[str, ...], dict[str, State]] = attrs.field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
-        flags, at = self.flags, At(self._document.origins) / "flags"
+        flags, at = self.flags, Position(self._document.origins) / "flags"
         for flag in ("train_text_encoder", "train_embedding"):
             if flags.unload_text_encoder and getattr(flags, flag):
                 raise (at / flag).error(
@@ -53,7 +53,9 @@ class Plan:
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str], **overrides: Any) -> Plan:
         """Read a shipped preset or a file. `overrides` are top-level keys, laid over it."""
-        path = sources.locate(Text().parse(name_or_path, At() / "name_or_path"), Path(), At())
+        path = sources.locate(
+            Text().parse(name_or_path, Position() / "name_or_path"), Path(), Position()
+        )
         return cls(sources.layer(sources.load(path), overrides, {}))
 
     @classmethod
@@ -129,8 +131,8 @@ def amended(plan: Plan, data: Mapping[str, Any], origins: Origins | None = None)
     return Plan(sources.layer(plan._document, data, origins or {}))
 
 
-def position(plan: Plan, *path: str) -> At:
-    return At(plan._document.origins, path)
+def position(plan: Plan, *path: str) -> Position:
+    return Position(plan._document.origins, path)
 
 
 def notes_of(plan: Plan) -> tuple[str, ...]:
@@ -151,9 +153,9 @@ def states_of(
         return dict(known)
     train = {} if phase == "train" else states_of(plan, "train", names)
     if not isinstance(phase, str):
-        preset = schema.parse_phase(phase, At())
+        preset = schema.parse_phase(phase, Position())
         for key in preset:
-            _require_known(key, names, At() / key)
+            _require_known(key, names, Position() / key)
         return phases.resolve({}, preset, everything, train)
     if phase not in plan.phases:
         if phase in schema.PHASE_NAMES:
@@ -204,7 +206,7 @@ def check_names(plan: Plan, names: Collection[str]) -> None:
                 )
 
 
-def _component_keys(plan: Plan) -> Iterator[At]:
+def _component_keys(plan: Plan) -> Iterator[Position]:
     for key in plan.dtypes:
         if key not in ("frozen", "trainable"):
             yield position(plan, "dtypes", key)
@@ -215,6 +217,6 @@ def _component_keys(plan: Plan) -> Iterator[At]:
             yield position(plan, "phases", phase, key)
 
 
-def _require_known(key: str, names: Collection[str], at: At) -> None:
+def _require_known(key: str, names: Collection[str], at: Position) -> None:
     if roles.is_stranger(key, names):
         raise at.error(unknown("component", key, [*names, *roles.MEMBERS], component_context(at)))

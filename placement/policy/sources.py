@@ -12,7 +12,7 @@ import attrs
 
 from placement.errors import quote, unknown
 from placement.policy.formats import files, schema
-from placement.policy.formats.position import At, Origins
+from placement.policy.formats.position import Origins, Position
 from placement.policy.trainers import ai_toolkit
 
 MAX_EXTENDS = 32
@@ -32,7 +32,7 @@ def shipped_presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def locate(name: str, folder: Path, at: At) -> Path:
+def locate(name: str, folder: Path, at: Position) -> Path:
     """A shipped preset's file, or else the path that `name` gives from `folder`."""
     shipped = shipped_presets()
     if name.lower() in shipped:
@@ -64,7 +64,7 @@ def layer(
     chain: tuple[Path, ...] = (),
 ) -> Document:
     """Check `data`, and lay it over what it extends and over `under`."""
-    at = At(origins)
+    at = Position(origins)
     own = schema.parse_document(data, at)
     if (name := own.pop("extends", None)) is not None:
         if under.data:
@@ -86,7 +86,7 @@ def layer(
     return Document(schema.merge(under.data, own), inherited | placed | given, under.notes)
 
 
-def _parent(path: Path, chain: tuple[Path, ...], at: At) -> Document:
+def _parent(path: Path, chain: tuple[Path, ...], at: Position) -> Document:
     if path.resolve() in chain:
         cycle = " -> ".join(link.name for link in (*chain, path))
         raise at.error(f"'extends' goes round in a cycle: {cycle}.")

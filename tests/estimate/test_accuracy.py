@@ -28,7 +28,7 @@ CASES = {
 
 
 def narrowed_plan(folder, device, family, *layers):
-    found = narrow.blueprints(family)
+    found = narrow.specs(family)
     model = narrow.write_configs(folder, found)
     plan = Plan.from_dict(
         {"model": model, "device": str(device), "flags": LORA, "workload": WORKLOAD}

@@ -68,7 +68,7 @@ def test_optimizer_state_is_what_the_real_optimizer_keeps(name):
 
 
 def test_explain_changes_nothing_and_agrees_with_the_dry_run_of_the_folder(device, tmp_path):
-    found = narrow.blueprints("sd15")
+    found = narrow.specs("sd15")
     workload = {"resolution": 64, "lora_rank": 4}
     dtypes = {"frozen": "bf16", "trainable": "fp32"}
     chosen = plan(
@@ -96,7 +96,7 @@ def test_what_cannot_be_traced_is_null_with_the_reason():
 
 
 def test_a_folder_is_traced_once(tmp_path):
-    found = {"vae": narrow.blueprints("sd15")["vae"]}
+    found = {"vae": narrow.specs("sd15")["vae"]}
     found["vae"].config["sample_size"] = 33
     chosen = Plan.from_dict(
         {"model": narrow.write_configs(tmp_path, found), "workload": {"resolution": 64}}
@@ -112,7 +112,7 @@ def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
     import huggingface_hub
 
     asked = []
-    folder = narrow.write_configs(tmp_path, {"vae": narrow.blueprints("sd15")["vae"]})
+    folder = narrow.write_configs(tmp_path, {"vae": narrow.specs("sd15")["vae"]})
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or folder
     )

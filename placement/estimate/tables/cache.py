@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from placement.estimate.tables.table import Table
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 
 
 @functools.cache
@@ -24,21 +24,21 @@ def _versions() -> list[str]:
     return [own, *map(metadata.version, libraries)]
 
 
-def _path(blueprint: Blueprint) -> Path:
+def _path(spec: ModelSpec) -> Path:
     folder = os.environ.get("PLACEMENT_CACHE") or os.path.expanduser("~/.cache/placement")
-    identity = json.dumps([blueprint, _versions()], sort_keys=True, default=str)
+    identity = json.dumps([spec, _versions()], sort_keys=True, default=str)
     return Path(folder, f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json")
 
 
-def load(blueprint: Blueprint) -> Table | None:
+def load(spec: ModelSpec) -> Table | None:
     try:
-        return Table.from_json(blueprint, json.loads(_path(blueprint).read_bytes()))
+        return Table.from_json(spec, json.loads(_path(spec).read_bytes()))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def store(blueprint: Blueprint, table: Table) -> None:
-    path = _path(blueprint)
+def store(spec: ModelSpec, table: Table) -> None:
+    path = _path(spec)
     with contextlib.suppress(OSError):  # A read-only home only costs the next call its time.
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

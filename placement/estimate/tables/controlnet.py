@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 
 
-def controlnet_for(unet: Blueprint) -> Blueprint:
+def controlnet_for(unet: ModelSpec) -> ModelSpec:
     """The ControlNet that copies a UNet's encoder, as `ControlNetModel.from_unet` builds it."""
     shared = """
         in_channels down_block_types block_out_channels layers_per_block norm_num_groups
@@ -16,4 +16,4 @@ def controlnet_for(unet: Blueprint) -> Blueprint:
         resnet_time_scale_shift
     """.split()
     config = {key: value for key, value in unet.config.items() if key in shared}
-    return Blueprint("diffusers", "ControlNetModel", config)
+    return ModelSpec("diffusers", "ControlNetModel", config)

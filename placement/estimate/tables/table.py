@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 
 LINEAR, CONVOLUTION, TOKENS, OTHER = "linear", "convolution", "tokens", "other"
 BUFFER, ADAPTER, IDLE = "buffer", "adapter", "idle"
@@ -50,7 +50,7 @@ class Geometry:
 
 @attrs.frozen(eq=False)
 class Table:
-    blueprint: Blueprint | None
+    spec: ModelSpec | None
     rows: Sequence[Row]
     blocks: int
     geometry: Geometry
@@ -73,13 +73,13 @@ class Table:
         return {"blocks": self.blocks, "geometry": geometry, "rows": rows, "terms": self.terms}
 
     @classmethod
-    def from_json(cls, blueprint: Blueprint, data: Mapping[str, Any]) -> Table:
+    def from_json(cls, spec: ModelSpec, data: Mapping[str, Any]) -> Table:
         rows = [
             Row(pattern.format(*numbers), tuple(shape), kind, itemsize, kept, block)
             for pattern, shape, kind, itemsize, kept, places in data["rows"]
             for block, *numbers in places
         ]
-        return cls(blueprint, rows, data["blocks"], Geometry(**data["geometry"]), data["terms"])
+        return cls(spec, rows, data["blocks"], Geometry(**data["geometry"]), data["terms"])
 
 
 _NUMBER = r"(?<=\.)(?:0|[1-9]\d*)(?=\.)"

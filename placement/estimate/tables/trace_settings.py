@@ -15,7 +15,7 @@ Sizes = Mapping[str, float]
 
 
 @attrs.frozen(kw_only=True)
-class Run:
+class TraceSettings:
     """Everything that changes which tensors a component allocates, as opposed to their sizes."""
 
     task: str
@@ -44,7 +44,7 @@ class Run:
     def key(self) -> str:
         changed = [
             field.name if value is True else f"{field.name}={_spell(value)}"
-            for field in attrs.fields(Run)[1:]
+            for field in attrs.fields(TraceSettings)[1:]
             if (value := getattr(self, field.name)) != field.default
         ]
         return " ".join([self.task, *changed])

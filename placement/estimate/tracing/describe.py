@@ -14,7 +14,7 @@ from torch import nn
 from placement.estimate.tables import table as tables
 from placement.estimate.tables.table import Row, Table
 from placement.estimate.tracing.inputs import geometry
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 from placement.runtime.libraries import bitsandbytes, huggingface, peft
 from placement.runtime.memory import spans
 from placement.runtime.modules.blocks import find_blocks, frozen_by_block
@@ -22,9 +22,9 @@ from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import (
     GRADIENT,
     WEIGHT,
-    Held,
-    Holdings,
+    ComponentInventory,
     Inventory,
+    TensorRef,
     is_quantised,
     scan,
 )
@@ -37,16 +37,16 @@ def on_meta() -> Iterator[None]:
         yield
 
 
-def describe(blueprint: Blueprint) -> Table:
+def describe(spec: ModelSpec) -> Table:
     with on_meta():
-        holdings = scan("", [build(blueprint)])
-    rows = _rows(Inventory({"": holdings}, {}, {}), holdings, measured=False)
-    root = holdings.roots[0]
-    return Table(blueprint, rows, len(find_blocks([root])), geometry(root))
+        component = scan("", [build(spec)])
+    rows = _rows(Inventory({"": component}, {}, {}), component, measured=False)
+    root = component.roots[0]
+    return Table(spec, rows, len(find_blocks([root])), geometry(root))
 
 
-def describe_live(inventory: Inventory, holdings: Holdings, measured: bool) -> Table:
-    root: Any = holdings.roots[0]
+def describe_live(inventory: Inventory, component: ComponentInventory, measured: bool) -> Table:
+    root: Any = component.roots[0]
     root = root.get_base_model() if hasattr(root, "get_base_model") else root
     layers = [
         peft.original_name(path)
@@ -54,17 +54,17 @@ def describe_live(inventory: Inventory, holdings: Holdings, measured: bool) -> T
         if peft.is_adapter_layer(module) and peft.ranks([module])
     ]
     return Table(
-        _blueprint(root) if len(holdings.roots) == 1 else None,
-        _rows(inventory, holdings, measured),
-        len(find_blocks(holdings.roots)),
+        _spec(root) if len(component.roots) == 1 else None,
+        _rows(inventory, component, measured),
+        len(find_blocks(component.roots)),
         geometry(root),
         lora=tuple(layers),
-        rank=max(peft.ranks(holdings.modules), default=None),
-        quantize=next(filter(None, (_method(held.tensor) for held in holdings.parameters)), None),
+        rank=max(peft.ranks(component.modules), default=None),
+        quantize=next(filter(None, (_method(ref.tensor) for ref in component.parameters)), None),
     )
 
 
-def _blueprint(root: Any) -> Blueprint | None:
+def _spec(root: Any) -> ModelSpec | None:
     for cls in type(root).__mro__:
         library = cls.__module__.partition(".")[0]
         if library in ("diffusers", "transformers") and hasattr(root, "config"):
@@ -72,7 +72,7 @@ def _blueprint(root: Any) -> Blueprint | None:
             plain = json.loads(json.dumps(config, default=str))
             unused = ("quantization_config", "dtype")
             kept = {k: v for k, v in plain.items() if k[0] != "_" and k not in unused}
-            return Blueprint(library, cls.__name__, kept)
+            return ModelSpec(library, cls.__name__, kept)
     return None
 
 
@@ -83,56 +83,56 @@ def _method(weight: torch.Tensor) -> str | None:
     return "fp8" if is_quantised(weight) and weight.is_floating_point() else None
 
 
-def _rows(inventory: Inventory, holdings: Holdings, measured: bool) -> list[Row]:
-    frozen = dict.fromkeys((id(held.tensor) for held in holdings.parameters), False)
-    blocks = frozen_by_block(inventory, holdings, frozen)
+def _rows(inventory: Inventory, component: ComponentInventory, measured: bool) -> list[Row]:
+    frozen = dict.fromkeys((id(ref.tensor) for ref in component.parameters), False)
+    blocks = frozen_by_block(inventory, component, frozen)
     block_of = {id(t): index for index, (_, tensors) in enumerate(blocks) for t in tensors}
-    kept = [huggingface.kept_in_fp32(root) for root in holdings.roots]
-    layers = map(huggingface.token_embedding, holdings.roots)
+    kept = [huggingface.kept_in_fp32(root) for root in component.roots]
+    layers = map(huggingface.token_embedding, component.roots)
     tokens = {id(layer.weight) for layer in layers if layer is not None}
-    visible = set(map(id, holdings.visible_parameters()))
-    sizes, shapes = _sizes(inventory, holdings)
+    visible = set(map(id, component.visible_parameters()))
+    sizes, shapes = _sizes(inventory, component)
     rows: dict[int, Row] = {}
-    for held in holdings.held:
-        tensor, key = held.tensor, id(held.tensor)
-        if held.owner is not None or key in rows:
+    for ref in component.refs:
+        tensor, key = ref.tensor, id(ref.tensor)
+        if ref.owner is not None or key in rows:
             continue
-        name = peft.original_name(holdings.path(held))
-        if held.kind != WEIGHT:
+        name = peft.original_name(component.path(ref))
+        if ref.kind != WEIGHT:
             kind = tables.BUFFER
-        elif key not in visible or holdings.adapters.get(key) is False:
+        elif key not in visible or component.adapters.get(key) is False:
             kind = tables.IDLE
         else:
-            kind = tables.ADAPTER if key in holdings.adapters else _kind(held, tokens)
-        fixed = held.kind != WEIGHT or is_quantised(tensor) or any(k(name) for k in kept)
+            kind = tables.ADAPTER if key in component.adapters else _kind(ref, tokens)
+        fixed = ref.kind != WEIGHT or is_quantised(tensor) or any(k(name) for k in kept)
         shape = bitsandbytes.logical_shape(tensor) or shapes.get(key) or tuple(tensor.shape)
         nbytes = sizes[key] if measured else None
         rows[key] = Row(name, shape, kind, tensor.itemsize, fixed, block_of.get(key, -1), nbytes)
     return sorted(rows.values())
 
 
-def _kind(held: Held, tokens: set[int]) -> str:
-    if id(held.tensor) in tokens:
+def _kind(ref: TensorRef, tokens: set[int]) -> str:
+    if id(ref.tensor) in tokens:
         return tables.TOKENS
-    if held.key == "weight" and isinstance(held.holder, nn.Linear):
+    if ref.key == "weight" and isinstance(ref.holder, nn.Linear):
         return tables.LINEAR
-    is_convolution = held.key == "weight" and isinstance(held.holder, nn.modules.conv._ConvNd)
+    is_convolution = ref.key == "weight" and isinstance(ref.holder, nn.modules.conv._ConvNd)
     return tables.CONVOLUTION if is_convolution else tables.OTHER
 
 
 def _sizes(
-    inventory: Inventory, holdings: Holdings
+    inventory: Inventory, component: ComponentInventory
 ) -> tuple[Counter[int], dict[int, tuple[int, ...]]]:
     """Each weight's bytes with its payload and state, and the shapes of released tensors."""
     owners = {
-        id(held.tensor): id(held.tensor if held.owner is None else held.owner)
-        for held in holdings.held[::-1]
-        if held.kind != GRADIENT
+        id(ref.tensor): id(ref.tensor if ref.owner is None else ref.owner)
+        for ref in component.refs[::-1]
+        if ref.kind != GRADIENT
     }
-    tensors = [h.tensor for h in holdings.held if id(h.tensor) in owners]
-    gone = {inventory.absent[id(t)].span for t in tensors if id(t) in inventory.absent}
+    tensors = [h.tensor for h in component.refs if id(h.tensor) in owners]
+    gone = {inventory.released[id(t)].span for t in tensors if id(t) in inventory.released}
     present = spans.group(
-        t for t in tensors if spans.has_bytes(t) and id(t) not in inventory.absent
+        t for t in tensors if spans.has_bytes(t) and id(t) not in inventory.released
     )
     sizes: Counter[int] = Counter()
     for span in (*present, *gone):

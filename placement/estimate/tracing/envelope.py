@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from placement.estimate.tracing.recorder import Life
+from placement.estimate.tracing.recorder import Lifetime
 
 _GRID = {
     "b": (2, 4, 16),
@@ -21,14 +21,14 @@ _GRID = {
 _TOLERANCE = 0.002
 
 
-def total(lives: Iterable[Life]) -> dict[str, int]:
+def total(lives: Iterable[Lifetime]) -> dict[str, int]:
     terms: Counter[str] = Counter()
     for life in lives:
         terms.update(dict(life.size))
     return dict(sorted((term, size) for term, size in terms.items() if size))
 
 
-def peaks(lives: Sequence[Life]) -> list[dict[str, int]]:
+def peaks(lives: Sequence[Lifetime]) -> list[dict[str, int]]:
     """The live bytes at the moments that are highest somewhere on a grid of sizes."""
     monomials = sorted({term for life in lives for term, _ in life.size})
     column = {term: index for index, term in enumerate(monomials)}

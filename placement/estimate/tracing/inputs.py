@@ -13,7 +13,7 @@ Inputs = dict[str, Any]
 Shape = tuple[int, ...]
 
 
-class Maker(NamedTuple):
+class InputFactory(NamedTuple):
     """The sizes of one call, and the means to make its tensors."""
 
     b: int
@@ -28,10 +28,10 @@ class Maker(NamedTuple):
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
 
-class Family(NamedTuple):
+class DenoiserSpec(NamedTuple):
     geometry: Callable[[Any], Geometry]
-    latents: Callable[[Any, Maker], Shape]
-    conditions: Callable[[Any, Maker], Inputs]
+    latents: Callable[[Any, InputFactory], Shape]
+    conditions: Callable[[Any, InputFactory], Inputs]
     """Every argument of `forward` but the latents."""
     unbounded: Mapping[str, int] = {}
     """Config values that lift a limit on sizes, since a trace is larger than a tiny model."""
@@ -44,12 +44,12 @@ def _unet_geometry(config: Any) -> Geometry:
     return Geometry(cell=cell, native=native, tokens=77, guided_batch=2)
 
 
-def _unet_latents(config: Any, make: Maker) -> Shape:
+def _unet_latents(config: Any, make: InputFactory) -> Shape:
     cell = _unet_geometry(config).cell
     return make.b, config.in_channels, make.h * cell, make.w * cell
 
 
-def _unet_conditions(config: Any, make: Maker) -> Inputs:
+def _unet_conditions(config: Any, make: InputFactory) -> Inputs:
     width = config.encoder_hid_dim or config.cross_attention_dim
     inputs: Inputs = {
         "timestep": make(make.b),
@@ -62,17 +62,17 @@ def _unet_conditions(config: Any, make: Maker) -> Inputs:
     return inputs
 
 
-def _packed_latents(config: Any, make: Maker) -> Shape:
+def _packed_latents(config: Any, make: InputFactory) -> Shape:
     return make.b, make.h * make.w, config.in_channels
 
 
-def _text(make: Maker, width: int) -> Inputs:
+def _text(make: InputFactory, width: int) -> Inputs:
     return {"timestep": make(make.b), "encoder_hidden_states": make(make.b, make.t, width)}
 
 
-FAMILIES = {
-    "UNet2DConditionModel": Family(_unet_geometry, _unet_latents, _unet_conditions),
-    "FluxTransformer2DModel": Family(
+DENOISER_SPECS = {
+    "UNet2DConditionModel": DenoiserSpec(_unet_geometry, _unet_latents, _unet_conditions),
+    "FluxTransformer2DModel": DenoiserSpec(
         lambda config: Geometry(scale=2, cell=2, native=128, tokens=512),
         _packed_latents,
         lambda config, make: {
@@ -83,7 +83,7 @@ FAMILIES = {
             "guidance": make(make.b) if config.guidance_embeds else None,
         },
     ),
-    "SD3Transformer2DModel": Family(
+    "SD3Transformer2DModel": DenoiserSpec(
         lambda config: Geometry(
             scale=config.patch_size,
             cell=config.patch_size,
@@ -105,7 +105,7 @@ FAMILIES = {
         },
         {"pos_embed_max_size": 128},
     ),
-    "QwenImageTransformer2DModel": Family(
+    "QwenImageTransformer2DModel": DenoiserSpec(
         lambda config: Geometry(scale=2, cell=2, native=128, tokens=512),
         _packed_latents,
         lambda config, make: {
@@ -113,7 +113,7 @@ FAMILIES = {
             "img_shapes": [[(1, make.h, make.w)]] * make.b,
         },
     ),
-    "WanTransformer3DModel": Family(
+    "WanTransformer3DModel": DenoiserSpec(
         lambda config: Geometry(
             scale=config.patch_size[1],
             cell=config.patch_size[1],
@@ -133,13 +133,16 @@ FAMILIES = {
 }
 
 
-def family_of(model: object) -> Family | None:
-    return next((FAMILIES[c.__name__] for c in type(model).__mro__ if c.__name__ in FAMILIES), None)
+def denoiser_spec(model: object) -> DenoiserSpec | None:
+    return next(
+        (DENOISER_SPECS[c.__name__] for c in type(model).__mro__ if c.__name__ in DENOISER_SPECS),
+        None,
+    )
 
 
 def geometry(model: Any) -> Geometry:
     config: Any = getattr(model, "config", None)
-    if family := family_of(model):
+    if family := denoiser_spec(model):
         return family.geometry(config)
     if hasattr(model, "decode") and hasattr(config, "temperal_downsample"):
         steps = config.temperal_downsample

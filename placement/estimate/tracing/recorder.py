@@ -18,7 +18,7 @@ from placement.runtime.memory.spans import Layout
 
 
 @attrs.define(eq=False)
-class Life:
+class Lifetime:
     size: Terms
     born: float
     died: float = math.inf
@@ -28,9 +28,9 @@ class Life:
 class Saved:
     """A storage that autograd saved. Resident, it lives on; offloaded, it leaves and returns."""
 
-    original: Life
+    original: Lifetime
     released: float = math.inf
-    returned: Life | None = None
+    returned: Lifetime | None = None
 
 
 class _Handle:
@@ -44,13 +44,15 @@ class _Handle:
 class Recorder(TorchDispatchMode):
     def __init__(self, symbols: Symbols, weights: Iterable[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.lives: list[Life] = []
+        self.lives: list[Lifetime] = []
         self.saved: list[Saved] = []
         self.tick = itertools.count().__next__
         self._symbols = symbols
         self._weights = {tensor.untyped_storage()._cdata for tensor in weights}
-        self._alive: dict[int, tuple[Life, object]] = {}
-        self._handles: weakref.WeakValueDictionary[Life, _Handle] = weakref.WeakValueDictionary()
+        self._alive: dict[int, tuple[Lifetime, object]] = {}
+        self._handles: weakref.WeakValueDictionary[Lifetime, _Handle] = (
+            weakref.WeakValueDictionary()
+        )
         self._results: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,7 +94,7 @@ class Recorder(TorchDispatchMode):
         storage = tensor.untyped_storage()
         key, dense = storage._cdata, storage.nbytes() == tensor.nbytes
         shape = (tuple(tensor.shape), tensor.itemsize) if dense else ((storage.nbytes(),), 1)
-        life = Life(self._symbols.size(*shape), self.tick())
+        life = Lifetime(self._symbols.size(*shape), self.tick())
 
         def bury(_: object) -> None:
             life.died = self.tick()

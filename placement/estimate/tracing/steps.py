@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from placement.estimate.tracing.inputs import Maker, family_of, geometry
+from placement.estimate.tracing.inputs import InputFactory, denoiser_spec, geometry
 
 Context = Callable[[], AbstractContextManager[Any]]
 
 
 def denoise(
     model: Any,
-    make: Maker,
+    make: InputFactory,
     context: Context,
     text_learns: bool = False,
     controlnet: Any = None,
 ) -> tuple[torch.Tensor, object]:
     """One forward on noised latents. Return the loss, and what a trainer's variables hold."""
-    family = family_of(model)
+    family = denoiser_spec(model)
     if family is None:
         raise NotImplementedError(f"the inputs of a {type(model).__name__} are not known")
     latents, noise = (make(*family.latents(model.config, make)) for _ in range(2))
@@ -38,7 +38,9 @@ def denoise(
     return loss, (latents, noise, noisy, inputs, prediction)
 
 
-def _control(controlnet: Any, noisy: torch.Tensor, inputs: Any, make: Maker) -> dict[str, Any]:
+def _control(
+    controlnet: Any, noisy: torch.Tensor, inputs: Any, make: InputFactory
+) -> dict[str, Any]:
     dtype = controlnet.conv_in.weight.dtype
     scale = 2 ** (len(controlnet.config.conditioning_embedding_out_channels) - 1)
     image = make._replace(dtype=dtype)(make.b, 3, *(side * scale for side in noisy.shape[2:]))
@@ -50,7 +52,7 @@ def _control(controlnet: Any, noisy: torch.Tensor, inputs: Any, make: Maker) -> 
     }
 
 
-def encode_text(model: Any, make: Maker, context: Context) -> tuple[torch.Tensor, object]:
+def encode_text(model: Any, make: InputFactory, context: Context) -> tuple[torch.Tensor, object]:
     ids = torch.zeros((make.b, make.t), dtype=torch.long, device=make.device)
     # Pipelines take an inner layer's output from every encoder but T5's kind.
     every_layer = not hasattr(model.config, "d_ff")
@@ -60,7 +62,7 @@ def encode_text(model: Any, make: Maker, context: Context) -> tuple[torch.Tensor
     return hidden.float().square().mean(), hidden
 
 
-def run_vae(model: Any, make: Maker, context: Context, task: str) -> object:
+def run_vae(model: Any, make: InputFactory, context: Context, task: str) -> object:
     shape = geometry(model)
     if task == "decode":
         channels = model.config.get("z_dim") or model.config.latent_channels

@@ -16,47 +16,49 @@ from torch.utils.checkpoint import checkpoint
 from placement.errors import first_line
 from placement.estimate.tables import table as tables
 from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tables.trace_settings import Run
+from placement.estimate.tables.trace_settings import TraceSettings
 from placement.estimate.tracing import envelope, steps
 from placement.estimate.tracing.describe import describe, on_meta
-from placement.estimate.tracing.inputs import FAMILIES, Maker, family_of, geometry
+from placement.estimate.tracing.inputs import DENOISER_SPECS, InputFactory, denoiser_spec, geometry
 from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear
-from placement.estimate.tracing.recorder import Life, Recorder
+from placement.estimate.tracing.recorder import Lifetime, Recorder
 from placement.estimate.tracing.symbols import Symbols
 from placement.estimate.weights import lora_layers
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 from placement.runtime.libraries import huggingface
 from placement.runtime.modules import selectors
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import scan
 
 
-def trace(blueprint: Blueprint, run: Run) -> dict[str, Any] | str:
+def trace(spec: ModelSpec, run: TraceSettings) -> dict[str, Any] | str:
     """The run's terms, or the reason why the model cannot be traced."""
     try:
         with warnings.catch_warnings(), torch.inference_mode(False):
             warnings.simplefilter("ignore")
-            return _trace(blueprint, run)
+            return _trace(spec, run)
     except Exception as error:
         return first_line(error)[:200]
 
 
-def _trace(blueprint: Blueprint, run: Run) -> dict[str, Any]:
-    rows = _describe(json.dumps(blueprint)).rows
-    known = FAMILIES.get(blueprint.class_name)
+def _trace(spec: ModelSpec, run: TraceSettings) -> dict[str, Any]:
+    rows = _describe(json.dumps(spec)).rows
+    known = DENOISER_SPECS.get(spec.class_name)
     lifted = dict(known.unbounded) if known else {}
-    if "max_position_embeddings" in blueprint.config or "CLIP" in blueprint.class_name:
+    if "max_position_embeddings" in spec.config or "CLIP" in spec.class_name:
         lifted["max_position_embeddings"] = 1024
     with on_meta():
-        model = build(blueprint._replace(config=blueprint.config | lifted))
+        model = build(spec._replace(config=spec.config | lifted))
         symbols = Symbols(_variables(model, run), {size for row in rows for size in row.shape})
         _equip(model, run, rows, symbols.values["r"])
-        extra = [_controlnet(blueprint, run)] if run.controlnet else []
-    holdings = scan("", [model, *extra])
-    recorder = Recorder(symbols, (held.tensor for held in holdings.held))
+        extra = [_controlnet(spec, run)] if run.controlnet else []
+    component = scan("", [model, *extra])
+    recorder = Recorder(symbols, (ref.tensor for ref in component.refs))
     sizes = {key: symbols.values[key] for key in "bhwft"}
     sizes["f"] = sizes["f"] if run.task in ("train", "infer") else run.chunks
-    make = Maker(**sizes, dtype=HALF if run.half else torch.float32, device=torch.device("meta"))
+    make = InputFactory(
+        **sizes, dtype=HALF if run.half else torch.float32, device=torch.device("meta")
+    )
 
     @contextlib.contextmanager
     def context() -> Iterator[None]:
@@ -74,24 +76,24 @@ def _trace(blueprint: Blueprint, run: Run) -> dict[str, Any]:
         turn = recorder.tick()
         if run.task == "train" and loss.requires_grad:
             loss.backward()
-    for clear in holdings.memos:
+    for clear in component.memos:
         clear()
     return _terms(recorder, turn, run.task == "train")
 
 
 @functools.lru_cache(maxsize=4)
-def _describe(blueprint: str) -> tables.Table:
-    return describe(Blueprint(*json.loads(blueprint)))
+def _describe(spec: str) -> tables.Table:
+    return describe(ModelSpec(*json.loads(spec)))
 
 
-def _variables(model: nn.Module, run: Run) -> str:
+def _variables(model: nn.Module, run: TraceSettings) -> str:
     own = ("" if run.single else "b") + ("r" if run.lora else "")
     if run.task in ("encode", "decode"):
         return f"{own}hw"
-    return own + ("t" if not family_of(model) else "hwft" if geometry(model).video else "hwt")
+    return own + ("t" if not denoiser_spec(model) else "hwft" if geometry(model).video else "hwt")
 
 
-def _equip(model: Any, run: Run, rows: Any, rank: int) -> None:
+def _equip(model: Any, run: TraceSettings, rows: Any, rank: int) -> None:
     """Quantise, inject, cast and freeze the model as the run says."""
     for row in rows if run.quantize else ():
         if row.kind == tables.LINEAR and not row.kept:
@@ -106,18 +108,18 @@ def _equip(model: Any, run: Run, rows: Any, rank: int) -> None:
             layer = model.get_submodule(path)
             kind = {2: Linear, 4: Conv2d, 5: Conv3d}[layer.weight.ndim]
             model.set_submodule(path, kind(layer, "default", config=config, r=rank))
-    holdings, kept = scan("", [model]), huggingface.kept_in_fp32(model)
-    learning = set().union(*(selectors.select(holdings, selector) for selector in run.trainable))
-    for held in holdings.parameters:
-        tensor, key = held.tensor, id(held.tensor)
+    component, kept = scan("", [model]), huggingface.kept_in_fp32(model)
+    learning = set().union(*(selectors.select(component, selector) for selector in run.trainable))
+    for ref in component.parameters:
+        tensor, key = ref.tensor, id(ref.tensor)
         tensor.requires_grad_(key in learning)
-        half = run.learner_half if key in learning or key in holdings.adapters else run.half
-        if half and (key in holdings.adapters or not kept(holdings.path(held))):
+        half = run.learner_half if key in learning or key in component.adapters else run.half
+        if half and (key in component.adapters or not kept(component.path(ref))):
             tensor.data = tensor.data.to(HALF)
     _set_mode(model, run)
 
 
-def _controlnet(unet: Blueprint, run: Run) -> nn.Module:
+def _controlnet(unet: ModelSpec, run: TraceSettings) -> nn.Module:
     model = build(controlnet_for(unet)).requires_grad_(run.controlnet_learns)
     for parameter in model.parameters() if run.controlnet == "half" else ():
         parameter.data = parameter.data.to(HALF)
@@ -125,7 +127,7 @@ def _controlnet(unet: Blueprint, run: Run) -> nn.Module:
     return model
 
 
-def _set_mode(model: Any, run: Run) -> None:
+def _set_mode(model: Any, run: TraceSettings) -> None:
     model.train(run.task == "train")
 
     def contexts() -> tuple[Any, Any]:
@@ -140,9 +142,9 @@ def _set_mode(model: Any, run: Run) -> None:
 
 
 def _terms(recorder: Recorder, turn: int, training: bool) -> dict[str, Any]:
-    def summary(lives: list[Life]) -> dict[str, Any]:
-        held = envelope.total(life for life in lives if life.born < turn < life.died)
-        return {"peaks": envelope.peaks(lives), "held": held}
+    def summary(lives: list[Lifetime]) -> dict[str, Any]:
+        ref = envelope.total(life for life in lives if life.born < turn < life.died)
+        return {"peaks": envelope.peaks(lives), "held": ref}
 
     if not training:
         return {"resident": {"peaks": envelope.peaks(recorder.lives)}}
@@ -154,6 +156,6 @@ def _terms(recorder: Recorder, turn: int, training: bool) -> dict[str, Any]:
         returned += [saved.returned] if saved.returned else []
     host = envelope.total(saved.original for saved in recorder.saved)
     return {
-        "resident": summary([Life(life.size, life.born, end) for life, end in ends.items()]),
+        "resident": summary([Lifetime(life.size, life.born, end) for life, end in ends.items()]),
         "offloaded": {**summary([*recorder.lives, *returned]), "host": host},
     }

@@ -13,14 +13,14 @@ Origins = Mapping[KeyPath, str]
 
 
 @attrs.frozen
-class At:
+class Position:
     """A position in a document. `origins` maps key paths to labels such as `run.yaml:7`."""
 
     origins: Origins = attrs.field(factory=dict)
     path: KeyPath = ()
 
-    def __truediv__(self, key: str | int) -> At:
-        return At(self.origins, (*self.path, key))
+    def __truediv__(self, key: str | int) -> Position:
+        return Position(self.origins, (*self.path, key))
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from placement.policy.formats.position import At
+from placement.policy.formats.position import Position
 from placement.policy.formats.values import (
     Boolean,
     Choice,
@@ -109,14 +109,14 @@ DOCUMENT = Section(
 )
 
 
-def parse_phase(value: Any, at: At) -> dict[str, Any]:
+def parse_phase(value: Any, at: Position) -> dict[str, Any]:
     """Check and clean one phase or preset dict."""
     phase = PHASE.parse(value, at)
     _refuse_two_trainabilities(phase, at)
     return phase
 
 
-def parse_document(value: Any, at: At) -> dict[str, Any]:
+def parse_document(value: Any, at: Position) -> dict[str, Any]:
     """Check and clean one layer of a plan."""
     # The version comes first, since a newer file's keys would only mislead.
     value = {key: item for key, item in as_mapping(value, at).items() if key != "$schema"}
@@ -131,7 +131,7 @@ def parse_document(value: Any, at: At) -> dict[str, Any]:
     return document
 
 
-def _refuse_two_trainabilities(phase: Mapping[str, Any], at: At) -> None:
+def _refuse_two_trainabilities(phase: Mapping[str, Any], at: Position) -> None:
     for key, state in phase.items():
         if state and None not in (state.get("trainable"), state.get("requires_grad")):
             here = at / key

@@ -12,31 +12,31 @@ from typing import Any, Protocol
 import attrs
 
 from placement.errors import PlanError, nearest, quote, unknown
-from placement.policy.formats.position import At
+from placement.policy.formats.position import Position
 from placement.policy.roles import KNOWN_NAMES, role_of
 
 Json = dict[str, Any]
 
 
 class Kind(Protocol):
-    def parse(self, value: Any, at: At) -> Any:
+    def parse(self, value: Any, at: Position) -> Any:
         """Return the value in its one clean form, or raise `PlanError`."""
 
     def json_schema(self) -> Json: ...
 
 
-def wrong_type(value: Any, at: At, expected: str) -> PlanError:
+def wrong_type(value: Any, at: Position, expected: str) -> PlanError:
     return at.error(f"{at.name} must be {expected}, not {quote(value)}.")
 
 
-def as_mapping(value: Any, at: At) -> Mapping[str, Any]:
+def as_mapping(value: Any, at: Position) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise wrong_type(value, at, "a mapping of names to values")
     return value
 
 
 class Boolean:
-    def parse(self, value: Any, at: At) -> bool:
+    def parse(self, value: Any, at: Position) -> bool:
         word = str(value).strip().lower()
         if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
             raise wrong_type(value, at, "true or false")
@@ -51,7 +51,7 @@ class Integer:
     low: int
     high: int
 
-    def parse(self, value: Any, at: At) -> int:
+    def parse(self, value: Any, at: Position) -> int:
         match = re.fullmatch(r"\s*([-+]?[0-9]{1,18})(\.0)?\s*", str(value))
         if not match or not self.low <= int(match[1]) <= self.high:
             raise wrong_type(value, at, f"a whole number from {self.low} to {self.high}")
@@ -62,7 +62,7 @@ class Integer:
 
 
 class Probability:
-    def parse(self, value: Any, at: At) -> float:
+    def parse(self, value: Any, at: Position) -> float:
         with contextlib.suppress(ValueError):
             if 0 <= float(str(value)) < 1:
                 return float(value)
@@ -76,7 +76,7 @@ class Probability:
 class Text:
     may_be_empty: bool = False
 
-    def parse(self, value: Any, at: At) -> str:
+    def parse(self, value: Any, at: Position) -> str:
         if not isinstance(value, str | os.PathLike) or "\0" in str(value):
             raise wrong_type(value, at, "text")
         if not (text := str(value).strip()) and not self.may_be_empty:
@@ -93,7 +93,7 @@ class Choice:
     names: tuple[str, ...]
     aliases: Mapping[str, str | None] = attrs.field(factory=dict)
 
-    def parse(self, value: Any, at: At) -> str | None:
+    def parse(self, value: Any, at: Position) -> str | None:
         word = str(value).strip().lower().removeprefix("torch.")
         if word in self.names:
             return word
@@ -114,7 +114,7 @@ class Device:
 
     words: tuple[str, ...]
 
-    def parse(self, value: Any, at: At) -> str:
+    def parse(self, value: Any, at: Position) -> str:
         text = str(value).strip().lower()
         if text in self.words:
             return text
@@ -135,7 +135,7 @@ class Device:
 class Resolution:
     side = Integer(8, 16384)
 
-    def parse(self, value: Any, at: At) -> int | list[int]:
+    def parse(self, value: Any, at: Position) -> int | list[int]:
         if isinstance(value, str) and re.search("[xX\u00d7]", value):
             # Screens and images are named width first.
             value = re.split("[xX\u00d7]", value)[::-1]
@@ -158,7 +158,7 @@ class Names:
     noun: str
     words: tuple[str, ...]
 
-    def parse(self, value: Any, at: At) -> str | list[str]:
+    def parse(self, value: Any, at: Position) -> str | list[str]:
         if isinstance(value, str):
             if value.strip().lower() in self.words:
                 return value.strip().lower()
@@ -181,7 +181,7 @@ def _nullable(kind: Kind) -> Json:
 
 
 def _parse_items(
-    value: Any, at: At, resolve: Callable[[str, At], tuple[str, Kind]]
+    value: Any, at: Position, resolve: Callable[[str, Position], tuple[str, Kind]]
 ) -> dict[str, Any]:
     """Parse a mapping, given the clean name and the kind of each key. Nulls are kept."""
     result = {}
@@ -200,10 +200,10 @@ class Section:
     noun: str
     fields: Mapping[str, tuple[Kind, str]]
 
-    def parse(self, value: Any, at: At) -> dict[str, Any]:
+    def parse(self, value: Any, at: Position) -> dict[str, Any]:
         return _parse_items(value, at, self._resolve)
 
-    def _resolve(self, key: str, at: At) -> tuple[str, Kind]:
+    def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
         name = key.strip().lower()
         if name in self.fields:
             return name, self.fields[name][0]
@@ -212,7 +212,7 @@ class Section:
             for outer, (kind, _) in self.fields.items()
             if isinstance(kind, Section) and name in kind.fields
         ]
-        parent = At(path=at.path[:-1])
+        parent = Position(path=at.path[:-1])
         context = f" in {parent.name}" if parent.path else ""
         raise at.error(unknown(self.noun, key, nested or self.fields, context))
 
@@ -231,10 +231,10 @@ class Named:
     kind: Kind
     known: tuple[str, ...]
 
-    def parse(self, value: Any, at: At) -> dict[str, Any]:
+    def parse(self, value: Any, at: Position) -> dict[str, Any]:
         return _parse_items(value, at, self._resolve)
 
-    def _resolve(self, key: str, at: At) -> tuple[str, Kind]:
+    def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
         return (key.lower() if key.lower() in self.known else key), self.kind
 
     def json_schema(self) -> Json:
@@ -251,10 +251,10 @@ class PerComponent:
     kind: Kind
     special: Mapping[str, Kind] = attrs.field(factory=dict)
 
-    def parse(self, value: Any, at: At) -> dict[str, Any]:
+    def parse(self, value: Any, at: Position) -> dict[str, Any]:
         return _parse_items(value, at, self._resolve)
 
-    def _resolve(self, key: str, at: At) -> tuple[str, Kind]:
+    def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
         name = key.lower()
         if name in self.special or role_of(name):
             return name, self.special.get(name, self.kind)
@@ -272,8 +272,8 @@ class PerComponent:
         }
 
 
-def component_context(at: At) -> str:
+def component_context(at: Position) -> str:
     """Say where a component's name stands, for a message."""
     if at.path[0] == "phases":
         return f" in phase {quote(at.path[1])}"
-    return f" in {At(path=at.path[:-1]).name}" if len(at.path) > 1 else ""
+    return f" in {Position(path=at.path[:-1]).name}" if len(at.path) > 1 else ""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement.errors import quote
-from placement.policy.formats.position import At, Origins
+from placement.policy.formats.position import Origins, Position
 from placement.policy.formats.schema import DTYPE, OPTIMIZERS
 from placement.policy.formats.values import (
     Boolean,
@@ -50,7 +50,7 @@ def is_job(data: object) -> bool:
 
 
 def read_job(data: Mapping[str, Any], origins: Origins) -> Job:
-    at = At(origins) / "config"
+    at = Position(origins) / "config"
     config = as_mapping(data.get("config"), at)
     processes, at = config.get("process"), at / "process"
     if not isinstance(processes, list):

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from placement.errors import quote
-from placement.policy.formats.position import At, KeyPath
+from placement.policy.formats.position import KeyPath, Position
 from placement.policy.formats.values import Kind, as_mapping
 
 
@@ -19,19 +19,19 @@ class Job:
     """One process of a job, and the plan data that is built up from it."""
 
     process: Mapping[str, Any]
-    at: At
+    at: Position
     data: dict[str, Any] = attrs.field(factory=dict)
     origins: dict[KeyPath, str] = attrs.field(factory=dict)
     used: list[str] = attrs.field(factory=list)
     unaccounted: list[str] = attrs.field(factory=list)
-    _last: At | None = None
+    _last: Position | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:
         used = f"From the job file: {', '.join(dict.fromkeys(self.used))}."
         return used, *(f"Not accounted for: {text}." for text in self.unaccounted)
 
-    def find(self, path: str) -> tuple[Any, At]:
+    def find(self, path: str) -> tuple[Any, Position]:
         value: Any = self.process
         at = self.at
         for key in path.split("."):
@@ -65,7 +65,7 @@ class Job:
         self.origins[tuple(keys)] = origin or self.at.origins[()]
 
 
-def _substitute(value: Any, at: At) -> Any:
+def _substitute(value: Any, at: Position) -> Any:
     def variable(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise at.error(f"{at.name} needs the environment variable {quote(match[1])}.")

@@ -16,9 +16,9 @@ from placement.policy.units import format_size
 from placement.runtime.diagnostics import records as ledger
 from placement.runtime.libraries import huggingface, peft
 from placement.runtime.memory import spans
-from placement.runtime.memory.devices import CPU, NOWHERE
-from placement.runtime.modules.inventory import WEIGHT, Holdings, Inventory, is_quantised
-from placement.runtime.modules.optimizers import Attached
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.modules.inventory import WEIGHT, ComponentInventory, Inventory, is_quantised
+from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition import diff as changes
 from placement.runtime.transition.target import Target
@@ -40,59 +40,59 @@ def drift(
     inventory: Inventory, target: Target, dtypes: Mapping[Any, Mapping[str, torch.dtype]]
 ) -> Iterator[Finding]:
     mend = "Apply the phase again to mend it."
-    for holdings in inventory.everything():
-        name = holdings.name
+    for component in inventory.everything():
+        name = component.name
         moved = []
-        for held in changes.misplaced(inventory, holdings, target):
-            tensor, place = held.tensor, target.places[id(held.tensor)]
-            if not spans.has_bytes(tensor) or place == NOWHERE == inventory.place(tensor):
+        for ref in changes.misplaced(inventory, component, target):
+            tensor, place = ref.tensor, target.places[id(ref.tensor)]
+            if not spans.has_bytes(tensor) or place == RELEASED_DEVICE == inventory.place(tensor):
                 continue
-            if place in (CPU, NOWHERE) and not tensor.is_cpu and held.kind != WEIGHT:
+            if place in (CPU, RELEASED_DEVICE) and not tensor.is_cpu and ref.kind != WEIGHT:
                 yield Finding(
                     "leak",
                     name,
-                    f"{name}.{holdings.path(held)} holds {format_size(tensor.nbytes)} "
+                    f"{name}.{component.path(ref)} holds {format_size(tensor.nbytes)} "
                     f"({tensor.nbytes} bytes) on {tensor.device}, though it should be off it.",
                 )
             else:
-                moved.append(held)
+                moved.append(ref)
         if moved:
             tensor = moved[0].tensor
             now, due = (_name(p) for p in (inventory.place(tensor), target.places[id(tensor)]))
-            example = f"{holdings.path(moved[0])} is {now}, not {due}"
+            example = f"{component.path(moved[0])} is {now}, not {due}"
             yield Finding("drift", name, f"{name}: {len(moved)} tensors moved: {example}. {mend}")
-        if modules := changes.wrong_modes(holdings, target):
+        if modules := changes.wrong_modes(component, target):
             mode = "train" if modules[0].training else "eval"
             text = f"{len(modules)} modules are in {mode} mode, against the plan"
             yield Finding("drift", name, f"{name}: {text}. {mend}")
-        if flipped := changes.wrong_trainability(holdings, target):
-            example = f"{holdings.path(flipped[0])} has {flipped[0].tensor.requires_grad}"
+        if flipped := changes.wrong_trainability(component, target):
+            example = f"{component.path(flipped[0])} has {flipped[0].tensor.requires_grad}"
             text = f"requires_grad changed for {len(flipped)} parameters: {example}"
             yield Finding("drift", name, f"{name}: {text}. {mend}")
-        yield from _dtype_drift(holdings, dtypes)
+        yield from _dtype_drift(component, dtypes)
 
 
 def _name(place: torch.device) -> str:
-    return "released" if place == NOWHERE else f"on {place}"
+    return "released" if place == RELEASED_DEVICE else f"on {place}"
 
 
 def _dtype_drift(
-    holdings: Holdings, dtypes: Mapping[Any, Mapping[str, torch.dtype]]
+    component: ComponentInventory, dtypes: Mapping[Any, Mapping[str, torch.dtype]]
 ) -> Iterator[Finding]:
     recast = [
-        (held, was)
-        for held in holdings.parameters
-        if (was := dtypes.get(held.holder, {}).get(held.key)) not in (None, held.tensor.dtype)
+        (ref, was)
+        for ref in component.parameters
+        if (was := dtypes.get(ref.holder, {}).get(ref.key)) not in (None, ref.tensor.dtype)
         # bitsandbytes casts its layers' biases by itself.
-        and not is_quantised(held.holder._parameters.get("weight", held.tensor))
+        and not is_quantised(ref.holder._parameters.get("weight", ref.tensor))
     ]
     if recast:
-        held, was = recast[0]
+        ref, was = recast[0]
         yield Finding(
             "drift",
-            holdings.name,
-            f"{holdings.name}: the dtype of {len(recast)} parameters changed: "
-            f"{holdings.path(held)} is {held.tensor.dtype}, not {was}. Use autocast to sample, "
+            component.name,
+            f"{component.name}: the dtype of {len(recast)} parameters changed: "
+            f"{component.path(ref)} is {ref.tensor.dtype}, not {was}. Use autocast to sample, "
             "instead of casting the pipeline.",
         )
 
@@ -106,18 +106,18 @@ def unaccounted(inventory: Inventory, device: torch.device) -> Iterator[Finding]
 
 
 def optimizers(
-    inventory: Inventory, attached: Attached, intent: Mapping[str, State]
+    inventory: Inventory, attached: TrackedOptimizers, intent: Mapping[str, State]
 ) -> Iterator[Finding]:
     groups = [group for optimizer in attached.optimizers for group in optimizer.param_groups]
     stepped = {id(parameter) for group in groups for parameter in group["params"]}
     averaged = {id(parameter) for followed in attached.emas.values() for parameter in followed}
-    for name, holdings in inventory.components.items():
+    for name, component in inventory.components.items():
         state = intent.get(name, State())
-        if not state.sets_trainability or holdings.manager:
+        if not state.sets_trainability or component.manager:
             continue
-        learning = [held for held in holdings.parameters if held.tensor.requires_grad]
-        frozen = [held for held in holdings.parameters if not held.tensor.requires_grad]
-        left_out = [held for held in learning if id(held.tensor) not in stepped]
+        learning = [ref for ref in component.parameters if ref.tensor.requires_grad]
+        frozen = [ref for ref in component.parameters if not ref.tensor.requires_grad]
+        left_out = [ref for ref in learning if id(ref.tensor) not in stepped]
         stale = [h for h in frozen if h.tensor.grad is not None and id(h.tensor) not in stepped]
         text = None
         if "embedding" in (state.trainable or ()) and not groups:
@@ -128,11 +128,11 @@ def optimizers(
         elif left_out and groups:
             text = (
                 f"{len(left_out)} trainable parameters are in no attached optimizer, such as "
-                f"{holdings.path(left_out[0])}. Build it from placer.trainable_parameters()"
+                f"{component.path(left_out[0])}. Build it from placer.trainable_parameters()"
             )
         elif stale and not groups:
             text = (
-                f"{holdings.path(stale[0])} is frozen but has a gradient, which an optimizer "
+                f"{component.path(stale[0])} is frozen but has a gradient, which an optimizer "
                 "would still apply. Call zero_grad(), or placer.attach(optimizer)"
             )
         elif state.training and not learning and any(id(h.tensor) in averaged for h in frozen):
@@ -142,13 +142,13 @@ def optimizers(
 
 
 def checkpointing(inventory: Inventory, intent: Mapping[str, State]) -> Iterator[Finding]:
-    for name, holdings in inventory.components.items():
-        root, state = holdings.roots[0], intent.get(name, State())
-        if not (state.learns and huggingface.is_checkpointed(holdings.modules)):
+    for name, component in inventory.components.items():
+        root, state = component.roots[0], intent.get(name, State())
+        if not (state.learns and huggingface.is_checkpointed(component.modules)):
             continue
         embedding = huggingface.token_embedding(root) if huggingface.is_transformers(root) else None
         fed = embedding and (embedding._forward_hooks or _any_learns(embedding))
-        if embedding is not None and not fed and huggingface.is_reentrant(holdings.modules):
+        if embedding is not None and not fed and huggingface.is_reentrant(component.modules):
             yield Finding(
                 "checkpointing",
                 name,
@@ -162,24 +162,24 @@ def _any_learns(module: torch.nn.Module) -> bool:
 
 
 def workload(
-    inventory: Inventory, attached: Attached, said: Workload, train: Mapping[str, State]
+    inventory: Inventory, attached: TrackedOptimizers, said: Workload, train: Mapping[str, State]
 ) -> Iterator[Finding]:
     """Where the run is not the one that the plan's estimates describe."""
-    for name, holdings in inventory.components.items():
+    for name, component in inventory.components.items():
         state, texts = train.get(name, State()), []
-        ranks = peft.ranks(holdings.modules)
+        ranks = peft.ranks(component.modules)
         if said.lora_rank and state.learns and ranks and max(ranks) != said.lora_rank:
             texts.append(f"lora_rank is {said.lora_rank}, but its LoRA has rank {max(ranks)}")
-        is_on = huggingface.is_checkpointed(holdings.modules)
+        is_on = huggingface.is_checkpointed(component.modules)
         if state.training and {said.gradient_checkpointing, is_on} == {True, False}:
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
         method = roles.lookup(said.quantize, name) or "none"
-        if method != "none" and not any(is_quantised(h.tensor) for h in holdings.parameters):
+        if method != "none" and not any(is_quantised(h.tensor) for h in component.parameters):
             texts.append(f"quantize says {method}, but it is not quantised")
         for text in texts:
             yield Finding("workload", name, f"{name}: workload.{text}.")
-        streamer = Streamer.among(holdings.attachments)
+        streamer = Streamer.among(component.hook_sets)
         if streamer and (warning := saves_nothing(name, [b.nbytes for b in streamer.blocks])):
             yield Finding("workload", name, warning)
     for optimizer in attached.optimizers:

@@ -23,9 +23,9 @@ from placement.runtime.modules.inventory import (
     OPTIMIZER,
     QUANTISATION,
     WEIGHT,
-    Held,
-    Holdings,
+    ComponentInventory,
     Inventory,
+    TensorRef,
 )
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition import target as targets
@@ -41,27 +41,27 @@ _SECTIONS = {
 _KINDS = {GRADIENT: "gradients", OPTIMIZER: "optimizer", QUANTISATION: "quantisation state"}
 
 
-class Holder(NamedTuple):
-    holdings: Holdings
-    held: Held
+class Allocation(NamedTuple):
+    component: ComponentInventory
+    ref: TensorRef
     nbytes: int
 
 
-def holders(inventory: Inventory, device: torch.device) -> list[Holder]:
+def allocations(inventory: Inventory, device: torch.device) -> list[Allocation]:
     """Each run of bytes on a device once, under the first slot that holds it."""
-    slots: dict[int, tuple[Holdings, Held]] = {}
-    for holdings in inventory.everything():
-        for held in holdings.held:
-            if spans.has_bytes(held.tensor) and held.tensor.device == device:
-                slots.setdefault(id(held.tensor), (holdings, held))
-    found = spans.group(held.tensor for _, held in slots.values())
-    return [Holder(*slots[id(span.first)], span.nbytes) for span in found if span.nbytes]
+    slots: dict[int, tuple[ComponentInventory, TensorRef]] = {}
+    for component in inventory.everything():
+        for ref in component.refs:
+            if spans.has_bytes(ref.tensor) and ref.tensor.device == device:
+                slots.setdefault(id(ref.tensor), (component, ref))
+    found = spans.group(ref.tensor for _, ref in slots.values())
+    return [Allocation(*slots[id(span.first)], span.nbytes) for span in found if span.nbytes]
 
 
 def accounted(inventory: Inventory, device: torch.device) -> int:
-    streamers = (Streamer.among(h.attachments) for h in inventory.components.values())
+    streamers = (Streamer.among(h.hook_sets) for h in inventory.components.values())
     slots = sum(s.device_bytes for s in streamers if s and s.stream.device == device)
-    return slots + sum(holder.nbytes for holder in holders(inventory, device))
+    return slots + sum(holder.nbytes for holder in allocations(inventory, device))
 
 
 def record(inventory: Inventory, device: torch.device, label: str) -> dict[str, Any]:
@@ -75,19 +75,19 @@ def record(inventory: Inventory, device: torch.device, label: str) -> dict[str, 
     }
 
 
-def _sections(inventory: Inventory, holdings: Holdings) -> dict[str, Any]:
+def _sections(inventory: Inventory, component: ComponentInventory) -> dict[str, Any]:
     sections: dict[str, Any] = {"parameters": {}, "bnb_state": {}}
-    for held in {id(held.tensor): held for held in holdings.held[::-1]}.values():
-        tensor = held.tensor
+    for ref in {id(ref.tensor): ref for ref in component.refs[::-1]}.values():
+        tensor = ref.tensor
         if spans.has_bytes(tensor) and tensor.nbytes:
             key = f"{tensor.device}/{tensor.dtype}"
-            if held.kind in (QUANTISATION, ATTRIBUTE):
-                key = f"{held.key.removeprefix('state.')}/{key}"
-            section = sections.setdefault(_SECTIONS[held.kind], {})
+            if ref.kind in (QUANTISATION, ATTRIBUTE):
+                key = f"{ref.key.removeprefix('state.')}/{key}"
+            section = sections.setdefault(_SECTIONS[ref.kind], {})
             section[key] = section.get(key, 0) + tensor.nbytes
-    if inventory.is_released(holdings):
+    if inventory.is_released(component):
         sections["released"] = True
-    if holdings.manager:
+    if component.manager:
         sections["external"] = True
     return sections
 
@@ -96,7 +96,7 @@ def memory_note(
     inventory: Inventory, device: torch.device, phase: str, error: BaseException | None = None
 ) -> str:
     """Say who holds the device's memory, and what change of plan would free most."""
-    found = holders(inventory, device)
+    found = allocations(inventory, device)
     lines = [f"Memory on {device} in phase {phase!r}:"]
     if error is not None:
         request = re.search(r"Tried to allocate ([\d.]+ ?\w+)", str(error))
@@ -104,8 +104,8 @@ def memory_note(
             f", asking for {request[1]}:" if request else ":"
         )
     sizes: dict[str, Counter[str]] = {}
-    for holdings, held, nbytes in found:
-        sizes.setdefault(holdings.name, Counter())[_KINDS.get(held.kind, "weights")] += nbytes
+    for component, ref, nbytes in found:
+        sizes.setdefault(component.name, Counter())[_KINDS.get(ref.kind, "weights")] += nbytes
     for name, kinds in sorted(sizes.items(), key=lambda item: -item[1].total()):
         parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in kinds.most_common())
         lines.append(f"  {name}: {parts}")
@@ -114,10 +114,10 @@ def memory_note(
         rest = max(0, torch.accelerator.memory_allocated(device) - accounted(inventory, device))
         lines.append(f"  not accounted for (activations, batches, caches): {format_size(rest)}")
     lines += ["Largest tensors:"] if found else []
-    for holdings, held, nbytes in sorted(found, key=lambda holder: -holder.nbytes)[:10]:
-        dtype = str(held.tensor.dtype).removeprefix("torch.")
-        name = f"{holdings.name}.{holdings.path(held)}"
-        lines.append(f"  {name} {list(held.tensor.shape)} {dtype} {format_size(nbytes)}")
+    for component, ref, nbytes in sorted(found, key=lambda holder: -holder.nbytes)[:10]:
+        dtype = str(ref.tensor.dtype).removeprefix("torch.")
+        name = f"{component.name}.{component.path(ref)}"
+        lines.append(f"  {name} {list(ref.tensor.shape)} {dtype} {format_size(nbytes)}")
     lines += [f"To free most: {_advice(inventory, sizes, rest, phase)}"] if found or error else []
     return "\n".join(lines)
 
@@ -131,17 +131,17 @@ def _advice(inventory: Inventory, sizes: dict[str, Counter[str]], rest: int, pha
         options.append((size, f"{text} (up to {format_size(size)})."))
 
     for name, kinds in sizes.items():
-        holdings, role, where = components.get(name), role_of(name), f"phases.{phase}.{name}"
-        if holdings is None:
+        component, role, where = components.get(name), role_of(name), f"phases.{phase}.{name}"
+        if component is None:
             if training and name == "optimizer":
                 offer(kinds.total() * 3 // 4, "use an 8-bit optimizer")
             else:
                 offer(kinds.total(), f"set {where}.device to cpu")
-        elif training and role in ("vae", "text_encoder") and not holdings.roots[0].training:
+        elif training and role in ("vae", "text_encoder") and not component.roots[0].training:
             flag = "cached_latents" if role == "vae" else "unload_text_encoder"
             offer(kinds.total(), f"cache what {name} computes, and set flags.{flag}")
-        elif not targets.current_stream(holdings) and role != "vae":
-            blocks = find_blocks(holdings.roots)
+        elif not targets.current_stream(component) and role != "vae":
+            blocks = find_blocks(component.roots)
             frozen = [
                 sum(p.nbytes for p in b.parameters() if not p.requires_grad and not p.is_cpu)
                 for b in blocks
@@ -152,10 +152,10 @@ def _advice(inventory: Inventory, sizes: dict[str, Counter[str]], rest: int, pha
     if not training and len(modules) > 1:
         totals = [sizes[name].total() for name in modules]
         offer(sum(totals) - max(totals), "use the phases cache_text, denoise and decode in turn")
-    for name, holdings in components.items():
-        if holdings.roots[0].training and role_of(name) != "text_encoder":
-            if huggingface.is_checkpointed(holdings.modules) is False:
+    for name, component in components.items():
+        if component.roots[0].training and role_of(name) != "text_encoder":
+            if huggingface.is_checkpointed(component.modules) is False:
                 offer(rest, f"turn on gradient checkpointing in {name}")
-            elif not targets.is_offloading(holdings):
+            elif not targets.is_offloading(component):
                 offer(rest // 2, f"set phases.{phase}.{name}.offload_activations to true")
     return max(options, key=lambda option: option[0])[1]

@@ -11,9 +11,9 @@ import torch
 
 from placement.errors import StateError
 from placement.runtime.libraries import bitsandbytes, huggingface, peft, subclasses, wrappers
-from placement.runtime.loading.weight_files import Checkpoint, Entry, Loader, open_checkpoint
+from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights, open_weights
 from placement.runtime.memory.devices import CPU
-from placement.runtime.modules.inventory import Held, Holdings, is_quantised
+from placement.runtime.modules.inventory import ComponentInventory, TensorRef, is_quantised
 
 
 def _anchored(loader: Loader) -> Loader:
@@ -22,21 +22,21 @@ def _anchored(loader: Loader) -> Loader:
 
 
 @attrs.frozen(eq=False)
-class Source:
+class WeightSource:
     """A component's loader."""
 
     name: str
     loader: Loader = attrs.field(converter=_anchored)
     variant: str | None = None
 
-    def open(self) -> Checkpoint:
-        return open_checkpoint(self.loader, self.variant)
+    def open(self) -> StoredWeights:
+        return open_weights(self.loader, self.variant)
 
 
 @attrs.frozen(eq=False)
 class Recipe:
-    source: Source
-    held: Held
+    source: WeightSource
+    ref: TensorRef
     key: str
     """The checkpoint's own key."""
     via: torch.dtype | None = None
@@ -44,13 +44,13 @@ class Recipe:
     device: torch.device = CPU
     """Where it was quantised. Kernels differ in their last bit."""
 
-    def entry(self, checkpoint: Checkpoint) -> Entry | None:
+    def entry(self, checkpoint: StoredWeights) -> Entry | None:
         return checkpoint.entries.get(self.key)
 
-    def values(self, checkpoint: Checkpoint) -> dict[int, torch.Tensor]:
+    def values(self, checkpoint: StoredWeights) -> dict[int, torch.Tensor]:
         """The value of each tensor of the weight that the checkpoint gives, by the tensor's id."""
-        weight, entry = self.held.tensor, self.entry(checkpoint)
-        prefix = self.key.removesuffix(self.held.key)
+        weight, entry = self.ref.tensor, self.entry(checkpoint)
+        prefix = self.key.removesuffix(self.ref.key)
 
         def read(key: str) -> torch.Tensor | None:
             sibling = checkpoint.entries.get(prefix + key)
@@ -61,44 +61,44 @@ class Recipe:
             value = value.to(self.via or value.dtype).to(self.device)
         pairs: Iterable[tuple[torch.Tensor, Any]]
         if subclasses.is_wrapper(weight):
-            pairs = subclasses.reproduce(self.held.holder, self.held.key, weight, value, read)
+            pairs = subclasses.reproduce(self.ref.holder, self.ref.key, weight, value, read)
         elif value is not None and bitsandbytes.is_weight(weight) and is_quantised(weight):
-            pairs = bitsandbytes.reproduce(self.held.holder, weight, value, read)
+            pairs = bitsandbytes.reproduce(self.ref.holder, weight, value, read)
         else:
             pairs = [(weight, value)]
         return {id(tensor): value for tensor, value in pairs if value is not None}
 
 
-class Keys:
+class KeyMatcher:
     """Finds a slot's key in a checkpoint, whatever injection and wrapping did to its name."""
 
-    def __init__(self, holdings: Holdings, checkpoint: Checkpoint) -> None:
-        self._holdings, self._checkpoint = holdings, checkpoint
-        renamed = huggingface.current_keys(holdings.roots[0], checkpoint.entries)
+    def __init__(self, component: ComponentInventory, checkpoint: StoredWeights) -> None:
+        self._holdings, self._checkpoint = component, checkpoint
+        renamed = huggingface.current_keys(component.roots[0], checkpoint.entries)
         keys = renamed | {key: key for key in checkpoint.entries}
         # optimum-quanto saves `weight._data` and no `weight`.
         keys |= {n.partition("._data")[0]: k.partition("._data")[0] for n, k in keys.items()}
         self._keys = {_original(name): key for name, key in keys.items()}
-        self._slots: dict[int, list[Held]] = {}
-        for held in holdings.held:
-            self._slots.setdefault(id(held.tensor), []).append(held)
+        self._slots: dict[int, list[TensorRef]] = {}
+        for ref in component.refs:
+            self._slots.setdefault(id(ref.tensor), []).append(ref)
 
-    def find(self, held: Held) -> str | None:
+    def find(self, ref: TensorRef) -> str | None:
         """Tied weights are saved under any one of their names."""
-        names = [n for slot in self._slots[id(held.tensor)] for n in self._holdings.paths(slot)]
+        names = [n for slot in self._slots[id(ref.tensor)] for n in self._holdings.paths(slot)]
         return next((self._keys[n] for n in map(_original, names) if n in self._keys), None)
 
-    def require(self, held: Held) -> str:
+    def require(self, ref: TensorRef) -> str:
         """The key of a weight that the checkpoint must hold, in a shape that fits."""
-        name, key = self._holdings.name, self.find(held)
+        name, key = self._holdings.name, self.find(ref)
         if key is None:
             raise StateError(
-                f"{self._checkpoint.label}: has no key {_original(self._holdings.path(held))!r}, "
+                f"{self._checkpoint.label}: has no key {_original(self._holdings.path(ref))!r}, "
                 f"which {name!r} needs. Give the checkpoint that it was loaded from."
             )
-        entry, weight = self._checkpoint.entries.get(key), held.tensor
+        entry, weight = self._checkpoint.entries.get(key), ref.tensor
         shapes = (tuple(weight.shape), bitsandbytes.logical_shape(weight))
-        if entry and entry.shape not in shapes and not _has_added_tokens(held, entry):
+        if entry and entry.shape not in shapes and not _has_added_tokens(ref, entry):
             raise StateError(
                 f"{entry.source}: {key!r} has shape {list(entry.shape)}, and {name!r} needs "
                 f"{list(shapes[1] or shapes[0])}. Give the checkpoint that it was loaded from."
@@ -110,7 +110,7 @@ def _original(name: str) -> str:
     return peft.original_name(wrappers.original_name(name))
 
 
-def _has_added_tokens(held: Held, entry: Entry) -> bool:
-    shape = tuple(held.tensor.shape)
-    is_table = isinstance(held.holder, torch.nn.Embedding)
+def _has_added_tokens(ref: TensorRef, entry: Entry) -> bool:
+    shape = tuple(ref.tensor.shape)
+    is_table = isinstance(ref.holder, torch.nn.Embedding)
     return is_table and shape[1:] == entry.shape[1:] and shape[0] > entry.shape[0]

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from placement.errors import StateError, first_line
 from placement.policy.units import MIB
 from placement.runtime.loading.recipes import Recipe
-from placement.runtime.loading.released import Absence
+from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
 from placement.runtime.memory.fingerprint import Scratch
 
@@ -23,17 +23,19 @@ PROGRESS_FROM = 256 * MIB
 class Refill:
     """One transition's refills. Every checkpoint is opened and checked before anything moves."""
 
-    def __init__(self, absences: Sequence[Absence]) -> None:
-        sources = dict.fromkeys(absence.recipe.source for absence in absences)
+    def __init__(self, released_spans: Sequence[ReleasedSpan]) -> None:
+        sources = dict.fromkeys(released_span.recipe.source for released_span in released_spans)
         self._checkpoints = {source: source.open() for source in sources}
-        self._largest = max((absence.span.nbytes for absence in absences), default=0)
-        self._total = sum(absence.span.nbytes for absence in absences)
+        self._largest = max(
+            (released_span.span.nbytes for released_span in released_spans), default=0
+        )
+        self._total = sum(released_span.span.nbytes for released_span in released_spans)
         self._scratch: dict[torch.device, Scratch] = {}
         self._last: tuple[Recipe, dict[int, torch.Tensor]] | None = None
         self._progress: Progress | None = None
-        for absence in absences:
-            recipe = absence.recipe
-            is_plain = absence.leaf is recipe.held.tensor
+        for released_span in released_spans:
+            recipe = released_span.recipe
+            is_plain = released_span.leaf is recipe.ref.tensor
             if is_plain and recipe.entry(self._checkpoints[recipe.source]) is None:
                 raise self._changed(recipe, "is missing")
 
@@ -60,16 +62,16 @@ class Refill:
         if self._progress is not None:
             self._progress.stop()
 
-    def fill(self, absence: Absence, buffer: torch.Tensor) -> None:
-        recipe = absence.recipe
-        value = self._values(recipe).pop(id(absence.leaf), None)
-        if value is None or value.shape != absence.layout.shape:
+    def fill(self, released_span: ReleasedSpan, buffer: torch.Tensor) -> None:
+        recipe = released_span.recipe
+        value = self._values(recipe).pop(id(released_span.leaf), None)
+        if value is None or value.shape != released_span.layout.shape:
             raise self._changed(recipe, "is missing" if value is None else "has another shape")
-        absence.layout.over(buffer).copy_(value)
-        if absence.fingerprint is not None:
+        released_span.layout.over(buffer).copy_(value)
+        if released_span.fingerprint is not None:
             if buffer.device not in self._scratch:
                 self._scratch[buffer.device] = Scratch(buffer.device, self._largest)
-            if self._scratch[buffer.device]([buffer]) != [absence.fingerprint]:
+            if self._scratch[buffer.device]([buffer]) != [released_span.fingerprint]:
                 raise self._changed(recipe, "has other values")
         if self._progress is not None:
             self._progress.advance(self._task, len(buffer))

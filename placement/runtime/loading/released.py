@@ -13,12 +13,12 @@ from placement.errors import StateError
 from placement.runtime.loading.recipes import Recipe
 from placement.runtime.memory.fingerprint import Fingerprint
 from placement.runtime.memory.spans import Layout, Span
-from placement.runtime.modules.hooks import Attachment
-from placement.runtime.modules.inventory import Holdings
+from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.inventory import ComponentInventory
 
 
 @attrs.define(eq=False)
-class Absence:
+class ReleasedSpan:
     """How to refill one span."""
 
     span: Span
@@ -31,27 +31,33 @@ class Absence:
     gone: bool = False
 
 
-class Vault(Attachment):
+class ReleaseGuard(HookSet):
     """An emptied module would fail obscurely in forward, and silently save empty tensors."""
 
-    def __init__(self, holdings: Holdings, absences: Iterable[Absence]) -> None:
+    def __init__(
+        self, component: ComponentInventory, released_spans: Iterable[ReleasedSpan]
+    ) -> None:
         super().__init__()
-        self.absences = list(absences)
-        self._name = holdings.name
-        holdings.attachments.add(self)
+        self.released_spans = list(released_spans)
+        self._name = component.name
+        component.hook_sets.add(self)
 
-    def guard(self, holdings: Holdings) -> None:
-        emptied = {id(tensor) for absence in self.absences for tensor, _ in absence.span.members}
-        holders = [held.holder for held in holdings.held if id(held.tensor) in emptied]
+    def open(self, component: ComponentInventory) -> None:
+        emptied = {
+            id(tensor)
+            for released_span in self.released_spans
+            for tensor, _ in released_span.span.members
+        }
+        holders = [ref.holder for ref in component.refs if id(ref.tensor) in emptied]
         module: nn.Module
-        for module in dict.fromkeys([*holdings.roots, *holders]):
+        for module in dict.fromkeys([*component.roots, *holders]):
             self.hook(module, self._refuse)
             self._handles.append(module.register_state_dict_pre_hook(self._refuse))
             self._handles.append(module.register_load_state_dict_pre_hook(self._refuse))
 
     @property
     def is_empty(self) -> bool:
-        return not any(absence.gone for absence in self.absences)
+        return not any(released_span.gone for released_span in self.released_spans)
 
     def _refuse(self, *_: Any) -> None:
         if not self.is_empty:
@@ -61,31 +67,37 @@ class Vault(Attachment):
             )
 
 
-def absent_tensors(components: Iterable[Holdings]) -> dict[int, Absence]:
+def released_tensors(components: Iterable[ComponentInventory]) -> dict[int, ReleasedSpan]:
     return {
-        id(tensor): absence
-        for holdings in components
-        for vault in holdings.attachments
-        if isinstance(vault, Vault)
-        for absence in vault.absences
+        id(tensor): released_span
+        for component in components
+        for guard in component.hook_sets
+        if isinstance(guard, ReleaseGuard)
+        for released_span in guard.released_spans
         # A value that was assigned since the release is the weight now.
-        if absence.gone and not absence.leaf.numel()
-        for tensor, _ in absence.span.members
+        if released_span.gone and not released_span.leaf.numel()
+        for tensor, _ in released_span.span.members
     }
 
 
-def guard(components: Iterable[Holdings], absences: Sequence[Absence]) -> None:
+def add_guards(
+    components: Iterable[ComponentInventory], released_spans: Sequence[ReleasedSpan]
+) -> None:
     """Guard every component that is about to lose one of these spans."""
-    by_tensor = {id(tensor): absence for absence in absences for tensor, _ in absence.span.members}
-    for holdings in components if absences else ():
-        own = [by_tensor[key] for held in holdings.held if (key := id(held.tensor)) in by_tensor]
+    by_tensor = {
+        id(tensor): released_span
+        for released_span in released_spans
+        for tensor, _ in released_span.span.members
+    }
+    for component in components if released_spans else ():
+        own = [by_tensor[key] for ref in component.refs if (key := id(ref.tensor)) in by_tensor]
         if own:
-            Vault(holdings, dict.fromkeys(own)).guard(holdings)
+            ReleaseGuard(component, dict.fromkeys(own)).open(component)
 
 
-def remove_idle_guards(holdings: Holdings) -> None:
+def remove_idle_guards(component: ComponentInventory) -> None:
     """Close the vaults that lack nothing. A layer that was replaced meanwhile is not missed."""
-    is_whole = absent_tensors([holdings]).keys().isdisjoint(holdings.ids)
-    for vault in holdings.attachments:
-        if isinstance(vault, Vault) and (is_whole or vault.is_empty):
-            vault.close()
+    is_whole = released_tensors([component]).keys().isdisjoint(component.ids)
+    for guard in component.hook_sets:
+        if isinstance(guard, ReleaseGuard) and (is_whole or guard.is_empty):
+            guard.close()

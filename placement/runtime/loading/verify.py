@@ -13,14 +13,20 @@ import torch
 
 from placement.errors import PlanError
 from placement.policy.units import format_size
-from placement.runtime.loading.recipes import Keys, Recipe, Source
-from placement.runtime.loading.released import Absence
-from placement.runtime.loading.weight_files import Checkpoint
+from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
+from placement.runtime.loading.released import ReleasedSpan
+from placement.runtime.loading.weight_files import StoredWeights
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.fingerprint import Fingerprint, fingerprints
 from placement.runtime.memory.spans import Layout, Span, raw_bytes
-from placement.runtime.modules.inventory import BUFFER, GRADIENT, Held, Holdings, is_quantised
+from placement.runtime.modules.inventory import (
+    BUFFER,
+    GRADIENT,
+    ComponentInventory,
+    TensorRef,
+    is_quantised,
+)
 
 Way = tuple[torch.dtype | None, torch.device]
 
@@ -43,13 +49,13 @@ class _Proof(NamedTuple):
     fingerprints: frozenset[Fingerprint]
 
 
-class Reviewer:
-    def __init__(self, sources: Mapping[str, Source], accelerator: torch.device) -> None:
+class ReleaseVerifier:
+    def __init__(self, sources: Mapping[str, WeightSource], accelerator: torch.device) -> None:
         self.sources = sources
         self._accelerator = accelerator
         self._proofs: WeakKeyDictionary[Any, dict[str, _Proof]] = WeakKeyDictionary()
 
-    def require_source(self, name: str) -> Source:
+    def require_source(self, name: str) -> WeightSource:
         if name not in self.sources:
             raise PlanError(
                 f"{name!r} is released, but nothing could refill it. Pass "
@@ -57,87 +63,89 @@ class Reviewer:
             )
         return self.sources[name]
 
-    def verify(self, holdings: Holdings, spans: list[Span]) -> list[Absence]:
+    def verify(self, component: ComponentInventory, spans: list[Span]) -> list[ReleasedSpan]:
         """A record for each of a component's spans that its loader gives back."""
-        source = self.require_source(holdings.name)
-        checkpoint = _open(source, holdings)
-        keys = Keys(holdings, checkpoint)
+        source = self.require_source(component.name)
+        checkpoint = _open(source, component)
+        keys = KeyMatcher(component, checkpoint)
         prints = dict(zip(spans, _fingerprints(spans), strict=True))
-        parts = _parts_by_weight(holdings, spans)
+        parts = _parts_by_weight(component, spans)
         ways: list[Way] = [
             (via, device)
             for device in dict.fromkeys((CPU, self._accelerator))
             for via in (None, torch.bfloat16, torch.float16)
         ]
-        absences: dict[Span, Absence] = {}
+        released_spans: dict[Span, ReleasedSpan] = {}
         lost = 0
-        for held, leaves in parts:
-            optional = held.kind == BUFFER or id(held.tensor) in holdings.adapters
-            key = keys.find(held) if optional else keys.require(held)
+        for ref, leaves in parts:
+            optional = ref.kind == BUFFER or id(ref.tensor) in component.adapters
+            key = keys.find(ref) if optional else keys.require(ref)
             if key is None:
                 continue
             wanted = {leaf: prints[leaf.span] for leaf in leaves}
-            recipe, matched = self._prove(source, checkpoint, held, key, wanted, ways)
+            recipe, matched = self._prove(source, checkpoint, ref, key, wanted, ways)
             for leaf in matched:
-                absences[leaf.span] = Absence(
+                released_spans[leaf.span] = ReleasedSpan(
                     leaf.span, recipe, leaf.tensor, leaf.layout, prints[leaf.span]
                 )
             if not matched and not optional:
                 lost += sum(leaf.span.nbytes for leaf in leaves)
-        if lost > sum(span.nbytes for span in absences):
+        if lost > sum(span.nbytes for span in released_spans):
             warnings.warn(
-                f"{format_size(lost)} of {holdings.name!r} differ from {checkpoint.label}, and are "
-                "parked on the host instead of released. Is it the right checkpoint?",
+                f"{format_size(lost)} of {component.name!r} differ from {checkpoint.label}, "
+                "and are parked on the host instead of released. Is it the right checkpoint?",
                 stacklevel=2,
             )
-        return list(absences.values())
+        return list(released_spans.values())
 
     def _prove(
         self,
-        source: Source,
-        checkpoint: Checkpoint,
-        held: Held,
+        source: WeightSource,
+        checkpoint: StoredWeights,
+        ref: TensorRef,
         key: str,
         wanted: Mapping[Leaf, Fingerprint],
         ways: list[Way],
     ) -> tuple[Recipe, list[Leaf]]:
         """The recipe that gives a weight's present bytes, and the leaves that it gives."""
-        proofs = self._proofs.setdefault(held.holder, {})
-        proof = proofs.get(held.key)
+        proofs = self._proofs.setdefault(ref.holder, {})
+        proof = proofs.get(ref.key)
         if proof and checkpoint.stamp and proof[:2] == (checkpoint.stamp, key):
             matched = [leaf for leaf in wanted if wanted[leaf] in proof.fingerprints]
             if {wanted[leaf] for leaf in matched} == proof.fingerprints:
-                return Recipe(source, held, key, *proof.way), matched
+                return Recipe(source, ref, key, *proof.way), matched
         for way in ways:
-            if way[1] != CPU and not is_quantised(held.tensor):
+            if way[1] != CPU and not is_quantised(ref.tensor):
                 continue
-            recipe = Recipe(source, held, key, *way)
+            recipe = Recipe(source, ref, key, *way)
             values = recipe.values(checkpoint)
             given = [leaf for leaf in wanted if id(leaf.tensor) in values]
             if given and all(_gives(values[id(leaf.tensor)], leaf, wanted[leaf]) for leaf in given):
                 prints = frozenset(wanted[leaf] for leaf in given)
-                proofs[held.key] = _Proof(checkpoint.stamp, key, way, prints)
+                proofs[ref.key] = _Proof(checkpoint.stamp, key, way, prints)
                 ways.insert(0, ways.pop(ways.index(way)))
                 return recipe, given
-        return Recipe(source, held, key), []
+        return Recipe(source, ref, key), []
 
 
-def _open(source: Source, holdings: Holdings) -> Checkpoint:
+def _open(source: WeightSource, component: ComponentInventory) -> StoredWeights:
     """A loader that asks the component for its weights would pass every proof, and lose them."""
 
     def refuse(*_: object) -> None:
         raise PlanError(
-            f"the loader of {holdings.name!r} reads the component's own state_dict, which a "
+            f"the loader of {component.name!r} reads the component's own state_dict, which a "
             "release empties. Give a checkpoint, or a callable that reads one."
         )
 
     with contextlib.ExitStack() as stack:
-        for root in holdings.roots:
+        for root in component.roots:
             stack.enter_context(root.register_state_dict_pre_hook(refuse))
         return source.open()
 
 
-def _parts_by_weight(holdings: Holdings, spans: list[Span]) -> list[tuple[Held, list[Leaf]]]:
+def _parts_by_weight(
+    component: ComponentInventory, spans: list[Span]
+) -> list[tuple[TensorRef, list[Leaf]]]:
     """Each parameter and buffer, with the leaves that are it, its payload or its state."""
     leaves = {
         id(tensor): Leaf(span, tensor, layout)
@@ -145,13 +153,13 @@ def _parts_by_weight(holdings: Holdings, spans: list[Span]) -> list[tuple[Held, 
         for tensor, layout in span.members
         if span.nbytes and tensor.nbytes == span.nbytes and not layout.conjugate
     }
-    weights: dict[int, tuple[Held, list[Leaf]]] = {}
-    for held in (*holdings.parameters, *(h for h in holdings.others if h.kind == BUFFER)):
-        weights.setdefault(id(held.tensor), (held, []))
-    for held in holdings.held:
-        weight = id(held.tensor if held.owner is None else held.owner)
-        if held.kind != GRADIENT and weight in weights and id(held.tensor) in leaves:
-            weights[weight][1].append(leaves.pop(id(held.tensor)))
+    weights: dict[int, tuple[TensorRef, list[Leaf]]] = {}
+    for ref in (*component.parameters, *(h for h in component.others if h.kind == BUFFER)):
+        weights.setdefault(id(ref.tensor), (ref, []))
+    for ref in component.refs:
+        weight = id(ref.tensor if ref.owner is None else ref.owner)
+        if ref.kind != GRADIENT and weight in weights and id(ref.tensor) in leaves:
+            weights[weight][1].append(leaves.pop(id(ref.tensor)))
     return [pair for pair in weights.values() if pair[1]]
 
 

@@ -40,17 +40,17 @@ class Entry:
 
 
 @attrs.frozen
-class Checkpoint:
+class StoredWeights:
     label: str
     entries: Mapping[str, Entry]
     stamp: object
     """Equal for as long as the files are untouched. A callable has none."""
 
 
-def open_checkpoint(loader: Loader, variant: str | None = None) -> Checkpoint:
+def open_weights(loader: Loader, variant: str | None = None) -> StoredWeights:
     if callable(loader):
         label = f"the loader {getattr(loader, '__name__', type(loader).__name__)}()"
-        return Checkpoint(label, _from_state_dict(loader(), label), None)
+        return StoredWeights(label, _from_state_dict(loader(), label), None)
     path = Path(loader)
     main = find_weights(path, variant) if path.is_dir() else path
     files = _shards(main) if main.suffix == ".json" else [main]
@@ -63,7 +63,7 @@ def open_checkpoint(loader: Loader, variant: str | None = None) -> Checkpoint:
             entries |= _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
         except OSError as error:
             raise StateError(f"{file}: cannot be read: {error.strerror or error}.") from None
-    return Checkpoint(str(main), entries, stamp)
+    return StoredWeights(str(main), entries, stamp)
 
 
 def weight_names(variant: str | None) -> list[str]:

@@ -8,7 +8,7 @@ from placement.errors import StateError
 
 CPU = torch.device("cpu")
 # The place of a released tensor. No live tensor is ever put on the meta device.
-NOWHERE = torch.device("meta")
+RELEASED_DEVICE = torch.device("meta")
 
 
 def resolve(name: str) -> torch.device:

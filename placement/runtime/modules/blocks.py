@@ -10,7 +10,13 @@ from torch import nn
 
 from placement.runtime.libraries import peft
 from placement.runtime.memory import spans
-from placement.runtime.modules.inventory import ATTRIBUTE, QUANTISATION, WEIGHT, Holdings, Inventory
+from placement.runtime.modules.inventory import (
+    ATTRIBUTE,
+    QUANTISATION,
+    WEIGHT,
+    ComponentInventory,
+    Inventory,
+)
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
@@ -55,42 +61,42 @@ def _weight(module: nn.Module) -> int:
 
 
 def frozen_by_block(
-    inventory: Inventory, holdings: Holdings, learns: Mapping[int, bool]
+    inventory: Inventory, component: ComponentInventory, learns: Mapping[int, bool]
 ) -> list[tuple[nn.Module, list[torch.Tensor]]]:
     """Each block, with the frozen weights and quantisation state that it alone uses.
 
     Adapters and buffers stay on the device: the first may start to learn, and forward may write
     to the second.
     """
-    blocks = find_blocks(holdings.roots)
+    blocks = find_blocks(component.roots)
     home = {id(module): index for index, block in enumerate(blocks) for module in block.modules()}
     users: dict[int, set[int | None]] = {}
     for other in inventory.components.values():
-        for held in other.held:
-            if held.kind != ATTRIBUTE:
-                index = home.get(id(held.holder)) if other is holdings else None
-                users.setdefault(id(held.tensor), set()).add(index)
+        for ref in other.refs:
+            if ref.kind != ATTRIBUTE:
+                index = home.get(id(ref.holder)) if other is component else None
+                users.setdefault(id(ref.tensor), set()).add(index)
     # A pipeline takes a model's first parameter for its device.
-    resident = {id(next(root.parameters(), None)) for root in holdings.roots}
-    resident |= holdings.adapters.keys()
+    resident = {id(next(root.parameters(), None)) for root in component.roots}
+    resident |= component.adapters.keys()
     found: list[dict[int, torch.Tensor]] = [{} for _ in blocks]
-    for held in holdings.held:
-        weight = held.tensor if held.owner is None else held.owner
-        index = home.get(id(held.holder))
-        if index is None or held.kind not in (WEIGHT, QUANTISATION) or held.key == "state.idx":
+    for ref in component.refs:
+        weight = ref.tensor if ref.owner is None else ref.owner
+        index = home.get(id(ref.holder))
+        if index is None or ref.kind not in (WEIGHT, QUANTISATION) or ref.key == "state.idx":
             continue
-        shared = len(users[id(held.tensor)]) > 1 or len(users.get(id(weight), ())) > 1
+        shared = len(users[id(ref.tensor)]) > 1 or len(users.get(id(weight), ())) > 1
         if not (shared or id(weight) in resident or learns.get(id(weight), weight.requires_grad)):
-            found[index][id(held.tensor)] = held.tensor
-    _keep_aliases_together(inventory, holdings, found)
+            found[index][id(ref.tensor)] = ref.tensor
+    _keep_aliases_together(inventory, component, found)
     return [(block, list(tensors.values())) for block, tensors in zip(blocks, found, strict=True)]
 
 
 def _keep_aliases_together(
-    inventory: Inventory, holdings: Holdings, found: list[dict[int, torch.Tensor]]
+    inventory: Inventory, component: ComponentInventory, found: list[dict[int, torch.Tensor]]
 ) -> None:
     home = {key: index for index, tensors in enumerate(found) for key in tensors}
-    tensors = (held.tensor for held in holdings.held if id(held.tensor) not in inventory.absent)
+    tensors = (ref.tensor for ref in component.refs if id(ref.tensor) not in inventory.released)
     for span in spans.group(filter(spans.has_bytes, tensors)):
         if len({home.get(id(tensor)) for tensor, _ in span.members}) > 1:
             for tensor, _ in span.members:

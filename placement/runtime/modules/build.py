@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError, first_line, quote
-from placement.policy.model_folder import Blueprint
+from placement.policy.model_folder import ModelSpec
 
 
-def build(blueprint: Blueprint) -> nn.Module:
+def build(spec: ModelSpec) -> nn.Module:
     """Build on the current default device. Only the two libraries' own classes are run."""
-    library, name, config = blueprint
+    library, name, config = spec
     if library not in ("diffusers", "transformers"):
         library = f"diffusers.pipelines.{library}"
     try:
@@ -32,7 +32,7 @@ def build(blueprint: Blueprint) -> nn.Module:
     return model.eval()
 
 
-def build_empty(blueprint: Blueprint) -> nn.Module:
+def build_empty(spec: ModelSpec) -> nn.Module:
     """Parameters go to the meta device. Buffers and tables are computed, as no file has them."""
     thread = threading.get_ident()
 
@@ -44,6 +44,6 @@ def build_empty(blueprint: Blueprint) -> nn.Module:
     handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     try:
         with torch.random.fork_rng(devices=[]):
-            return build(blueprint)
+            return build(spec)
     finally:
         handle.remove()

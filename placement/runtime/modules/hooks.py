@@ -10,15 +10,15 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 
-class Attachment:
+class HookSet:
     """Something of ours that lives on a module's hooks, where any Placer finds it again."""
 
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
 
     @classmethod
-    def among(cls, attachments: Iterable[Attachment]) -> Self | None:
-        return next((found for found in attachments if isinstance(found, cls)), None)
+    def among(cls, hook_sets: Iterable[HookSet]) -> Self | None:
+        return next((found for found in hook_sets if isinstance(found, cls)), None)
 
     def close(self) -> None:
         """Remove every hook."""

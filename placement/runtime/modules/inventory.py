@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from placement.runtime.libraries import bitsandbytes, huggingface, peft, subclasses, wrappers
-from placement.runtime.memory.devices import NOWHERE
-from placement.runtime.modules.hooks import Attachment
+from placement.runtime.memory.devices import RELEASED_DEVICE
+from placement.runtime.modules.hooks import HookSet
 
 WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
 QUANTISATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
@@ -29,7 +29,7 @@ _ATOMS = frozenset(
 )
 
 
-class Held(NamedTuple):
+class TensorRef(NamedTuple):
     """A tensor, and the slot in which a module, an optimizer or an EMA holds it."""
 
     holder: Any
@@ -41,29 +41,29 @@ class Held(NamedTuple):
 
 
 @attrs.define(slots=False, eq=False)
-class Holdings:
+class ComponentInventory:
     """What one component holds at this moment."""
 
     name: str
     roots: list[nn.Module] = attrs.field(factory=list)
     """Its modules, out of any DDP or compile wrappers."""
     modules: list[nn.Module] = attrs.field(factory=list)
-    parameters: list[Held] = attrs.field(factory=list)
-    others: list[Held] = attrs.field(factory=list)
-    attachments: set[Attachment] = attrs.field(factory=set)
+    parameters: list[TensorRef] = attrs.field(factory=list)
+    others: list[TensorRef] = attrs.field(factory=list)
+    hook_sets: set[HookSet] = attrs.field(factory=set)
     memos: list[Callable[[], None]] = attrs.field(factory=list)
     manager: str | None = None
     """The other library that places it, if one does."""
     under_ddp: bool = False
 
     @functools.cached_property
-    def held(self) -> list[Held]:
+    def refs(self) -> list[TensorRef]:
         return self.parameters + self.others
 
     @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
         """The tensor of each of `held`. Mapping over flat lists keeps the loops out of Python."""
-        return list(map(operator.itemgetter(2), self.held))
+        return list(map(operator.itemgetter(2), self.refs))
 
     @functools.cached_property
     def ids(self) -> list[int]:
@@ -82,12 +82,12 @@ class Holdings:
                 prefixes.setdefault(id(module), []).append(prefix)
         return prefixes
 
-    def paths(self, held: Held) -> list[str]:
+    def paths(self, ref: TensorRef) -> list[str]:
         """Every name of a slot within the component."""
-        return [prefix + held.key for prefix in self._prefixes.get(id(held.holder), [""])]
+        return [prefix + ref.key for prefix in self._prefixes.get(id(ref.holder), [""])]
 
-    def path(self, held: Held) -> str:
-        return self.paths(held)[0]
+    def path(self, ref: TensorRef) -> str:
+        return self.paths(ref)[0]
 
     def visible_parameters(self) -> Sequence[torch.Tensor]:
         """What `parameters()` gives, which adapters override to hide their frozen parts."""
@@ -106,8 +106,8 @@ def is_quantised(tensor: torch.Tensor) -> bool:
     return tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def scan(name: str, given: Sequence[nn.Module]) -> Holdings:
-    found = Holdings(name)
+def scan(name: str, given: Sequence[nn.Module]) -> ComponentInventory:
+    found = ComponentInventory(name)
     for module in given:
         while (inner := wrappers.wrapped(module)) is not None:
             found.modules.append(module)
@@ -118,7 +118,7 @@ def scan(name: str, given: Sequence[nn.Module]) -> Holdings:
     return found
 
 
-def _walk(found: Holdings) -> None:
+def _walk(found: ComponentInventory) -> None:
     # This loop is most of the cost of a transition that has nothing to move.
     add_parameter, parameter_type, new = found.parameters.append, nn.Parameter, tuple.__new__
     atoms, base, take = _ATOMS, _BASE_FIELDS, itertools.islice
@@ -133,7 +133,7 @@ def _walk(found: Holdings) -> None:
         if parameters := fields["_parameters"]:
             for key, tensor in parameters.items():
                 if tensor is not None:
-                    add_parameter(new(Held, (module, key, tensor, WEIGHT, None)))
+                    add_parameter(new(TensorRef, (module, key, tensor, WEIGHT, None)))
                     if type(tensor) is not parameter_type or tensor.grad is not None:
                         _scan_parameter(found, module, key, tensor)
         if fields["_buffers"]:
@@ -152,9 +152,9 @@ def _walk(found: Holdings) -> None:
                     _scan_attribute(found, module, key, value)
         if fields["_forward_pre_hooks"]:
             for hook in fields["_forward_pre_hooks"].values():
-                attachment, module_id = getattr(hook, "placement", (None, None))
-                if attachment is not None and module_id == id(module):
-                    found.attachments.add(attachment)
+                hook_set, module_id = getattr(hook, "placement", (None, None))
+                if hook_set is not None and module_id == id(module):
+                    found.hook_sets.add(hook_set)
         if children := fields["_modules"]:
             stack += reversed(children.values())
     found.modules += list(seen)[1:]
@@ -170,7 +170,9 @@ def _about_class(cls: type) -> tuple[bool, tuple[Callable[[], None], ...]]:
     return wrappers.is_sharded(cls), huggingface.memo_clearers(cls)
 
 
-def _scan_parameter(found: Holdings, module: nn.Module, key: str, tensor: torch.Tensor) -> None:
+def _scan_parameter(
+    found: ComponentInventory, module: nn.Module, key: str, tensor: torch.Tensor
+) -> None:
     if type(tensor) is not nn.Parameter:
         kind = WEIGHT if subclasses.is_wrapper(tensor) else QUANTISATION
         for field, value in vars(tensor).items():
@@ -179,7 +181,7 @@ def _scan_parameter(found: Holdings, module: nn.Module, key: str, tensor: torch.
         found.others += tensors_in(module, f"{key}.grad", tensor.grad, GRADIENT, tensor)
 
 
-def _scan_attribute(found: Holdings, module: nn.Module, key: str, value: Any) -> None:
+def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, value: Any) -> None:
     if type(value) is dict and _ATOMS.issuperset(map(type, value.values())):
         return
     if isinstance(value, _SEARCHED):
@@ -194,11 +196,11 @@ def _scan_attribute(found: Holdings, module: nn.Module, key: str, value: Any) ->
 
 def tensors_in(
     holder: Any, key: str, value: Any, kind: str, owner: torch.Tensor | None = None, depth: int = 0
-) -> Iterator[Held]:
+) -> Iterator[TensorRef]:
     """The tensors in a value, through containers, tensor subclasses and quantisation state."""
     items: Any = ()
     if isinstance(value, torch.Tensor):
-        yield Held(holder, key, value, kind, owner)
+        yield TensorRef(holder, key, value, kind, owner)
         if subclasses.is_wrapper(value):
             items = vars(value).items()
     elif isinstance(value, dict):
@@ -217,17 +219,19 @@ def tensors_in(
 class Inventory:
     """The holdings of every component, and of what is attached."""
 
-    components: dict[str, Holdings]
-    attached: dict[str, Holdings]
-    absent: dict[int, Any]
+    components: dict[str, ComponentInventory]
+    attached: dict[str, ComponentInventory]
+    released: dict[int, Any]
     """The record of each released tensor, by the tensor's id."""
 
-    def everything(self) -> Iterator[Holdings]:
+    def everything(self) -> Iterator[ComponentInventory]:
         yield from self.components.values()
         yield from self.attached.values()
 
     def place(self, tensor: torch.Tensor) -> torch.device:
-        return NOWHERE if id(tensor) in self.absent else tensor.device
+        return RELEASED_DEVICE if id(tensor) in self.released else tensor.device
 
-    def is_released(self, holdings: Holdings) -> bool:
-        return bool(self.absent) and any(id(held.tensor) in self.absent for held in holdings.held)
+    def is_released(self, component: ComponentInventory) -> bool:
+        return bool(self.released) and any(
+            id(ref.tensor) in self.released for ref in component.refs
+        )

@@ -12,7 +12,7 @@ from placement.errors import PlanError
 from placement.runtime.libraries import bitsandbytes, wrappers
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import has_bytes
-from placement.runtime.modules.inventory import OPTIMIZER, Held, Holdings, tensors_in
+from placement.runtime.modules.inventory import OPTIMIZER, ComponentInventory, TensorRef, tensors_in
 
 # Scalars that torch's optimizers keep on the host, even for a parameter that is a scalar too.
 _COUNTERS = (".step", ".mu_product")
@@ -20,7 +20,7 @@ _COUNTERS = (".step", ".mu_product")
 TokenRows = Callable[[], list[tuple[torch.Tensor, list[int]]]]
 
 
-class Attached:
+class TrackedOptimizers:
     """What was attached. It is held weakly, so a discarded optimizer frees its state."""
 
     def __init__(self, host: HostMemory) -> None:
@@ -47,35 +47,35 @@ class Attached:
             )
         self.emas[thing] = followed
 
-    def scan(self) -> dict[str, Holdings]:
-        found = {"optimizer": Holdings("optimizer"), "ema": Holdings("ema")}
+    def scan(self) -> dict[str, ComponentInventory]:
+        found = {"optimizer": ComponentInventory("optimizer"), "ema": ComponentInventory("ema")}
         for optimizer in self.optimizers:
             found["optimizer"].others += self._state(optimizer)
         for ema, parameters in self.emas.items():
             for index, pair in enumerate(zip(ema.shadow_params, parameters, strict=False)):
                 key = f"shadow_params.{index}"
                 found["ema"].others += tensors_in(ema, key, pair[0], OPTIMIZER, pair[1])
-        return {name: holdings for name, holdings in found.items() if holdings.others}
+        return {name: component for name, component in found.items() if component.others}
 
-    def _state(self, optimizer: torch.optim.Optimizer) -> Iterator[Held]:
+    def _state(self, optimizer: torch.optim.Optimizer) -> Iterator[TensorRef]:
         index = 0
         for number, group in enumerate(optimizer.param_groups):
             on_device = group.get("fused") or group.get("capturable")
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter)
-                for held in tensors_in(optimizer, f"state.{index}", state, OPTIMIZER, parameter):
-                    tensor = held.tensor
+                for ref in tensors_in(optimizer, f"state.{index}", state, OPTIMIZER, parameter):
+                    tensor = ref.tensor
                     if bitsandbytes.is_paged(tensor):
                         continue
-                    is_moment = tensor.ndim == parameter.ndim and not held.key.endswith(_COUNTERS)
+                    is_moment = tensor.ndim == parameter.ndim and not ref.key.endswith(_COUNTERS)
                     if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):
-                        yield held
+                        yield ref
                 index += 1
             settings = {key: value for key, value in group.items() if key != "params"}
             first = next(iter(group["params"]), None)
-            for held in tensors_in(optimizer, f"param_groups.{number}", settings, OPTIMIZER, first):
-                if not self._is_at_home(held.tensor):
-                    yield held
+            for ref in tensors_in(optimizer, f"param_groups.{number}", settings, OPTIMIZER, first):
+                if not self._is_at_home(ref.tensor):
+                    yield ref
 
     def _is_at_home(self, tensor: torch.Tensor) -> bool:
         """Whether the optimizer itself keeps this on the host, as Adam does its `step`."""

@@ -11,8 +11,8 @@ from torch import nn
 from placement.policy.units import MIB
 from placement.runtime.memory.host import padded, pinned
 from placement.runtime.memory.spans import Layout, has_bytes, raw_bytes
-from placement.runtime.modules.hooks import Attachment
-from placement.runtime.modules.inventory import Holdings, scan
+from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.inventory import ComponentInventory, scan
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, in_backward
 
 _LARGEST_CHUNK = 256 * MIB
@@ -33,7 +33,7 @@ class _Parked:
         return self._back
 
 
-class ActivationOffload(Attachment):
+class ActivationOffload(HookSet):
     """Copies run on the compute stream, so they are ordered with its kernels and need no wait."""
 
     def __init__(self) -> None:
@@ -45,9 +45,9 @@ class ActivationOffload(Attachment):
         self._chunk: torch.Tensor | None = None
         self._used = self._total = 0
 
-    def open(self, holdings: Holdings) -> None:
-        holdings.attachments.add(self)
-        for root in holdings.roots:
+    def open(self, component: ComponentInventory) -> None:
+        component.hook_sets.add(self)
+        for root in component.roots:
             self.hook(root, lambda root=root: self._begin(root), self._end)  # type: ignore[misc]
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class ActivationOffload(Attachment):
     def _begin(self, root: nn.Module) -> None:
         self._end(None)
         if torch.is_grad_enabled() and not in_backward():
-            tensors = (held.tensor for held in scan("", [root]).held)
+            tensors = (ref.tensor for ref in scan("", [root]).refs)
             self._weights = {t.untyped_storage()._cdata for t in tensors if has_bytes(t)}
             self._saved.open(self._claim)
 

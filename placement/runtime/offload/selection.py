@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from placement.policy.streaming import choose_blocks
 from placement.runtime.modules.blocks import frozen_by_block
-from placement.runtime.modules.inventory import Holdings, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload.streamer import Selection
 
 
 def select_streamed(
-    inventory: Inventory, holdings: Holdings, count: int, learns: Mapping[int, bool]
+    inventory: Inventory, component: ComponentInventory, count: int, learns: Mapping[int, bool]
 ) -> Selection:
-    blocks = frozen_by_block(inventory, holdings, learns)
-    chosen = choose_blocks(holdings.name, count, [len(tensors) for _, tensors in blocks])
+    blocks = frozen_by_block(inventory, component, learns)
+    chosen = choose_blocks(component.name, count, [len(tensors) for _, tensors in blocks])
     return [blocks[index] for index in chosen]

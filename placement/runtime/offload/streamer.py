@@ -21,8 +21,8 @@ from placement.policy.streaming import SLOTS
 from placement.runtime.libraries import bitsandbytes
 from placement.runtime.memory.host import ALIGNMENT, HostMemory, padded
 from placement.runtime.memory.spans import Layout, has_bytes
-from placement.runtime.modules.hooks import Attachment
-from placement.runtime.modules.inventory import Holdings
+from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.offload import cast_copies
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, in_backward
 from placement.runtime.offload.streamed_block import StreamedBlock
@@ -32,23 +32,23 @@ Selection = Sequence[tuple[nn.Module, list[torch.Tensor]]]
 _DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
-class Stream(NamedTuple):
+class StreamSettings(NamedTuple):
     blocks: int
     device: torch.device
 
 
-class _Slot(NamedTuple):
+class DeviceBuffer(NamedTuple):
     buffer: torch.Tensor
     ready: torch.Event
 
 
-class Streamer(Attachment):
-    def __init__(self, stream: Stream, selection: Selection, host: HostMemory) -> None:
+class Streamer(HookSet):
+    def __init__(self, stream: StreamSettings, selection: Selection, host: HostMemory) -> None:
         super().__init__()
         self.stream = stream
         self.blocks = [StreamedBlock(module, tensors, host) for module, tensors in selection]
         self._side = torch.Stream(stream.device)
-        self._slots: dict[StreamedBlock, _Slot] = {}
+        self._slots: dict[StreamedBlock, DeviceBuffer] = {}
         self._bound: StreamedBlock | None = None
         self._saved = SavedTensors()
         self._casts = cast_copies.CastWatcher()
@@ -60,9 +60,9 @@ class Streamer(Attachment):
         self._entered_at = 0
         self._hidden: list[tuple[nn.Module, Any]] = []
 
-    def open(self, holdings: Holdings) -> None:
-        holdings.attachments.add(self)
-        for root in holdings.roots:
+    def open(self, component: ComponentInventory) -> None:
+        component.hook_sets.add(self)
+        for root in component.roots:
             self.hook(root, self._begin_forward, self._end_forward)
             self._hide_from_ddp(root)
         for block in self.blocks:
@@ -78,7 +78,7 @@ class Streamer(Attachment):
     def device_bytes(self) -> int:
         return sum(len(slot.buffer) for slot in self._slots.values())
 
-    def serves(self, stream: Stream, selection: Selection) -> bool:
+    def serves(self, stream: StreamSettings, selection: Selection) -> bool:
         def identity(pairs: Selection) -> list[tuple[int, set[int]]]:
             return [(id(module), set(map(id, tensors))) for module, tensors in pairs]
 
@@ -220,9 +220,9 @@ class Streamer(Attachment):
         self._side.wait_stream(torch.accelerator.current_stream(self.stream.device))
         with self._side:
             block.upload(buffer)
-            self._slots[block] = _Slot(buffer, self._side.record_event())
+            self._slots[block] = DeviceBuffer(buffer, self._side.record_event())
 
-    def _wait_for(self, slot: _Slot) -> None:
+    def _wait_for(self, slot: DeviceBuffer) -> None:
         torch.accelerator.current_stream(self.stream.device).wait_event(slot.ready)
 
     def _free(self, block: StreamedBlock) -> None:

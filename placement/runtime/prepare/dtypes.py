@@ -12,11 +12,11 @@ from placement.policy.units import DTYPE_NAMES
 from placement.runtime.libraries import huggingface
 from placement.runtime.memory.spans import Layout, rebind
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import Holdings, is_quantised
+from placement.runtime.modules.inventory import ComponentInventory, is_quantised
 
 
 def wanted_dtypes(
-    plan: Plan, components: Mapping[str, Holdings], excused: Collection[str] = ()
+    plan: Plan, components: Mapping[str, ComponentInventory], excused: Collection[str] = ()
 ) -> dict[int, torch.dtype]:
     """The dtype of each parameter that the plan casts, by its id. Every selector is checked."""
     trainable: set[int] = set()
@@ -24,32 +24,32 @@ def wanted_dtypes(
         states = states_of(plan, phase, components)
         learns = selectors.trainability(components, states, excused)
         trainable.update(key for key, learning in learns.items() if learning)
-        for name, holdings in components.items():
+        for name, component in components.items():
             if name in states and states[name].requires_grad is not None:
-                trainable |= selectors.select(holdings, "lora")
+                trainable |= selectors.select(component, "lora")
             if name in states and "embedding" in (states[name].trainable or ()):
-                trainable.update(id(held.tensor) for held in holdings.parameters)
+                trainable.update(id(ref.tensor) for ref in component.parameters)
     wanted: dict[int, torch.dtype] = {}
-    for name, holdings in components.items():
+    for name, component in components.items():
         frozen = lookup(plan.dtypes, name) or plan.dtypes.get("frozen")
-        if holdings.manager or not plan.dtypes:
+        if component.manager or not plan.dtypes:
             continue
-        kept = [huggingface.kept_in_fp32(root) for root in holdings.roots]
-        for held in holdings.parameters:
-            tensor = held.tensor
+        kept = [huggingface.kept_in_fp32(root) for root in component.roots]
+        for ref in component.parameters:
+            tensor = ref.tensor
             dtype = plan.dtypes.get("trainable") if id(tensor) in trainable else frozen
             if dtype is None or not tensor.is_floating_point() or is_quantised(tensor):
                 continue
-            if id(tensor) in holdings.adapters or not any(k(holdings.path(held)) for k in kept):
+            if id(tensor) in component.adapters or not any(k(component.path(ref)) for k in kept):
                 wanted.setdefault(id(tensor), getattr(torch, DTYPE_NAMES[dtype]))
     return wanted
 
 
-def cast(holdings: Holdings, wanted: Mapping[int, torch.dtype]) -> None:
+def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> None:
     # Two Parameters over the same bytes are tied too, and must end over the same bytes again.
     twins: dict[tuple[object, ...], list[torch.Tensor]] = {}
-    for held in holdings.parameters:
-        tensor = held.tensor
+    for ref in component.parameters:
+        tensor = ref.tensor
         if wanted.get(id(tensor), tensor.dtype) != tensor.dtype:
             key = (wanted[id(tensor)], tensor.untyped_storage()._cdata, Layout.of(tensor))
             twins.setdefault(key, []).append(tensor)

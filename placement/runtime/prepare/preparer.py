@@ -15,8 +15,8 @@ from placement.policy.plan import Plan, check_names, overlay_of, states_of
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
 from placement.runtime.libraries import bitsandbytes
-from placement.runtime.loading.verify import Reviewer
-from placement.runtime.memory.devices import CPU, NOWHERE
+from placement.runtime.loading.verify import ReleaseVerifier
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.modules.token_rows import TokenIds
@@ -30,13 +30,17 @@ from placement.runtime.transition.target import Target
 Prepare = Callable[[Any], object]
 
 
-class Adoption:
+class Preparer:
     def __init__(
-        self, plan: Plan | None, accelerator: torch.device, reviewer: Reviewer, tokens: TokenIds
+        self,
+        plan: Plan | None,
+        accelerator: torch.device,
+        verifier: ReleaseVerifier,
+        tokens: TokenIds,
     ) -> None:
         self._plan = plan
         self._accelerator = accelerator
-        self._reviewer = reviewer
+        self._verifier = verifier
         self._tokens = tokens
         self._adopted: WeakSet[nn.Module] = WeakSet()
         self.dtypes: WeakKeyDictionary[Any, dict[str, torch.dtype]] = WeakKeyDictionary()
@@ -48,18 +52,18 @@ class Adoption:
         """Check the plan against every component, then cast those that are new."""
         wanted = self._check(inventory) if self._plan else {}
         with plain_mode():
-            for name, holdings in inventory.components.items():
-                if all(root in self._adopted for root in holdings.roots):
+            for name, component in inventory.components.items():
+                if all(root in self._adopted for root in component.roots):
                     continue
-                if name in self.lazy and any(held.tensor.is_meta for held in holdings.parameters):
-                    pretrained.start_released(holdings, self._reviewer.sources[name], wanted)
-                elif not inventory.is_released(holdings):
-                    for held in holdings.parameters:
-                        bitsandbytes.quantise_if_pending(held.tensor)
-                    casts.cast(holdings, wanted)
+                if name in self.lazy and any(ref.tensor.is_meta for ref in component.parameters):
+                    pretrained.start_released(component, self._verifier.sources[name], wanted)
+                elif not inventory.is_released(component):
+                    for ref in component.parameters:
+                        bitsandbytes.quantise_if_pending(ref.tensor)
+                    casts.cast(component, wanted)
                 if name not in self.unprepared:
-                    self._adopted.update(holdings.roots)
-                    for module, key, *_ in holdings.parameters:
+                    self._adopted.update(component.roots)
+                    for module, key, *_ in component.parameters:
                         self.dtypes.setdefault(module, {})[key] = module._parameters[key].dtype
 
     def _check(self, inventory: Inventory) -> dict[int, torch.dtype]:
@@ -69,25 +73,25 @@ class Adoption:
         for phase in plan.phases:
             states = states_of(plan, phase, components)
             self.validate(inventory, states)
-            for name, holdings in components.items():
+            for name, component in components.items():
                 state = states.get(name, State())
                 if targets.place_of(state, self._accelerator) is not None:
-                    targets.refuse_managed(holdings)
+                    targets.refuse_managed(component)
                 if state.stream_blocks and name not in self.unprepared:
                     train = states_of(plan, "train", components) | {
                         key: value for key, value in states.items() if value.sets_trainability
                     }
                     learns = selectors.trainability(components, train, self.unprepared)
-                    select_streamed(inventory, holdings, state.stream_blocks, learns)
+                    select_streamed(inventory, component, state.stream_blocks, learns)
         return wanted
 
     def validate(self, inventory: Inventory, states: Mapping[str, State]) -> None:
         """Refuse states that need a loader or token ids that were not given."""
         for name, state in states.items():
-            holdings = inventory.components.get(name)
-            if holdings and state.device == RELEASED and not inventory.is_released(holdings):
-                self._reviewer.require_source(name)
-            if holdings and "embedding" in (state.trainable or ()):
+            component = inventory.components.get(name)
+            if component and state.device == RELEASED and not inventory.is_released(component):
+                self._verifier.require_source(name)
+            if component and "embedding" in (state.trainable or ()):
                 self._tokens.require(name)
 
     def freeze_for_streaming(
@@ -121,9 +125,9 @@ class Adoption:
         """Once loaded, a component goes back to where the plan wants it, not to the disk."""
         for name in self.lazy & inventory.components.keys():
             if target.intent.get(name, State()).device == HOST:
-                for held in inventory.components[name].held:
-                    key = id(held.tensor)
-                    if target.places.get(key) == NOWHERE and key not in inventory.absent:
+                for ref in inventory.components[name].refs:
+                    key = id(ref.tensor)
+                    if target.places.get(key) == RELEASED_DEVICE and key not in inventory.released:
                         target.places[key] = CPU
 
     def due(self, states: Mapping[str, State]) -> list[str]:

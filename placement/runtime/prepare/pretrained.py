@@ -12,32 +12,31 @@ from placement.errors import PlanError, StateError
 from placement.policy import model_folder
 from placement.policy.formats.files import read_json
 from placement.runtime.libraries import huggingface
-from placement.runtime.loading import released as vault
-from placement.runtime.loading.recipes import Keys, Recipe, Source
-from placement.runtime.loading.released import Absence
+from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
+from placement.runtime.loading.released import ReleasedSpan, add_guards
 from placement.runtime.loading.weight_files import weight_names
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.build import build_empty
-from placement.runtime.modules.inventory import BUFFER, Holdings, scan
+from placement.runtime.modules.inventory import BUFFER, ComponentInventory, scan
 
 
 def build_components(
     model: str, variant: str | None, skipped: Collection[str]
-) -> tuple[dict[str, nn.Module], dict[str, Source]]:
+) -> tuple[dict[str, nn.Module], dict[str, WeightSource]]:
     """Every component with its parameters on the meta device, and its loader."""
     folder = model_folder.find_folder(model)
-    blueprints = {n: b for n, b in model_folder.read_blueprints(folder).items() if n not in skipped}
+    specs = {n: b for n, b in model_folder.read_specs(folder).items() if n not in skipped}
     if not Path(model).expanduser().is_dir():
-        model_folder.download(model, _hub_files(model, list(blueprints), variant))
-    for name, blueprint in blueprints.items():
-        if "quantization_config" in blueprint.config:
+        model_folder.download(model, _hub_files(model, list(specs), variant))
+    for name, spec in specs.items():
+        if "quantization_config" in spec.config:
             raise PlanError(
                 f"{name!r} was saved quantised. Load it yourself and pass it in `components`, "
                 "or quantise the plain weights in `prepare`."
             )
-    modules = {name: build_empty(blueprint) for name, blueprint in blueprints.items()}
-    return modules, {name: Source(name, folder / name, variant) for name in blueprints}
+    modules = {name: build_empty(spec) for name, spec in specs.items()}
+    return modules, {name: WeightSource(name, folder / name, variant) for name in specs}
 
 
 def _hub_files(model: str, names: list[str], variant: str | None) -> list[str]:
@@ -57,31 +56,33 @@ def _hub_files(model: str, names: list[str], variant: str | None) -> list[str]:
     return patterns
 
 
-def start_released(holdings: Holdings, source: Source, dtypes: Mapping[int, torch.dtype]) -> None:
+def start_released(
+    component: ComponentInventory, source: WeightSource, dtypes: Mapping[int, torch.dtype]
+) -> None:
     """Replace the meta parameters by released ones, in the plan's dtypes or else the file's."""
     checkpoint = source.open()
-    keys = Keys(holdings, checkpoint)
-    kept = huggingface.kept_in_fp32(holdings.roots[0])
-    absences: dict[int, Absence] = {}
-    buffers = [held for held in holdings.others if held.kind == BUFFER and keys.find(held)]
-    for held in (*holdings.parameters, *buffers):
-        old = held.tensor
-        if id(old) not in absences:
-            key = keys.require(held)
+    keys = KeyMatcher(component, checkpoint)
+    kept = huggingface.kept_in_fp32(component.roots[0])
+    released_spans: dict[int, ReleasedSpan] = {}
+    buffers = [ref for ref in component.others if ref.kind == BUFFER and keys.find(ref)]
+    for ref in (*component.parameters, *buffers):
+        old = ref.tensor
+        if id(old) not in released_spans:
+            key = keys.require(ref)
             entry = checkpoint.entries[key]
             if entry.shape != tuple(old.shape):
                 raise StateError(f"{entry.source}: {key!r} does not fit the component's config.")
-            as_built = held.kind == BUFFER or kept(holdings.path(held))
+            as_built = ref.kind == BUFFER or kept(component.path(ref))
             dtype = dtypes.get(id(old), old.dtype if as_built else entry.dtype)
             new = torch.empty(0, dtype=dtype, device=CPU)
-            if held.kind != BUFFER:
+            if ref.kind != BUFFER:
                 new = nn.Parameter(new, old.requires_grad)
                 vars(new).update(vars(old))
             layout = spans.Layout.of(torch.empty(old.shape, dtype=dtype, device="meta"))
             span = spans.Span([(new, layout)], old.numel() * dtype.itemsize)
-            recipe = Recipe(source, held._replace(tensor=new), key)
-            absences[id(old)] = Absence(span, recipe, new, layout, None, gone=True)
-        slots = held.holder._buffers if held.kind == BUFFER else held.holder._parameters
-        slots[held.key] = absences[id(old)].leaf
-    fresh = scan(holdings.name, holdings.roots)
-    vault.guard([fresh], list(absences.values()))
+            recipe = Recipe(source, ref._replace(tensor=new), key)
+            released_spans[id(old)] = ReleasedSpan(span, recipe, new, layout, None, gone=True)
+        slots = ref.holder._buffers if ref.kind == BUFFER else ref.holder._parameters
+        slots[ref.key] = released_spans[id(old)].leaf
+    fresh = scan(component.name, component.roots)
+    add_guards([fresh], list(released_spans.values()))

@@ -25,27 +25,27 @@ class SyncedParameters:
         """
         if not wrappers.process_group_is_active():
             return
-        for name, holdings in inventory.components.items():
-            if holdings.under_ddp or intent.get(name, State()).sets_trainability:
-                for held in holdings.parameters:
-                    if held.tensor.requires_grad and not held.tensor.is_cpu:
-                        self._slots.setdefault(held.holder, set()).add(held.key)
+        for name, component in inventory.components.items():
+            if component.under_ddp or intent.get(name, State()).sets_trainability:
+                for ref in component.parameters:
+                    if ref.tensor.requires_grad and not ref.tensor.is_cpu:
+                        self._slots.setdefault(ref.holder, set()).add(ref.key)
 
     def keep(self, inventory: Inventory, target: Target) -> None:
         """Make the target leave those parameters, their gradients and their state in place."""
         if not self._slots or not wrappers.process_group_is_active():
             return
         kept: dict[int, torch.device] = {}
-        for holdings in inventory.components.values():
-            for held in holdings.parameters:
-                if held.key in self._slots.get(held.holder, ()) and not held.tensor.is_cpu:
-                    kept[id(held.tensor)] = held.tensor.device
-            for held in holdings.others:
-                if id(held.owner) in kept:
-                    kept[id(held.tensor)] = kept[id(held.owner)]
+        for component in inventory.components.values():
+            for ref in component.parameters:
+                if ref.key in self._slots.get(ref.holder, ()) and not ref.tensor.is_cpu:
+                    kept[id(ref.tensor)] = ref.tensor.device
+            for ref in component.others:
+                if id(ref.owner) in kept:
+                    kept[id(ref.tensor)] = kept[id(ref.owner)]
         target.places.update(kept)
-        for name, holdings in inventory.attached.items():
+        for name, component in inventory.attached.items():
             if target.intent.get(name, State()).device is None:
-                for held in holdings.held:
-                    if id(held.owner) in kept:
-                        target.places.pop(id(held.tensor), None)
+                for ref in component.refs:
+                    if id(ref.owner) in kept:
+                        target.places.pop(id(ref.tensor), None)

@@ -12,16 +12,20 @@ import torch
 from placement.errors import first_line
 from placement.policy.state import State
 from placement.runtime.libraries import wrappers
-from placement.runtime.loading import released as vault
 from placement.runtime.loading.refill import Refill
-from placement.runtime.loading.released import Absence
-from placement.runtime.loading.verify import Reviewer
-from placement.runtime.memory.devices import CPU, NOWHERE
+from placement.runtime.loading.released import (
+    ReleasedSpan,
+    add_guards,
+    released_tensors,
+    remove_idle_guards,
+)
+from placement.runtime.loading.verify import ReleaseVerifier
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import Span
 from placement.runtime.modules.components import modules_in
 from placement.runtime.modules.inventory import Inventory, scan
-from placement.runtime.modules.optimizers import Attached
+from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.selection import select_streamed
 from placement.runtime.offload.streamer import Selection, Streamer
 from placement.runtime.transition import target as targets
@@ -32,7 +36,7 @@ from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
 
-Aim = Callable[[Inventory], Target]
+TargetBuilder = Callable[[Inventory], Target]
 
 
 @contextlib.contextmanager
@@ -47,50 +51,52 @@ class Engine:
         self,
         components: Mapping[str, Any],
         accelerator: torch.device,
-        reviewer: Reviewer,
+        verifier: ReleaseVerifier,
         is_external: Callable[[str], bool],
         unprepared: Collection[str],
     ) -> None:
         self.components = components
         self.accelerator = accelerator
         self.host = HostMemory()
-        self.attached = Attached(self.host)
+        self.attached = TrackedOptimizers(self.host)
         self.intent: Mapping[str, State] = {}
         self.label = "start"
-        self._reviewer = reviewer
+        self._verifier = verifier
         self._is_external = is_external
         self._unprepared = unprepared
         self._mover = Mover(self.host)
         self._synced = SyncedParameters()
-        self._owed: Snapshot | None = None
+        self._pending_rollback: Snapshot | None = None
 
     def inventory(self) -> Inventory:
         components = {name: scan(name, modules_in(item)) for name, item in self.components.items()}
-        absent = vault.absent_tensors(components.values())
-        return Inventory(components, self.attached.scan(), absent)
+        released = released_tensors(components.values())
+        return Inventory(components, self.attached.scan(), released)
 
     def save(self) -> Snapshot:
         return self._snapshot(self.inventory())
 
-    def aim_at(self, saved: Snapshot) -> Aim:
+    def aim_at(self, saved: Snapshot) -> TargetBuilder:
         return lambda inventory: saved.target(inventory, self._is_external)
 
-    def go(self, aim: Aim, label: str, on_error: Callable[[BaseException], None]) -> None:
+    def run(
+        self, aim: TargetBuilder, label: str, on_error: Callable[[BaseException], None]
+    ) -> None:
         """`on_error` sees a failure before it is rolled back."""
         with plain_mode():
             inventory = self._at_rest()
             target = aim(inventory)
-            if self._owed:
-                target.fill_from(self.aim_at(self._owed)(inventory))
+            if self._pending_rollback:
+                target.fill_from(self.aim_at(self._pending_rollback)(inventory))
             self._synced.note(inventory, self.intent)
             work = self._prepare(inventory, target)
             if work is None:
-                self.intent, self.label, self._owed = target.intent, label, None
+                self.intent, self.label, self._pending_rollback = target.intent, label, None
                 return
             before = self._snapshot(inventory)
             try:
                 work()
-                self.intent, self.label, self._owed = target.intent, label, None
+                self.intent, self.label, self._pending_rollback = target.intent, label, None
             except BaseException as error:
                 del work, inventory
                 self.roll_back(before, error, on_error)
@@ -99,7 +105,7 @@ class Engine:
     def roll_back(
         self, before: Snapshot, error: BaseException, on_error: Callable[[BaseException], None]
     ) -> None:
-        self.intent, self.label, self._owed = before.intent, before.label, before
+        self.intent, self.label, self._pending_rollback = before.intent, before.label, before
         try:
             self._mover.settle()
             on_error(error)
@@ -108,7 +114,7 @@ class Engine:
             inventory = self._at_rest()
             if work := self._prepare(inventory, self.aim_at(before)(inventory)):
                 work()
-            self._owed = None
+            self._pending_rollback = None
         except BaseException as second:
             self._mover.settle()
             error.add_note(
@@ -119,16 +125,16 @@ class Engine:
     def complete(self, inventory: Inventory, target: Target) -> dict[str, Selection]:
         """Add what follows from a target: streamed weights, synced ones and what is attached."""
         selections = {}
-        for name, holdings in inventory.components.items():
-            running = targets.current_stream(holdings)
+        for name, component in inventory.components.items():
+            running = targets.current_stream(component)
             stream = target.streams.setdefault(name, running)
             if home := stream or running:
                 # Streamed weights count as on the device, so that is where "stays" leaves them.
-                for held in holdings.held if home.device not in (CPU, NOWHERE) else ():
-                    target.places.setdefault(id(held.tensor), home.device)
-            if stream and stream.device not in (CPU, NOWHERE):
-                targets.refuse_managed(holdings)
-                selection = select_streamed(inventory, holdings, stream.blocks, target.learns)
+                for ref in component.refs if home.device not in (CPU, RELEASED_DEVICE) else ():
+                    target.places.setdefault(id(ref.tensor), home.device)
+            if stream and stream.device not in (CPU, RELEASED_DEVICE):
+                targets.refuse_managed(component)
+                selection = select_streamed(inventory, component, stream.blocks, target.learns)
                 selections[name] = selection
                 target.places.update({id(t): CPU for _, tensors in selection for t in tensors})
         self._synced.keep(inventory, target)
@@ -136,21 +142,23 @@ class Engine:
         return selections
 
     def _snapshot(self, inventory: Inventory) -> Snapshot:
-        return self._owed or Snapshot.take(inventory, self.intent, self.label, self._unprepared)
+        return self._pending_rollback or Snapshot.take(
+            inventory, self.intent, self.label, self._unprepared
+        )
 
     def _at_rest(self) -> Inventory:
         inventory = self.inventory()
-        for holdings in inventory.components.values():
-            if streamer := Streamer.among(holdings.attachments):
+        for component in inventory.components.values():
+            if streamer := Streamer.among(component.hook_sets):
                 streamer.rest()
             # Memoised tables hold device memory, and may have been made under inference mode.
-            for clear in holdings.memos:
+            for clear in component.memos:
                 clear()
-            if holdings.manager:
-                wrappers.reshard(holdings.modules)
+            if component.manager:
+                wrappers.reshard(component.modules)
         # Autocast's cached casts hold device memory too, and lose their graph under `no_grad`.
         torch.clear_autocast_cache()
-        sharded = any(holdings.manager for holdings in inventory.components.values())
+        sharded = any(component.manager for component in inventory.components.values())
         return self.inventory() if sharded else inventory
 
     def _prepare(self, inventory: Inventory, target: Target) -> Callable[[], None] | None:
@@ -159,48 +167,48 @@ class Engine:
         packed = {id(t) for chosen in selections.values() for _, ts in chosen for t in ts}
         changes = compare(inventory, target, packed, self.host)
         closing, opening = rewire(inventory, target, selections, changes, self.host)
-        if not (changes or closing or opening or self._owed):
+        if not (changes or closing or opening or self._pending_rollback):
             return None
-        absences = self._verify_releases(changes.moves)
-        leaving = list(absences.values())
-        empty = [move.span for move in changes.moves if move.source == NOWHERE]
-        returning = {span: inventory.absent[id(span.first)] for span in empty}
+        released_spans = self._verify_releases(changes.moves)
+        leaving = list(released_spans.values())
+        empty = [move.span for move in changes.moves if move.source == RELEASED_DEVICE]
+        returning = {span: inventory.released[id(span.first)] for span in empty}
         refill = Refill(list(returning.values()))
 
         def work() -> None:
-            for attachment in closing:
-                attachment.close()
+            for hook_set in closing:
+                hook_set.close()
             closing.clear()
-            vault.guard(inventory.components.values(), leaving)
+            add_guards(inventory.components.values(), leaving)
             with refill:
-                self._mover.run(changes, absences | returning, refill)
-            for holdings in inventory.components.values():
-                vault.remove_idle_guards(holdings)
+                self._mover.run(changes, released_spans | returning, refill)
+            for component in inventory.components.values():
+                remove_idle_guards(component)
             for open_hooks in opening:
                 open_hooks()
 
         return work
 
-    def _verify_releases(self, moves: list[Move]) -> dict[Span, Absence]:
+    def _verify_releases(self, moves: list[Move]) -> dict[Span, ReleasedSpan]:
         """A record for each span that can go. The other releases become moves to the host."""
-        absences: dict[Span, Absence] = {}
-        leaving = [move for move in moves if move.place == NOWHERE]
-        for holdings in dict.fromkeys(move.holdings for move in leaving):
-            own = [move.span for move in leaving if move.holdings is holdings]
-            found = self._reviewer.verify(holdings, own)
-            absences.update({absence.span: absence for absence in found})
+        released_spans: dict[Span, ReleasedSpan] = {}
+        leaving = [move for move in moves if move.place == RELEASED_DEVICE]
+        for component in dict.fromkeys(move.component for move in leaving):
+            own = [move.span for move in leaving if move.component is component]
+            found = self._verifier.verify(component, own)
+            released_spans.update({released_span.span: released_span for released_span in found})
         for move in leaving:
-            if move.span not in absences:
+            if move.span not in released_spans:
                 move.place = CPU
-        return absences
+        return released_spans
 
     def _describe_misplaced(self, saved: Snapshot) -> str:
         inventory = self.inventory()
         target = self.aim_at(saved)(inventory)
         self.complete(inventory, target)
         found = [
-            f"{len(wrong)} tensors of {holdings.name!r}, such as {holdings.path(wrong[0])}"
-            for holdings in inventory.everything()
-            if (wrong := misplaced(inventory, holdings, target))
+            f"{len(wrong)} tensors of {component.name!r}, such as {component.path(wrong[0])}"
+            for component in inventory.everything()
+            if (wrong := misplaced(inventory, component, target))
         ]
         return "; ".join(found) or "no tensor"

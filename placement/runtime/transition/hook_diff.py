@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Mapping
 
 from placement.runtime.memory.host import HostMemory
-from placement.runtime.modules.hooks import Attachment
-from placement.runtime.modules.inventory import Holdings, Inventory
+from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload.activations import ActivationOffload
-from placement.runtime.offload.streamer import Selection, Stream, Streamer
-from placement.runtime.transition.diff import Changes
+from placement.runtime.offload.streamer import Selection, Streamer, StreamSettings
+from placement.runtime.transition.diff import Diff
 from placement.runtime.transition.target import Target
 
 
@@ -18,29 +18,31 @@ def rewire(
     inventory: Inventory,
     target: Target,
     selections: Mapping[str, Selection],
-    changes: Changes,
+    changes: Diff,
     host: HostMemory,
-) -> tuple[list[Attachment], list[Callable[[], None]]]:
+) -> tuple[list[HookSet], list[Callable[[], None]]]:
     """What to close before the moves, and what to open after them."""
-    closing: list[Attachment] = []
+    closing: list[HookSet] = []
     opening: list[Callable[[], None]] = []
-    moving = {move.holdings.name for move in changes.moves if move.streamed}
-    for name, holdings in inventory.components.items():
-        streamer, stream = Streamer.among(holdings.attachments), target.streams[name]
+    moving = {move.component.name for move in changes.moves if move.streamed}
+    for name, component in inventory.components.items():
+        streamer, stream = Streamer.among(component.hook_sets), target.streams[name]
         selection = selections.get(name)
         if not (streamer and stream and selection and streamer.serves(stream, selection)) or (
             name in moving
         ):
             closing += [streamer] if streamer else []
             if stream and selection:
-                opening.append(functools.partial(_stream, holdings, stream, selection, host))
-        offload = ActivationOffload.among(holdings.attachments)
+                opening.append(functools.partial(_stream, component, stream, selection, host))
+        offload = ActivationOffload.among(component.hook_sets)
         if offload and not target.offloads.get(name, True):
             closing.append(offload)
         elif not offload and target.offloads.get(name):
-            opening.append(functools.partial(ActivationOffload().open, holdings))
+            opening.append(functools.partial(ActivationOffload().open, component))
     return closing, opening
 
 
-def _stream(holdings: Holdings, stream: Stream, selection: Selection, host: HostMemory) -> None:
-    Streamer(stream, selection, host).open(holdings)
+def _stream(
+    component: ComponentInventory, stream: StreamSettings, selection: Selection, host: HostMemory
+) -> None:
+    Streamer(stream, selection, host).open(component)

@@ -11,11 +11,11 @@ from placement.errors import StateError
 from placement.policy.rules import ACCELERATOR
 from placement.policy.state import EXTERNAL, RELEASED, State
 from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, NOWHERE
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import Held, Holdings, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 from placement.runtime.offload.activations import ActivationOffload
-from placement.runtime.offload.streamer import Stream, Streamer
+from placement.runtime.offload.streamer import Streamer, StreamSettings
 
 
 @attrs.define
@@ -27,15 +27,17 @@ class Target:
     places: dict[int, torch.device] = attrs.field(factory=dict)
     learns: dict[int, bool] = attrs.field(factory=dict)
     modes: dict[int, bool] = attrs.field(factory=dict)
-    streams: dict[str, Stream | None] = attrs.field(factory=dict)
+    streams: dict[str, StreamSettings | None] = attrs.field(factory=dict)
     offloads: dict[str, bool] = attrs.field(factory=dict)
 
-    def vote(self, holdings: Holdings, held: Iterable[Held], place: torch.device) -> None:
+    def request(
+        self, component: ComponentInventory, ref: Iterable[TensorRef], place: torch.device
+    ) -> None:
         """Ask for a place. A tensor that is asked for twice gets the more demanding one."""
-        ids = holdings.ids if held is holdings.held else [id(entry.tensor) for entry in held]
+        ids = component.ids if ref is component.refs else [id(entry.tensor) for entry in ref]
         asked = dict.fromkeys(ids, place)
         for key in asked.keys() & self.places.keys():
-            asked[key] = most_demanding((place, self.places[key]), holdings.name)
+            asked[key] = most_demanding((place, self.places[key]), component.name)
         self.places.update(asked)
 
     def fill_from(self, other: Target) -> None:
@@ -49,20 +51,20 @@ class Target:
 
 def most_demanding(places: Iterable[torch.device], name: str) -> torch.device:
     distinct = set(places)
-    accelerators = distinct - {CPU, NOWHERE}
+    accelerators = distinct - {CPU, RELEASED_DEVICE}
     if len(accelerators) > 1:
         both = " and ".join(sorted(map(str, accelerators)))
         raise StateError(
             f"{name!r} shares a tensor with another component, which cannot be on both {both}. "
             "Put the two on one device."
         )
-    return accelerators.pop() if accelerators else CPU if CPU in distinct else NOWHERE
+    return accelerators.pop() if accelerators else CPU if CPU in distinct else RELEASED_DEVICE
 
 
 def place_of(state: State, accelerator: torch.device) -> torch.device | None:
     if state.device is None or state.device == EXTERNAL:
         return None
-    named = {ACCELERATOR: accelerator, RELEASED: NOWHERE, "cpu": CPU}
+    named = {ACCELERATOR: accelerator, RELEASED: RELEASED_DEVICE, "cpu": CPU}
     return named.get(state.device) or devices.resolve(state.device)
 
 
@@ -76,25 +78,25 @@ def from_states(
     learns = selectors.trainability(inventory.components, states, excused)
     target = Target(intent, learns=learns)
     staying = []
-    for name, holdings in inventory.components.items():
+    for name, component in inventory.components.items():
         state = states.get(name, State())
         place = place_of(state, accelerator)
         if place is None:
-            staying.append(holdings)
+            staying.append(component)
         else:
-            refuse_managed(holdings)
-            _place_component(target, inventory, holdings, place)
+            refuse_managed(component)
+            _place_component(target, inventory, component, place)
         if name in states:
-            target.streams[name] = _stream(holdings, state, place)
+            target.streams[name] = _stream(component, state, place)
             target.offloads[name] = bool(state.offload_activations)
     for mode in (False, True):
-        for name, holdings in inventory.components.items():
+        for name, component in inventory.components.items():
             if name in states and states[name].training is mode:
-                target.modes.update(dict.fromkeys(map(id, holdings.modules), mode))
-    for holdings in staying if target.places else ():
-        for held in holdings.held:
-            if id(held.tensor) in target.places:
-                target.vote(holdings, [held], inventory.place(held.tensor))
+                target.modes.update(dict.fromkeys(map(id, component.modules), mode))
+    for component in staying if target.places else ():
+        for ref in component.refs:
+            if id(ref.tensor) in target.places:
+                target.request(component, [ref], inventory.place(ref.tensor))
     return target
 
 
@@ -113,57 +115,59 @@ def as_intended(
     return from_states(inventory, lenient, intent, accelerator, components)
 
 
-def refuse_managed(holdings: Holdings) -> None:
-    if holdings.manager:
+def refuse_managed(component: ComponentInventory) -> None:
+    if component.manager:
         raise StateError(
-            f"{holdings.name!r} is placed by {holdings.manager}. Give it 'device: external' in "
+            f"{component.name!r} is placed by {component.manager}. Give it 'device: external' in "
             "the 'train' phase, or take it out of them."
         )
 
 
 def _place_component(
-    target: Target, inventory: Inventory, holdings: Holdings, place: torch.device
+    target: Target, inventory: Inventory, component: ComponentInventory, place: torch.device
 ) -> None:
-    if place == NOWHERE and inventory.is_released(holdings):
+    if place == RELEASED_DEVICE and inventory.is_released(component):
         # What is left was found to be beyond the loader, and is not examined again.
-        gone = [held for held in holdings.held if id(held.tensor) in inventory.absent]
-        left = [held for held in holdings.held if id(held.tensor) not in inventory.absent]
-        target.vote(holdings, gone, NOWHERE)
-        target.vote(holdings, left, CPU)
+        gone = [ref for ref in component.refs if id(ref.tensor) in inventory.released]
+        left = [ref for ref in component.refs if id(ref.tensor) not in inventory.released]
+        target.request(component, gone, RELEASED_DEVICE)
+        target.request(component, left, CPU)
     else:
-        target.vote(holdings, holdings.held, place)
+        target.request(component, component.refs, place)
 
 
-def _stream(holdings: Holdings, state: State, place: torch.device | None) -> Stream | None:
+def _stream(
+    component: ComponentInventory, state: State, place: torch.device | None
+) -> StreamSettings | None:
     if not state.stream_blocks:
         return None
     if place is None:
-        running = current_stream(holdings)
-        found = {held.tensor.device for held in holdings.parameters} | {CPU}
-        place = running.device if running else most_demanding(found, holdings.name)
-    return Stream(state.stream_blocks, place)
+        running = current_stream(component)
+        found = {ref.tensor.device for ref in component.parameters} | {CPU}
+        place = running.device if running else most_demanding(found, component.name)
+    return StreamSettings(state.stream_blocks, place)
 
 
-def current_stream(holdings: Holdings) -> Stream | None:
-    streamer = Streamer.among(holdings.attachments)
+def current_stream(component: ComponentInventory) -> StreamSettings | None:
+    streamer = Streamer.among(component.hook_sets)
     return streamer.stream if streamer else None
 
 
-def is_offloading(holdings: Holdings) -> bool:
-    return ActivationOffload.among(holdings.attachments) is not None
+def is_offloading(component: ComponentInventory) -> bool:
+    return ActivationOffload.among(component.hook_sets) is not None
 
 
 def place_attached(inventory: Inventory, target: Target, accelerator: torch.device) -> None:
     """Attached state goes where the phase says, or else where its parameter is going."""
-    for name, holdings in inventory.attached.items():
+    for name, component in inventory.attached.items():
         state = target.intent.get(name, State())
         named = place_of(state, accelerator)
-        by_place: dict[torch.device, list[Held]] = {}
-        for held in holdings.held if state.device != EXTERNAL else ():
-            owner = held.owner
-            if id(held.tensor) in target.places or owner is None or hasattr(owner, "device_mesh"):
+        by_place: dict[torch.device, list[TensorRef]] = {}
+        for ref in component.refs if state.device != EXTERNAL else ():
+            owner = ref.owner
+            if id(ref.tensor) in target.places or owner is None or hasattr(owner, "device_mesh"):
                 continue
             place = named or target.places.get(id(owner), owner.device)
-            by_place.setdefault(CPU if place == NOWHERE else place, []).append(held)
+            by_place.setdefault(CPU if place == RELEASED_DEVICE else place, []).append(ref)
         for place, entries in by_place.items():
-            target.vote(holdings, entries, place)
+            target.request(component, entries, place)

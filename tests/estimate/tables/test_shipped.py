@@ -5,7 +5,7 @@ import pytest
 
 from placement import Plan
 from placement.estimate import catalog, memory
-from placement.estimate.tables.trace_settings import Run, evaluate
+from placement.estimate.tables.trace_settings import TraceSettings, evaluate
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
 
@@ -45,29 +45,27 @@ def test_flags_add_a_controlnet_and_the_refiner():
     assert counts(model="flux1-dev", flags={"train_adapter": True})["adapter"] is None
 
 
-@pytest.mark.parametrize("component", catalog.catalogue()["components"])
+@pytest.mark.parametrize("component", catalog.contents()["components"])
 def test_each_table_is_derived_and_traced_again(component):
     shipped = catalog.shipped_table(component)
-    fresh = describe(shipped.blueprint)
+    fresh = describe(shipped.spec)
     stale = "run: python scripts/derive_tables.py"
     assert sorted(shipped.rows) == sorted(fresh.rows), stale
     assert (shipped.blocks, shipped.geometry) == (fresh.blocks, fresh.geometry), stale
     if "vae" in component:
-        run = Run(task="decode", half=True, autocast=True)
+        run = TraceSettings(task="decode", half=True, autocast=True)
     elif component.endswith(("unet", "transformer")):
         lora = {"trainable": ("lora",), "lora": ("attention",)}
-        run = Run(task="train", half=True, autocast=True, checkpointing=True, **lora)
+        run = TraceSettings(task="train", half=True, autocast=True, checkpointing=True, **lora)
     elif "controlnet" in component:
         return  # It is traced with its UNet.
     else:
-        run = Run(task="infer", half=True)
+        run = TraceSettings(task="infer", half=True)
     sizes = {"b": 1, "h": 24, "w": 16, "f": 2, "t": 77, "r": 16}
-    stored, traced = (
-        evaluate(t, sizes) for t in (shipped.terms[run.key], trace(fresh.blueprint, run))
-    )
+    stored, traced = (evaluate(t, sizes) for t in (shipped.terms[run.key], trace(fresh.spec, run)))
     assert stored == pytest.approx(traced, rel=0.01), stale
 
 
 def test_the_sdxl_vae_encoders_live_peak_at_1024_px():
-    terms = catalog.shipped_table("vae-4").terms[Run(task="encode", half=True).key]
+    terms = catalog.shipped_table("vae-4").terms[TraceSettings(task="encode", half=True).key]
     assert evaluate(terms, {"h": 128, "w": 128}).peak == pytest.approx(1_348_468_736, rel=1e-4)

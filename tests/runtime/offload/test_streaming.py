@@ -27,7 +27,7 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 from placement import Placer, PlanError, StateError
-from placement.estimate.tracing.inputs import Maker, family_of
+from placement.estimate.tracing.inputs import InputFactory, denoiser_spec
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
 from placement.runtime.offload.streamer import Streamer
@@ -49,18 +49,18 @@ SMALL = {
 }
 
 
-class RandomMaker(Maker):
+class RandomInputs(InputFactory):
     def __call__(self, *shape):
         return tiny.noise(*shape, device=self.device)
 
 
 def denoiser(family):
     torch.manual_seed(0)
-    found = narrow.blueprints(family, SMALL)
+    found = narrow.specs(family, SMALL)
     model = add_lora(build(found.get("unet") or found["transformer"]))
 
     def forward(model, device):
-        make, calls = RandomMaker(1, 2, 2, 1, 5, torch.float32, device), family_of(model)
+        make, calls = RandomInputs(1, 2, 2, 1, 5, torch.float32, device), denoiser_spec(model)
         latents = make(*calls.latents(model.config, make))
         return model(latents, **calls.conditions(model.config, make), return_dict=False)[0]
 
@@ -69,7 +69,7 @@ def denoiser(family):
 
 def t5():
     torch.manual_seed(0)
-    model = add_lora(build(narrow.blueprints("flux1-dev", SMALL)["text_encoder_2"]), ["q", "v"])
+    model = add_lora(build(narrow.specs("flux1-dev", SMALL)["text_encoder_2"]), ["q", "v"])
     return model, lambda model, device: model(torch.arange(6, device=device)[None])[0]
 
 
@@ -250,9 +250,9 @@ def test_compiled_blocks(device):
 
 def wide_flux(singles):
     torch.manual_seed(0)
-    blueprint = narrow.blueprints("flux1-dev")["transformer"]
-    config = blueprint.config | {"num_layers": singles // 2, "num_single_layers": singles}
-    model = add_lora(build(blueprint._replace(config=config)))
+    spec = narrow.specs("flux1-dev")["transformer"]
+    config = spec.config | {"num_layers": singles // 2, "num_single_layers": singles}
+    model = add_lora(build(spec._replace(config=config)))
     return model, denoiser("sdxl")[1]
 
 
@@ -266,7 +266,7 @@ def test_device_bytes_and_traffic_with_every_block_streamed(sim, checkpointing):
     ]
     placer = placed(model, sim, 6)
     assert sum(p.nbytes for p in model.parameters() if p.is_sim) == nbytes(model) - sum(frozen)
-    (streamer,) = placer._engine.inventory().components["unet"].attachments
+    (streamer,) = placer._engine.inventory().components["unet"].hook_sets
     held = []
     for layer in model.modules():
         if isinstance(layer, torch.nn.LayerNorm):
