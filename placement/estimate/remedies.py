@@ -12,6 +12,7 @@ from placement.policy import roles
 from placement.policy.formats import schema
 from placement.policy.phases import overlay_state
 from placement.policy.plan import Plan, overlay_of
+from placement.policy.quantization import FP8, LIBRARIES, NF4
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import RELEASED
 from placement.policy.streaming import SLOTS
@@ -154,15 +155,16 @@ def quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
         members = roles.addressed(role, train)
         given = [roles.lookup(plan.workload.quantize, name) for name in members]
         frozen = all(train[name]["trainable"] in ("none", "lora") for name in members)
-        if not members or not frozen or {"nf4", method} & set(given):
+        if not members or not frozen or {NF4, method} & set(given):
             return []
-        library = "torchao or optimum-quanto" if method == "fp8" else "bitsandbytes"
         what = f"Quantise {', '.join(members)} to {method}, which changes the results"
         data = {"workload": {"quantize": dict.fromkeys(members, method)}}
-        return [Remedy(what, f"quantise the linear layers with {library}", data, lossy=True)]
+        return [
+            Remedy(what, f"quantise the linear layers with {LIBRARIES[method]}", data, lossy=True)
+        ]
 
     yield []
-    for text, denoiser in (("fp8", None), ("fp8", "fp8"), ("nf4", "fp8"), ("nf4", "nf4")):
+    for text, denoiser in ((FP8, None), (FP8, FP8), (NF4, FP8), (NF4, NF4)):
         changes = quantise("text_encoder", text)
         for role in roles.DENOISERS if denoiser else ():
             changes += quantise(role, str(denoiser))

@@ -15,7 +15,8 @@ from placement.estimate.tables import table as tables
 from placement.estimate.tables.table import Row, Table
 from placement.estimate.tracing.inputs import geometry
 from placement.policy.model_folder import ModelSpec
-from placement.runtime.libraries import bitsandbytes, huggingface, peft
+from placement.runtime.libraries import huggingface, peft
+from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of, shape_of
 from placement.runtime.memory import spans
 from placement.runtime.modules.blocks import find_blocks, frozen_by_block
 from placement.runtime.modules.build import build
@@ -25,7 +26,6 @@ from placement.runtime.modules.inventory import (
     ComponentInventory,
     Inventory,
     TensorRef,
-    is_quantised,
     scan,
 )
 
@@ -77,9 +77,8 @@ def _spec(root: Any) -> ModelSpec | None:
 
 
 def _method(weight: torch.Tensor) -> str | None:
-    """Wrapper subclasses dequantise into a copy, as the traced `fp8` does, whatever they hold."""
-    if bitsandbytes.is_weight(weight):
-        return "nf4" if bitsandbytes.logical_shape(weight) else "int8"
+    if quantizer := quantizer_of(weight):
+        return quantizer.method_of(weight)
     return "fp8" if is_quantised(weight) and weight.is_floating_point() else None
 
 
@@ -105,7 +104,7 @@ def _rows(inventory: Inventory, component: ComponentInventory, measured: bool) -
         else:
             kind = tables.ADAPTER if key in component.adapters else _kind(ref, tokens)
         fixed = ref.kind != WEIGHT or is_quantised(tensor) or any(k(name) for k in kept)
-        shape = bitsandbytes.logical_shape(tensor) or shapes.get(key) or tuple(tensor.shape)
+        shape = shape_of(tensor) if quantizer_of(tensor) else shapes.get(key, tuple(tensor.shape))
         nbytes = sizes[key] if measured else None
         rows[key] = Row(name, shape, kind, tensor.itemsize, fixed, block_of.get(key, -1), nbytes)
     return sorted(rows.values())
@@ -116,7 +115,9 @@ def _kind(ref: TensorRef, tokens: set[int]) -> str:
         return tables.TOKENS
     if ref.key == "weight" and isinstance(ref.holder, nn.Linear):
         return tables.LINEAR
-    is_convolution = ref.key == "weight" and isinstance(ref.holder, nn.modules.conv._ConvNd)
+    is_convolution = ref.key == "weight" and isinstance(
+        ref.holder, nn.Conv1d | nn.Conv2d | nn.Conv3d
+    )
     return tables.CONVOLUTION if is_convolution else tables.OTHER
 
 

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from placement.policy.quantization import FP8, NF4
+from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.torch_private import tree_map_only
 
 HALF = torch.bfloat16
 
@@ -89,8 +92,7 @@ def _attention(
     """The meta device would build the whole matrix of scores, which no fused kernel does."""
     if attn_mask is not None:
         attn_mask = attn_mask.detach().to(query.dtype)
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return flash(query, key, value, attn_mask=attn_mask)[0]
+    return torch_private.fused_attention(query, key, value, attn_mask)
 
 
 def _rms_norm(x: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
@@ -121,7 +123,7 @@ class _Packed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, layer: QuantisedLinear) -> torch.Tensor:
         ctx.layer, ctx.dtype = layer, x.dtype
-        if layer.method == "nf4":
+        if layer.method == NF4:
             return x @ layer.unpacked(x.dtype).t()
         # The int8 layer keeps its input itself, out of the reach of checkpointing.
         ctx.input = x if ctx.needs_input_grad[0] else None
@@ -141,12 +143,12 @@ class QuantisedLinear(nn.Linear):
     gpu: bool
 
     def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
-        if self.method == "nf4" and not self.gpu:
+        if self.method == NF4 and not self.gpu:
             return _scaled(self.weight, dtype)
         return self.weight.to(dtype, copy=True)
 
     def forward(self, x: torch.Tensor) -> Any:
-        if self.method == "fp8":
+        if self.method == FP8:
             # torchao and optimum-quanto multiply by a scaled copy, which autograd then keeps.
             return functional.linear(x, _scaled(self.weight, self.weight.dtype), self.bias)
         return _Packed.apply(x, self)  # type: ignore[no-untyped-call]

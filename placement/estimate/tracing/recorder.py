@@ -10,10 +10,11 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from placement.estimate.tracing.kernels import is_channels_last
 from placement.estimate.tracing.symbols import Symbols, Terms
+from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.torch_private import TorchDispatchMode
 from placement.runtime.memory.spans import Layout
 
 
@@ -48,7 +49,7 @@ class Recorder(TorchDispatchMode):
         self.saved: list[Saved] = []
         self.tick = itertools.count().__next__
         self._symbols = symbols
-        self._weights = {tensor.untyped_storage()._cdata for tensor in weights}
+        self._weights = {torch_private.storage_id(tensor.untyped_storage()) for tensor in weights}
         self._alive: dict[int, tuple[Lifetime, object]] = {}
         self._handles: weakref.WeakValueDictionary[Lifetime, _Handle] = (
             weakref.WeakValueDictionary()
@@ -58,7 +59,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view:
             return func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if func is torch_private.READ_SCALAR and args[0].is_meta:
             return False if args[0].dtype == torch.bool else 0
         result = self._call(func, args, kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -68,7 +69,7 @@ class Recorder(TorchDispatchMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Meta kernels are slow Python, and a model's blocks repeat the same calls."""
-        if func._schema.is_mutable or func is torch.ops.aten._unsafe_view.default:
+        if not torch_private.gives_new_memory(func):
             return func(*args, **kwargs)
         key = (func, _signature(args), _signature(tuple(kwargs.items())))
         if (known := self._results.get(key)) is not None:
@@ -85,14 +86,14 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
-        key = tensor.untyped_storage()._cdata
+        key = torch_private.storage_id(tensor.untyped_storage())
         return tensor.is_meta and key not in self._alive and key not in self._weights
 
     def _note(self, tensor: torch.Tensor) -> None:
         if not self._is_new(tensor):
             return
         storage = tensor.untyped_storage()
-        key, dense = storage._cdata, storage.nbytes() == tensor.nbytes
+        key, dense = torch_private.storage_id(storage), storage.nbytes() == tensor.nbytes
         shape = (tuple(tensor.shape), tensor.itemsize) if dense else ((storage.nbytes(),), 1)
         life = Lifetime(self._symbols.size(*shape), self.tick())
 
@@ -106,9 +107,9 @@ class Recorder(TorchDispatchMode):
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """A saved-tensor hook that lets one trace speak for both resident and offloaded runs."""
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._alive:
+        if torch_private.storage_id(storage) not in self._alive:
             return lambda: tensor
-        life = self._alive[storage._cdata][0]
+        life = self._alive[torch_private.storage_id(storage)][0]
         handle = self._handles.get(life) or _Handle(Saved(life), storage.nbytes())
         if life not in self._handles:
             self._handles[life] = handle

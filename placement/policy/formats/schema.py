@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from placement.policy import quantization
 from placement.policy.formats.position import Position
 from placement.policy.formats.values import (
     Boolean,
@@ -36,7 +37,9 @@ DTYPE = Choice("dtype", tuple(DTYPE_NAMES), {**_DTYPE_ALIASES, "float": "fp32", 
 _AUTOCAST = Choice(
     "autocast dtype", ("bf16", "fp16"), {"bfloat16": "bf16", "float16": "fp16", **_OFF}
 )
-_QUANTIZER = Choice("quantisation", ("int8", "fp8", "nf4", "none"), {"float8": "fp8"})
+_QUANTIZER = Choice(
+    "quantisation", (*quantization.LIBRARIES, quantization.NONE), {"float8": quantization.FP8}
+)
 
 FLAGS = Section(
     "flag",

@@ -120,8 +120,9 @@ class Device:
             return text
         types = list(_DEVICE_TYPES)
         # A custom backend exists only in a process that has already imported torch.
-        if torch := sys.modules.get("torch"):
-            types.append(torch._C._get_privateuse1_backend_name())
+        torch = sys.modules.get("torch")
+        if torch and (accelerator := torch.accelerator.current_accelerator()):
+            types.append(accelerator.type)
         match = re.fullmatch(r"([a-z]+)(:(0|[1-9][0-9]?))?", text)
         if not match or match[1] not in types:
             raise at.error(unknown("device", value, (*self.words, *_DEVICE_TYPES)))

@@ -9,15 +9,16 @@ import attrs
 import torch
 
 from placement.audit import UNACCOUNTED_FROM
-from placement.policy import roles
+from placement.policy import quantization
 from placement.policy.state import State, Workload
 from placement.policy.streaming import saves_nothing
 from placement.policy.units import format_size
 from placement.runtime.diagnostics import records as ledger
-from placement.runtime.libraries import huggingface, peft
+from placement.runtime.libraries import huggingface, peft, torch_private
+from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
-from placement.runtime.modules.inventory import WEIGHT, ComponentInventory, Inventory, is_quantised
+from placement.runtime.modules.inventory import WEIGHT, ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition import diff as changes
@@ -84,7 +85,7 @@ def _dtype_drift(
         for ref in component.parameters
         if (was := dtypes.get(ref.holder, {}).get(ref.key)) not in (None, ref.tensor.dtype)
         # bitsandbytes casts its layers' biases by itself.
-        and not is_quantised(ref.holder._parameters.get("weight", ref.tensor))
+        and not is_quantised(torch_private.own_parameters(ref.holder).get("weight", ref.tensor))
     ]
     if recast:
         ref, was = recast[0]
@@ -147,7 +148,7 @@ def checkpointing(inventory: Inventory, intent: Mapping[str, State]) -> Iterator
         if not (state.learns and huggingface.is_checkpointed(component.modules)):
             continue
         embedding = huggingface.token_embedding(root) if huggingface.is_transformers(root) else None
-        fed = embedding and (embedding._forward_hooks or _any_learns(embedding))
+        fed = embedding and (torch_private.has_forward_hooks(embedding) or _any_learns(embedding))
         if embedding is not None and not fed and huggingface.is_reentrant(component.modules):
             yield Finding(
                 "checkpointing",
@@ -174,8 +175,8 @@ def workload(
         if state.training and {said.gradient_checkpointing, is_on} == {True, False}:
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
-        method = roles.lookup(said.quantize, name) or "none"
-        if method != "none" and not any(is_quantised(h.tensor) for h in component.parameters):
+        method = quantization.method_for(said.quantize, name)
+        if method and not any(is_quantised(h.tensor) for h in component.parameters):
             texts.append(f"quantize says {method}, but it is not quantised")
         for text in texts:
             yield Finding("workload", name, f"{name}: workload.{text}.")

@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-_INSERTED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+from placement.runtime.libraries import torch_private
+
+_INSERTED = re.compile(
+    rf"(?<![^.])({torch_private.COMPILED_MODULE}|{torch_private.CHECKPOINTED_MODULE})\."
+)
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a DDP or compile wrapper."""
-    name = "module" if isinstance(module, _PARALLEL) else "_orig_mod"
-    return dict(module._modules.items()).get(name)
+    name = "module" if isinstance(module, _PARALLEL) else torch_private.COMPILED_MODULE
+    return dict(torch_private.own_children(module).items()).get(name)
 
 
 def is_ddp(module: nn.Module) -> bool:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import attrs
 import torch
 
 from placement.errors import StateError
-from placement.runtime.libraries import bitsandbytes, huggingface, peft, subclasses, wrappers
+from placement.runtime.libraries import huggingface, peft, wrappers
+from placement.runtime.libraries.quantizers.base import Pairs
+from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of, shape_of
 from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights, open_weights
 from placement.runtime.memory.devices import CPU
-from placement.runtime.modules.inventory import ComponentInventory, TensorRef, is_quantised
+from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 
 
 def _anchored(loader: Loader) -> Loader:
@@ -59,13 +59,10 @@ class Recipe:
         value = entry.read() if entry else None
         if value is not None and not is_quantised(value):
             value = value.to(self.via or value.dtype).to(self.device)
-        pairs: Iterable[tuple[torch.Tensor, Any]]
-        if subclasses.is_wrapper(weight):
-            pairs = subclasses.reproduce(self.ref.holder, self.ref.key, weight, value, read)
-        elif value is not None and bitsandbytes.is_weight(weight) and is_quantised(weight):
-            pairs = bitsandbytes.reproduce(self.ref.holder, weight, value, read)
-        else:
-            pairs = [(weight, value)]
+        pairs: Pairs = [(weight, value)]
+        quantizer = quantizer_of(weight)
+        if quantizer and quantizer.is_packed(weight):
+            pairs = quantizer.reproduce(self.ref.holder, self.ref.key, weight, value, read)
         return {id(tensor): value for tensor, value in pairs if value is not None}
 
 
@@ -97,11 +94,11 @@ class KeyMatcher:
                 f"which {name!r} needs. Give the checkpoint that it was loaded from."
             )
         entry, weight = self._checkpoint.entries.get(key), ref.tensor
-        shapes = (tuple(weight.shape), bitsandbytes.logical_shape(weight))
+        shapes = (tuple(weight.shape), shape_of(weight))
         if entry and entry.shape not in shapes and not _has_added_tokens(ref, entry):
             raise StateError(
                 f"{entry.source}: {key!r} has shape {list(entry.shape)}, and {name!r} needs "
-                f"{list(shapes[1] or shapes[0])}. Give the checkpoint that it was loaded from."
+                f"{list(shape_of(weight))}. Give the checkpoint that it was loaded from."
             )
         return key
 

@@ -13,6 +13,7 @@ import torch
 
 from placement.errors import PlanError
 from placement.policy.units import format_size
+from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.loading.weight_files import StoredWeights
@@ -25,7 +26,6 @@ from placement.runtime.modules.inventory import (
     GRADIENT,
     ComponentInventory,
     TensorRef,
-    is_quantised,
 )
 
 Way = tuple[torch.dtype | None, torch.device]

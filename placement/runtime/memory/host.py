@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from placement.policy.units import GIB, KIB, MIB
+from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.fingerprint import Fingerprint
 from placement.runtime.memory.spans import Span, raw_bytes
@@ -133,13 +134,11 @@ def _next_arena(sizes: Sequence[int]) -> tuple[int, list[int]]:
 
 
 def is_unshared(buffer: torch.Tensor) -> bool:
-    """Whether no other tensor views this buffer. The storage's Python object counts as one."""
-    storage = buffer.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+    """Whether no other tensor views this buffer."""
+    return torch_private.storage_users(buffer.untyped_storage()) <= 1
 
 
 def return_pinned_memory() -> None:
     """Hand freed pinned blocks back to the system, which torch's cache never does by itself."""
-    older = getattr(torch._C, "_host_emptyCache", None)
-    if _can_pin() and (empty := getattr(torch.accelerator, "empty_host_cache", older)):
-        empty()
+    if _can_pin():
+        torch_private.empty_host_cache()

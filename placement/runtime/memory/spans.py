@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from placement.runtime.libraries import subclasses
+from placement.runtime.libraries import subclasses, torch_private
 
 
 class Layout(NamedTuple):
@@ -82,7 +82,7 @@ def group(tensors: Iterable[torch.Tensor]) -> list[Span]:
     """Group tensors by overlap, in the order of their first appearance."""
     by_storage: dict[int, list[tuple[int, int, int, torch.Tensor]]] = {}
     for order, tensor in enumerate({id(tensor): tensor for tensor in tensors}.values()):
-        key = tensor.untyped_storage()._cdata if tensor.numel() else id(tensor)
+        key = torch_private.storage_id(tensor.untyped_storage()) if tensor.numel() else id(tensor)
         by_storage.setdefault(key, []).append((*_extent(tensor), order, tensor))
     spans = []
     for entries in by_storage.values():
@@ -106,17 +106,10 @@ def _span(run: list[tuple[int, int, int, torch.Tensor]]) -> Span:
 
 def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """Give a tensor object new contents. Whoever refers to the object sees them."""
-    if _was_born_in_inference(tensor) or (tensor._base is not None and tensor.is_leaf):
+    is_leaf_view = torch_private.is_view(tensor) and tensor.is_leaf
+    if is_leaf_view or torch_private.was_born_in_inference(tensor):
         # `.data =` would leave a view holding its old base, and an inference tensor unusable.
         fresh = data.detach().requires_grad_(tensor.requires_grad)
-        torch._C._swap_tensor_impl(tensor, fresh)
+        torch_private.swap_contents(tensor, fresh)
     else:
         tensor.data = data
-
-
-def _was_born_in_inference(tensor: torch.Tensor) -> bool:
-    """An ordinary tensor that was only given such contents still counts its versions."""
-    try:
-        return tensor.is_inference() and tensor._version < 0
-    except RuntimeError:
-        return True

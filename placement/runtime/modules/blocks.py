@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from placement.runtime.libraries import peft
+from placement.runtime.libraries import peft, torch_private
 from placement.runtime.memory import spans
 from placement.runtime.modules.inventory import (
     ATTRIBUTE,
@@ -56,7 +56,7 @@ def _weight(module: nn.Module) -> int:
     """Layers with weights. Unlike bytes, the count survives release, quantising and LoRA."""
     if peft.is_adapter_layer(module):
         return 1
-    own = any(parameter is not None for parameter in module._parameters.values())
+    own = any(parameter is not None for parameter in torch_private.own_parameters(module).values())
     return own + sum(map(_weight, module.children()))
 
 

@@ -13,7 +13,8 @@ import attrs
 import torch
 from torch import nn
 
-from placement.runtime.libraries import bitsandbytes, huggingface, peft, subclasses, wrappers
+from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
+from placement.runtime.libraries.quantizers.registry import is_quantisation_state
 from placement.runtime.memory.devices import RELEASED_DEVICE
 from placement.runtime.modules.hooks import HookSet
 
@@ -96,16 +97,6 @@ class ComponentInventory:
         return [parameter for root in self.roots for parameter in root.parameters()]
 
 
-def is_quantised(tensor: torch.Tensor) -> bool:
-    """Whether a weight is stored in a form that can neither learn nor be cast."""
-    if type(tensor) is not nn.Parameter and not hasattr(tensor, "device_mesh"):
-        if subclasses.is_wrapper(tensor):
-            return True
-        if bitsandbytes.is_weight(tensor):
-            return not getattr(tensor, "has_fp16_weights", False)
-    return tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
-
-
 def scan(name: str, given: Sequence[nn.Module]) -> ComponentInventory:
     found = ComponentInventory(name)
     for module in given:
@@ -186,9 +177,9 @@ def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, valu
         return
     if isinstance(value, _SEARCHED):
         found.others += tensors_in(module, key, value, ATTRIBUTE)
-    elif bitsandbytes.is_state(value):
+    elif is_quantisation_state(value):
         found.others += tensors_in(
-            module, key, value, QUANTISATION, module._parameters.get("weight")
+            module, key, value, QUANTISATION, torch_private.own_parameters(module).get("weight")
         )
     else:
         found.manager = found.manager or wrappers.offloader(key, value)
@@ -207,7 +198,7 @@ def tensors_in(
         items = value.items()
     elif isinstance(value, list | tuple):
         items = enumerate(value)
-    elif bitsandbytes.is_state(value):
+    elif is_quantisation_state(value):
         items = vars(value).items()
     if depth < _MAX_NESTING:
         for field, item in items:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from placement.errors import PlanError
-from placement.runtime.libraries import bitsandbytes, wrappers
+from placement.runtime.libraries import wrappers
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.inventory import OPTIMIZER, ComponentInventory, TensorRef, tensors_in
@@ -65,7 +65,8 @@ class TrackedOptimizers:
                 state = optimizer.state.get(parameter)
                 for ref in tensors_in(optimizer, f"state.{index}", state, OPTIMIZER, parameter):
                     tensor = ref.tensor
-                    if bitsandbytes.is_paged(tensor):
+                    # bitsandbytes' paged state is managed memory, which the driver moves.
+                    if getattr(tensor, "is_paged", False):
                         continue
                     is_moment = tensor.ndim == parameter.ndim and not ref.key.endswith(_COUNTERS)
                     if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):

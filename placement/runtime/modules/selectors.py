@@ -9,7 +9,8 @@ from placement.errors import PlanError, StateError, quote, unknown
 from placement.policy.roles import role_of
 from placement.policy.state import SELECTORS, State
 from placement.runtime.libraries import huggingface, peft
-from placement.runtime.modules.inventory import ComponentInventory, is_quantised
+from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.runtime.modules.inventory import ComponentInventory
 
 
 def select(component: ComponentInventory, selector: str) -> set[int]:

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from placement.policy.units import MIB
+from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.torch_private import in_backward
 from placement.runtime.memory.host import padded, pinned
 from placement.runtime.memory.spans import Layout, has_bytes, raw_bytes
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, scan
-from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, in_backward
+from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
 
 _LARGEST_CHUNK = 256 * MIB
 # A slice this much smaller than its storage is a sample of a cache that stays on the device.
@@ -58,7 +60,9 @@ class ActivationOffload(HookSet):
         self._end(None)
         if torch.is_grad_enabled() and not in_backward():
             tensors = (ref.tensor for ref in scan("", [root]).refs)
-            self._weights = {t.untyped_storage()._cdata for t in tensors if has_bytes(t)}
+            self._weights = {
+                torch_private.storage_id(t.untyped_storage()) for t in tensors if has_bytes(t)
+            }
             self._saved.open(self._claim)
 
     def _end(self, output: Any) -> None:
@@ -70,13 +74,16 @@ class ActivationOffload(HookSet):
         if tensor.is_cpu or not has_bytes(tensor) or not tensor.numel():
             return None
         storage = tensor.untyped_storage()
-        if storage._cdata in self._weights or storage.nbytes() > _SLICE_RATIO * tensor.nbytes:
+        if (
+            torch_private.storage_id(storage) in self._weights
+            or storage.nbytes() > _SLICE_RATIO * tensor.nbytes
+        ):
             return None
         known = self._parked.get(storage)
         parked = known() if known else None
-        if parked is None or parked.version != tensor._version:
+        if parked is None or parked.version != torch_private.version(tensor):
             host = self._reserve(storage.nbytes()).copy_(raw_bytes(storage), non_blocking=True)
-            parked = _Parked(host, tensor.device, tensor._version)
+            parked = _Parked(host, tensor.device, torch_private.version(tensor))
             self._parked[storage] = weakref.ref(parked)
         layout, source = Layout.of(tensor), parked
         return lambda: layout.over(source.fetch())

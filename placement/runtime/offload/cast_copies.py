@@ -12,12 +12,14 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from placement.runtime.libraries import torch_private
+
 _PLAIN = tuple(cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))
 
 
 def may_cast(layer: nn.Module) -> bool:
     """Whether this is one of torch's own layers, with a weight in a dtype that gets converted."""
-    weight = layer._parameters.get("weight")
+    weight = torch_private.own_parameters(layer).get("weight")
     is_plain = type(layer).forward in _PLAIN and type(weight) is nn.Parameter
     return is_plain and weight is not None and weight.itemsize != 2
 

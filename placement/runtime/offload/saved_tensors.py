@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from placement.runtime.libraries import torch_private
+
 Thunk = Callable[[], torch.Tensor]
 
 
@@ -21,7 +23,7 @@ class SavedTensors:
         self._open: list[Any] = []
 
     def open(self, claim: Callable[[torch.Tensor], Thunk | None]) -> None:
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        outer = torch_private.innermost_saved_tensor_hooks()
 
         def pack(tensor: torch.Tensor) -> Thunk:
             if (thunk := claim(tensor)) is not None:
@@ -43,15 +45,11 @@ class SavedTensors:
 
 def _kept(tensor: torch.Tensor) -> Thunk:
     # Holding an output itself would make a cycle. Hooks also turn autograd's own check off.
-    alias, version = tensor.detach(), tensor._version
+    alias, version = tensor.detach(), torch_private.version(tensor)
 
     def unpack() -> torch.Tensor:
-        if alias._version != version:
+        if torch_private.version(alias) != version:
             raise RuntimeError("a tensor needed for backward was modified by an inplace operation")
         return alias
 
     return unpack
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)

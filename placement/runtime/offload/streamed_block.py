@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import nn
 
-from placement.runtime.libraries import subclasses
+from placement.runtime.libraries import subclasses, torch_private
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import ALIGNMENT, HostMemory, padded
@@ -85,10 +85,10 @@ class StreamedBlock:
                 typed[dtype] = slot.view(dtype)
             tensor.data = typed[dtype].as_strided(shape, stride, (start + offset) // dtype.itemsize)
         for wrapper in self.wrappers.values():
-            subclasses.relabel(wrapper, slot.device)
+            torch_private.set_wrapper_device(wrapper, slot.device)
 
     def unbind(self) -> None:
         for tensor, home, _, _ in self._members:
             tensor.data = home
         for wrapper in self.wrappers.values():
-            subclasses.relabel(wrapper, CPU)
+            torch_private.set_wrapper_device(wrapper, CPU)

@@ -14,22 +14,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from placement.errors import StateError
 from placement.policy.streaming import SLOTS
-from placement.runtime.libraries import bitsandbytes
+from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.quantizers.base import Quantizer
+from placement.runtime.libraries.quantizers.registry import quantizer_of
+from placement.runtime.libraries.torch_private import in_backward, tree_leaves
 from placement.runtime.memory.host import ALIGNMENT, HostMemory, padded
 from placement.runtime.memory.spans import Layout, has_bytes
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.offload import cast_copies
-from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, in_backward
+from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
 from placement.runtime.offload.streamed_block import StreamedBlock
 
 Selection = Sequence[tuple[nn.Module, list[torch.Tensor]]]
 
-_DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+_DDP_IGNORED = torch_private.DDP_IGNORED
 
 
 class StreamSettings(NamedTuple):
@@ -69,8 +71,11 @@ class Streamer(HookSet):
             enter, leave = (functools.partial(hook, block) for hook in (self._enter, self._leave))
             self.hook(block.module, enter, leave)
             for layer in block.module.modules():
-                if bitsandbytes.is_weight(layer._parameters.get("weight")):
-                    self.hook(layer, lambda: None, functools.partial(self._watch, block, layer))
+                quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
+                if quantizer and quantizer.bypasses_saved_tensor_hooks:
+                    self.hook(
+                        layer, lambda: None, functools.partial(self._watch, block, quantizer, layer)
+                    )
                 elif cast_copies.may_cast(layer):
                     self._handles += self._casts.watch(layer)
 
@@ -142,7 +147,7 @@ class Streamer(HookSet):
         else:
             self._end_pass()
             self._fetch(block, None)
-        self._entered_at = torch._C._autograd._get_sequence_nr()
+        self._entered_at = torch_private.next_node_number()
         if torch.is_grad_enabled():
             self._saved.open(functools.partial(self._claim, block))
 
@@ -157,15 +162,17 @@ class Streamer(HookSet):
             )
         for tensor in tree_leaves(output):
             node = getattr(tensor, "grad_fn", None)
-            if node is not None and node._sequence_nr() >= self._entered_at:
+            if node is not None and torch_private.node_number(node) >= self._entered_at:
                 node.register_prehook(lambda _: self._fetch_for_backward(block))
         if not in_backward():
             self._unbind()
             if not self._in_forward:
                 self._end_pass()
 
-    def _watch(self, block: StreamedBlock, layer: nn.Module, output: Any) -> None:
-        if output is not None and (node := bitsandbytes.backward_node(layer, output)) is not None:
+    def _watch(
+        self, block: StreamedBlock, quantizer: Quantizer, layer: nn.Module, output: Any
+    ) -> None:
+        if output is not None and (node := quantizer.backward_node(layer, output)) is not None:
             node.register_prehook(lambda _: self._fetch_for_backward(block))
 
     def _claim(self, block: StreamedBlock, tensor: torch.Tensor) -> Thunk | None:
@@ -194,7 +201,7 @@ class Streamer(HookSet):
             )
         if in_backward() and not self._awaits_end:
             self._awaits_end = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
+            torch_private.call_after_backward(self._end_pass)
         self._fetch(block, self._previous.get(block))
 
     def _fetch(self, block: StreamedBlock, ahead: StreamedBlock | None) -> None:

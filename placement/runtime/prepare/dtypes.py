@@ -9,10 +9,11 @@ import torch
 from placement.policy.plan import Plan, states_of
 from placement.policy.roles import lookup
 from placement.policy.units import DTYPE_NAMES
-from placement.runtime.libraries import huggingface
+from placement.runtime.libraries import huggingface, torch_private
+from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.memory.spans import Layout, rebind
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import ComponentInventory, is_quantised
+from placement.runtime.modules.inventory import ComponentInventory
 
 
 def wanted_dtypes(
@@ -51,7 +52,11 @@ def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> No
     for ref in component.parameters:
         tensor = ref.tensor
         if wanted.get(id(tensor), tensor.dtype) != tensor.dtype:
-            key = (wanted[id(tensor)], tensor.untyped_storage()._cdata, Layout.of(tensor))
+            key = (
+                wanted[id(tensor)],
+                torch_private.storage_id(tensor.untyped_storage()),
+                Layout.of(tensor),
+            )
             twins.setdefault(key, []).append(tensor)
     for tensors in twins.values():
         data = tensors[0].data.to(wanted[id(tensors[0])])

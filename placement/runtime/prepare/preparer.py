@@ -14,7 +14,8 @@ from placement.policy import roles
 from placement.policy.plan import Plan, check_names, overlay_of, states_of
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
-from placement.runtime.libraries import bitsandbytes
+from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
@@ -59,12 +60,15 @@ class Preparer:
                     pretrained.start_released(component, self._verifier.sources[name], wanted)
                 elif not inventory.is_released(component):
                     for ref in component.parameters:
-                        bitsandbytes.quantise_if_pending(ref.tensor)
+                        if quantizer := quantizer_of(ref.tensor):
+                            quantizer.finish(ref.tensor)
                     casts.cast(component, wanted)
                 if name not in self.unprepared:
                     self._adopted.update(component.roots)
                     for module, key, *_ in component.parameters:
-                        self.dtypes.setdefault(module, {})[key] = module._parameters[key].dtype
+                        self.dtypes.setdefault(module, {})[key] = torch_private.own_parameters(
+                            module
+                        )[key].dtype
 
     def _check(self, inventory: Inventory) -> dict[int, torch.dtype]:
         plan, components = self._plan or Plan(), inventory.components

@@ -11,7 +11,7 @@ from torch import nn
 from placement.errors import PlanError, StateError
 from placement.policy import model_folder
 from placement.policy.formats.files import read_json
-from placement.runtime.libraries import huggingface
+from placement.runtime.libraries import huggingface, torch_private
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan, add_guards
 from placement.runtime.loading.weight_files import weight_names
@@ -82,7 +82,11 @@ def start_released(
             span = spans.Span([(new, layout)], old.numel() * dtype.itemsize)
             recipe = Recipe(source, ref._replace(tensor=new), key)
             released_spans[id(old)] = ReleasedSpan(span, recipe, new, layout, None, gone=True)
-        slots = ref.holder._buffers if ref.kind == BUFFER else ref.holder._parameters
+        slots = (
+            torch_private.own_buffers(ref.holder)
+            if ref.kind == BUFFER
+            else torch_private.own_parameters(ref.holder)
+        )
         slots[ref.key] = released_spans[id(old)].leaf
     fresh = scan(component.name, component.roots)
     add_guards([fresh], list(released_spans.values()))

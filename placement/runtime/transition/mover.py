@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from placement.runtime.libraries import huggingface, subclasses
+from placement.runtime.libraries import huggingface, subclasses, torch_private
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
@@ -49,7 +49,7 @@ class Mover:
         uploaded = [pair for move in loads for pair in self._load(move, released_spans, refill)]
         for tensor, place in changes.labels:
             if subclasses.is_wrapper(tensor):
-                subclasses.relabel(tensor, place)
+                torch_private.set_wrapper_device(tensor, place)
             else:
                 tensor.data = tensor.data.to(place)
         for _, _, tensor, kind, owner in (move.ref for move in moves):

@@ -11,13 +11,13 @@ import attrs
 import torch
 
 from placement.policy.state import EXTERNAL, State
+from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import (
     ComponentInventory,
     Inventory,
     TensorRef,
-    is_quantised,
 )
 from placement.runtime.offload.streamer import StreamSettings
 from placement.runtime.transition import target as targets

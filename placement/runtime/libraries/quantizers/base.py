@@ -1,0 +1,67 @@
+"""What the package needs to know about a library's quantised weights."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+Read = Callable[[str], torch.Tensor | None]
+"""Reads a tensor of the same layer from a checkpoint, by its key within the layer."""
+
+Pairs = list[tuple[torch.Tensor, torch.Tensor | None]]
+"""Each live tensor of a weight, with the value that a checkpoint gives for it, if it gives one."""
+
+
+class Quantizer(abc.ABC):
+    """One library's way of storing weights. It holds no state, and imports its library late."""
+
+    methods: ClassVar[tuple[str, ...]] = ()
+    """The values of `workload.quantize` that `quantize` carries out."""
+
+    bypasses_saved_tensor_hooks: ClassVar[bool] = False
+    """Whether backward reads the weight without autograd having saved it. See `backward_node`."""
+
+    @abc.abstractmethod
+    def owns(self, weight: torch.Tensor) -> bool:
+        """Whether this is one of the library's weights."""
+
+    @abc.abstractmethod
+    def method_of(self, weight: Any) -> str:
+        """The value of `workload.quantize` whose layers allocate as this weight's does."""
+
+    @abc.abstractmethod
+    def reproduce(
+        self, layer: Any, key: str, weight: Any, value: torch.Tensor | None, read: Read
+    ) -> Pairs:
+        """Compute a weight's tensors again, from a plain checkpoint or a quantised one.
+
+        `value` is what the checkpoint holds under the weight's own `key`.
+        """
+
+    def quantize(self, layer: nn.Linear, method: str) -> nn.Module:
+        """Quantise a linear layer where it lies. Return the layer to use in its place."""
+        raise NotImplementedError(f"{type(self).__name__} does not quantise to {method}")
+
+    def is_packed(self, weight: Any) -> bool:
+        """Whether the weight is in a form that can neither learn nor be cast."""
+        return True
+
+    def shape_of(self, weight: Any) -> tuple[int, ...]:
+        """The shape that the weight stands for."""
+        return tuple(weight.shape)
+
+    def is_state(self, value: object) -> bool:
+        """Whether this is a plain object in which the library keeps a weight's tensors."""
+        return False
+
+    def finish(self, weight: Any) -> None:
+        """Do what the library leaves to the first `.to()`, since the mover never calls that."""
+        return
+
+    def backward_node(self, layer: Any, output: torch.Tensor) -> Any:
+        """The autograd node behind a layer's output that will read the layer's weight."""
+        return None

@@ -1,0 +1,130 @@
+"""bitsandbytes' int8 and 4-bit weights, whose scales live beside them in plain objects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.policy.quantization import INT8, NF4
+from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read
+
+
+def _is_a(weight: object, class_name: str) -> bool:
+    return any(
+        base.__name__ == class_name and base.__module__.startswith("bitsandbytes")
+        for base in type(weight).__mro__
+    )
+
+
+def _is_4bit(weight: object) -> bool:
+    return _is_a(weight, "Params4bit")
+
+
+class Bitsandbytes(Quantizer):
+    methods = (INT8, NF4)
+    bypasses_saved_tensor_hooks = True
+
+    def owns(self, weight: torch.Tensor) -> bool:
+        return _is_4bit(weight) or _is_a(weight, "Int8Params")
+
+    def method_of(self, weight: Any) -> str:
+        return NF4 if _is_4bit(weight) else INT8
+
+    def is_packed(self, weight: Any) -> bool:
+        return not getattr(weight, "has_fp16_weights", False)
+
+    def shape_of(self, weight: Any) -> tuple[int, ...]:
+        state = getattr(weight, "quant_state", None)
+        return tuple(weight.shape if state is None else state.shape)
+
+    def is_state(self, value: object) -> bool:
+        return type(value).__name__ in ("MatmulLtState", "QuantState")
+
+    def finish(self, weight: Any) -> None:
+        if _is_4bit(weight):
+            pending = not weight.bnb_quantized
+        else:
+            pending = weight.is_floating_point() and not weight.has_fp16_weights
+        if pending and not weight.is_meta:
+            weight.requires_grad_(False)
+            weight._quantize(weight.device)
+
+    def quantize(self, layer: nn.Linear, method: str) -> nn.Module:
+        import bitsandbytes as bnb
+
+        sizes = (layer.in_features, layer.out_features, layer.bias is not None)
+        values = layer.weight.detach()
+        if method == NF4:
+            options = {"quant_type": "nf4", "compress_statistics": False}
+            new = bnb.nn.Linear4bit(*sizes, device="meta", **options)
+            new.weight = bnb.nn.Params4bit(values, requires_grad=False, module=new, **options)
+        else:
+            new = bnb.nn.Linear8bitLt(*sizes, device="meta", has_fp16_weights=False)
+            new.weight = bnb.nn.Int8Params(values, requires_grad=False, has_fp16_weights=False)
+        new.bias = layer.bias
+        self.finish(new.weight)
+        quantised: nn.Module = new.train(layer.training)
+        return quantised
+
+    def reproduce(
+        self, layer: Any, key: str, weight: Any, value: torch.Tensor | None, read: Read
+    ) -> Pairs:
+        if value is None:
+            return []
+        if _is_4bit(weight):
+            return _reproduce_4bit(weight, value, read)
+        return _reproduce_int8(layer, weight, value, read)
+
+    def backward_node(self, layer: Any, output: torch.Tensor) -> Any:
+        node: Any = output.grad_fn
+        for _ in range(3):  # At most a reshape and a cast lie between.
+            if node is None or hasattr(node, "state"):
+                break
+            node = node.next_functions[0][0] if node.next_functions else None
+        if node is None or not hasattr(node, "state"):
+            return None
+        if _is_4bit(layer.weight) and node.tensors[1] is not None:
+            # The node holds a view of the weight's present memory. Given the Parameter instead,
+            # it reads the weight from wherever that is during backward.
+            node.tensors = (None, layer.weight)
+        return node
+
+
+def _reproduce_int8(layer: Any, weight: Any, value: torch.Tensor, read: Read) -> Pairs:
+    from bitsandbytes import functional
+
+    # The first forward moves the scales from the weight to the layer's state.
+    scales = weight.SCB if weight.SCB is not None else layer.state.SCB
+    if value.dtype == torch.int8:
+        return [(weight, value), (scales, read("SCB"))]
+    data, fresh_scales, _ = functional.int8_vectorwise_quant(value.contiguous().half())
+    return [(weight, data), (scales, fresh_scales)]
+
+
+def _reproduce_4bit(weight: Any, value: torch.Tensor, read: Read) -> Pairs:
+    from bitsandbytes import functional
+
+    state = weight.quant_state
+    packed_key = f"quant_state.bitsandbytes__{state.quant_type}"
+    if read(f"weight.{packed_key}") is not None:
+        parts = (packed_key, "absmax", "quant_map", "nested_absmax", "nested_quant_map")
+        saved = {part: found for part in parts if (found := read(f"weight.{part}")) is not None}
+        data, fresh = value, functional.QuantState.from_dict(saved, value.device)
+    else:
+        data, fresh = functional.quantize_4bit(
+            value.to(state.dtype).contiguous(),
+            blocksize=state.blocksize,
+            compress_statistics=state.nested,
+            quant_type=state.quant_type,
+            quant_storage=weight.dtype,
+        )
+    pairs = [(weight, data), (state.absmax, fresh.absmax), (state.code, fresh.code)]
+    if state.nested and fresh.nested:
+        pairs += [
+            (state.offset, fresh.offset),
+            (state.state2.absmax, fresh.state2.absmax),
+            (state.state2.code, fresh.state2.code),
+        ]
+    return pairs

@@ -1,0 +1,42 @@
+"""Finding the quantiser that a weight or a method belongs to. A new one is listed here."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from placement.runtime.libraries.quantizers.base import Quantizer
+from placement.runtime.libraries.quantizers.bitsandbytes import Bitsandbytes
+from placement.runtime.libraries.quantizers.wrapped import AnyWrapper, Quanto, Torchao
+
+# The first that owns a weight has it, so the most general comes last.
+QUANTIZERS: tuple[Quantizer, ...] = (Bitsandbytes(), Torchao(), Quanto(), AnyWrapper())
+
+
+def quantizer_of(weight: torch.Tensor | None) -> Quantizer | None:
+    if weight is None or type(weight) in (nn.Parameter, torch.Tensor):
+        return None
+    return next((quantizer for quantizer in QUANTIZERS if quantizer.owns(weight)), None)
+
+
+def is_quantised(tensor: torch.Tensor) -> bool:
+    """Whether a weight is stored in a form that can neither learn nor be cast."""
+    if quantizer := quantizer_of(tensor):
+        return quantizer.is_packed(tensor)
+    return tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def shape_of(weight: torch.Tensor) -> tuple[int, ...]:
+    """The shape that a weight stands for, however it is packed."""
+    quantizer = quantizer_of(weight)
+    return quantizer.shape_of(weight) if quantizer else tuple(weight.shape)
+
+
+def is_quantisation_state(value: object) -> bool:
+    return any(quantizer.is_state(value) for quantizer in QUANTIZERS)
+
+
+def quantize(layer: nn.Linear, method: str) -> nn.Module:
+    """Quantise a layer as a value of `workload.quantize` says. Return the layer to use."""
+    quantizer = next(quantizer for quantizer in QUANTIZERS if method in quantizer.methods)
+    return quantizer.quantize(layer, method)

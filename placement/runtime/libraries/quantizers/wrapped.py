@@ -1,0 +1,80 @@
+"""Weights that are wrapper subclasses: torchao's, optimum-quanto's, and any other library's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.policy.quantization import FP8
+from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read
+from placement.runtime.libraries.subclasses import is_wrapper, payload
+
+
+class AnyWrapper(Quantizer):
+    """A wrapper of an unknown library. It is refilled only from a quantised checkpoint."""
+
+    def owns(self, weight: torch.Tensor) -> bool:
+        # FSDP's sharded parameters are wrappers too, and they do learn.
+        return is_wrapper(weight) and not hasattr(weight, "device_mesh")
+
+    def method_of(self, weight: Any) -> str:
+        """Whatever a wrapper holds, it is dequantised into a copy, as `fp8` is."""
+        return FP8
+
+    def reproduce(
+        self, layer: Any, key: str, weight: Any, value: torch.Tensor | None, read: Read
+    ) -> Pairs:
+        if value is None:  # optimum-quanto saves the inner tensors under keys of their own.
+            return [(inner, read(f"{key}.{name}")) for name, inner in payload(weight)]
+        if not is_wrapper(value):
+            value = self.quantize_like(layer, weight, value.to(weight.dtype))
+        values = {} if value is None else dict(payload(value))
+        return [(inner, values.get(name)) for name, inner in payload(weight)]
+
+    def quantize_like(self, layer: Any, weight: Any, value: torch.Tensor) -> Any:
+        """A wrapper of `value`, made as `weight` was made, or `None` if that is not known."""
+        return None
+
+
+class Torchao(AnyWrapper):
+    methods = (FP8,)
+
+    def owns(self, weight: torch.Tensor) -> bool:
+        return type(weight).__name__ in ("Int8Tensor", "Float8Tensor") and is_wrapper(weight)
+
+    def quantize(self, layer: nn.Linear, method: str) -> nn.Module:
+        from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+        quantize_(layer, Float8WeightOnlyConfig(set_inductor_config=False))
+        return layer
+
+    def quantize_like(self, layer: Any, weight: Any, value: torch.Tensor) -> Any:
+        from torchao.quantization import PerGroup, PerRow, PerTensor
+
+        block = list(weight.block_size)
+        if block == list(weight.shape):
+            options = {"granularity": PerTensor()}
+        elif block[-1] == weight.shape[-1]:
+            options = {"granularity": PerRow()}
+        else:
+            options = {"granularity": PerGroup(block[-1])}
+        if type(weight).__name__ == "Float8Tensor":
+            options["float8_dtype"] = weight.qdata.dtype
+        return type(weight).from_hp(value, **options)
+
+
+class Quanto(AnyWrapper):
+    def owns(self, weight: torch.Tensor) -> bool:
+        return type(weight).__module__.startswith("optimum.quanto") and is_wrapper(weight)
+
+    def quantize_like(self, layer: Any, weight: Any, value: torch.Tensor) -> Any:
+        from optimum.quanto import quantize_weight
+
+        options = {"qtype": layer.weight_qtype, "axis": 0}
+        if layer.weight_qtype.bits == 8:
+            return quantize_weight(value, scale=layer.optimizer(value, **options), **options)
+        options["group_size"] = layer.weight_group_size
+        scale, shift = layer.optimizer(value, **options)
+        return quantize_weight(value, scale=scale, shift=shift, **options)

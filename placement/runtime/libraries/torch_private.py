@@ -1,0 +1,166 @@
+"""Every private name of torch that the package uses, each behind a function that says why.
+
+None of these has a public equal. A new release of torch may change any of them, so
+tests/runtime/libraries/test_torch_private.py checks that each still means what is said here, and
+that no other file uses one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+# Modules.
+
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+"""The attributes that every module has, as opposed to those that its class added."""
+
+COMPILED_MODULE = "_orig_mod"
+"""The child in which the wrapper from `torch.compile` keeps the real module."""
+
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+"""The same, for the wrapper of activation checkpointing."""
+
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+"""The attribute of a module that lists the parameters for DDP to leave alone."""
+
+
+def own_parameters(module: nn.Module) -> MutableMapping[str, Any]:
+    """A module's own parameter slots. Unlike `named_parameters`, no class can override this."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> MutableMapping[str, Any]:
+    """A module's own buffer slots, persistent or not."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
+    return module._modules
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._forward_pre_hooks.values()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+# Tensors and storages.
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Tells storages apart while they live. Empty and meta ones have no address to go by."""
+    return int(storage._cdata)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in this storage."""
+    # The storage's own Python object is counted too.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes, except those through `.data`."""
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd knows this as a view, in which case it keeps its base alive."""
+    return tensor._base is not None
+
+
+def was_born_in_inference(tensor: torch.Tensor) -> bool:
+    """Whether the tensor object itself was made under `inference_mode`.
+
+    An ordinary tensor that was only given such contents still counts its versions.
+    """
+    if not tensor.is_inference():
+        return False
+    try:
+        version(tensor)
+    except RuntimeError:
+        return True
+    return False
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange everything but the Python objects. `swap_tensors` refuses weak references."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def set_wrapper_device(wrapper: torch.Tensor, device: torch.device) -> None:
+    """Make a wrapper subclass report `device`. Its payload is not touched."""
+    with torch._C.DisableTorchFunctionSubclass():
+        wrapper.data = torch.Tensor._make_wrapper_subclass(
+            type(wrapper),
+            wrapper.shape,
+            strides=wrapper.stride(),
+            storage_offset=wrapper.storage_offset(),
+            dtype=wrapper.dtype,
+            device=device,
+        )
+
+
+def empty_host_cache() -> None:
+    """Hand freed pinned blocks back to the system. Only older releases lack the public call."""
+    older = getattr(torch._C, "_host_emptyCache", None)
+    if empty := getattr(torch.accelerator, "empty_host_cache", older):
+        empty()
+
+
+# Autograd.
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running. It is true in a checkpoint's recomputation too."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends. If the pass fails, it is never called."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get. The numbers only go up."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def innermost_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pair of `pack` and `unpack` that is in force on this thread."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else (hooks[0], hooks[1])
+
+
+# Operators, as a `TorchDispatchMode` sees them.
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+"""What `.item()`, `int()` and `bool()` come down to."""
+
+
+def gives_new_memory(operator: Any) -> bool:
+    """Whether an operator's results are new tensors, and not its arguments or views of them."""
+    is_hidden_view = operator is torch.ops.aten._unsafe_view.default
+    return not (operator.is_view or operator._schema.is_mutable or is_hidden_view)
+
+
+def fused_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """Attention that keeps no matrix of scores, also on the meta device."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output: torch.Tensor = kernel(query, key, value, attn_mask=mask)[0]
+    return output
