@@ -12,7 +12,7 @@ import torch
 from support import LORA
 
 from placement import Plan
-from placement.estimate import catalog, memory
+from placement.estimate import catalog, dry_run
 
 PHASES = ("train", "cache_latents", "cache_text", "sample", "denoise", "decode")
 
@@ -21,7 +21,7 @@ def errors(found, device, workload, dtypes):
     with tempfile.TemporaryDirectory() as folder:
         keys = {"device": str(device), "flags": LORA, "workload": workload, "dtypes": dtypes}
         plan = Plan.from_dict({"model": narrow.write_configs(Path(folder), found), **keys})
-        result = memory.estimate(plan, catalog.find_model(plan))
+        result = dry_run.estimate(plan, catalog.find_model(plan))
     gc.collect()
     before = torch.accelerator.memory_allocated()
     peaks = narrow.Workout(narrow.make_placer(plan, found), plan, device).peaks()

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, first_line, quote, unknown
-from placement.estimate import catalog, fit, memory
+from placement.estimate import catalog, dry_run, fit
+from placement.estimate.result import Result
 from placement.policy import sources
 from placement.policy.formats import files, schema
 from placement.policy.plan import Plan, position
@@ -118,12 +119,12 @@ def _load(arguments: argparse.Namespace) -> Plan:
     return Plan(document)
 
 
-def _budgets(arguments: argparse.Namespace) -> memory.Budgets:
+def _budgets(arguments: argparse.Namespace) -> dry_run.Budgets:
     given = {"--budget": arguments.budget, "--host-budget": arguments.host_budget}
-    return memory.Budgets(*(None if t is None else parse_size(t, o) for o, t in given.items()))
+    return dry_run.Budgets(*(None if t is None else parse_size(t, o) for o, t in given.items()))
 
 
-def _finish(result: memory.Result, arguments: argparse.Namespace) -> None:
+def _finish(result: Result, arguments: argparse.Namespace) -> None:
     typed = f"{arguments.budget} {arguments.host_budget}".lower()
     if any(f"{prefix}b" in typed for prefix in "kmgt"):
         result["notes"].append("GB is read as GiB, as cards and RAM are sold.")
@@ -136,7 +137,7 @@ def _finish(result: memory.Result, arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
-    result = memory.estimate(plan, catalog.find_model(plan, _tell), budgets)
+    result = dry_run.estimate(plan, catalog.find_model(plan, _tell), budgets)
     _finish(result, arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
@@ -147,7 +148,7 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 def _fit(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
-    if budgets == memory.Budgets():
+    if budgets == dry_run.Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     found = fit.fit(plan, catalog.find_model(plan, _tell), budgets)
     if not found.fits:

@@ -3,40 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from placement.errors import PlanError, quote, unknown
-from placement.policy import roles
+from placement.policy import intent, roles
 from placement.policy.phases import overlay_state
 from placement.policy.plan import Plan, overlay_of, states_of
-from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, State
-from placement.runtime.diagnostics import findings as checks
-from placement.runtime.diagnostics import records as ledger
+from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
 from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.loading.weight_files import Loader
 from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.modules.token_rows import TokenIds
+from placement.runtime.offload import kinds
 from placement.runtime.prepare import pretrained
+from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
-from placement.runtime.transition import target as targets
-from placement.runtime.transition.engine import Engine, TargetBuilder
+from placement.runtime.transition.engine import Engine
+from placement.runtime.transition.request import Request, RequestBuilder, as_intended, from_states
 from placement.runtime.transition.snapshot import Snapshot
-from placement.runtime.transition.target import Target
 
 if TYPE_CHECKING:
     from placement.report.explanation import Explanation
@@ -62,8 +58,7 @@ class Placer:
         token_ids: Mapping[str, Iterable[int]] | None = None,
         log: StrPath | None = None,
     ) -> None:
-        self._set_up(components, plan, loaders or {}, token_ids, log)
-        self._adopt()
+        self._set_up(components, plan, loaders or {}, token_ids, log, lazy={}, prepare={})
 
     @classmethod
     def from_pretrained(
@@ -71,7 +66,7 @@ class Placer:
         folder_or_id: StrPath,
         plan: Plan,
         *,
-        prepare: Mapping[str, Callable[[Any], object]] | None = None,
+        prepare: Mapping[str, Prepare] | None = None,
         variant: str | None = None,
         components: Mapping[str, Any] | None = None,
         loaders: Mapping[str, Loader] | None = None,
@@ -86,13 +81,7 @@ class Placer:
         own = components or {}
         built, sources = pretrained.build_components(os.fspath(folder_or_id), variant, own)
         self = cls.__new__(cls)
-        self._set_up({**built, **own}, plan, loaders or {}, token_ids, log, sources)
-        self._preparer.lazy.update(built)
-        for name, function in (prepare or {}).items():
-            if name not in built:
-                raise PlanError(unknown("component", name, built, " in prepare"))
-            self._preparer.unprepared[name] = function
-        self._adopt()
+        self._set_up({**built, **own}, plan, loaders or {}, token_ids, log, sources, prepare or {})
         return self
 
     def _set_up(
@@ -102,34 +91,27 @@ class Placer:
         loaders: Mapping[str, Loader],
         token_ids: Mapping[str, Iterable[int]] | None,
         log: StrPath | None,
-        sources: Mapping[str, WeightSource] | None = None,
+        lazy: Mapping[str, WeightSource],
+        prepare: Mapping[str, Prepare],
     ) -> None:
+        """`lazy` has the loader of each component that was built empty."""
         if not isinstance(plan, Plan | None):
             raise PlanError(
                 f"plan must be a Plan, not {quote(plan)}. Use Plan.load for a name or a file, "
                 "and pass a preset dict to apply()."
             )
-        self._has_plan, self._plan = plan is not None, plan or Plan()
-        self._components = Components(components, self._adopt)
-        for name, loader in loaders.items():
-            if roles.is_stranger(name, self._components):
-                raise PlanError(unknown("component", name, self._components, " in loaders"))
-            if not (callable(loader) or isinstance(loader, str | os.PathLike)):
-                raise PlanError(f"loaders[{name!r}] must be a path or a callable.")
+        self._has_plan = plan is not None
+        self._plan = plan or Plan()
+        self._components = Components(components, self._take_in)
+        sources = {**lazy, **_sources(loaders, self._components)}
         device = devices.resolve(self._plan.device)
-        given = {name: WeightSource(name, loader) for name, loader in loaders.items()}
-        verifier = ReleaseVerifier({**(sources or {}), **given}, device)
+        verifier = ReleaseVerifier(sources, device)
         self._tokens = TokenIds(token_ids, self._components)
         self._preparer = Preparer(plan, device, verifier, self._tokens)
-        unprepared = self._preparer.unprepared
-        self._engine = Engine(self._components, device, verifier, self._is_external, unprepared)
-        self._log = None if log is None else Path(log).expanduser().absolute()
-        if self._log:
-            try:
-                self._log.parent.mkdir(parents=True, exist_ok=True)
-                self._log.touch()
-            except OSError as error:
-                raise PlanError(f"{log}: cannot be written: {error.strerror}.") from None
+        self._engine = Engine(self._components, device, verifier, self._is_external, self._annotate)
+        self._lazy = LazyComponents(self._engine, self._components, lazy, prepare)
+        self._log = None if log is None else records.MemoryLog(log)
+        self._take_in()
 
     @property
     def components(self) -> MutableMapping[str, Any]:
@@ -164,78 +146,80 @@ class Placer:
 
     def save(self) -> Snapshot:
         """Return an opaque record of the present state, for any number of `restore` calls."""
-        return self._engine.save()
+        return self._engine.save(self._lazy.unprepared)
 
     def restore(self, saved: Snapshot) -> None:
         """Give back every tensor's device and `requires_grad`, and every module's mode."""
         if not isinstance(saved, Snapshot):
             raise PlanError(f"restore() takes what save() returned, not {type(saved).__name__}.")
 
-        def aim(inventory: Inventory) -> Target:
-            target = self._engine.aim_at(saved)(inventory)
-            self._preparer.park_loaded(inventory, target)
-            return target
+        def build(inventory: Inventory) -> Request:
+            request = self._engine.request_for(saved, inventory)
+            self._lazy.keep_loaded(inventory, request)
+            return request
 
-        self._run(aim, saved.label, f"back to {saved.label}")
+        title = f"back to {saved.label}"
+        self._run(build, saved.label, title)
+        self._write_log(title)
 
     def trainable_parameters(self, name: str | None = None) -> list[nn.Parameter]:
         """What now requires grad where a state has set that: all of it, or one name's part."""
         if name is not None and roles.is_stranger(name, self._components):
             raise PlanError(unknown("component", name, [*self._components, *roles.MEMBERS]))
-        names = list(self._components) if name is None else roles.addressed(name, self._components)
-        components, intent = self._engine.inventory().components, self._engine.intent
-        found: dict[int, Any] = {
-            id(parameter): parameter
-            for member in names
-            if intent.get(member, State()).sets_trainability
-            for parameter in components[member].visible_parameters()
-            if parameter.requires_grad
-        }
+        found: dict[int, Any] = {}
+        for member, component in self._engine.inventory().components.items():
+            is_asked_for = name is None or name in roles.keys_for(member)
+            if is_asked_for and self._engine.intent.get(member, State()).sets_trainability:
+                found.update({id(p): p for p in component.visible_parameters() if p.requires_grad})
         return list(found.values())
 
     def attach(self, optimizer: Any, parameters: Iterable[torch.Tensor] | None = None) -> None:
         """Make an optimizer's state, or an EMA's, follow its parameters or the phase."""
         engine = self._engine
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
-        self._run(lambda _: Target(engine.intent), engine.label, None)
+        self._run(lambda _: Request(engine.intent), engine.label, "attach")
 
     def explain(self) -> Explanation:
         """The dry run for these live modules, and who holds the device's memory now."""
-        from placement.estimate.live import estimate_live
+        # These bring in the tracer and rich, which a training run need not import.
+        from placement.estimate import dry_run, live
         from placement.report.explanation import Explanation
 
-        inventory, device = self._engine.inventory(), self._engine.accelerator
-        unprepared = self._preparer.unprepared
-        result = estimate_live(self._plan, inventory, device, unprepared)
-        ref = self._note(inventory, self._engine.label, sys.exception())
-        return Explanation(result, ref)
+        inventory = self._engine.inventory()
+        device = self._measured(inventory)
+        homes = {name: kinds.home_of(component) for name, component in inventory.components.items()}
+        model = live.live_model(inventory, device, self._lazy.unprepared, homes)
+        if self._has_plan:
+            result = dry_run.estimate(self._plan, model)
+        else:
+            result = live.estimate_without_plan(model, device, self._engine.intent)
+        return Explanation(result, self._note(inventory, self._engine.label, sys.exception()))
 
     def check(self) -> list[Finding]:
         """What has drifted, leaked or will fail to learn. An empty list means all is well."""
         engine, inventory = self._engine, self._engine.inventory()
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
-        states = self._preparer.defer_loads(inventory, states, None)
-        target = targets.as_intended(inventory, states, engine.intent, engine.accelerator)
-        engine.complete(inventory, target)
+        states = self._lazy.defer_loads(inventory, states, overlay={})
+        request = as_intended(inventory, states, engine.intent, engine.accelerator)
         train = states_of(self._plan, "train", self._components)
-        findings = [
-            *checks.drift(inventory, target, self._preparer.dtypes),
-            *checks.unaccounted(inventory, engine.accelerator),
-            *checks.optimizers(inventory, engine.attached, engine.intent),
-            *checks.checkpointing(inventory, engine.intent),
-            *checks.workload(inventory, engine.attached, self._plan.workload, train),
+        found = [
+            *findings.drift(inventory, engine.resolve(inventory, request), self._preparer.dtypes),
+            *findings.unaccounted(inventory, engine.accelerator),
+            *findings.optimizers(inventory, engine.attached, engine.intent),
+            *findings.checkpointing(inventory, engine.intent),
+            *findings.workload(inventory, engine.attached, self._plan.workload, train),
         ]
         if devices.is_out_of_memory(error := sys.exception()):
-            findings.append(Finding("workload", None, self._note(inventory, engine.label, error)))
-        return findings
+            found.append(Finding("workload", None, self._note(inventory, engine.label, error)))
+        return found
 
     def measure(self, label: str) -> dict[str, Any]:
         """The device's counters, and each component's bytes by kind, device and dtype."""
         inventory = self._engine.inventory()
-        return ledger.record(inventory, self._measured(inventory), str(label))
+        return records.record(inventory, self._measured(inventory), str(label))
 
-    def _adopt(self) -> None:
-        self._preparer.adopt(self._engine.inventory())
+    def _take_in(self) -> None:
+        self._preparer.take_in(self._engine.inventory(), self._lazy.names, self._lazy.unprepared)
 
     def _is_external(self, name: str) -> bool:
         state = overlay_state(overlay_of(self._plan, "train"), name)
@@ -249,63 +233,57 @@ class Placer:
             )
         return states_of(self._plan, phase, self._components)
 
-    def _enter(self, phase: Phase, states: Mapping[str, State]) -> None:
-        engine, preparer = self._engine, self._preparer
-        label = phase if isinstance(phase, str) else "preset"
-        states = preparer.freeze_for_streaming(states, engine.intent)
-        intent = {name: s for name, s in engine.intent.items() if name not in roles.ATTACHED}
-        intent |= {name: state.over(intent.get(name, State())) for name, state in states.items()}
+    def _enter(self, phase: Phase, asked: Mapping[str, State]) -> None:
+        engine, lazy = self._engine, self._lazy
+        label, overlay = "preset", {}
+        if isinstance(phase, str):
+            label, overlay = phase, dict(overlay_of(self._plan, phase))
+        states = asked
+        if self._has_plan:
+            states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
+        new_intent = intent.updated(engine.intent, states)
 
-        def aim(inventory: Inventory) -> Target:
-            needed = preparer.defer_loads(inventory, states, phase)
-            preparer.validate(inventory, needed)
-            device = engine.accelerator
-            return targets.from_states(inventory, needed, intent, device, preparer.unprepared)
+        def build(inventory: Inventory) -> Request:
+            needed = lazy.defer_loads(inventory, states, overlay)
+            self._preparer.check_states(inventory, needed)
+            return from_states(inventory, needed, new_intent, engine.accelerator, lazy.unprepared)
 
-        due = preparer.unprepared and preparer.due(
-            preparer.defer_loads(engine.inventory(), states, phase)
-        )
-        if not due:
-            self._run(aim, label, label)
-            return
-        before = self.save()
-        try:
-            for name in due:
-                self._load_and_prepare(name, label)
-            self._run(aim, label, label)
-        except BaseException as error:
-            engine.roll_back(before, error, lambda _: None)
-            raise
+        lazy.enter(states, overlay, label, lambda: self._run(build, label, label))
+        self._write_log(label)
 
-    def _load_and_prepare(self, name: str, label: str) -> None:
-        engine, states = self._engine, {name: State(device=HOST)}
-        self._run(lambda found: targets.from_states(found, states, engine.intent, CPU), label, None)
-        with torch.inference_mode(False):
-            result = self._preparer.unprepared[name](self._components[name])
-        del self._preparer.unprepared[name]
-        self._components[name] = result if isinstance(result, nn.Module) else self._components[name]
-        # Trainability that earlier phases asked for could not reach parameters that did not exist.
-        known = {name: State(trainable=engine.intent.get(name, State()).trainable)}
-        self._run(lambda found: targets.from_states(found, known, engine.intent, CPU), label, None)
+    def _run(self, build: RequestBuilder, label: str, title: str) -> None:
+        self._engine.run(build, label, self._lazy.unprepared, title)
 
-    def _run(self, aim: TargetBuilder, label: str, logged_as: str | None) -> None:
-        self._engine.run(aim, label, lambda error: self._annotate(error, label))
-        if self._log and logged_as:
-            with self._log.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(self.measure(logged_as)) + "\n")
+    def _write_log(self, label: str) -> None:
+        if self._log:
+            self._log.append(self.measure(label))
 
     def _annotate(self, error: BaseException, label: str) -> None:
-        noted = any(note.startswith("Out of memory") for note in getattr(error, "__notes__", ()))
-        if devices.is_out_of_memory(error) and not noted:
+        notes = getattr(error, "__notes__", ())
+        is_noted = any(note.startswith(oom.OUT_OF_MEMORY) for note in notes)
+        if devices.is_out_of_memory(error) and not is_noted:
             error.add_note(self._note(self._engine.inventory(), label, error))
 
     def _note(self, inventory: Inventory, label: str, error: BaseException | None) -> str:
         cause = error if devices.is_out_of_memory(error) else None
-        return ledger.memory_note(inventory, self._measured(inventory), label, cause)
+        return oom.memory_note(inventory, self._measured(inventory), label, cause)
 
     def _measured(self, inventory: Inventory) -> torch.device:
         """The plan's device, or with no plan the one that the preset dicts have used."""
-        used = {ref.tensor.device for h in inventory.everything() for ref in h.parameters}
-        used -= {CPU, RELEASED_DEVICE}
         device = self._engine.accelerator
-        return device if self._has_plan or device in used or not used else min(used, key=str)
+        if self._has_plan:
+            return device
+        parameters = [ref for c in inventory.components.values() for ref in c.parameters]
+        used = {
+            ref.tensor.device for ref in parameters if devices.is_accelerator(ref.tensor.device)
+        }
+        return device if device in used or not used else min(used, key=str)
+
+
+def _sources(loaders: Mapping[str, Loader], components: Components) -> dict[str, WeightSource]:
+    for name, loader in loaders.items():
+        if roles.is_stranger(name, components):
+            raise PlanError(unknown("component", name, components, " in loaders"))
+        if not (callable(loader) or isinstance(loader, str | os.PathLike)):
+            raise PlanError(f"loaders[{name!r}] must be a path or a callable.")
+    return {name: WeightSource(name, loader) for name, loader in loaders.items()}

@@ -1,10 +1,13 @@
 """Derive the shipped tables from models built on the meta device.
 
-    python scripts/derive_tables.py [--missing] [COMPONENT ...]
+    python scripts/derive_tables.py [--keep] [COMPONENT ...]
 
-Each component of placement/estimate/catalog.json gets its tensors, and the traced terms of every
-run that the plans below ask of it. Other runs are traced on the user's machine when first needed.
-All components take about half an hour on one core; --missing keeps the runs already stored.
+Each component of placement/estimate/catalog.json gets its tensors, and a polynomial for each call
+that the plans below make of it. A polynomial is stored only if direct traces confirm it, at the
+presets' sizes and at quite different ones. Otherwise the direct traces at the presets' sizes are
+stored. Anything else is traced on the user's machine when first needed.
+
+With --keep, polynomials that are already stored are checked, and not derived again.
 """
 
 import gc
@@ -13,10 +16,16 @@ import json
 import sys
 from collections import defaultdict
 
+import attrs
+from polynomials import derive
+
 from placement import Plan
-from placement.estimate import catalog, memory
+from placement.estimate import catalog, dry_run
+from placement.estimate.tables.polynomials import STEADY_FRAMES, polynomial_key, runs_by_frame
+from placement.estimate.tables.trace_settings import Trace, Usage, trace_key
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
+from placement.policy.sources import shipped_presets
 
 LORA = {"train_unet": True, "train_lora": True}
 MIXED = {"frozen": "bf16", "trainable": "fp32"}
@@ -39,7 +48,7 @@ def plans(family, components):
         cases, (False, True), (1, 2)
     ):
         workload = {"autocast": autocast, "gradient_checkpointing": checkpointing, **more}
-        for frames in (1, 5, 9, 13) if family.startswith("wan") else (1,):
+        for frames in (1, 5, 9, 33) if family.startswith("wan") else (1,):
             workload |= {"batch_size": batch, "frames": frames}
             yield {"flags": flags, "dtypes": dtypes, "workload": dict(workload)}
     # What `fit` tries on the shipped presets that train no LoRA.
@@ -63,52 +72,105 @@ def plans(family, components):
         yield {"flags": LORA, "dtypes": MIXED, "workload": workload}
 
 
-def wanted_runs(tables):
-    """The runs that those plans ask for, by the component's name in the catalogue."""
-    runs = defaultdict(dict)
+def preset_sizes(family):
+    """The sizes in the family's first preset, if it has one."""
+    for name in shipped_presets():
+        plan = Plan.load(name)
+        if plan.model == family:
+            workload = plan.to_dict()["workload"]
+            return {key: workload[key] for key in ("resolution", "frames") if key in workload}
+    return {}
+
+
+def wanted_calls(tables):
+    """The calls that those plans make: by component, then by polynomial, settings and sizes."""
+    calls = defaultdict(lambda: defaultdict(dict))
 
     class Asking(catalog.Model):
-        def terms(self, name, run):
+        def trace(self, name, settings, sizes):
             component = next(key for key, table in tables.items() if table is self.tables[name])
-            runs[component][run.key] = run
-            return {"resident": {"peaks": [{}]}}
+            calls[component][polynomial_key(settings, sizes)][sizes] = settings
+            return Trace(Usage(0), Usage(0))
 
     for family, components in catalog.contents()["families"].items():
+        sizes = preset_sizes(family)
         for data in plans(family, components):
-            plan = Plan.from_dict(data)
+            plan = Plan.from_dict(data | {"workload": sizes | data["workload"]})
             used = [name for name in components if name != "controlnet" or plan.flags.train_adapter]
-            memory.estimate(plan, Asking({name: tables[components[name]] for name in used}))
-    return runs
+            dry_run.estimate(plan, Asking({name: tables[components[name]] for name in used}))
+    return calls
+
+
+def other_sizes(table, settings, usual):
+    """Sizes that have the same polynomial as the usual ones, and no value in common with them."""
+    other = usual._replace(batch=1 if usual.batch == 1 else 3)
+    if usual.height > 1:
+        other = other._replace(height=48, width=88)
+    if usual.tokens > 1:
+        other = other._replace(tokens=40)
+    if settings.lora:
+        other = other._replace(rank=52)
+    if not runs_by_frame(settings):
+        return other._replace(frames=3 if table.geometry.video else 1)
+    return other._replace(frames=min(usual.frames, STEADY_FRAMES))
+
+
+def fill(table, calls, stored):
+    """Give a table its polynomials and traces. Return the largest error of a stored polynomial."""
+    largest = 0
+    # In this order, a video VAE's short clips come before the long ones that are built on them.
+    for key, asked in sorted(calls.items()):
+        usual, settings = max(asked.items(), key=lambda call: call[0])
+        checked = (usual, other_sizes(table, settings, usual))
+        direct = {sizes: trace(table.spec, table.rows, settings, sizes) for sizes in checked}
+        entry = dict(stored.get(key) or derive.derive(table, settings, usual))
+        if direct[usual].reads_values:
+            entry["reads_values"] = True
+        entries = table.polynomials | {key: entry}
+        error = max(derive.error(table, entries, settings, *pair) for pair in direct.items())
+        if error <= derive.TOLERANCE:
+            table.polynomials[key] = entry
+            largest = max(largest, error)
+            continue
+        print(f"  {key}: the polynomial is {error:.1%} off, so direct traces are stored")
+        for sizes in asked:
+            found = direct.get(sizes) or trace(table.spec, table.rows, settings, sizes)
+            table.traces[trace_key(settings, sizes)] = found
+    return largest
 
 
 def write(component, table):
-    """One row or run per line, so that a change shows in a diff."""
-    data = table.to_json()
+    """One row or trace per line, so that a change shows in a diff."""
 
     def compact(value):
         return json.dumps(value, separators=(",", ":"))
 
-    rows = ",\n".join(map(compact, data.pop("rows")))
-    terms = ",\n".join(f"{compact(k)}:{compact(v)}" for k, v in sorted(data.pop("terms").items()))
-    text = f'{compact(data)[:-1]},\n"rows":[\n{rows}\n],\n"terms":{{\n{terms}\n}}}}\n'
+    def lines(mapping):
+        return ",".join(f"\n{compact(key)}:{compact(mapping[key])}" for key in sorted(mapping))
+
+    data = table.to_json()
+    parts = ['"rows":[' + ",".join(f"\n{compact(row)}" for row in data.pop("rows")) + "\n]"]
+    parts += [f'"{name}":{{{lines(data.pop(name))}\n}}' for name in ("polynomials", "traces")]
+    text = ",\n".join([compact(data).removesuffix("}"), *parts]) + "}\n"
     (catalog.TABLES / f"{component}.json").write_text(text)
 
 
-def main(chosen, missing):
+def main(chosen, keep):
     names = catalog.contents()["components"]
     tables = {name: describe(catalog.shipped_spec(name)) for name in names}
-    runs = wanted_runs(tables)
-    gc.freeze()
+    calls = wanted_calls(tables)
+    gc.freeze()  # Later collections then skip the libraries' objects.
     for component in chosen or names:
-        table = tables[component]
-        stored = catalog.shipped_table(component).terms if missing else {}
-        for key, run in runs[component].items():
-            table.terms[key] = stored.get(key) or trace(table.spec, run)
-            if isinstance(table.terms[key], str):
-                sys.exit(f"{component}, {key}: {table.terms[key]}")
+        table = attrs.evolve(tables[component], polynomials={}, traces={})
+        stored = catalog.shipped_table(component).polynomials if keep else {}
+        error = fill(table, calls[component], stored)
         write(component, table)
-        print(f"{component}: {len(table.rows)} tensors, {len(table.terms)} runs", flush=True)
+        print(
+            f"{component}: {len(table.rows)} tensors, {len(table.polynomials)} polynomials within "
+            f"{error:.2%}, {len(table.traces)} direct traces",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    main([name for name in sys.argv[1:] if name != "--missing"], "--missing" in sys.argv)
+    main([name for name in sys.argv[1:] if name != "--keep"], "--keep" in sys.argv)

@@ -1,29 +1,29 @@
-"""Each shipped family at a fraction of its width, and a run that measures every phase's peak."""
+"""Each shipped family at a fraction of its width: its configs, its pipeline and its Placer."""
 
-import contextlib
-import gc
+import inspect
 import json
 
+import diffusers
+import tiny_pipelines
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
 from placement import Placer
 from placement.estimate import catalog
 from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tracing import steps
-from placement.estimate.tracing.inputs import InputFactory, geometry
-from placement.estimate.weights import ATTENTION
+from placement.estimate.tables.lora import ATTENTION
 from placement.policy.plan import states_of
 from placement.runtime.modules.build import build
 
 _CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
 _CLIP |= {"num_attention_heads": 2, "projection_dim": 64, "vocab_size": 1000}
-_T5 = {"d_model": 64, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 1000}
+_T5 = {"d_model": 128, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 1000}
 _VAE = {"block_out_channels": [8, 16, 32, 32], "norm_num_groups": 8, "layers_per_block": 1}
+_VAE |= {"shift_factor": 0.0}
 _UNET = {"cross_attention_dim": 64, "norm_num_groups": 8, "layers_per_block": 1}
 _XL = {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 112}
 _SD3 = {"num_layers": 6, "num_attention_heads": 2, "caption_projection_dim": 128}
-_SD3 |= {"joint_attention_dim": 64, "pooled_projection_dim": 64, "pos_embed_max_size": 32}
+_SD3 |= {"joint_attention_dim": 128, "pooled_projection_dim": 128, "pos_embed_max_size": 64}
 _WIDE = {"num_layers": 6, "num_attention_heads": 1}
 _ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
 NARROWED = {
@@ -45,6 +45,7 @@ NARROWED = {
     "sd15-unet": {**_UNET, "block_out_channels": [32, 64, 64, 64], "attention_head_dim": 2},
     "sdxl-unet": {
         **_UNET | _XL,
+        "cross_attention_dim": 128,
         "block_out_channels": [32, 64, 64],
         "attention_head_dim": [1, 2, 2],
         "transformer_layers_per_block": [1, 1, 2],
@@ -60,12 +61,21 @@ NARROWED = {
     "flux1-dev-transformer": {
         **_WIDE,
         **{"num_layers": 3, "num_single_layers": 6},
-        **{"joint_attention_dim": 64, "pooled_projection_dim": 64},
+        **{"joint_attention_dim": 128, "pooled_projection_dim": 64},
     },
     "qwen-image-transformer": {**_WIDE, "joint_attention_dim": 64},
-    "wan21-1.3b-transformer": {**_WIDE, "ffn_dim": 512, "text_dim": 64, "rope_max_seq_len": 64},
+    "wan21-1.3b-transformer": {**_WIDE, "ffn_dim": 512, "text_dim": 128, "rope_max_seq_len": 64},
 }
 FAMILIES = list(catalog.contents()["families"])
+PIPELINES = {
+    "sd15": "StableDiffusionPipeline",
+    **dict.fromkeys(("sdxl", "sdxl-refiner"), "StableDiffusionXLPipeline"),
+    **dict.fromkeys(("sd35-medium", "sd35-large"), "StableDiffusion3Pipeline"),
+    "flux1-dev": "FluxPipeline",
+    "qwen-image": "QwenImagePipeline",
+    "wan21-t2v-1.3b": "WanPipeline",
+}
+TOKENS = 77
 
 
 def specs(family, narrowed=NARROWED):
@@ -85,6 +95,36 @@ def write_configs(folder, found):
     index = {name: [b.library, b.class_name] for name, b in found.items()}
     (folder / "model_index.json").write_text(json.dumps(index))
     return str(folder)
+
+
+def pipeline(family, modules):
+    """The family's real pipeline around these modules, with tokenizers of one token per letter."""
+    name = PIPELINES[family]
+    if "controlnet" in modules:
+        name = name.replace("Pipeline", "ControlNetPipeline")
+    cls = getattr(diffusers, name)
+    arguments = inspect.signature(cls).parameters.values()
+    parts = {a.name: None for a in arguments if a.default is inspect.Parameter.empty} | {**modules}
+    for encoder in [key for key in modules if key.startswith("text_encoder")]:
+        tokenizer = parts[encoder.replace("text_encoder", "tokenizer")] = tiny_pipelines.tokenizer()
+        tokenizer.model_max_length = TOKENS
+    if "unet" in modules:
+        parts["scheduler"] = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    else:
+        parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler()
+    if "safety_checker" in parts:
+        parts["requires_safety_checker"] = False
+    pipe = cls(**parts)
+    pipe.set_progress_bar_config(disable=True)
+    pipe.tokenizer_max_length = TOKENS
+    return pipe
+
+
+def modules(found, controlnet=False):
+    torch.manual_seed(0)
+    if controlnet:
+        found = {**found, "controlnet": controlnet_for(found["unet"])}
+    return {name: build(spec) for name, spec in found.items()}
 
 
 def quantise(module, method):
@@ -107,12 +147,8 @@ def quantise(module, method):
         module.set_submodule(path, new.to("cpu"))
 
 
-def make_placer(plan, found):
-    """Live modules, set up as the plan's workload says."""
-    torch.manual_seed(0)
-    if plan.flags.train_adapter:
-        found = {**found, "controlnet": controlnet_for(found["unet"])}
-    modules = {name: build(spec) for name, spec in found.items()}
+def make_placer(plan, modules):
+    """A Placer, once the modules are set up as the plan's workload says."""
     workload, loaders = plan.workload, {}
     for name, state in states_of(plan, "train", modules).items():
         module = modules[name]
@@ -132,74 +168,3 @@ def make_placer(plan, found):
             else:
                 module.gradient_checkpointing_enable({"use_reentrant": False})
     return Placer(modules, plan, loaders=loaders, token_ids={"text_encoder": [7]})
-
-
-class Workout:
-    """Runs what a trainer runs in each phase, on whatever the phase put on the device."""
-
-    def __init__(self, placer, plan, device):
-        self.placer, self.plan, self.device = placer, plan, device
-        self.workload = plan.workload
-        self.half = torch.bfloat16 if plan.dtypes.get("frozen") == "bf16" else torch.float32
-
-    def peaks(self):
-        self.placer.apply("train")
-        optimizer = torch.optim.AdamW(self.placer.trainable_parameters())
-        self.placer.attach(optimizer)
-        found = {}
-        for _ in range(2):
-            with self._watch(found, "train"):
-                optimizer.zero_grad()
-                self._run("train")
-                optimizer.step()
-        for phase in self.plan.phases[1:]:
-            with self.placer.phase(phase), self._watch(found, phase):
-                self._run(phase)
-        self.placer.apply("unload")
-        return found
-
-    @contextlib.contextmanager
-    def _watch(self, found, phase):
-        gc.collect()
-        torch.accelerator.reset_peak_memory_stats()
-        yield
-        found[phase] = torch.accelerator.max_memory_allocated()
-
-    def _autocast(self):
-        enabled = self.workload.autocast is not None
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
-
-    def _maker(self, module, batch, cell=1):
-        vae = geometry(self.placer.components["vae"])
-        height, width = (side // vae.scale // cell for side in self.workload.resolution)
-        frames = ((self.workload.frames or 1) - 1) // vae.frame_scale + 1
-        tokens = self.workload.text_tokens + geometry(module).extra_tokens
-        return InputFactory(batch, height, width, frames, tokens, self.half, self.device)
-
-    def _run(self, phase):
-        components = self.placer.components
-        states = states_of(self.plan, phase, components)
-        there = {n: m for n, m in components.items() if states[n].device == "accelerator"}
-        sampling = phase not in ("train", "cache_latents", "cache_text")
-        batch = 1 if sampling else self.workload.batch_size
-        context = self._autocast if sampling else contextlib.nullcontext
-        losses = []
-        for name in sorted(there, key=lambda name: name != "vae"):
-            module, learns = there[name], states[name].learns
-            with torch.set_grad_enabled(learns):
-                if name == "vae":
-                    task = "decode" if sampling else "encode"
-                    steps.run_vae(module, self._maker(module, batch), context, task)
-                elif name.startswith("text_encoder") and learns:
-                    losses.append(
-                        steps.encode_text(module, self._maker(module, batch), self._autocast)
-                    )
-                elif name.startswith("text_encoder"):
-                    steps.encode_text(module, self._maker(module, batch), context)
-        for name in there.keys() & {"unet", "transformer"}:
-            shape = geometry(there[name])
-            make = self._maker(there[name], shape.guided_batch if sampling else batch, shape.cell)
-            control = there.get("controlnet")
-            losses.append(steps.denoise(there[name], make, self._autocast, bool(losses), control))
-        if phase == "train":
-            sum(loss for loss, _ in losses).backward()

@@ -5,7 +5,7 @@ tokens for SD 3.5.
 """
 
 from placement import Plan
-from placement.estimate import catalog, memory
+from placement.estimate import catalog, dry_run
 from placement.policy.formats.schema import PHASE_NAMES
 
 _SD15 = {"resolution": 512, "lora_rank": 16, "batch_size": 1}
@@ -28,5 +28,6 @@ def predicted_gib(model, workload, checkpointing, dropout=0.1):
         phases=dict.fromkeys(PHASE_NAMES[1:]),
     )
     return (
-        memory.estimate(plan, catalog.find_model(plan))["phases"]["train"]["memory"]["peak"] / 2**30
+        dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]["memory"]["peak"]
+        / 2**30
     )

@@ -148,6 +148,10 @@ def quantised_flux(kind):
 
 def python(*arguments, **options):
     """Run a child interpreter that can import the test helpers."""
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
+    env = (
+        os.environ
+        | {"PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT / 'examples'}"}
+        | options.pop("env", {})
+    )
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=env, **options)

@@ -11,10 +11,16 @@ from typing import Any
 import attrs
 
 from placement.errors import PlanError
-from placement.estimate.tables import cache
+from placement.estimate.tables import cache, polynomials
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.table import Table
-from placement.estimate.tables.trace_settings import TraceSettings
+from placement.estimate.tables.trace_settings import (
+    NotTraced,
+    Sizes,
+    Trace,
+    TraceSettings,
+    trace_key,
+)
 from placement.policy import model_folder, roles
 from placement.policy.model_folder import ModelSpec
 from placement.policy.plan import Plan, position
@@ -26,7 +32,7 @@ Progress = Callable[[str], None]
 
 @functools.cache
 def contents() -> dict[str, Any]:
-    """`components` has the shipped blueprints, and `families` the ones that make up each model."""
+    """`components` has the shipped specs, and `families` the ones that make up each model."""
     data: dict[str, Any] = json.loads(Path(__file__).with_name("catalog.json").read_bytes())
     return data
 
@@ -43,33 +49,52 @@ def shipped_table(component: str) -> Table:
 
 @attrs.frozen(eq=False)
 class Model:
-    """Each component's table, or `None` where its size is not known."""
+    """Each component's table, or `None` where its size is not known.
+
+    A failed trace is remembered for as long as this object lives, which is one command or one
+    call of `explain()`. One that succeeds stays in its table and in the cache on disk.
+    """
 
     tables: Mapping[str, Table | None]
     progress: Progress = lambda message: None
     gpu: bool = True
+    """Whether the device runs a GPU's kernels."""
+    is_live: bool = False
+    """Whether the tables were read off a Placer's modules."""
+    _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
-    def terms(self, name: str, run: TraceSettings) -> Mapping[str, Any] | str:
-        """A run's terms, traced now if need be, or the reason why there are none."""
-        table = self.tables[name]
+    def trace(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
+        """What one call of a component takes: as shipped, as cached, or else traced now."""
+        table, key = self.tables[name], trace_key(settings, sizes)
         if table is None or table.spec is None:
-            return "it is not a diffusers or transformers model"
-        if run.key not in table.terms:
-            stored = cache.load(table.spec)
-            table.terms.update(stored.terms if stored else {})
-        if run.key not in table.terms:
-            self.progress(f"Tracing {name} ({run.task}) on the meta device")
-            from placement.estimate.tracing.trace import trace
+            raise NotTraced("it is not a diffusers or transformers model")
+        if known := table.traces.get(key) or polynomials.look_up(table, settings, sizes):
+            return known
+        if (name, key) in self._failures:
+            raise NotTraced(self._failures[name, key])
+        found = cache.load_trace(table.spec, key)
+        if found is None:
+            try:
+                found = self._trace_now(name, table.spec, settings, sizes)
+            except (NotTraced, PlanError) as cause:
+                self._failures[name, key] = str(cause)
+                raise NotTraced(str(cause)) from None
+            cache.store_trace(table.spec, key, found)
+        table.traces[key] = found
+        return found
 
-            table.terms[run.key] = trace(table.spec, run)
-            derived = derive(table.spec, name)
-            cache.store(table.spec, attrs.evolve(derived, terms=table.terms))
-        terms: Mapping[str, Any] | str = table.terms[run.key]
-        return terms
+    def _trace_now(
+        self, name: str, spec: ModelSpec, settings: TraceSettings, sizes: Sizes
+    ) -> Trace:
+        self.progress(f"Tracing {name} ({settings.task}) on the meta device")
+        from placement.estimate.tracing.trace import trace
+
+        # A live table has rows, such as its LoRA's, that a model built afresh has not.
+        return trace(spec, derive(spec, name).rows, settings, sizes)
 
 
 def derive(spec: ModelSpec, name: str, progress: Progress = lambda message: None) -> Table:
-    if (table := cache.load(spec)) is None:
+    if (table := cache.load_table(spec)) is None:
         progress(f"Sizing {name} from its config")
         from placement.estimate.tracing.describe import describe
 
@@ -77,7 +102,7 @@ def derive(spec: ModelSpec, name: str, progress: Progress = lambda message: None
             table = describe(spec)
         except PlanError as error:
             raise PlanError(f"{name}: {error}") from None
-        cache.store(spec, table)
+        cache.store_table(spec, table)
     return table
 
 

@@ -13,8 +13,10 @@ import attrs
 from placement.errors import PlanError
 from placement.estimate import remedies
 from placement.estimate.catalog import Model
-from placement.estimate.memory import Budgets, Result, estimate
+from placement.estimate.dry_run import Budgets, estimate
 from placement.estimate.remedies import Remedy, Streaming
+from placement.estimate.result import Result, largest_needs
+from placement.log import logger
 from placement.policy.formats import schema
 from placement.policy.plan import Plan, amended
 from placement.policy.rules import ACCELERATOR
@@ -23,6 +25,8 @@ from placement.policy.units import GIB, MIB
 
 @attrs.frozen
 class Fit:
+    """A plan with some remedies applied, and its dry run."""
+
     plan: Plan
     result: Result
     changes: Sequence[Remedy]
@@ -43,9 +47,8 @@ class Fit:
     @property
     def needs(self) -> Budgets:
         """The smallest budgets that it fits, rounded up to how sizes are printed."""
-        memories = [phase["memory"] for phase in self.result["phases"].values()]
-        device = max(memory["peak"] + memory["allowance"] for memory in memories)
-        return Budgets(_round_up(device), _round_up(max(memory["host"] for memory in memories)))
+        device, host = largest_needs(self.result)
+        return Budgets(_round_up(device), _round_up(host))
 
 
 def _round_up(size: int) -> int:
@@ -76,6 +79,8 @@ def fit(plan: Plan, model: Model, budgets: Budgets) -> Fit:
 
 @attrs.define
 class _Search:
+    """Tries remedies on one plan. `tried` has every attempt whose memory is known, in order."""
+
     plan: Plan
     model: Model
     budgets: Budgets
@@ -88,7 +93,9 @@ class _Search:
             data = schema.merge(data, layer)
         plan = amended(self.plan, data)
         found = Fit(plan, estimate(plan, self.model, self.budgets), changes)
-        self.tried += [found] * _is_known(found.result)
+        logger.debug("fit tries %s: fits is %s", [c.what for c in changes], found.result["fits"])
+        if _is_known(found.result):
+            self.tried.append(found)
         return found
 
     def attempt(self, changes: Sequence[Remedy]) -> Fit | None:
@@ -114,7 +121,8 @@ class _Search:
         """Drop what later changes made needless, and stream in `train` only what it needs."""
         for change in found.changes[::-1]:
             fewer = self.evaluate([other for other in found.changes if other is not change])
-            found = fewer if fewer.fits else found
+            if fewer.fits:
+                found = fewer
         for index, change in enumerate(found.changes):
             if change.streaming:
                 found = self._lighten_train(found, index, change.streaming)

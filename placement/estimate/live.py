@@ -2,23 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
 from placement.estimate.catalog import Model, is_gpu
-from placement.estimate.memory import Result, estimate
+from placement.estimate.dry_run import estimate
+from placement.estimate.result import Result
 from placement.estimate.tracing.describe import describe_live
+from placement.policy import phases, roles
 from placement.policy.plan import Plan
+from placement.policy.state import State
 from placement.runtime.modules.inventory import Inventory
 
 
-def estimate_live(
-    plan: Plan, inventory: Inventory, device: torch.device, unprepared: Collection[str]
-) -> Result:
+def live_model(
+    inventory: Inventory,
+    device: torch.device,
+    unprepared: Collection[str],
+    homes: Mapping[str, torch.device | None],
+) -> Model:
     """`unprepared` components are still to get their LoRA and casts, as the workload says."""
-    tables = {
-        name: describe_live(inventory, component, measured=name not in unprepared)
-        for name, component in inventory.components.items()
-    }
-    return estimate(plan, Model(tables, gpu=is_gpu(device.type)))
+    tables = describe_live(inventory, unprepared, homes)
+    return Model(tables, gpu=is_gpu(device.type), is_live=True)
+
+
+def estimate_without_plan(
+    model: Model, device: torch.device, intent: Mapping[str, State]
+) -> Result:
+    """The states that preset dicts have applied take the place of `train`."""
+    plan = Plan.from_flags(device)
+    names = [*model.tables, *roles.ATTACHED]
+    states = {"train": dict(intent)}
+    for phase in plan.phases[1:]:
+        standard = phases.standard_states(plan.flags, phase, "lora" in names)
+        states[phase] = phases.resolve(standard, {}, names, intent)
+    result = estimate(plan, model, phases=states)
+    for component in result["phases"]["train"]["components"].values():
+        keys = [
+            key for key in ("device", "training", "trainable") if component.get(key) is not None
+        ]
+        component["reasons"] = dict.fromkeys(keys, "as applied")
+    result["notes"].append(
+        "This Placer has no plan. Here, train is what has been applied so far, and the other "
+        "phases are those that a plan would add."
+    )
+    return result

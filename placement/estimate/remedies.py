@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from placement.estimate.memory import Result
+from placement.estimate.result import ComponentResult, Result
 from placement.policy import roles
 from placement.policy.formats import schema
 from placement.policy.phases import overlay_state
@@ -15,11 +15,13 @@ from placement.policy.plan import Plan, overlay_of
 from placement.policy.quantization import FP8, LIBRARIES, NF4
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import RELEASED
-from placement.policy.streaming import SLOTS
+from placement.policy.streaming import BUFFERS
 
 
 @attrs.frozen
 class Remedy:
+    """One change to a plan. `data` is laid over the plan, as a preset that extends it would be."""
+
     what: str
     duty: str | None
     """What the trainer must do itself."""
@@ -51,34 +53,51 @@ class Streaming:
             }
             return {"phases": phases}
 
-        listed = self.with_own_count if in_train is None else self.phases
-        counts = {phase: {self.name: count} for phase in listed}
-        counts["train"] = {self.name: count if in_train is None else in_train}
         what = f"Stream {count} of the {self.blocks} blocks of {self.name}"
-        what += "" if in_train is None else f", but {in_train} in train"
-        what = what if count else f"Stop streaming {self.name}"
+        if in_train is None:
+            counts = {phase: {self.name: count} for phase in (*self.with_own_count, "train")}
+        else:
+            counts = {phase: {self.name: count} for phase in self.phases}
+            counts["train"] = {self.name: in_train}
+            what += f", but {in_train} in train"
+        if not count:
+            what = f"Stop streaming {self.name}"
         return Remedy(what, None, spread(counts), spread({"train": self.others}), self)
 
 
 def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
     """The changes that leave a run's results as they are, the cheapest first."""
     train = start["phases"]["train"]["components"]
+    yield from _caching(plan, train)
+    if {"sample", "cache_text", "denoise", "decode"} <= set(plan.phases):
+        duty = "sample in the phases cache_text, denoise and decode, in turn"
+        yield Remedy("Split sampling", duty, {"phases": {"sample": None}})
+    yield from _parking_the_optimizer(plan, start)
+    if not plan.workload.gradient_checkpointing:
+        data = {"workload": {"gradient_checkpointing": True}}
+        yield Remedy("Checkpoint gradients", "turn checkpointing on in the model", data)
+    yield from _streaming(plan, start)
+    training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
+    if training:
+        yield Remedy("Offload activations", None, {"phases": {"train": training}})
 
-    def idle(role: str) -> bool:
+
+def _caching(plan: Plan, train: Mapping[str, ComponentResult]) -> Iterator[Remedy]:
+    def is_frozen(role: str) -> bool:
         members = roles.addressed(role, train)
         return bool(members) and not any(train[name]["trainable_parameters"] for name in members)
 
-    def resident(role: str) -> bool:
+    def is_resident(role: str) -> bool:
         return any(train[name]["device"] == ACCELERATOR for name in roles.addressed(role, train))
 
     for role, flag, things, phase in (
         ("vae", "cached_latents", "latents", "cache_latents"),
         ("text_encoder", "unload_text_encoder", "text embeddings", "cache_text"),
     ):
-        if idle(role) and resident(role) and phase in plan.phases:
+        if is_frozen(role) and is_resident(role) and phase in plan.phases:
             duty = f"compute them once, in the phase {phase}"
             yield Remedy(f"Cache the {things}", duty, {"flags": {flag: True}})
-    if idle("text_encoder") and "cache_text" in plan.phases:
+    if is_frozen("text_encoder") and "cache_text" in plan.phases:
         encoders = ["text_encoder", *roles.addressed("text_encoder", overlay_of(plan, "train"))]
         yield Remedy(
             "Release the text encoders when they are not in use",
@@ -88,43 +107,43 @@ def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
                 "phases": {"train": {key: {"device": RELEASED} for key in encoders}},
             },
         )
-    if {"sample", "cache_text", "denoise", "decode"} <= set(plan.phases):
-        duty = "sample in the phases cache_text, denoise and decode, in turn"
-        yield Remedy("Split sampling", duty, {"phases": {"sample": None}})
-    resting = [phase for phase in plan.phases if phase in schema.PHASE_NAMES[1:-1]]
-    parked = {name: {"device": HOST} for name in roles.ATTACHED[: 1 + bool(plan.workload.ema)]}
+
+
+def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
+    train = start["phases"]["train"]["components"]
     learners = [name for name, component in train.items() if component["trainable_parameters"]]
-    phases = {
-        phase: parked
-        for phase in resting
-        if any(_device(start, phase, n) == ACCELERATOR for n in learners)
-    }
+    parked = {"optimizer": {"device": HOST}}
+    if plan.workload.ema:
+        parked["ema"] = {"device": HOST}
+    phases = {}
+    for phase in plan.phases:
+        is_resting = phase in schema.PHASE_NAMES and phase not in ("train", "unload")
+        if is_resting and any(_device(start, phase, name) == ACCELERATOR for name in learners):
+            phases[phase] = parked
     if phases:
         yield Remedy("Park the optimizer outside training", "attach it", {"phases": phases})
-    if not plan.workload.gradient_checkpointing:
-        data = {"workload": {"gradient_checkpointing": True}}
-        yield Remedy("Checkpoint gradients", "turn checkpointing on in the model", data)
-    streamable = [
-        name
-        for name, component in train.items()
-        if roles.role_of(name) in (*roles.DENOISERS, "text_encoder")
-        and component["trainable"] in ("none", "lora", "embedding", ["lora", "embedding"])
-        and component["blocks"] > SLOTS
-    ]
-    for name in sorted(streamable, key=lambda name: -train[name]["weight_bytes"]):
+
+
+def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
+    """Every block of each frozen denoiser and encoder, the largest component first."""
+    train = start["phases"]["train"]["components"]
+    for name in sorted(train, key=lambda name: -(train[name]["weight_bytes"] or 0)):
+        blocks = train[name]["blocks"] or 0
+        is_large = roles.role_of(name) in (*roles.DENOISERS, "text_encoder")
+        is_frozen = train[name]["trainable"] in ("none", "lora", "embedding", ["lora", "embedding"])
+        if not (is_large and is_frozen and blocks > BUFFERS):
+            continue
         # A role's key would address its other members, which have other numbers of blocks.
         others = [other for other in roles.addressed(name, train) if other != name]
-        pinned = {other: train[other]["stream_blocks"] for other in others}
-        there = [p for p in plan.phases[1:] if _device(start, p, name) == ACCELERATOR]
-        states = {phase: overlay_state(overlay_of(plan, phase), name) for phase in there}
-        own = [
-            phase for phase, state in states.items() if state and state.stream_blocks is not None
-        ]
-        blocks = train[name]["blocks"]
-        yield Streaming(name, blocks, pinned, there, own).change(blocks)
-    training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
-    if training:
-        yield Remedy("Offload activations", None, {"phases": {"train": training}})
+        counts = {other: train[other]["stream_blocks"] for other in others}
+        there = [phase for phase in plan.phases[1:] if _device(start, phase, name) == ACCELERATOR]
+        with_own_count = [phase for phase in there if _has_own_count(plan, phase, name)]
+        yield Streaming(name, blocks, counts, there, with_own_count).change(blocks)
+
+
+def _has_own_count(plan: Plan, phase: str, name: str) -> bool:
+    state = overlay_state(overlay_of(plan, phase), name)
+    return state is not None and state.stream_blocks is not None
 
 
 def residences(plan: Plan, start: Result) -> Iterator[list[Remedy]]:

@@ -6,6 +6,7 @@ import attrs
 
 from placement.estimate.catalog import Model
 from placement.estimate.tables.table import Geometry
+from placement.estimate.tables.trace_settings import NotTraced, Sizes
 from placement.policy import roles
 from placement.policy.plan import Plan, position
 from placement.policy.state import Workload
@@ -20,9 +21,11 @@ _DEFAULTS = Workload(
     gradient_checkpointing=False,
     processes=1,
 )
+# With no VAE among the components, the latents are those of nearly every model.
+_DEFAULT_VAE = Geometry(scale=8, frame_scale=4)
 
 
-def geometry_of(model: Model, role: str) -> Geometry | None:
+def _geometry_of(model: Model, role: str) -> Geometry | None:
     tables = (model.tables[name] for name in roles.addressed(role, model.tables))
     return next((table.geometry for table in tables if table), None)
 
@@ -32,10 +35,10 @@ def complete(plan: Plan, model: Model) -> Workload:
     if ranks := [table.rank for table in model.tables.values() if table and table.rank]:
         given["lora_rank"] = max(ranks)
     workload = attrs.evolve(_DEFAULTS, **given)
-    denoiser = geometry_of(model, "unet") or geometry_of(model, "refiner_unet")
+    denoiser = _geometry_of(model, "unet") or _geometry_of(model, "refiner_unet")
     if denoiser is None or denoiser.native is None:
         return workload
-    vae = geometry_of(model, "vae") or DEFAULT_VAE
+    vae = _geometry_of(model, "vae") or _DEFAULT_VAE
     side = denoiser.native * vae.scale
     workload = attrs.evolve(
         workload,
@@ -46,8 +49,14 @@ def complete(plan: Plan, model: Model) -> Workload:
     return workload
 
 
-# With no VAE among the components, the latents are those of nearly every model.
-DEFAULT_VAE = Geometry(scale=8, frame_scale=4)
+def latent_sizes(model: Model, workload: Workload) -> Sizes:
+    """The height, width and frames of one sample, in latent cells."""
+    if workload.resolution is None:
+        raise NotTraced("workload.resolution is not given")
+    vae = _geometry_of(model, "vae") or _DEFAULT_VAE
+    height, width = (side // vae.scale for side in workload.resolution)
+    frames = ((workload.frames or 1) - 1) // vae.frame_scale + 1
+    return Sizes(height=height, width=width, frames=frames)
 
 
 def _check(plan: Plan, workload: Workload, denoiser: Geometry, vae: Geometry) -> None:

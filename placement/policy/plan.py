@@ -16,7 +16,7 @@ import yaml
 from placement.errors import PlanError, quote, unknown
 from placement.policy import phases, roles, sources
 from placement.policy.formats import schema
-from placement.policy.formats.position import Origins, Position
+from placement.policy.formats.position import Position
 from placement.policy.formats.values import Text, component_context
 from placement.policy.rules import Flags
 from placement.policy.sources import Document
@@ -127,8 +127,8 @@ def to_yaml(data: Mapping[str, Any]) -> str:
     )
 
 
-def amended(plan: Plan, data: Mapping[str, Any], origins: Origins | None = None) -> Plan:
-    return Plan(sources.layer(plan._document, data, origins or {}))
+def amended(plan: Plan, data: Mapping[str, Any]) -> Plan:
+    return Plan(sources.layer(plan._document, data, {}))
 
 
 def position(plan: Plan, *path: str) -> Position:

@@ -41,8 +41,13 @@ class State:
         return self.trainable is not None or self.requires_grad is not None
 
     @property
+    def selectors(self) -> tuple[str, ...]:
+        """Those of `trainable` that can match something."""
+        return tuple(selector for selector in self.trainable or () if selector != "none")
+
+    @property
     def learns(self) -> bool:
-        return bool(self.requires_grad) or any(s != "none" for s in self.trainable or ())
+        return bool(self.requires_grad or self.selectors)
 
     def over(self, under: State) -> State:
         """This state's settings, and `under`'s where it has none."""
@@ -51,6 +56,9 @@ class State:
             given = {"trainable": None, "requires_grad": None} | given
         return attrs.evolve(under, **given)
 
+
+States = Mapping[str, State]
+"""By the name of the component."""
 
 _KEYS = tuple(attrs.fields_dict(State))
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from placement.errors import PlanError
 from placement.policy.units import format_size
 
-SLOTS = 2
+BUFFERS = 2
+"""How many blocks are on the device at once: the one that runs, and the one that comes next."""
 
 
 def choose_blocks(name: str, count: int, frozen_bytes: Sequence[int]) -> list[int]:
@@ -34,17 +35,17 @@ def choose_blocks(name: str, count: int, frozen_bytes: Sequence[int]) -> list[in
     return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]
 
 
-def slot_bytes(streamed: Sequence[int]) -> int:
+def buffer_bytes(streamed: Sequence[int]) -> int:
     """The device memory through which blocks of these sizes pass."""
-    return min(SLOTS, len(streamed)) * max(streamed, default=0)
+    return min(BUFFERS, len(streamed)) * max(streamed, default=0)
 
 
 def saves_nothing(name: str, streamed: Sequence[int]) -> str | None:
     """A warning, if streaming these blocks takes as much memory as it frees."""
-    if not streamed or sum(streamed) > slot_bytes(streamed):
+    if not streamed or sum(streamed) > buffer_bytes(streamed):
         return None
     return (
         f"Streaming {len(streamed)} of the blocks of {name!r} saves nothing: they hold "
-        f"{format_size(sum(streamed))} and pass through {format_size(slot_bytes(streamed))} of "
-        "slots. Stream more, or none."
+        f"{format_size(sum(streamed))} and pass through {format_size(buffer_bytes(streamed))} of "
+        "buffers. Stream more, or none."
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from placement.estimate.result import Result
 from placement.report import page, terminal
 from placement.report.words import printable
 
@@ -16,12 +17,12 @@ from placement.report.words import printable
 class Explanation:
     """The dry run of live modules, as text, as data, or drawn in a notebook."""
 
-    _result: dict[str, Any]
+    _result: Result
     _held_now: str
 
     def to_dict(self) -> dict[str, Any]:
         """The data, in the shape of `placement plan --json`."""
-        return copy.deepcopy(self._result)
+        return copy.deepcopy(dict(self._result))
 
     def __str__(self) -> str:
         return f"{terminal.as_text(terminal.plan(self._result))}\n{self._held()}"

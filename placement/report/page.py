@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
+from placement.estimate.result import ComponentResult, Result, device_need
 from placement.policy.units import format_size
 from placement.report import words
-from placement.report.words import Result
 
 # Every rule is under `.placement`, so that a notebook's own page is left alone.
 _STYLE = """
@@ -92,16 +92,16 @@ def _memory(result: Result) -> str:
     for name, phase in result["phases"].items():
         memory = phase["memory"]
         bar = "".join(
-            f'<span class="{key}" style="width:{100 * memory[key] / scale:.2f}%" '
-            f'title="{key}: {format_size(memory[key])}"></span>'
+            f'<span class="{key}" style="width:{100 * size / scale:.2f}%" '
+            f'title="{key}: {format_size(size)}"></span>'
             for key in words.STACK
-            if memory[key]
+            if (size := memory[key])
         )
         if result["budget"]:
             bar += (
                 f'<span class="budget" style="left:{100 * result["budget"] / scale:.2f}%"></span>'
             )
-        need = None if memory["peak"] is None else memory["peak"] + memory["allowance"]
+        need = device_need(memory)
         sizes = [_cell(format_size(n), "number") for n in (memory["peak"], need, memory["host"])]
         rows.append([_cell(name), f'<td class="track"><div class="bar">{bar}</div></td>', *sizes])
     keys = "".join(f'<span class="key {key}"></span>{key}' for key in words.STACK)
@@ -112,8 +112,8 @@ def _memory(result: Result) -> str:
 
 
 def _grid(result: Result) -> str:
-    def cell(component: Result) -> str:
-        kind = {"accelerator": "device", "released": "released"}.get(component["device"], "")
+    def cell(component: ComponentResult) -> str:
+        kind = {"accelerator": "device", "released": "released"}.get(component["device"] or "", "")
         if component["training"] and component["trainable"] not in (None, "none"):
             kind = "learning"
         return _cell(", ".join(words.cell(component)).replace("*", ""), kind)

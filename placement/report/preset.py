@@ -6,19 +6,17 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from placement.estimate.result import Result, largest_needs
 from placement.policy.plan import to_yaml
 from placement.policy.units import format_size
 from placement.report import words
-from placement.report.words import Result
 
 
 def fitted(
     data: Mapping[str, Any], result: Result, changes: Sequence[tuple[str, str | None]]
 ) -> str:
     """`changes` pairs each change with what the trainer must do about it."""
-    memories = [phase["memory"] for phase in result["phases"].values()]
-    device = max(memory["peak"] + memory["allowance"] for memory in memories)
-    host = max(memory["host"] for memory in memories)
+    device, host = largest_needs(result)
     lines = [
         f"Fits {words.budgets(result)}.",
         f"Needs {format_size(device)} on the device, allowance included, and "

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Final
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from placement.estimate.result import Memory, Result
 from placement.policy.units import GIB, KIB, MIB, format_size
 from placement.report import words
-from placement.report.words import Result, printable
+from placement.report.words import printable
 
 _GLYPHS = dict(zip(words.STACK, "#+=*.", strict=True))
 _COLOURS = dict(zip(words.STACK, ("blue", "yellow", "magenta", "green", "dim"), strict=True))
+_FIGURES: Final = ("weights", "gradients", "optimizer", "activations", "peak", "allowance", "host")
 _MAX_COLUMN = 20
 
 
@@ -109,24 +112,24 @@ def _components(result: Result) -> Table:
 
 def _memory(result: Result, width: int) -> Iterator[RenderableType]:
     memories = {name: phase["memory"] for name, phase in result["phases"].items()}
-    largest = max(m[key] or 0 for m in memories.values() for key in ("weights", "peak"))
+    largest = max(memory["peak"] or memory["weights"] or 0 for memory in memories.values())
     if all(value is None for memory in memories.values() for value in memory.values()):
         return
     units = (("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
     name, unit = next((pair for pair in units if largest >= pair[1]), units[-1])
-    keys = ("weights", "gradients", "optimizer", "activations", "peak", "allowance", "host")
-    table = _table([name, *keys], range(1, 8), gap=1)
+    table = _table([name, *_FIGURES], range(1, 8), gap=1)
     for phase, memory in memories.items():
-        sizes = ["?" if memory[key] is None else f"{memory[key] / unit:.2f}" for key in keys]
+        figures = [memory[key] for key in _FIGURES]
+        sizes = ["?" if size is None else f"{size / unit:.2f}" for size in figures]
         table.add_row(_text(phase), *(size.rjust(6) for size in sizes))
     yield table
     yield _bars(result, memories, width)
 
 
-def _bars(result: Result, memories: Mapping[str, Result], width: int) -> Text:
+def _bars(result: Result, memories: Mapping[str, Memory], width: int) -> Text:
     label = min(max(map(len, memories)), _MAX_COLUMN) + 1
     room, scale = max(10, min(width, 100) - label - 13), words.scale(result)
-    mark = result["budget"] and round(result["budget"] * room / scale)
+    mark = round((result["budget"] or 0) * room / scale)
     text = Text()
     for phase, memory in memories.items():
         glyphs: list[tuple[str, str]] = []
@@ -153,7 +156,7 @@ def presets(descriptions: Mapping[str, str | None]) -> Iterator[RenderableType]:
     yield table
 
 
-def audit(report: Result) -> Iterator[str]:
+def audit(report: Mapping[str, Any]) -> Iterator[str]:
     """Plain lines, since a log may have a great many records."""
     label = min(max(len(printable(row["label"])) for row in report["records"]), 26)
     label = max(label, len("record"))

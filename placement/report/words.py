@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Final
 
+from placement.estimate.result import ComponentResult, Result
 from placement.policy.roles import addressed
 from placement.policy.units import format_size
 
-Result = Mapping[str, Any]
-
-STACK = ("weights", "gradients", "optimizer", "activations", "allowance")
+STACK: Final = ("weights", "gradients", "optimizer", "activations", "allowance")
+"""What a phase's bar is made of, from left to right."""
 
 
 def printable(value: object) -> str:
@@ -18,23 +17,27 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
-def place(component: Result) -> str:
-    device = component["device"]
-    return "stays" if device is None else "GPU" if device == "accelerator" else str(device)
+def place(component: ComponentResult) -> str:
+    if component["device"] is None:
+        return "stays"
+    return "GPU" if component["device"] == "accelerator" else component["device"]
 
 
-def selectors(component: Result) -> str:
+def selectors(component: ComponentResult) -> str:
     trainable = component["trainable"] or "stays"
     return trainable if isinstance(trainable, str) else "+".join(trainable)
 
 
-def cell(component: Result) -> list[str]:
+def cell(component: ComponentResult) -> list[str]:
     """A component's place and mode, then whatever else is special about it in a phase."""
-    mode = {True: " train", False: " eval", None: ""}[component["training"]]
-    lines = [place(component) + ("" if component["device"] == "released" else mode)]
+    lines = [place(component)]
+    if component["device"] != "released" and component["training"] is not None:
+        lines[0] += " train" if component["training"] else " eval"
     if component["trainable"] not in (None, "none"):
-        lines[0] += "" if component["training"] else "*"
-        lines += [f"learns {selectors(component)}"] if component["training"] else []
+        if component["training"]:
+            lines.append(f"learns {selectors(component)}")
+        else:
+            lines[0] += "*"
     if component["stream_blocks"]:
         lines.append(f"streams {component['stream_blocks']}")
     if component["offload_activations"] and component["training"]:
@@ -43,28 +46,32 @@ def cell(component: Result) -> list[str]:
 
 
 def subtitle(result: Result) -> str:
-    workload = result["workload"]
-    trains = [c["trainable"] for c in result["phases"]["train"]["components"].values()]
+    workload, train = result["workload"], result["phases"]["train"]["components"]
     parts = [f"model {result['model']}"] if result["model"] else []
     parts.append(f"device {result['device']}")
     if workload["resolution"]:
-        parts.append("{1}x{0} px".format(*workload["resolution"]))
-    parts += [f"{workload['frames']} frames"] if workload["frames"] > 1 else []
+        height, width = workload["resolution"]
+        parts.append(f"{width}x{height} px")
+    if workload["frames"] > 1:
+        parts.append(f"{workload['frames']} frames")
     parts.append(f"batch {workload['batch_size']}")
-    parts += [f"rank {workload['lora_rank']}"] if any("lora" in (t or "") for t in trains) else []
+    if any("lora" in (component["trainable"] or "") for component in train.values()):
+        parts.append(f"rank {workload['lora_rank']}")
     parts.append(workload["optimizer"])
-    parts += ["EMA"] if workload["ema"] else []
+    if workload["ema"]:
+        parts.append("EMA")
     parts.append("checkpointing" if workload["gradient_checkpointing"] else "no checkpointing")
-    parts += [f"{workload['autocast']} autocast"] if workload["autocast"] else []
-    names = result["phases"]["train"]["components"]
-    parts += [
-        f"{k} in {method}" for k, method in workload["quantize"].items() if addressed(k, names)
-    ]
-    parts += [f"{workload['processes']} processes"] if workload["processes"] > 1 else []
+    if workload["autocast"]:
+        parts.append(f"{workload['autocast']} autocast")
+    for key, method in workload["quantize"].items():
+        if addressed(key, train):
+            parts.append(f"{key} in {method}")
+    if workload["processes"] > 1:
+        parts.append(f"{workload['processes']} processes")
     return ", ".join(parts)
 
 
-def reasons(component: Result) -> str:
+def reasons(component: ComponentResult) -> str:
     """Each state of `train` with the rule that decided it, grouped by rule."""
     values = {
         "device": place(component),
@@ -86,10 +93,11 @@ def streaming(result: Result) -> list[str]:
     for phase in result["phases"].values():
         for name, c in phase["components"].items():
             if c["stream_blocks"] and c["blocks"]:
+                saved = max(0, c["stream_saved_bytes"] or 0)
                 lines.setdefault(
                     (name, c["stream_blocks"]),
                     f"{name} streams {c['stream_blocks']} of {c['blocks']} blocks, which saves "
-                    f"{format_size(max(0, c['stream_saved_bytes']))} and uploads at most "
+                    f"{format_size(saved)} and uploads at most "
                     f"{format_size(c['stream_bytes_per_step'])} per step.",
                 )
     for name, phase in result["phases"].items():

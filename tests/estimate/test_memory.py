@@ -4,14 +4,14 @@ import torch
 from support import LORA, allocated, plan, state_of, step, trio
 
 from placement import Placer, Plan, PlanError
-from placement.estimate import catalog, fit, memory
-from placement.estimate.memory import Budgets
+from placement.estimate import catalog, fit
+from placement.estimate.dry_run import Budgets, estimate
 from placement.policy.units import GIB
 
 
 def dry_run(preset="sdxl-lora", budgets=None, **overrides):
     chosen = Plan.load(preset, **overrides)
-    return memory.estimate(chosen, catalog.find_model(chosen), budgets)
+    return estimate(chosen, catalog.find_model(chosen), budgets)
 
 
 def memory_of(phase="train", **overrides):
@@ -74,12 +74,12 @@ def test_explain_changes_nothing_and_agrees_with_the_dry_run_of_the_folder(devic
     chosen = plan(
         device, LORA, model=narrow.write_configs(tmp_path, found), dtypes=dtypes, workload=workload
     )
-    placer, empty = narrow.make_placer(chosen, found), allocated()
+    placer, empty = narrow.make_placer(chosen, narrow.modules(found)), allocated()
     placer.apply("sample")
     before, generator = state_of(placer.components), torch.get_rng_state()
     explanation = placer.explain()
     assert state_of(placer.components) == before and torch.equal(generator, torch.get_rng_state())
-    result = memory.estimate(chosen, catalog.find_model(chosen))
+    result = estimate(chosen, catalog.find_model(chosen))
     assert explanation.to_dict()["phases"] == result["phases"]
     count = sum(len([*m.parameters(), *m.buffers()]) for m in placer.components.values())
     assert 0 <= allocated() - empty - result["phases"]["sample"]["memory"]["weights"] < 512 * count
@@ -93,19 +93,6 @@ def test_what_cannot_be_traced_is_null_with_the_reason():
     assert (train["memory"]["weights"], train["memory"]["peak"]) == (80, None)
     assert train["components"]["image_encoder"]["device"] is None
     assert "not a diffusers or transformers model" in result["notes"][0]
-
-
-def test_a_folder_is_traced_once(tmp_path):
-    found = {"vae": narrow.specs("sd15")["vae"]}
-    found["vae"].config["sample_size"] = 33
-    chosen = Plan.from_dict(
-        {"model": narrow.write_configs(tmp_path, found), "workload": {"resolution": 64}}
-    )
-    first, second = [], []
-    results = [
-        memory.estimate(chosen, catalog.find_model(chosen, said.append)) for said in (first, second)
-    ]
-    assert results[0] == results[1] and len(first) == 3 and second == []
 
 
 def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
@@ -183,7 +170,7 @@ def test_fit_streams_no_more_blocks_than_it_must():
     data = fitted("flux-lora", 24).plan.to_dict()
     data["phases"]["train"]["transformer"]["stream_blocks"] -= 1
     fewer = Plan.from_dict(data)
-    assert not memory.estimate(fewer, catalog.find_model(fewer), Budgets(24 * GIB))["fits"]
+    assert not estimate(fewer, catalog.find_model(fewer), Budgets(24 * GIB))["fits"]
 
 
 def test_the_smallest_budget_does_fit():

@@ -8,24 +8,51 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from placement.estimate.tables.trace_settings import Trace
 from placement.policy.model_folder import ModelSpec
 
+# The kinds of row. A convolution's or a linear layer's bias is `OTHER`.
 LINEAR, CONVOLUTION, TOKENS, OTHER = "linear", "convolution", "tokens", "other"
-BUFFER, ADAPTER, IDLE = "buffer", "adapter", "idle"
+BUFFER, ADAPTER, INACTIVE_ADAPTER = "buffer", "adapter", "inactive adapter"
+
+_NUMBER = r"(?<=\.)(?:0|[1-9]\d*)(?=\.)"
+
+
+class LiveFacts(NamedTuple):
+    """What only a live tensor can say about itself."""
+
+    key: int
+    """The same in every component that holds this tensor."""
+    memory: int
+    """The same for tensors that lie over the same bytes."""
+    nbytes: int
+    """With its payload and its quantisation state."""
+    place: str
+    """Where it is now: `cpu`, `released`, or the name of a device."""
+    requires_grad: bool
+    visible: bool
+    quantised: bool
 
 
 class Row(NamedTuple):
+    """One parameter or buffer."""
+
     name: str
+    """As it was before any adapter was injected."""
     shape: tuple[int, ...]
     kind: str
-    """`idle` is a parameter that never learns: an inactive adapter, or a hidden one."""
     itemsize: int
     kept: bool
-    """Whether it is never cast."""
+    """Whether it keeps its dtype: a buffer does, and what is in `_keep_in_fp32_modules`."""
     block: int
     """The index of its block, or -1 where it cannot be streamed."""
-    nbytes: int | None = None
-    """Known for live tensors, which are already cast and quantised."""
+    aliases: tuple[str, ...] = ()
+    """Its other names: those of a tie, and those that injecting an adapter gave it."""
+    live: LiveFacts | None = None
+
+    @property
+    def can_be_quantised(self) -> bool:
+        return self.kind == LINEAR and not self.kept
 
 
 @attrs.frozen(kw_only=True)
@@ -44,20 +71,28 @@ class Geometry:
     tokens: int | None = None
     """A denoiser's usual caption length, or the most that an encoder takes."""
     extra_tokens: int = 0
+    """The tokens that a pipeline adds to the caption's."""
     guided_batch: int = 1
     """How many samples go through a denoiser at once for one guided image."""
 
 
 @attrs.frozen(eq=False)
 class Table:
+    """All that an estimate knows of one component. It is shipped, derived, or read off modules."""
+
     spec: ModelSpec | None
+    """How to build it for a trace, if it is a diffusers or transformers model."""
     rows: Sequence[Row]
     blocks: int
     geometry: Geometry
-    terms: dict[str, Any] = attrs.field(factory=dict)
-    """Traced activations, by the key of their run."""
+    polynomials: dict[str, Any] = attrs.field(factory=dict)
+    """Only shipped tables have these. See `polynomials.py`."""
+    traces: dict[str, Trace] = attrs.field(factory=dict)
+    """Direct traces, by their `trace_key`."""
+    is_prepared: bool = False
+    """Whether it is live, and already has its LoRA, its casts and its quantisation."""
     lora: tuple[str, ...] = ()
-    """The targets of the LoRA that a live component already has."""
+    """The layers that a live component has a LoRA on. `rank` and `quantize` are as live."""
     rank: int | None = None
     quantize: str | None = None
 
@@ -68,18 +103,23 @@ class Table:
             numbers = [int(part) for part in re.findall(_NUMBER, row.name)]
             key = (re.sub(_NUMBER, "{}", row.name), row.shape, row.kind, row.itemsize, row.kept)
             groups.setdefault(key, []).append([row.block, *numbers])
-        rows = [[key[0], list(key[1]), *key[2:], places] for key, places in groups.items()]
-        geometry = attrs.asdict(self.geometry)
-        return {"blocks": self.blocks, "geometry": geometry, "rows": rows, "terms": self.terms}
+        return {
+            "blocks": self.blocks,
+            "geometry": attrs.asdict(self.geometry),
+            "aliases": {row.name: row.aliases for row in self.rows if row.aliases},
+            "rows": [[*key, members] for key, members in groups.items()],
+            "polynomials": self.polynomials,
+            "traces": self.traces,
+        }
 
     @classmethod
     def from_json(cls, spec: ModelSpec, data: Mapping[str, Any]) -> Table:
-        rows = [
-            Row(pattern.format(*numbers), tuple(shape), kind, itemsize, kept, block)
-            for pattern, shape, kind, itemsize, kept, places in data["rows"]
-            for block, *numbers in places
-        ]
-        return cls(spec, rows, data["blocks"], Geometry(**data["geometry"]), data["terms"])
-
-
-_NUMBER = r"(?<=\.)(?:0|[1-9]\d*)(?=\.)"
+        rows = []
+        for pattern, shape, kind, itemsize, kept, members in data["rows"]:
+            for block, *numbers in members:
+                name = pattern.format(*numbers)
+                aliases = tuple(data["aliases"].get(name, ()))
+                rows.append(Row(name, tuple(shape), kind, itemsize, kept, block, aliases))
+        traces = {key: Trace.from_json(trace) for key, trace in data["traces"].items()}
+        geometry = Geometry(**data["geometry"])
+        return cls(spec, rows, data["blocks"], geometry, data["polynomials"], traces)

@@ -1,17 +1,10 @@
-"""What is traced, and the terms that a trace gives: bytes as polynomials in the run's sizes."""
+"""What is asked of a trace, and what it answers."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
-
-# A polynomial maps monomials to coefficients. "bhw" stands for batch x height x width.
-Polynomial = Mapping[str, float]
-Sizes = Mapping[str, float]
-"""b: batch. h, w: the coarsest grid. f: latent frames. t: text tokens. r: LoRA rank."""
 
 
 @attrs.frozen(kw_only=True)
@@ -23,52 +16,79 @@ class TraceSettings:
     half: bool
     """Whether frozen weights have 16 bits. bf16 and fp16 take the same memory."""
     learner_half: bool = False
+    """The same, for adapters and for weights that learn."""
     autocast: bool = False
     trainable: tuple[str, ...] = ()
+    """The selectors of what learns."""
     lora: tuple[str, ...] = ()
+    """The targets of the LoRA, if there is one."""
     dropout: bool = False
     quantize: str | None = None
     checkpointing: bool = False
     text_learns: bool = False
+    """Whether a denoiser has to pass gradients back to the text encoder."""
     controlnet: str | None = None
     """The precision of a ControlNet that runs with the denoiser: `half` or `full`."""
     controlnet_learns: bool = False
-    single: bool = True
-    """A batch of one reshapes without copying, so it is traced apart."""
-    chunks: int = 1
-    """The latent frames of a video VAE, which runs them one by one."""
     gpu: bool = True
     """A GPU fuses RMSNorm, and copies a channels-last input of group norm. The CPU does neither."""
 
     @property
     def key(self) -> str:
-        changed = [
-            field.name if value is True else f"{field.name}={_spell(value)}"
-            for field in attrs.fields(TraceSettings)[1:]
-            if (value := getattr(self, field.name)) != field.default
-        ]
-        return " ".join([self.task, *changed])
+        """The settings as one line of text, which leaves out those at their defaults."""
+        words = [self.task]
+        for field in attrs.fields(TraceSettings)[1:]:
+            value = getattr(self, field.name)
+            if value is True and field.default is not True:
+                words.append(field.name)
+            elif value != field.default:
+                spelt = ",".join(value) if isinstance(value, tuple) else str(value).lower()
+                words.append(f"{field.name}={spelt}")
+        return " ".join(words)
 
 
-def _spell(value: object) -> str:
-    return ",".join(value) if isinstance(value, tuple) else str(value).lower()
+class Sizes(NamedTuple):
+    """The sizes of one call. Those that a component does not have are left at 1."""
+
+    batch: int = 1
+    height: int = 1
+    """In latent cells, as are `width` and `frames`."""
+    width: int = 1
+    frames: int = 1
+    tokens: int = 1
+    rank: int = 1
 
 
 class Usage(NamedTuple):
+    """The bytes that one call takes beyond the weights."""
+
     peak: int
-    """The most that is alive at once beyond the weights, gradients included."""
+    """The most that is alive at once on the device, gradients included."""
     held: int = 0
-    """What is alive between forward and backward."""
+    """What is alive on the device between forward and backward."""
     host: int = 0
+    """What waits on the host between forward and backward."""
 
 
-def evaluate(terms: Mapping[str, Any], sizes: Sizes, offloaded: bool = False) -> Usage:
-    """The peak is the highest of a few lines, each of them one moment of the trace."""
+class Trace(NamedTuple):
+    """One call's usage, with its activations on the device and with them offloaded."""
 
-    def value(polynomial: Polynomial) -> int:
-        return round(sum(c * math.prod(sizes[v] for v in term) for term, c in polynomial.items()))
+    resident: Usage
+    offloaded: Usage
+    reads_values: bool = False
+    """Whether the model asked for a tensor's value. A trace has none, and answers 0."""
 
-    part = terms["offloaded" if offloaded and "offloaded" in terms else "resident"]
-    return Usage(
-        max(map(value, part["peaks"])), value(part.get("held", {})), value(part.get("host", {}))
-    )
+    @classmethod
+    def from_json(cls, data: list[object]) -> Trace:
+        resident, offloaded, reads_values = data
+        if not (isinstance(resident, list) and isinstance(offloaded, list)):
+            raise TypeError("not a trace")
+        return cls(Usage(*resident), Usage(*offloaded), bool(reads_values))
+
+
+def trace_key(settings: TraceSettings, sizes: Sizes) -> str:
+    return f"{settings.key} at {'x'.join(map(str, sizes))}"
+
+
+class NotTraced(Exception):
+    """Why the activations of a component, or of a phase, are not known."""

@@ -1,23 +1,26 @@
-"""Deriving a component's table from its modules."""
+"""Deriving a component's table from its modules, whether built for the purpose or live."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
-from placement.estimate.tables import table as tables
-from placement.estimate.tables.table import Row, Table
+from placement.estimate.tables import table as kinds
+from placement.estimate.tables.table import LiveFacts, Row, Table
 from placement.estimate.tracing.inputs import geometry
 from placement.policy.model_folder import ModelSpec
-from placement.runtime.libraries import huggingface, peft
-from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of, shape_of
-from placement.runtime.memory import spans
+from placement.policy.parameters import original_name
+from placement.policy.quantization import FP8
+from placement.runtime.libraries import peft
+from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of
+from placement.runtime.memory import devices, spans
 from placement.runtime.modules.blocks import find_blocks, frozen_by_block
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import (
@@ -28,6 +31,7 @@ from placement.runtime.modules.inventory import (
     TensorRef,
     scan,
 )
+from placement.runtime.modules.selectors import LiveParameters
 
 
 @contextlib.contextmanager
@@ -39,32 +43,38 @@ def on_meta() -> Iterator[None]:
 
 def describe(spec: ModelSpec) -> Table:
     with on_meta():
-        component = scan("", [build(spec)])
-    rows = _rows(Inventory({"": component}, {}, {}), component, measured=False)
-    root = component.roots[0]
-    return Table(spec, rows, len(find_blocks([root])), geometry(root))
+        model = build(spec)
+    component = scan("", [model])
+    rows = _rows(Inventory({"": component}, {}, {}), component)
+    return Table(spec, sorted(rows.values()), len(find_blocks([model])), geometry(model))
 
 
-def describe_live(inventory: Inventory, component: ComponentInventory, measured: bool) -> Table:
-    root: Any = component.roots[0]
-    root = root.get_base_model() if hasattr(root, "get_base_model") else root
-    layers = [
-        peft.original_name(path)
-        for path, module in root.named_modules()
-        if peft.is_adapter_layer(module) and peft.ranks([module])
-    ]
-    return Table(
-        _spec(root) if len(component.roots) == 1 else None,
-        _rows(inventory, component, measured),
-        len(find_blocks(component.roots)),
-        geometry(root),
-        lora=tuple(layers),
-        rank=max(peft.ranks(component.modules), default=None),
-        quantize=next(filter(None, (_method(ref.tensor) for ref in component.parameters)), None),
-    )
+def describe_live(
+    inventory: Inventory, unprepared: Collection[str], homes: Mapping[str, torch.device | None]
+) -> dict[str, Table]:
+    """The table of each live component.
+
+    `homes` has the device of each component whose weights only visit it: they count as there.
+    """
+    memory = _Memory.of(inventory)
+    tables = {}
+    for name, component in inventory.components.items():
+        root: Any = component.roots[0]
+        root = root.get_base_model() if hasattr(root, "get_base_model") else root
+        tables[name] = Table(
+            _spec_of(root) if len(component.roots) == 1 else None,
+            _live_rows(inventory, component, memory, homes.get(name)),
+            len(find_blocks(component.roots)),
+            geometry(root),
+            is_prepared=name not in unprepared,
+            lora=_lora_layers(root),
+            rank=max(peft.ranks(component.modules), default=None),
+            quantize=_quantisation(component),
+        )
+    return tables
 
 
-def _spec(root: Any) -> ModelSpec | None:
+def _spec_of(root: Any) -> ModelSpec | None:
     for cls in type(root).__mro__:
         library = cls.__module__.partition(".")[0]
         if library in ("diffusers", "transformers") and hasattr(root, "config"):
@@ -76,66 +86,120 @@ def _spec(root: Any) -> ModelSpec | None:
     return None
 
 
-def _method(weight: torch.Tensor) -> str | None:
-    if quantizer := quantizer_of(weight):
-        return quantizer.method_of(weight)
-    return "fp8" if is_quantised(weight) and weight.is_floating_point() else None
+def _lora_layers(root: nn.Module) -> tuple[str, ...]:
+    return tuple(original_name(path) for path, layer in root.named_modules() if peft.ranks([layer]))
 
 
-def _rows(inventory: Inventory, component: ComponentInventory, measured: bool) -> list[Row]:
-    frozen = dict.fromkeys((id(ref.tensor) for ref in component.parameters), False)
-    blocks = frozen_by_block(inventory, component, frozen)
+def _quantisation(component: ComponentInventory) -> str | None:
+    for ref in component.parameters:
+        if quantizer := quantizer_of(ref.tensor):
+            return quantizer.method_of(ref.tensor)
+        if is_quantised(ref.tensor) and ref.tensor.is_floating_point():
+            return FP8  # Plain fp8 storage, which is cast to a copy layer by layer.
+    return None
+
+
+def _rows(inventory: Inventory, component: ComponentInventory) -> dict[int, Row]:
+    """A row for each parameter, buffer and attribute, by the id of its tensor."""
+    parameters = LiveParameters(component)
+    blocks = frozen_by_block(inventory, component, dict.fromkeys(parameters.keys, False))
     block_of = {id(t): index for index, (_, tensors) in enumerate(blocks) for t in tensors}
-    kept = [huggingface.kept_in_fp32(root) for root in component.roots]
-    layers = map(huggingface.token_embedding, component.roots)
-    tokens = {id(layer.weight) for layer in layers if layer is not None}
-    visible = set(map(id, component.visible_parameters()))
-    sizes, shapes = _sizes(inventory, component)
     rows: dict[int, Row] = {}
     for ref in component.refs:
         tensor, key = ref.tensor, id(ref.tensor)
         if ref.owner is not None or key in rows:
             continue
-        name = peft.original_name(component.path(ref))
-        if ref.kind != WEIGHT:
-            kind = tables.BUFFER
-        elif key not in visible or component.adapters.get(key) is False:
-            kind = tables.IDLE
-        else:
-            kind = tables.ADAPTER if key in component.adapters else _kind(ref, tokens)
-        fixed = ref.kind != WEIGHT or is_quantised(tensor) or any(k(name) for k in kept)
-        shape = shape_of(tensor) if quantizer_of(tensor) else shapes.get(key, tuple(tensor.shape))
-        nbytes = sizes[key] if measured else None
-        rows[key] = Row(name, shape, kind, tensor.itemsize, fixed, block_of.get(key, -1), nbytes)
-    return sorted(rows.values())
+        name = original_name(component.path(ref))
+        rows[key] = Row(
+            name,
+            _shape(inventory, tensor),
+            _kind(ref, parameters),
+            tensor.itemsize,
+            kept=key in parameters.kept_in_fp32 or key not in parameters.castable,
+            block=block_of.get(key, -1),
+            aliases=tuple(other for other in parameters.names.get(key, ()) if other != name),
+        )
+    return rows
 
 
-def _kind(ref: TensorRef, tokens: set[int]) -> str:
-    if id(ref.tensor) in tokens:
-        return tables.TOKENS
+def _shape(inventory: Inventory, tensor: torch.Tensor) -> tuple[int, ...]:
+    if quantizer := quantizer_of(tensor):
+        shape = quantizer.shape_of(tensor)
+        if shape != (0,):
+            return shape
+    if id(tensor) in inventory.released:
+        members = inventory.released[id(tensor)].span.members
+        return next(tuple(layout.shape) for member, layout in members if member is tensor)
+    return tuple(tensor.shape)
+
+
+def _kind(ref: TensorRef, parameters: LiveParameters) -> str:
+    key = id(ref.tensor)
+    if ref.kind != WEIGHT:
+        return kinds.BUFFER
+    if key in parameters.adapters:
+        return kinds.ADAPTER if parameters.adapters[key] else kinds.INACTIVE_ADAPTER
+    if key in parameters.token_tables:
+        return kinds.TOKENS
     if ref.key == "weight" and isinstance(ref.holder, nn.Linear):
-        return tables.LINEAR
-    is_convolution = ref.key == "weight" and isinstance(
-        ref.holder, nn.Conv1d | nn.Conv2d | nn.Conv3d
-    )
-    return tables.CONVOLUTION if is_convolution else tables.OTHER
+        return kinds.LINEAR
+    if ref.key == "weight" and isinstance(ref.holder, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return kinds.CONVOLUTION
+    return kinds.OTHER
 
 
-def _sizes(
-    inventory: Inventory, component: ComponentInventory
-) -> tuple[Counter[int], dict[int, tuple[int, ...]]]:
-    """Each weight's bytes with its payload and state, and the shapes of released tensors."""
-    owners = {
-        id(ref.tensor): id(ref.tensor if ref.owner is None else ref.owner)
-        for ref in component.refs[::-1]
-        if ref.kind != GRADIENT
-    }
-    tensors = [h.tensor for h in component.refs if id(h.tensor) in owners]
-    gone = {inventory.released[id(t)].span for t in tensors if id(t) in inventory.released}
-    present = spans.group(
-        t for t in tensors if spans.has_bytes(t) and id(t) not in inventory.released
-    )
-    sizes: Counter[int] = Counter()
-    for span in (*present, *gone):
-        sizes[owners.get(id(span.first), 0)] += span.nbytes
-    return sizes, {id(t): tuple(layout.shape) for span in gone for t, layout in span.members}
+@attrs.frozen
+class _Memory:
+    """Which weights lie over the same bytes, across all components, and how many bytes those are.
+
+    A weight's payload and quantisation state count as its own.
+    """
+
+    first: Mapping[int, int]
+    """For the id of each weight, that of the first weight over the same bytes."""
+    nbytes: Mapping[int, int]
+    """By the id of that first weight."""
+
+    @classmethod
+    def of(cls, inventory: Inventory) -> _Memory:
+        weight_of: dict[int, int] = {}
+        present, released = [], set()
+        for component in inventory.components.values():
+            for ref in component.refs:
+                if ref.kind == GRADIENT:
+                    continue
+                weight = ref.tensor if ref.owner is None else ref.owner
+                weight_of.setdefault(id(ref.tensor), id(weight))
+                if id(ref.tensor) in inventory.released:
+                    released.add(inventory.released[id(ref.tensor)].span)
+                elif spans.has_bytes(ref.tensor):
+                    present.append(ref.tensor)
+        first: dict[int, int] = {}
+        nbytes: Counter[int] = Counter()
+        for span in (*spans.group(present), *released):
+            weights = [weight_of[id(t)] for t, _ in span.members if id(t) in weight_of]
+            leader = first.get(weights[0], weights[0])
+            first.update(dict.fromkeys(weights, leader))
+            nbytes[leader] += span.nbytes
+        return cls(first, nbytes)
+
+
+def _live_rows(
+    inventory: Inventory, component: ComponentInventory, memory: _Memory, home: torch.device | None
+) -> list[Row]:
+    tensors = {id(ref.tensor): ref.tensor for ref in component.refs}
+    visible = LiveParameters(component).visible
+    rows = []
+    for key, row in _rows(inventory, component).items():
+        tensor, first = tensors[key], memory.first.get(key, key)
+        facts = LiveFacts(
+            key=key,
+            memory=first,
+            nbytes=memory.nbytes[first],
+            place=devices.name_of(home or inventory.place(tensor)),
+            requires_grad=tensor.requires_grad,
+            visible=key in visible,
+            quantised=is_quantised(tensor),
+        )
+        rows.append(row._replace(live=facts))
+    return sorted(rows)

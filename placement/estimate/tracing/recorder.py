@@ -1,4 +1,4 @@
-"""Recording when each storage of a run is born and when it dies."""
+"""Recording when each storage of a run on the meta device is born and when it dies."""
 
 from __future__ import annotations
 
@@ -6,23 +6,28 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 
 from placement.estimate.tracing.kernels import is_channels_last
-from placement.estimate.tracing.symbols import Symbols, Terms
 from placement.runtime.libraries import torch_private
-from placement.runtime.libraries.torch_private import TorchDispatchMode
 from placement.runtime.memory.spans import Layout
 
 
 @attrs.define(eq=False)
 class Lifetime:
-    size: Terms
+    """One storage, and the ticks of the recorder's clock between which it takes memory."""
+
+    shape: tuple[int, ...]
+    itemsize: int
     born: float
     died: float = math.inf
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
 
 
 @attrs.define(eq=False)
@@ -31,102 +36,127 @@ class Saved:
 
     original: Lifetime
     released: float = math.inf
+    """When autograd let go of it."""
     returned: Lifetime | None = None
+    """The copy that backward read."""
 
 
+@attrs.define(eq=False)
 class _Handle:
-    """What autograd holds in place of a saved storage."""
+    """What autograd holds in place of a saved storage, so that we see both of them die."""
 
-    def __init__(self, saved: Saved, nbytes: int) -> None:
-        self.saved, self.nbytes = saved, nbytes
-        self.buffer: torch.Tensor | None = None
+    saved: Saved
+    buffer: torch.Tensor | None = None
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self, symbols: Symbols, weights: Iterable[torch.Tensor]) -> None:
+class _Result(NamedTuple):
+    """What an operator returned, in enough detail to make its like again."""
+
+    is_tuple: bool
+    layouts: list[Layout | None]
+
+    def make(self) -> Any:
+        tensors = [
+            layout
+            and torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
+            for layout in self.layouts
+        ]
+        return tuple(tensors) if self.is_tuple else tensors[0]
+
+
+class Recorder(torch_private.TorchDispatchMode):
+    """Sees every operator while it is entered, and gives each new storage a `Lifetime`.
+
+    The weights were there before, and get none. `lifetimes` describes a run whose saved tensors
+    leave the device at once; `saved` has what is needed to work out the run that keeps them.
+    """
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.lives: list[Lifetime] = []
+        self.lifetimes: list[Lifetime] = []
         self.saved: list[Saved] = []
+        self.reads_values = False
         self.tick = itertools.count().__next__
-        self._symbols = symbols
-        self._weights = {torch_private.storage_id(tensor.untyped_storage()) for tensor in weights}
-        self._alive: dict[int, tuple[Lifetime, object]] = {}
-        self._handles: weakref.WeakValueDictionary[Lifetime, _Handle] = (
-            weakref.WeakValueDictionary()
-        )
-        self._results: dict[Any, Any] = {}
+        self._weights = {_storage_id(tensor) for tensor in weights}
+        self._alive: dict[int, Lifetime] = {}
+        self._handles = weakref.WeakValueDictionary[Lifetime, _Handle]()
+        self._results: dict[Any, _Result] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func.is_view:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if func is torch_private.READ_SCALAR and args[0].is_meta:
+            self.reads_values = True
             return False if args[0].dtype == torch.bool else 0
-        result = self._call(func, args, kwargs or {})
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-                self._note(tensor)
+        result = self._call(func, args, kwargs)
+        for output in result if isinstance(result, tuple | list) else (result,):
+            if self._is_new(output):
+                self._begin_lifetime(output)
         return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Meta kernels are slow Python, and a model's blocks repeat the same calls."""
+        """Meta kernels are slow Python, and blocks repeat the same calls, so each runs once."""
         if not torch_private.gives_new_memory(func):
             return func(*args, **kwargs)
         key = (func, _signature(args), _signature(tuple(kwargs.items())))
-        if (known := self._results.get(key)) is not None:
-            made = [spec and torch.empty_strided(*spec[:2], **spec[2]) for spec in known[1]]
-            return tuple(made) if known[0] else made[0]
+        if known := self._results.get(key):
+            return known.make()
         result = _keep_layout(func, args, func(*args, **kwargs))
         outputs = result if isinstance(result, tuple) else (result,)
-        if all(t is None or (isinstance(t, torch.Tensor) and self._is_new(t)) for t in outputs):
-            specs = [
-                t is not None and (t.shape, t.stride(), {"dtype": t.dtype, "device": t.device})
-                for t in outputs
-            ]
-            self._results[key] = (isinstance(result, tuple), [spec or None for spec in specs])
+        if all(output is None or self._is_new(output) for output in outputs):
+            layouts = [None if output is None else Layout.of(output) for output in outputs]
+            self._results[key] = _Result(isinstance(result, tuple), layouts)
         return result
 
-    def _is_new(self, tensor: torch.Tensor) -> bool:
-        key = torch_private.storage_id(tensor.untyped_storage())
-        return tensor.is_meta and key not in self._alive and key not in self._weights
+    def _is_new(self, value: object) -> bool:
+        if not (isinstance(value, torch.Tensor) and value.is_meta):
+            return False
+        key = _storage_id(value)
+        return key not in self._alive and key not in self._weights
 
-    def _note(self, tensor: torch.Tensor) -> None:
-        if not self._is_new(tensor):
-            return
-        storage = tensor.untyped_storage()
-        key, dense = torch_private.storage_id(storage), storage.nbytes() == tensor.nbytes
-        shape = (tuple(tensor.shape), tensor.itemsize) if dense else ((storage.nbytes(),), 1)
-        life = Lifetime(self._symbols.size(*shape), self.tick())
+    def _begin_lifetime(self, tensor: torch.Tensor) -> None:
+        storage, key = tensor.untyped_storage(), _storage_id(tensor)
+        if storage.nbytes() == tensor.nbytes:
+            lifetime = Lifetime(tuple(tensor.shape), tensor.itemsize, self.tick())
+        else:
+            lifetime = Lifetime((storage.nbytes(),), 1, self.tick())
+        self._alive[key] = lifetime
+        self.lifetimes.append(lifetime)
+        weakref.finalize(storage, self._end_lifetime, key)
 
-        def bury(_: object) -> None:
-            life.died = self.tick()
-            del self._alive[key]
-
-        self._alive[key] = (life, weakref.ref(storage, bury))
-        self.lives.append(life)
+    def _end_lifetime(self, key: int) -> None:
+        self._alive.pop(key).died = self.tick()
 
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """A saved-tensor hook that lets one trace speak for both resident and offloaded runs."""
-        storage = tensor.untyped_storage()
-        if torch_private.storage_id(storage) not in self._alive:
+        lifetime = self._alive.get(_storage_id(tensor))
+        if lifetime is None:
             return lambda: tensor
-        life = self._alive[torch_private.storage_id(storage)][0]
-        handle = self._handles.get(life) or _Handle(Saved(life), storage.nbytes())
-        if life not in self._handles:
-            self._handles[life] = handle
-            self.saved.append(saved := handle.saved)
-            weakref.finalize(handle, lambda: setattr(saved, "released", self.tick()))
+        handle = self._handles.get(lifetime) or self._save(lifetime)
         layout = Layout.of(tensor)
+        return lambda: self._unpack(handle, layout)
 
-        def unpack() -> torch.Tensor:
-            if handle.buffer is None:
-                handle.buffer = torch.empty(handle.nbytes, dtype=torch.uint8, device="meta")
-                handle.saved.returned = self.lives.pop()
-                handle.saved.returned.size = life.size
-            typed = handle.buffer.view(layout.dtype)
-            view = typed.as_strided(layout.shape, layout.stride, layout.offset // typed.itemsize)
-            return view.conj() if layout.conjugate else view
+    def _save(self, lifetime: Lifetime) -> _Handle:
+        saved = Saved(lifetime)
+        self.saved.append(saved)
+        handle = self._handles[lifetime] = _Handle(saved)
+        weakref.finalize(handle, lambda: setattr(saved, "released", self.tick()))
+        return handle
 
-        return unpack
+    def _unpack(self, handle: _Handle, layout: Layout) -> torch.Tensor:
+        if handle.buffer is None:
+            original = handle.saved.original
+            handle.buffer = torch.empty(original.nbytes, dtype=torch.uint8, device="meta")
+            returned = handle.saved.returned = self.lifetimes.pop()
+            returned.shape, returned.itemsize = original.shape, original.itemsize
+        typed = handle.buffer.view(layout.dtype)
+        view = typed.as_strided(layout.shape, layout.stride, layout.offset // typed.itemsize)
+        return view.conj() if layout.conjugate else view
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    return torch_private.storage_id(tensor.untyped_storage())
 
 
 def _signature(value: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import attrs
 import torch
 from torch.nn import functional
 
@@ -22,12 +23,12 @@ def denoise(
     controlnet: Any = None,
 ) -> tuple[torch.Tensor, object]:
     """One forward on noised latents. Return the loss, and what a trainer's variables hold."""
-    family = denoiser_spec(model)
-    if family is None:
+    denoiser = denoiser_spec(model)
+    if denoiser is None:
         raise NotImplementedError(f"the inputs of a {type(model).__name__} are not known")
-    latents, noise = (make(*family.latents(model.config, make)) for _ in range(2))
+    latents, noise = (make(*denoiser.latent_shape(model.config, make.sizes)) for _ in range(2))
     noisy = latents + noise
-    inputs = family.conditions(model.config, make)
+    inputs = denoiser.conditions(model.config, make)
     inputs["encoder_hidden_states"].requires_grad_(text_learns)
     with context():
         if controlnet is not None:
@@ -43,7 +44,10 @@ def _control(
 ) -> dict[str, Any]:
     dtype = controlnet.conv_in.weight.dtype
     scale = 2 ** (len(controlnet.config.conditioning_embedding_out_channels) - 1)
-    image = make._replace(dtype=dtype)(make.b, 3, *(side * scale for side in noisy.shape[2:]))
+    sizes = make.sizes
+    image = attrs.evolve(make, dtype=dtype)(
+        sizes.batch, 3, sizes.height * scale, sizes.width * scale
+    )
     own = inputs | {"encoder_hidden_states": inputs["encoder_hidden_states"].to(dtype)}
     down, middle = controlnet(noisy.to(dtype), controlnet_cond=image, **own, return_dict=False)
     return {
@@ -53,7 +57,7 @@ def _control(
 
 
 def encode_text(model: Any, make: InputFactory, context: Context) -> tuple[torch.Tensor, object]:
-    ids = torch.zeros((make.b, make.t), dtype=torch.long, device=make.device)
+    ids = torch.zeros((make.sizes.batch, make.sizes.tokens), dtype=torch.long, device=make.device)
     # Pipelines take an inner layer's output from every encoder but T5's kind.
     every_layer = not hasattr(model.config, "d_ff")
     with context():
@@ -63,13 +67,14 @@ def encode_text(model: Any, make: InputFactory, context: Context) -> tuple[torch
 
 
 def run_vae(model: Any, make: InputFactory, context: Context, task: str) -> object:
-    shape = geometry(model)
+    vae, sizes = geometry(model), make.sizes
     if task == "decode":
         channels = model.config.get("z_dim") or model.config.latent_channels
-        latents = make(make.b, channels, *[make.f] * shape.video, make.h, make.w)
+        frames = [sizes.frames] if vae.video else []
+        latents = make(sizes.batch, channels, *frames, sizes.height, sizes.width)
         with context():
             return model.decode(latents, return_dict=False)
-    frames = [(make.f - 1) * shape.frame_scale + 1] * shape.video
-    pixels = make(make.b, 3, *frames, make.h * shape.scale, make.w * shape.scale)
+    frames = [(sizes.frames - 1) * vae.frame_scale + 1] if vae.video else []
+    pixels = make(sizes.batch, 3, *frames, sizes.height * vae.scale, sizes.width * vae.scale)
     with context():
         return model.encode(pixels).latent_dist.mode()

@@ -70,6 +70,8 @@ def _refuse(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 class _Loader(yaml.SafeLoader):
+    """Counts its depth, so that deep nesting is refused before Python's own limit is reached."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:

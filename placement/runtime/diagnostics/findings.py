@@ -13,7 +13,7 @@ from placement.policy import quantization
 from placement.policy.state import State, Workload
 from placement.policy.streaming import saves_nothing
 from placement.policy.units import format_size
-from placement.runtime.diagnostics import records as ledger
+from placement.runtime.diagnostics import records
 from placement.runtime.libraries import huggingface, peft, torch_private
 from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.memory import spans
@@ -21,7 +21,7 @@ from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules.inventory import WEIGHT, ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.streamer import Streamer
-from placement.runtime.transition import diff as changes
+from placement.runtime.transition import diff
 from placement.runtime.transition.target import Target
 
 
@@ -44,7 +44,7 @@ def drift(
     for component in inventory.everything():
         name = component.name
         moved = []
-        for ref in changes.misplaced(inventory, component, target):
+        for ref in diff.misplaced(inventory, component, target):
             tensor, place = ref.tensor, target.places[id(ref.tensor)]
             if not spans.has_bytes(tensor) or place == RELEASED_DEVICE == inventory.place(tensor):
                 continue
@@ -62,11 +62,11 @@ def drift(
             now, due = (_name(p) for p in (inventory.place(tensor), target.places[id(tensor)]))
             example = f"{component.path(moved[0])} is {now}, not {due}"
             yield Finding("drift", name, f"{name}: {len(moved)} tensors moved: {example}. {mend}")
-        if modules := changes.wrong_modes(component, target):
+        if modules := diff.wrong_modes(component, target):
             mode = "train" if modules[0].training else "eval"
             text = f"{len(modules)} modules are in {mode} mode, against the plan"
             yield Finding("drift", name, f"{name}: {text}. {mend}")
-        if flipped := changes.wrong_trainability(component, target):
+        if flipped := diff.wrong_trainability(component, target):
             example = f"{component.path(flipped[0])} has {flipped[0].tensor.requires_grad}"
             text = f"requires_grad changed for {len(flipped)} parameters: {example}"
             yield Finding("drift", name, f"{name}: {text}. {mend}")
@@ -85,7 +85,7 @@ def _dtype_drift(
         for ref in component.parameters
         if (was := dtypes.get(ref.holder, {}).get(ref.key)) not in (None, ref.tensor.dtype)
         # bitsandbytes casts its layers' biases by itself.
-        and not is_quantised(torch_private.own_parameters(ref.holder).get("weight", ref.tensor))
+        and not is_quantised(ref.slots.get("weight", ref.tensor))
     ]
     if recast:
         ref, was = recast[0]
@@ -99,11 +99,10 @@ def _dtype_drift(
 
 
 def unaccounted(inventory: Inventory, device: torch.device) -> Iterator[Finding]:
-    if device != CPU:
-        rest = torch.accelerator.memory_allocated(device) - ledger.accounted(inventory, device)
-        if rest >= UNACCOUNTED_FROM:
-            text = f"{format_size(rest)} on {device} belong to no component"
-            yield Finding("leak", None, f"{text}. Look for kept outputs, graphs and old models.")
+    rest = records.unaccounted(inventory, device)
+    if rest >= UNACCOUNTED_FROM:
+        text = f"{format_size(rest)} on {device} belong to no component"
+        yield Finding("leak", None, f"{text}. Look for kept outputs, graphs and old models.")
 
 
 def optimizers(
@@ -119,9 +118,9 @@ def optimizers(
         learning = [ref for ref in component.parameters if ref.tensor.requires_grad]
         frozen = [ref for ref in component.parameters if not ref.tensor.requires_grad]
         left_out = [ref for ref in learning if id(ref.tensor) not in stepped]
-        stale = [h for h in frozen if h.tensor.grad is not None and id(h.tensor) not in stepped]
+        stale = [r for r in frozen if r.tensor.grad is not None and id(r.tensor) not in stepped]
         text = None
-        if "embedding" in (state.trainable or ()) and not groups:
+        if "embedding" in state.selectors and not groups:
             text = (
                 "its embeddings learn and no optimizer is attached, so weight decay will change "
                 "every other token. Call placer.attach(optimizer)"
@@ -136,7 +135,7 @@ def optimizers(
                 f"{component.path(stale[0])} is frozen but has a gradient, which an optimizer "
                 "would still apply. Call zero_grad(), or placer.attach(optimizer)"
             )
-        elif state.training and not learning and any(id(h.tensor) in averaged for h in frozen):
+        elif state.training and not learning and any(id(r.tensor) in averaged for r in frozen):
             text = "its parameters are frozen, so stepping the EMA would overwrite the average"
         if text:
             yield Finding("optimizer", name, f"{name}: {text}.")
@@ -176,7 +175,7 @@ def workload(
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
         method = quantization.method_for(said.quantize, name)
-        if method and not any(is_quantised(h.tensor) for h in component.parameters):
+        if method and not any(is_quantised(ref.tensor) for ref in component.parameters):
             texts.append(f"quantize says {method}, but it is not quantised")
         for text in texts:
             yield Finding("workload", name, f"{name}: workload.{text}.")
@@ -184,13 +183,18 @@ def workload(
         if streamer and (warning := saves_nothing(name, [b.nbytes for b in streamer.blocks])):
             yield Finding("workload", name, warning)
     for optimizer in attached.optimizers:
-        kind = type(optimizer).__name__
-        family = (said.optimizer or "").removesuffix("8bit").removesuffix("_bf16").rstrip("w")
-        bits = getattr(getattr(optimizer, "args", None), "optim_bits", 8 if "8bit" in kind else 32)
-        if said.optimizer and (
-            family not in kind.lower() or said.optimizer.endswith("8bit") != (bits == 8)
-        ):
+        if said.optimizer and not _is_of_kind(optimizer, said.optimizer):
+            kind = type(optimizer).__name__
             text = f"workload.optimizer is {said.optimizer}, but a {kind} is attached."
             yield Finding("workload", "optimizer", text)
     if attached.emas and said.ema is False:
         yield Finding("workload", "ema", "workload.ema is false, but an EMA is attached.")
+
+
+def _is_of_kind(optimizer: torch.optim.Optimizer, said: str) -> bool:
+    """Adam and AdamW keep the same state, so one passes for the other."""
+    name = type(optimizer).__name__.lower()
+    family = said.removesuffix("8bit").removesuffix("_bf16").removesuffix("w")
+    bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
+    is_8bit = "8bit" in name if bits is None else bits == 8
+    return family in name and is_8bit == said.endswith("8bit")

@@ -1,14 +1,11 @@
-"""PEFT: which parameters are adapters, and what injection does to names."""
+"""PEFT: which layers and parameters are adapters."""
 
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
-
-_INSERTED = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|original_module)\.")
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -45,8 +42,3 @@ def ranks(modules: Iterable[nn.Module]) -> set[int]:
         for adapter, rank in getattr(layer, "r", {}).items()
         if adapter in getattr(layer, "active_adapters", ())
     }
-
-
-def original_name(name: str) -> str:
-    """A parameter's name as it was before any adapter was injected."""
-    return _INSERTED.sub("", name)

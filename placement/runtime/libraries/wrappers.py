@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,30 @@ def wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a DDP or compile wrapper."""
     name = "module" if isinstance(module, _PARALLEL) else torch_private.COMPILED_MODULE
     return dict(torch_private.own_children(module).items()).get(name)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped(module)) is not None:
+        module = inner
+    return module
+
+
+def hide_from_ddp(root: nn.Module, tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """DDP refuses a module with parameters on two devices, unless it is told to ignore some.
+
+    Return a function that undoes this.
+    """
+    hidden, attribute = {id(tensor) for tensor in tensors}, torch_private.DDP_IGNORED
+    names = [name for name, parameter in root.named_parameters() if id(parameter) in hidden]
+    own = vars(root).get(attribute)
+    vars(root)[attribute] = [*getattr(root, attribute, ()), *names]
+
+    def undo() -> None:
+        vars(root).pop(attribute, None)
+        if own is not None:
+            vars(root)[attribute] = own
+
+    return undo
 
 
 def is_ddp(module: nn.Module) -> bool:

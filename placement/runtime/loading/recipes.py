@@ -8,7 +8,8 @@ import attrs
 import torch
 
 from placement.errors import StateError
-from placement.runtime.libraries import huggingface, peft, wrappers
+from placement.policy.parameters import original_name
+from placement.runtime.libraries import huggingface, wrappers
 from placement.runtime.libraries.quantizers.base import Pairs
 from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of, shape_of
 from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights, open_weights
@@ -35,6 +36,8 @@ class WeightSource:
 
 @attrs.frozen(eq=False)
 class Recipe:
+    """How one weight is read from its component's loader."""
+
     source: WeightSource
     ref: TensorRef
     key: str
@@ -104,7 +107,7 @@ class KeyMatcher:
 
 
 def _original(name: str) -> str:
-    return peft.original_name(wrappers.original_name(name))
+    return original_name(wrappers.original_name(name))
 
 
 def _has_added_tokens(ref: TensorRef, entry: Entry) -> bool:

@@ -16,26 +16,29 @@ from placement.runtime.loading.recipes import Recipe
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
 from placement.runtime.memory.fingerprint import Scratch
+from placement.runtime.memory.spans import Span
 
 PROGRESS_FROM = 256 * MIB
 
 
 class Refill:
-    """One transition's refills. Every checkpoint is opened and checked before anything moves."""
+    """One transition's refills. Building it opens and checks every checkpoint, and moves nothing.
 
-    def __init__(self, released_spans: Sequence[ReleasedSpan]) -> None:
-        sources = dict.fromkeys(released_span.recipe.source for released_span in released_spans)
+    Enter it around the calls of `fill`. Leaving frees the working memory, whatever happened.
+    """
+
+    def __init__(self, records: Sequence[ReleasedSpan]) -> None:
+        sources = dict.fromkeys(record.recipe.source for record in records)
         self._checkpoints = {source: source.open() for source in sources}
-        self._largest = max(
-            (released_span.span.nbytes for released_span in released_spans), default=0
-        )
-        self._total = sum(released_span.span.nbytes for released_span in released_spans)
+        self._records = {record.span: record for record in records}
+        self._largest = max((record.span.nbytes for record in records), default=0)
+        self._total = sum(record.span.nbytes for record in records)
         self._scratch: dict[torch.device, Scratch] = {}
         self._last: tuple[Recipe, dict[int, torch.Tensor]] | None = None
         self._progress: Progress | None = None
-        for released_span in released_spans:
-            recipe = released_span.recipe
-            is_plain = released_span.leaf is recipe.ref.tensor
+        for record in records:
+            recipe = record.recipe
+            is_plain = record.leaf is recipe.ref.tensor
             if is_plain and recipe.entry(self._checkpoints[recipe.source]) is None:
                 raise self._changed(recipe, "is missing")
 
@@ -62,19 +65,22 @@ class Refill:
         if self._progress is not None:
             self._progress.stop()
 
-    def fill(self, released_span: ReleasedSpan, buffer: torch.Tensor) -> None:
-        recipe = released_span.recipe
-        value = self._values(recipe).pop(id(released_span.leaf), None)
-        if value is None or value.shape != released_span.layout.shape:
+    def fill(self, span: Span, buffer: torch.Tensor) -> ReleasedSpan:
+        """Write a span's values into `buffer`, check them, and return the span's record."""
+        record = self._records[span]
+        recipe = record.recipe
+        value = self._values(recipe).pop(id(record.leaf), None)
+        if value is None or value.shape != record.layout.shape:
             raise self._changed(recipe, "is missing" if value is None else "has another shape")
-        released_span.layout.over(buffer).copy_(value)
-        if released_span.fingerprint is not None:
+        record.layout.over(buffer).copy_(value)
+        if record.fingerprint is not None:
             if buffer.device not in self._scratch:
                 self._scratch[buffer.device] = Scratch(buffer.device, self._largest)
-            if self._scratch[buffer.device]([buffer]) != [released_span.fingerprint]:
+            if self._scratch[buffer.device]([buffer]) != [record.fingerprint]:
                 raise self._changed(recipe, "has other values")
         if self._progress is not None:
             self._progress.advance(self._task, len(buffer))
+        return record
 
     def _values(self, recipe: Recipe) -> dict[int, torch.Tensor]:
         # The spans of one quantised weight come in a row, and it is quantised once for them all.

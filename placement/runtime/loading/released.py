@@ -19,7 +19,7 @@ from placement.runtime.modules.inventory import ComponentInventory
 
 @attrs.define(eq=False)
 class ReleasedSpan:
-    """How to refill one span."""
+    """How to refill one span. It is made before the release, and `gone` says if that is done."""
 
     span: Span
     recipe: Recipe
@@ -32,22 +32,20 @@ class ReleasedSpan:
 
 
 class ReleaseGuard(HookSet):
-    """An emptied module would fail obscurely in forward, and silently save empty tensors."""
+    """Keeps the records of a component's released spans, and refuses its use while any is gone.
 
-    def __init__(
-        self, component: ComponentInventory, released_spans: Iterable[ReleasedSpan]
-    ) -> None:
+    An emptied module would fail obscurely in forward, and silently save empty tensors. The records
+    live here, on the module's hooks, so that any Placer can refill it.
+    """
+
+    def __init__(self, component: ComponentInventory, records: Iterable[ReleasedSpan]) -> None:
         super().__init__()
-        self.released_spans = list(released_spans)
+        self.records = list(records)
         self._name = component.name
         component.hook_sets.add(self)
 
     def open(self, component: ComponentInventory) -> None:
-        emptied = {
-            id(tensor)
-            for released_span in self.released_spans
-            for tensor, _ in released_span.span.members
-        }
+        emptied = {id(tensor) for record in self.records for tensor, _ in record.span.members}
         holders = [ref.holder for ref in component.refs if id(ref.tensor) in emptied]
         module: nn.Module
         for module in dict.fromkeys([*component.roots, *holders]):
@@ -57,7 +55,7 @@ class ReleaseGuard(HookSet):
 
     @property
     def is_empty(self) -> bool:
-        return not any(released_span.gone for released_span in self.released_spans)
+        return not any(record.gone for record in self.records)
 
     def _refuse(self, *_: Any) -> None:
         if not self.is_empty:
@@ -68,36 +66,35 @@ class ReleaseGuard(HookSet):
 
 
 def released_tensors(components: Iterable[ComponentInventory]) -> dict[int, ReleasedSpan]:
-    return {
-        id(tensor): released_span
-        for component in components
-        for guard in component.hook_sets
-        if isinstance(guard, ReleaseGuard)
-        for released_span in guard.released_spans
-        # A value that was assigned since the release is the weight now.
-        if released_span.gone and not released_span.leaf.numel()
-        for tensor, _ in released_span.span.members
-    }
+    """The record of each tensor that is released now, by the tensor's id."""
+    found = {}
+    for component in components:
+        for guard in _guards(component):
+            for record in guard.records:
+                # A value that was assigned since the release is the weight now.
+                if record.gone and not record.leaf.numel():
+                    found.update({id(tensor): record for tensor, _ in record.span.members})
+    return found
 
 
-def add_guards(
-    components: Iterable[ComponentInventory], released_spans: Sequence[ReleasedSpan]
-) -> None:
+def _guards(component: ComponentInventory) -> list[ReleaseGuard]:
+    return [hooks for hooks in component.hook_sets if isinstance(hooks, ReleaseGuard)]
+
+
+def add_guards(components: Iterable[ComponentInventory], records: Sequence[ReleasedSpan]) -> None:
     """Guard every component that is about to lose one of these spans."""
-    by_tensor = {
-        id(tensor): released_span
-        for released_span in released_spans
-        for tensor, _ in released_span.span.members
-    }
-    for component in components if released_spans else ():
+    by_tensor = {id(tensor): record for record in records for tensor, _ in record.span.members}
+    for component in components:
         own = [by_tensor[key] for ref in component.refs if (key := id(ref.tensor)) in by_tensor]
         if own:
             ReleaseGuard(component, dict.fromkeys(own)).open(component)
 
 
 def remove_idle_guards(component: ComponentInventory) -> None:
-    """Close the vaults that lack nothing. A layer that was replaced meanwhile is not missed."""
-    is_whole = released_tensors([component]).keys().isdisjoint(component.ids)
-    for guard in component.hook_sets:
-        if isinstance(guard, ReleaseGuard) and (is_whole or guard.is_empty):
+    """Close the guards that lack nothing. A layer that was replaced meanwhile is not missed."""
+    is_whole = (
+        released_tensors([component]).keys().isdisjoint(id(ref.tensor) for ref in component.refs)
+    )
+    for guard in _guards(component):
+        if is_whole or guard.is_empty:
             guard.close()

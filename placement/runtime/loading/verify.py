@@ -12,14 +12,14 @@ import attrs
 import torch
 
 from placement.errors import PlanError
+from placement.log import logger
 from placement.policy.units import format_size
 from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.loading.weight_files import StoredWeights
-from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
-from placement.runtime.memory.fingerprint import Fingerprint, fingerprints
+from placement.runtime.memory.fingerprint import Fingerprint, fingerprints, fingerprints_if_room
 from placement.runtime.memory.spans import Layout, Span, raw_bytes
 from placement.runtime.modules.inventory import (
     BUFFER,
@@ -28,7 +28,12 @@ from placement.runtime.modules.inventory import (
     TensorRef,
 )
 
-Way = tuple[torch.dtype | None, torch.device]
+
+class Way(NamedTuple):
+    """How a weight may have come from its file: through which dtype, and quantised where."""
+
+    via: torch.dtype | None
+    device: torch.device
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +55,12 @@ class _Proof(NamedTuple):
 
 
 class ReleaseVerifier:
+    """Knows each component's loader, and proves that it gives back the weights as they are now.
+
+    A proof reads the checkpoint, so it is remembered. It stands for as long as the files are
+    untouched and the weight has the same fingerprint.
+    """
+
     def __init__(self, sources: Mapping[str, WeightSource], accelerator: torch.device) -> None:
         self.sources = sources
         self._accelerator = accelerator
@@ -70,12 +81,12 @@ class ReleaseVerifier:
         keys = KeyMatcher(component, checkpoint)
         prints = dict(zip(spans, _fingerprints(spans), strict=True))
         parts = _parts_by_weight(component, spans)
-        ways: list[Way] = [
-            (via, device)
+        ways = [
+            Way(via, device)
             for device in dict.fromkeys((CPU, self._accelerator))
             for via in (None, torch.bfloat16, torch.float16)
         ]
-        released_spans: dict[Span, ReleasedSpan] = {}
+        records: dict[Span, ReleasedSpan] = {}
         lost = 0
         for ref, leaves in parts:
             optional = ref.kind == BUFFER or id(ref.tensor) in component.adapters
@@ -85,18 +96,23 @@ class ReleaseVerifier:
             wanted = {leaf: prints[leaf.span] for leaf in leaves}
             recipe, matched = self._prove(source, checkpoint, ref, key, wanted, ways)
             for leaf in matched:
-                released_spans[leaf.span] = ReleasedSpan(
+                records[leaf.span] = ReleasedSpan(
                     leaf.span, recipe, leaf.tensor, leaf.layout, prints[leaf.span]
                 )
             if not matched and not optional:
                 lost += sum(leaf.span.nbytes for leaf in leaves)
-        if lost > sum(span.nbytes for span in released_spans):
+        proved = sum(span.nbytes for span in records)
+        total = format_size(sum(span.nbytes for span in spans))
+        logger.debug(
+            "%r: its loader gives back %s of %s", component.name, format_size(proved), total
+        )
+        if lost > proved:
             warnings.warn(
                 f"{format_size(lost)} of {component.name!r} differ from {checkpoint.label}, "
                 "and are parked on the host instead of released. Is it the right checkpoint?",
                 stacklevel=2,
             )
-        return list(released_spans.values())
+        return list(records.values())
 
     def _prove(
         self,
@@ -110,12 +126,12 @@ class ReleaseVerifier:
         """The recipe that gives a weight's present bytes, and the leaves that it gives."""
         proofs = self._proofs.setdefault(ref.holder, {})
         proof = proofs.get(ref.key)
-        if proof and checkpoint.stamp and proof[:2] == (checkpoint.stamp, key):
+        if proof and checkpoint.stamp and (proof.stamp, proof.key) == (checkpoint.stamp, key):
             matched = [leaf for leaf in wanted if wanted[leaf] in proof.fingerprints]
             if {wanted[leaf] for leaf in matched} == proof.fingerprints:
                 return Recipe(source, ref, key, *proof.way), matched
         for way in ways:
-            if way[1] != CPU and not is_quantised(ref.tensor):
+            if way.device != CPU and not is_quantised(ref.tensor):
                 continue
             recipe = Recipe(source, ref, key, *way)
             values = recipe.values(checkpoint)
@@ -123,6 +139,7 @@ class ReleaseVerifier:
             if given and all(_gives(values[id(leaf.tensor)], leaf, wanted[leaf]) for leaf in given):
                 prints = frozenset(wanted[leaf] for leaf in given)
                 proofs[ref.key] = _Proof(checkpoint.stamp, key, way, prints)
+                # The next weight most likely came the same way.
                 ways.insert(0, ways.pop(ways.index(way)))
                 return recipe, given
         return Recipe(source, ref, key), []
@@ -154,7 +171,7 @@ def _parts_by_weight(
         if span.nbytes and tensor.nbytes == span.nbytes and not layout.conjugate
     }
     weights: dict[int, tuple[TensorRef, list[Leaf]]] = {}
-    for ref in (*component.parameters, *(h for h in component.others if h.kind == BUFFER)):
+    for ref in (*component.parameters, *(ref for ref in component.others if ref.kind == BUFFER)):
         weights.setdefault(id(ref.tensor), (ref, []))
     for ref in component.refs:
         weight = id(ref.tensor if ref.owner is None else ref.owner)
@@ -176,10 +193,8 @@ def _gives(value: torch.Tensor, leaf: Leaf, fingerprint: Fingerprint) -> bool:
 
 
 def _fingerprints(spans: list[Span]) -> list[Fingerprint]:
-    try:
-        return fingerprints([span.bytes() for span in spans])
-    except RuntimeError as error:
-        if not devices.is_out_of_memory(error):
-            raise
-    # Releasing is the way out of a full device, so it must work without room for the scratch.
-    return [fingerprints([span.bytes().cpu()])[0] for span in spans]
+    """Releasing is the way out of a full device, so it must work without room for the scratch."""
+    found = fingerprints_if_room([span.bytes() for span in spans])
+    if found is None:
+        return [fingerprints([span.bytes().cpu()])[0] for span in spans]
+    return found

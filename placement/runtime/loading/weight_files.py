@@ -32,6 +32,8 @@ _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 @attrs.frozen
 class Entry:
+    """One tensor of a checkpoint, not yet read. `source` names its file, for errors."""
+
     source: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -41,6 +43,8 @@ class Entry:
 
 @attrs.frozen
 class StoredWeights:
+    """An opened checkpoint, whose tensors are read one at a time."""
+
     label: str
     entries: Mapping[str, Entry]
     stamp: object

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from placement.errors import StateError
+from placement.policy import parameters
+from placement.policy.state import RELEASED
 
 CPU = torch.device("cpu")
 # The place of a released tensor. No live tensor is ever put on the meta device.
@@ -16,12 +20,35 @@ def resolve(name: str) -> torch.device:
     present = torch.accelerator.current_accelerator(check_available=True)
     if name == "cpu" or (name == "auto" and present is None):
         return CPU
-    kind, _, index = (present.type if name == "auto" and present else name).partition(":")
+    if name == "auto" and present:
+        name = present.type
+    kind, _, index = name.partition(":")
     count = torch.accelerator.device_count() if present else 0
     if present is None or kind != present.type or int(index or 0) >= count:
         found = f"{count} of type {present.type!r}" if present else "no accelerator"
         raise StateError(f"there is no device {name!r}: this process has {found}. Use 'auto'.")
     return torch.device(kind, int(index) if index else torch.accelerator.current_device_index())
+
+
+def is_accelerator(place: torch.device) -> bool:
+    return place not in (CPU, RELEASED_DEVICE)
+
+
+def most_demanding(places: Iterable[torch.device], name: str) -> torch.device:
+    """The one place for a tensor of the component `name` that is wanted in all of these."""
+    found = parameters.most_demanding(places, CPU, RELEASED_DEVICE)
+    if len(found) > 1:
+        both = " and ".join(sorted(map(str, found)))
+        raise StateError(
+            f"{name!r} shares a tensor with another component, which cannot be on both {both}. "
+            "Put the two on one device."
+        )
+    return found.pop()
+
+
+def name_of(device: torch.device) -> str:
+    """A place as a plan would write it."""
+    return RELEASED if device == RELEASED_DEVICE else str(device)
 
 
 def trim_cache(device: torch.device) -> None:

@@ -11,6 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.profiler import record_function
+
+from placement.runtime.memory.devices import is_out_of_memory
 
 Fingerprint = tuple[int, ...]
 
@@ -33,8 +36,22 @@ def fingerprints(buffers: Sequence[torch.Tensor]) -> list[Fingerprint]:
     return results
 
 
+def fingerprints_if_room(buffers: Sequence[torch.Tensor]) -> list[Fingerprint] | None:
+    """As `fingerprints`, or `None` if a device has no room for the scratch."""
+    try:
+        return fingerprints(buffers)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
+
+
 class Scratch:
-    """The working memory for fingerprints of up to `nbytes` on one device."""
+    """The working memory for fingerprints of up to `nbytes` on one device. Call it with buffers.
+
+    Sums collect on the device, and are read in one go when there is no room for more. Between
+    calls nothing is pending, so one scratch serves any number of them.
+    """
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         def words(limit: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
@@ -88,7 +105,8 @@ class Scratch:
         return len(rows)
 
     def _flush(self) -> None:
-        self._read += self._sums[: self._used].tolist()
+        with record_function("placement.wait for fingerprints"):
+            self._read += self._sums[: self._used].tolist()
         self._used = 0
 
 

@@ -26,6 +26,8 @@ _TOLERATED_WASTE = 64 * MIB
 
 
 class Slice(NamedTuple):
+    """Where in an arena a buffer lies."""
+
     arena: torch.Tensor
     start: int
 
@@ -42,6 +44,10 @@ def padded(start: int, size: int) -> int:
     """The first offset from `start` at which `size` bytes may lie."""
     step = ALIGNMENT if size >= KIB else 64
     return -(-start // step) * step
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
 def pinned(size: int) -> torch.Tensor:
@@ -68,7 +74,11 @@ def _pageable(size: int) -> torch.Tensor:
 
 
 class HostMemory:
-    """Both tables are keyed weakly by storage, so an entry goes when its tensor does."""
+    """Hands out host buffers, and remembers which they are and which device tensors they copy.
+
+    An arena is one large pinned allocation that many weights share. Both tables are keyed weakly by
+    storage, so an entry goes when its tensor does, and an arena when its last slice does.
+    """
 
     def __init__(self) -> None:
         self._slices: WeakKeyDictionary[torch.UntypedStorage, Slice | None] = WeakKeyDictionary()

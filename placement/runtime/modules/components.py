@@ -18,9 +18,12 @@ def modules_in(value: Any) -> list[nn.Module]:
 
 
 class Components(MutableMapping[str, Any]):
-    """Names to modules, or to lists of them. `adopt` checks and casts what is set later."""
+    """Names to modules, or to lists of them.
 
-    def __init__(self, given: Any, adopt: Callable[[], None]) -> None:
+    `take_in` checks and casts what is set later. If it refuses, the mapping is as it was.
+    """
+
+    def __init__(self, given: Any, take_in: Callable[[], None]) -> None:
         given = given if isinstance(given, Mapping) else getattr(given, "components", given)
         if not isinstance(given, Mapping):
             raise PlanError(
@@ -28,7 +31,7 @@ class Components(MutableMapping[str, Any]):
                 f"not {type(given).__name__}."
             )
         self._items = {_checked(name): item for name, item in given.items() if modules_in(item)}
-        self._adopt = adopt
+        self._take_in = take_in
 
     def __getitem__(self, name: str) -> Any:
         return self._items[name]
@@ -40,7 +43,7 @@ class Components(MutableMapping[str, Any]):
         before = dict(self._items)
         self._items[_checked(name)] = value
         try:
-            self._adopt()
+            self._take_in()
         except BaseException:
             self._items = before
             raise

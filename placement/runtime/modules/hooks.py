@@ -9,9 +9,15 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from placement.runtime.libraries import torch_private
+
 
 class HookSet:
-    """Something of ours that lives on a module's hooks, where any Placer finds it again."""
+    """Something of ours that lives on a module's hooks, where any Placer finds it again.
+
+    There is no global table: each pre-hook points back at its set, and the inventory reads that.
+    After `close`, the module has no trace of it.
+    """
 
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
@@ -46,6 +52,15 @@ class HookSet:
         self._handles.append(module.register_forward_pre_hook(pre_hook, prepend=True))
         if after:
             self._handles.append(module.register_forward_hook(post_hook, always_call=True))
+
+
+def hook_sets_on(module: nn.Module) -> list[HookSet]:
+    found = []
+    for hook in torch_private.forward_pre_hooks(module):
+        hook_set, module_id = getattr(hook, "placement", (None, None))
+        if hook_set is not None and module_id == id(module):
+            found.append(hook_set)
+    return found
 
 
 def _call(called: nn.Module, own: int, function: Any, *args: Any) -> None:

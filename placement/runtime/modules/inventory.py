@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -15,19 +12,16 @@ from torch import nn
 
 from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import is_quantisation_state
+from placement.runtime.libraries.torch_private import MODULE_FIELDS
 from placement.runtime.memory.devices import RELEASED_DEVICE
-from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.hooks import HookSet, hook_sets_on
 
 WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
 QUANTISATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
 
 _MAX_NESTING = 6
-_SEARCHED = (torch.Tensor, dict, list, tuple)
-_BASE_KEYS = frozenset(vars(nn.Module()))
-_BASE_FIELDS = len(_BASE_KEYS)
-_ATOMS = frozenset(
-    {bool, int, float, str, type(None), set, torch.dtype, torch.Size, types.FunctionType}
-)
+_CONTAINERS = (torch.Tensor, dict, list, tuple)
+_HOLDS_NO_TENSOR = frozenset({bool, int, float, str, type(None), torch.dtype, torch.Size})
 
 
 class TensorRef(NamedTuple):
@@ -40,10 +34,21 @@ class TensorRef(NamedTuple):
     owner: torch.Tensor | None = None
     """The parameter that this is the gradient, payload or state of."""
 
+    @property
+    def slots(self) -> MutableMapping[str, Any]:
+        """For a parameter or a buffer, the table of its module in which it is found under `key`."""
+        if self.kind == BUFFER:
+            return torch_private.own_buffers(self.holder)
+        return torch_private.own_parameters(self.holder)
+
 
 @attrs.define(slots=False, eq=False)
 class ComponentInventory:
-    """What one component holds at this moment."""
+    """What one component holds at the moment of `scan`. It is not kept up to date.
+
+    A tensor that is held twice is listed twice. The optimizers and the EMAs each have one of these
+    too, with no modules.
+    """
 
     name: str
     roots: list[nn.Module] = attrs.field(factory=list)
@@ -51,8 +56,10 @@ class ComponentInventory:
     modules: list[nn.Module] = attrs.field(factory=list)
     parameters: list[TensorRef] = attrs.field(factory=list)
     others: list[TensorRef] = attrs.field(factory=list)
+    """Buffers, gradients, payloads, quantisation state, and tensors in attributes."""
     hook_sets: set[HookSet] = attrs.field(factory=set)
     memos: list[Callable[[], None]] = attrs.field(factory=list)
+    """Functions that clear the caches of its memoised methods."""
     manager: str | None = None
     """The other library that places it, if one does."""
     under_ddp: bool = False
@@ -60,15 +67,6 @@ class ComponentInventory:
     @functools.cached_property
     def refs(self) -> list[TensorRef]:
         return self.parameters + self.others
-
-    @functools.cached_property
-    def tensors(self) -> list[torch.Tensor]:
-        """The tensor of each of `held`. Mapping over flat lists keeps the loops out of Python."""
-        return list(map(operator.itemgetter(2), self.refs))
-
-    @functools.cached_property
-    def ids(self) -> list[int]:
-        return list(map(id, self.tensors))
 
     @functools.cached_property
     def adapters(self) -> dict[int, bool]:
@@ -90,10 +88,14 @@ class ComponentInventory:
     def path(self, ref: TensorRef) -> str:
         return self.paths(ref)[0]
 
-    def visible_parameters(self) -> Sequence[torch.Tensor]:
+    def module_name(self, module: nn.Module) -> str:
+        """One of its modules' full name, for logs and profiles."""
+        return f"{self.name}.{self._prefixes[id(module)][0]}".removesuffix(".")
+
+    def visible_parameters(self) -> list[torch.Tensor]:
         """What `parameters()` gives, which adapters override to hide their frozen parts."""
         if all(type(root).parameters is nn.Module.parameters for root in self.roots):
-            return self.tensors[: len(self.parameters)]
+            return [ref.tensor for ref in self.parameters]
         return [parameter for root in self.roots for parameter in root.parameters()]
 
 
@@ -105,82 +107,58 @@ def scan(name: str, given: Sequence[nn.Module]) -> ComponentInventory:
             found.under_ddp |= wrappers.is_ddp(module)
             module = inner
         found.roots.append(module)
-    _walk(found)
+    for module in _walk(found.roots):
+        found.modules.append(module)
+        _scan_module(found, module)
+    for cls in {type(module) for module in found.modules}:
+        found.memos += huggingface.memo_clearers(cls)
+        if wrappers.is_sharded(cls):
+            found.manager = "FSDP"
     return found
 
 
-def _walk(found: ComponentInventory) -> None:
-    # This loop is most of the cost of a transition that has nothing to move.
-    add_parameter, parameter_type, new = found.parameters.append, nn.Parameter, tuple.__new__
-    atoms, base, take = _ATOMS, _BASE_FIELDS, itertools.islice
-    seen: dict[Any, None] = {None: None}
-    stack: list[Any] = found.roots[::-1]
+def _walk(roots: Sequence[nn.Module]) -> list[nn.Module]:
+    """Each module once, in the order of `modules()`, which a class may have overridden."""
+    seen: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = list(reversed(roots))
     while stack:
         module = stack.pop()
-        if module in seen:
-            continue
-        seen[module] = None
-        fields = module.__dict__
-        if parameters := fields["_parameters"]:
-            for key, tensor in parameters.items():
-                if tensor is not None:
-                    add_parameter(new(TensorRef, (module, key, tensor, WEIGHT, None)))
-                    if type(tensor) is not parameter_type or tensor.grad is not None:
-                        _scan_parameter(found, module, key, tensor)
-        if fields["_buffers"]:
-            for key, tensor in fields["_buffers"].items():
-                found.others += tensors_in(module, key, tensor, BUFFER)
-        # The last fields are those that the subclass added.
-        if added := len(fields) - base:
-            for key, value in take(reversed(fields.items()), abs(added)):
-                if (kind := type(value)) in atoms:
-                    continue
-                if key in _BASE_KEYS:  # It set some before calling `Module.__init__`.
-                    for early in fields.keys() - _BASE_KEYS:
-                        _scan_attribute(found, module, early, fields[early])
-                    break
-                if kind is not tuple or not atoms.issuperset(map(type, value)):
-                    _scan_attribute(found, module, key, value)
-        if fields["_forward_pre_hooks"]:
-            for hook in fields["_forward_pre_hooks"].values():
-                hook_set, module_id = getattr(hook, "placement", (None, None))
-                if hook_set is not None and module_id == id(module):
-                    found.hook_sets.add(hook_set)
-        if children := fields["_modules"]:
-            stack += reversed(children.values())
-    found.modules += list(seen)[1:]
-    for cls in set(map(type, found.modules)):
-        sharded, memos = _about_class(cls)
-        found.memos += memos
-        if sharded:
-            found.manager = "FSDP"
+        if module is not None and module not in seen:
+            seen[module] = None
+            stack += reversed(list(torch_private.own_children(module).values()))
+    return list(seen)
 
 
-@functools.lru_cache(maxsize=1024)
-def _about_class(cls: type) -> tuple[bool, tuple[Callable[[], None], ...]]:
-    return wrappers.is_sharded(cls), huggingface.memo_clearers(cls)
+def _scan_module(found: ComponentInventory, module: nn.Module) -> None:
+    for key, parameter in torch_private.own_parameters(module).items():
+        if parameter is not None:
+            _scan_parameter(found, module, key, parameter)
+    for key, buffer in torch_private.own_buffers(module).items():
+        found.others += tensors_in(module, key, buffer, BUFFER)
+    for key, value in vars(module).items():
+        if key not in MODULE_FIELDS and type(value) not in _HOLDS_NO_TENSOR:
+            _scan_attribute(found, module, key, value)
+    found.hook_sets.update(hook_sets_on(module))
 
 
 def _scan_parameter(
     found: ComponentInventory, module: nn.Module, key: str, tensor: torch.Tensor
 ) -> None:
+    found.parameters.append(TensorRef(module, key, tensor, WEIGHT))
     if type(tensor) is not nn.Parameter:
         kind = WEIGHT if subclasses.is_wrapper(tensor) else QUANTISATION
         for field, value in vars(tensor).items():
             found.others += tensors_in(module, f"{key}.{field}", value, kind, tensor)
-    if tensor.is_leaf:
+    if tensor.is_leaf and tensor.grad is not None:
         found.others += tensors_in(module, f"{key}.grad", tensor.grad, GRADIENT, tensor)
 
 
 def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, value: Any) -> None:
-    if type(value) is dict and _ATOMS.issuperset(map(type, value.values())):
-        return
-    if isinstance(value, _SEARCHED):
+    if isinstance(value, _CONTAINERS):
         found.others += tensors_in(module, key, value, ATTRIBUTE)
     elif is_quantisation_state(value):
-        found.others += tensors_in(
-            module, key, value, QUANTISATION, torch_private.own_parameters(module).get("weight")
-        )
+        weight = torch_private.own_parameters(module).get("weight")
+        found.others += tensors_in(module, key, value, QUANTISATION, weight)
     else:
         found.manager = found.manager or wrappers.offloader(key, value)
 
@@ -202,13 +180,13 @@ def tensors_in(
         items = vars(value).items()
     if depth < _MAX_NESTING:
         for field, item in items:
-            if type(item) not in _ATOMS:
+            if type(item) not in _HOLDS_NO_TENSOR:
                 yield from tensors_in(holder, f"{key}.{field}", item, kind, owner, depth + 1)
 
 
 @attrs.frozen
 class Inventory:
-    """The holdings of every component, and of what is attached."""
+    """What every component holds, and what the attached optimizers and EMAs hold."""
 
     components: dict[str, ComponentInventory]
     attached: dict[str, ComponentInventory]

@@ -21,7 +21,11 @@ TokenRows = Callable[[], list[tuple[torch.Tensor, list[int]]]]
 
 
 class TrackedOptimizers:
-    """What was attached. It is held weakly, so a discarded optimizer frees its state."""
+    """The optimizers and EMAs that were attached, and the tensors of their state.
+
+    They are held weakly, so a discarded optimizer frees its state. The state is read afresh each
+    time, since `load_state_dict` replaces it.
+    """
 
     def __init__(self, host: HostMemory) -> None:
         self._host = host
@@ -32,7 +36,9 @@ class TrackedOptimizers:
         if (optimizer := wrappers.inner_optimizer(thing)) is not None:
             if optimizer not in self.optimizers:
                 self.optimizers[optimizer] = None
-                _guard_steps(optimizer, rows)
+                guard = _StepGuard(rows)
+                optimizer.register_step_pre_hook(guard.before_step)
+                optimizer.register_step_post_hook(guard.after_step)
             return
         if not hasattr(thing, "shadow_params"):
             raise PlanError(
@@ -83,31 +89,36 @@ class TrackedOptimizers:
         return tensor.is_cpu and has_bytes(tensor) and not self._host.owns(tensor)
 
 
-def _guard_steps(optimizer: torch.optim.Optimizer, rows: TokenRows) -> None:
-    """Keep a step from changing what must not learn, which weight decay and momentum would."""
-    hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-    tables: list[tuple[torch.Tensor, list[int], torch.Tensor]] = []
+class _StepGuard:
+    """Keeps a step from changing what must not learn, which weight decay and momentum would.
 
-    def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    Before a step it takes away the gradients of frozen parameters, and copies the embedding tables.
+    After the step it puts back those gradients, and every row but the given ones. It holds nothing
+    between steps.
+    """
+
+    def __init__(self, rows: TokenRows) -> None:
+        self._rows = rows
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._tables: list[tuple[torch.Tensor, list[int], torch.Tensor]] = []
+
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        hidden[:] = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
-        for parameter, _grad in hidden:
+        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        self._gradients = [(p, p.grad) for p in frozen if p.grad is not None]
+        for parameter, _gradient in self._gradients:
             parameter.grad = None
-        own = set(map(id, parameters))
-        tables[:] = [
+        stepped = {id(parameter) for parameter in parameters}
+        self._tables = [
             (weight, ids, weight.detach().clone())
-            for weight, ids in rows()
-            if id(weight) in own and weight.requires_grad
+            for weight, ids in self._rows()
+            if id(weight) in stepped and weight.requires_grad
         ]
 
-    def after(*_: Any) -> None:
-        for parameter, grad in hidden:
-            parameter.grad = grad
-        for weight, ids, old in tables:
+    def after_step(self, *_: Any) -> None:
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        for weight, ids, old in self._tables:
             old[ids] = weight.detach()[ids]
             weight.detach().copy_(old)
-        hidden.clear()
-        tables.clear()
-
-    optimizer.register_step_pre_hook(before)
-    optimizer.register_step_post_hook(after)
+        self._gradients, self._tables = [], []

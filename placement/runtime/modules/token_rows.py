@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from placement.errors import PlanError, quote, unknown
 from placement.policy import roles
@@ -16,6 +15,8 @@ from placement.runtime.modules.components import modules_in
 
 
 class TokenIds:
+    """The `token_ids` argument, checked. The tables are looked up anew, as they may be resized."""
+
     def __init__(self, given: Mapping[str, Any] | None, components: Mapping[str, Any]) -> None:
         self._components = components
         self._ids: dict[str, list[int]] = {}
@@ -36,7 +37,8 @@ class TokenIds:
         ids = roles.lookup(self._ids, name)
         if ids is None:
             return []
-        layers = [huggingface.token_embedding(_bare(m)) for m in modules_in(self._components[name])]
+        roots = map(wrappers.unwrapped, modules_in(self._components[name]))
+        layers = [huggingface.token_embedding(root) for root in roots]
         weights: list[Any] = [layer.weight for layer in layers if layer is not None]
         return [(weight, ids) for weight in weights]
 
@@ -56,8 +58,3 @@ class TokenIds:
                     f"token id {ids[-1]} is past the {len(weight)} rows of {name!r}. Call "
                     "resize_token_embeddings first."
                 )
-
-
-def _bare(module: nn.Module) -> nn.Module:
-    inner = wrappers.wrapped(module)
-    return module if inner is None else _bare(inner)

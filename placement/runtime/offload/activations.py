@@ -2,97 +2,124 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
-from placement.policy.units import MIB
+from placement.log import logger
+from placement.policy.state import State
+from placement.policy.units import KIB, MIB
 from placement.runtime.libraries import torch_private
-from placement.runtime.libraries.torch_private import in_backward
-from placement.runtime.memory.host import padded, pinned
+from placement.runtime.memory.host import HostMemory, padded, pinned
 from placement.runtime.memory.spans import Layout, has_bytes, raw_bytes
-from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, scan
+from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
 
-_LARGEST_CHUNK = 256 * MIB
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 64 * KIB, 256 * MIB
 # A slice this much smaller than its storage is a sample of a cache that stays on the device.
 _SLICE_RATIO = 16
 
 
+@attrs.define(eq=False)
 class _Parked:
     """One storage on the host, shared by all of its views that were saved."""
 
-    def __init__(self, host: torch.Tensor, device: torch.device, version: int) -> None:
-        self.host, self.device, self.version = host, device, version
-        self._back: torch.Tensor | None = None
+    host: torch.Tensor
+    device: torch.device
+    version: int
+    """The storage's count of writes when it was copied."""
+    _returned: torch.Tensor | None = None
 
-    def fetch(self) -> torch.Tensor:
-        if self._back is None:
-            self._back = self.host.to(self.device, non_blocking=True)
-        return self._back
+    def fetch(self, layout: Layout) -> torch.Tensor:
+        if self._returned is None:
+            self._returned = self.host.to(self.device, non_blocking=True)
+        return layout.over(self._returned)
 
 
-class ActivationOffload(HookSet):
-    """Copies run on the compute stream, so they are ordered with its kernels and need no wait."""
+class _Chunks:
+    """Pinned memory for one forward, handed out back to back.
+
+    Pinning rounds up to a power of two, so the chunks start small and grow with use. Each lives
+    for as long as a view of it does.
+    """
 
     def __init__(self) -> None:
-        super().__init__()
-        self._saved = SavedTensors()
-        self._weights: set[int] = set()
-        self._parked: weakref.WeakKeyDictionary[Any, weakref.ref[_Parked]]
-        self._parked = weakref.WeakKeyDictionary()
         self._chunk: torch.Tensor | None = None
-        self._used = self._total = 0
+        self._used = 0
+        self._total = 0
+
+    def take(self, size: int) -> torch.Tensor:
+        start = padded(self._used, size)
+        if self._chunk is None or start + size > len(self._chunk):
+            capacity = max(size, min(self._total // 4, _LARGEST_CHUNK), _SMALLEST_CHUNK)
+            self._chunk = pinned(1 << (capacity - 1).bit_length())
+            start = 0
+        self._used = start + size
+        self._total += size
+        return self._chunk[start : start + size]
+
+
+class ActivationOffload(OffloadHooks[OffloadSettings]):
+    """The hooks that send one component's saved tensors to the host during its forward.
+
+    Between forwards it holds nothing: autograd owns the parked copies. They are made on the compute
+    stream, so they are in order with its kernels and need no wait.
+    """
+
+    def __init__(
+        self,
+        component: ComponentInventory,
+        settings: OffloadSettings,
+        selection: Selection,
+        host: HostMemory,
+    ) -> None:
+        super().__init__(component, settings, selection, host)
+        self._saved = SavedTensors()
+        self._chunks = _Chunks()
+        self._weights: set[int] = set()
+        """The ids of the model's own storages, which are on the device anyway."""
+        self._parked = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Parked]]()
+
+    @classmethod
+    def settings_for(
+        cls, component: ComponentInventory, state: State, place: torch.device | None
+    ) -> OffloadSettings | None:
+        return OffloadSettings() if state.offload_activations else None
 
     def open(self, component: ComponentInventory) -> None:
         component.hook_sets.add(self)
         for root in component.roots:
-            self.hook(root, lambda root=root: self._begin(root), self._end)  # type: ignore[misc]
+            self.hook(root, functools.partial(self._pre_forward, root), lambda _: self.rest())
+        logger.debug("%r offloads its activations", component.name)
 
-    def close(self) -> None:
-        self._end(None)
-        super().close()
-
-    def _begin(self, root: nn.Module) -> None:
-        self._end(None)
-        if torch.is_grad_enabled() and not in_backward():
-            tensors = (ref.tensor for ref in scan("", [root]).refs)
-            self._weights = {
-                torch_private.storage_id(t.untyped_storage()) for t in tensors if has_bytes(t)
-            }
-            self._saved.open(self._claim)
-
-    def _end(self, output: Any) -> None:
+    def rest(self) -> None:
         self._saved.close()
         self._parked.clear()
-        self._chunk, self._total = None, 0
+        self._chunks = _Chunks()
 
-    def _claim(self, tensor: torch.Tensor) -> Thunk | None:
+    def _pre_forward(self, root: nn.Module) -> None:
+        self.rest()
+        if torch.is_grad_enabled() and not torch_private.in_backward():
+            tensors = [ref.tensor for ref in scan("", [root]).refs if has_bytes(ref.tensor)]
+            self._weights = {torch_private.storage_id(t.untyped_storage()) for t in tensors}
+            self._saved.open(self._park)
+
+    def _park(self, tensor: torch.Tensor) -> Thunk | None:
         if tensor.is_cpu or not has_bytes(tensor) or not tensor.numel():
             return None
-        storage = tensor.untyped_storage()
-        if (
-            torch_private.storage_id(storage) in self._weights
-            or storage.nbytes() > _SLICE_RATIO * tensor.nbytes
-        ):
+        storage, version = tensor.untyped_storage(), torch_private.version(tensor)
+        is_weight = torch_private.storage_id(storage) in self._weights
+        if is_weight or storage.nbytes() > _SLICE_RATIO * tensor.nbytes:
             return None
         known = self._parked.get(storage)
         parked = known() if known else None
-        if parked is None or parked.version != torch_private.version(tensor):
-            host = self._reserve(storage.nbytes()).copy_(raw_bytes(storage), non_blocking=True)
-            parked = _Parked(host, tensor.device, torch_private.version(tensor))
+        if parked is None or parked.version != version:
+            host = self._chunks.take(storage.nbytes())
+            host.copy_(raw_bytes(storage), non_blocking=True)
+            parked = _Parked(host, tensor.device, version)
             self._parked[storage] = weakref.ref(parked)
-        layout, source = Layout.of(tensor), parked
-        return lambda: layout.over(source.fetch())
-
-    def _reserve(self, size: int) -> torch.Tensor:
-        """Views of chunks that grow with use, since pinning rounds up to a power of two."""
-        start = padded(self._used, size)
-        if self._chunk is None or start + size > len(self._chunk):
-            capacity = max(size, min(self._total // 4, _LARGEST_CHUNK), MIB // 16)
-            self._chunk, start = pinned(1 << (capacity - 1).bit_length()), 0
-        self._used, self._total = start + size, self._total + size
-        return self._chunk[start : start + size]
+        return functools.partial(parked.fetch, Layout.of(tensor))

@@ -25,6 +25,8 @@ def may_cast(layer: nn.Module) -> bool:
 
 
 class CastWatcher:
+    """Knows which of the watched layers is inside its forward now, if any is."""
+
     def __init__(self) -> None:
         self._running: Any = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +31,8 @@ class SavedTensors:
                 return thunk
             if outer is None:
                 return _kept(tensor)
-            packed = outer[0](tensor)
-            return lambda: outer[1](packed)
+            outer_pack, outer_unpack = outer
+            return functools.partial(outer_unpack, outer_pack(tensor))
 
         context = torch.autograd.graph.saved_tensors_hooks(pack, lambda thunk: thunk())
         context.__enter__()

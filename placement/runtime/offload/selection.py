@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from placement.policy.streaming import choose_blocks
 from placement.runtime.modules.blocks import frozen_by_block
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
-from placement.runtime.offload.streamer import Selection
+from placement.runtime.offload.base import Selection
 
 
 def select_streamed(

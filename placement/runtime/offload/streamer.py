@@ -1,243 +1,297 @@
-"""Streaming blocks through two slots of device memory, with hooks alone.
+"""Streaming a component's blocks through two buffers on the device, with hooks alone.
+
+A block's frozen weights live on the host. Just before the block runs, in forward or in backward,
+they are uploaded and its Parameters are bound to the buffer. Meanwhile the next block goes up.
 
 Every upload goes to a fresh allocation, and what autograd saves of a weight is a note of where to
 find it again. So a stale view can waste memory, but can never read another block's weights.
+The waits are explained in [Note: streams and events], in `memory/transfers.py`.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
-import itertools
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.policy.streaming import SLOTS
-from placement.runtime.libraries import torch_private
+from placement.log import logger
+from placement.policy.state import State
+from placement.policy.streaming import BUFFERS
+from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.libraries.quantizers.base import Quantizer
 from placement.runtime.libraries.quantizers.registry import quantizer_of
-from placement.runtime.libraries.torch_private import in_backward, tree_leaves
-from placement.runtime.memory.host import ALIGNMENT, HostMemory, padded
+from placement.runtime.libraries.torch_private import in_backward
+from placement.runtime.memory import devices
+from placement.runtime.memory.host import HostMemory, aligned
 from placement.runtime.memory.spans import Layout, has_bytes
-from placement.runtime.modules.hooks import HookSet
-from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.memory.transfers import SideStream
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload import cast_copies
+from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
+from placement.runtime.offload.order import BlockOrder
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
+from placement.runtime.offload.selection import select_streamed
 from placement.runtime.offload.streamed_block import StreamedBlock
 
-Selection = Sequence[tuple[nn.Module, list[torch.Tensor]]]
 
-_DDP_IGNORED = torch_private.DDP_IGNORED
-
-
-class StreamSettings(NamedTuple):
+@attrs.frozen(kw_only=True)
+class StreamSettings(OffloadSettings):
+    home: torch.device
     blocks: int
-    device: torch.device
 
 
-class DeviceBuffer(NamedTuple):
-    buffer: torch.Tensor
-    ready: torch.Event
+class Pass(enum.Enum):
+    """Where a streamer is in its model's passes."""
+
+    # No pass is running. A block that is called by itself comes and goes within that call.
+    IDLE = enum.auto()
+    # The model's forward is running, and the order of its blocks is being learnt.
+    FORWARD = enum.auto()
+    # The forward is over. Its last blocks stay on the device, since backward starts with them.
+    AWAITING_BACKWARD = enum.auto()
+    # A backward has reached a block, and autograd will call `_end_pass` when it is over.
+    BACKWARD = enum.auto()
+    # The hooks are off. A backward that still needs a block is refused.
+    CLOSED = enum.auto()
 
 
-class Streamer(HookSet):
-    def __init__(self, stream: StreamSettings, selection: Selection, host: HostMemory) -> None:
-        super().__init__()
-        self.stream = stream
-        self.blocks = [StreamedBlock(module, tensors, host) for module, tensors in selection]
-        self._side = torch.Stream(stream.device)
-        self._slots: dict[StreamedBlock, DeviceBuffer] = {}
+class Streamer(OffloadHooks[StreamSettings]):
+    """The hooks that stream one component.
+
+    At most `BUFFERS` blocks are on the device, and at most one of them is bound. When `IDLE` or
+    `CLOSED`, outside a block's own call, none is: every streamed weight is then an ordinary host
+    tensor, and no upload is reading it.
+    """
+
+    def __init__(
+        self,
+        component: ComponentInventory,
+        settings: StreamSettings,
+        selection: Selection,
+        host: HostMemory,
+    ) -> None:
+        super().__init__(component, settings, selection, host)
+        self.blocks = [
+            StreamedBlock(component.module_name(module), module, tensors, host)
+            for module, tensors in selection
+        ]
+        self.state = Pass.IDLE
+        self._uploads = SideStream[StreamedBlock](settings.home)
+        self._order = BlockOrder[StreamedBlock]()
         self._bound: StreamedBlock | None = None
         self._saved = SavedTensors()
         self._casts = cast_copies.CastWatcher()
-        # Blocks do not run in the order of their definition, so the order is learnt by watching.
-        self._trail: list[StreamedBlock] = []
-        self._next: dict[StreamedBlock, StreamedBlock] = {}
-        self._previous: dict[StreamedBlock, StreamedBlock] = {}
-        self._in_forward = self._awaits_end = self._closed = False
-        self._entered_at = 0
-        self._hidden: list[tuple[nn.Module, Any]] = []
+        self._first_node = 0
+        """The number of the first autograd node that the running block can have made."""
+        self._show_to_ddp: list[Callable[[], None]] = []
+
+    @classmethod
+    def settings_for(
+        cls, component: ComponentInventory, state: State, place: torch.device | None
+    ) -> StreamSettings | None:
+        if not state.stream_blocks:
+            return None
+        if place is None and (streamer := cls.among(component.hook_sets)):
+            place = streamer.settings.home
+        elif place is None:
+            found = [ref.tensor.device for ref in component.parameters]
+            place = devices.most_demanding([devices.CPU, *found], component.name)
+        if not devices.is_accelerator(place):
+            return None
+        return StreamSettings(home=place, blocks=state.stream_blocks)
+
+    @classmethod
+    def select(
+        cls,
+        inventory: Inventory,
+        component: ComponentInventory,
+        settings: StreamSettings,
+        learns: Mapping[int, bool],
+    ) -> Selection:
+        return select_streamed(inventory, component, settings.blocks, learns)
 
     def open(self, component: ComponentInventory) -> None:
         component.hook_sets.add(self)
+        streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
-            self.hook(root, self._begin_forward, self._end_forward)
-            self._hide_from_ddp(root)
+            self.hook(root, self._pre_model_forward, self._post_model_forward)
+            self._show_to_ddp.append(wrappers.hide_from_ddp(root, streamed))
         for block in self.blocks:
-            enter, leave = (functools.partial(hook, block) for hook in (self._enter, self._leave))
-            self.hook(block.module, enter, leave)
-            for layer in block.module.modules():
-                quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
-                if quantizer and quantizer.bypasses_saved_tensor_hooks:
-                    self.hook(
-                        layer, lambda: None, functools.partial(self._watch, block, quantizer, layer)
-                    )
-                elif cast_copies.may_cast(layer):
-                    self._handles += self._casts.watch(layer)
+            self._hook_block(block)
+        logger.debug("%r streams %s", component.name, [block.name for block in self.blocks])
 
-    @property
-    def device_bytes(self) -> int:
-        return sum(len(slot.buffer) for slot in self._slots.values())
-
-    def serves(self, stream: StreamSettings, selection: Selection) -> bool:
-        def identity(pairs: Selection) -> list[tuple[int, set[int]]]:
-            return [(id(module), set(map(id, tensors))) for module, tensors in pairs]
-
-        own = [(block.module, block.tensors) for block in self.blocks]
-        return stream == self.stream and not self._closed and identity(own) == identity(selection)
+    def _hook_block(self, block: StreamedBlock) -> None:
+        before = functools.partial(self._pre_forward, block)
+        self.hook(block.module, before, functools.partial(self._post_forward, block))
+        for layer in block.module.modules():
+            quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
+            if quantizer and quantizer.bypasses_saved_tensor_hooks:
+                after = functools.partial(self._post_quantised_forward, block, quantizer, layer)
+                self.hook(layer, lambda: None, after)
+            elif cast_copies.may_cast(layer):
+                self._handles += self._casts.watch(layer)
 
     def rest(self) -> None:
-        """Leave the device, also after a pass that an error cut short."""
         self._saved.close()
         if self._bound is not None:
-            # It has been out in the open since that error, and may have been written to.
+            # An error left it bound. It has been out in the open since, and may have been written.
             self._bound.write_back()
         self._end_pass()
 
     def close(self) -> None:
-        self._closed = True
-        self.rest()
-        for root, names in self._hidden:
-            vars(root).pop(_DDP_IGNORED, None)
-            vars(root).update({} if names is None else {_DDP_IGNORED: names})
+        self.state = Pass.CLOSED
+        for undo in self._show_to_ddp:
+            undo()
         super().close()
 
-    def _hide_from_ddp(self, root: nn.Module) -> None:
-        """DDP refuses a module with parameters on two devices, unless told to ignore some."""
-        streamed = {id(tensor) for block in self.blocks for tensor in block.tensors}
-        names = [name for name, p in root.named_parameters() if id(p) in streamed]
-        self._hidden.append((root, vars(root).get(_DDP_IGNORED)))
-        vars(root)[_DDP_IGNORED] = [*getattr(root, _DDP_IGNORED, ()), *names]
+    def device_bytes(self, device: torch.device) -> int:
+        return self._uploads.nbytes if device == self.settings.home else 0
 
-    def _begin_forward(self) -> None:
-        if not in_backward():
-            if self._bound is not None:
-                self.rest()
-            self._end_pass()
-            self._in_forward, self._trail = True, []
+    def serves(self, settings: StreamSettings, selection: Selection) -> bool:
+        return self.state is not Pass.CLOSED and super().serves(settings, selection)
 
-    def _end_forward(self, output: Any) -> None:
+    # The passes. Checkpointing runs forwards again inside backward, so those hooks ask autograd.
+
+    def _pre_model_forward(self) -> None:
         if in_backward():
             return
-        self._in_forward = False
-        self._next.update(itertools.pairwise(self._trail))
-        self._previous = dict(itertools.pairwise(self._trail[::-1]))
-        # Backward starts with the blocks that ran last, so they stay.
-        if output is None or not torch.is_grad_enabled():
-            self._end_pass()
+        if self._bound is not None:
+            self.rest()
+        self._end_pass()
+        self._order.begin_forward()
+        self.state = Pass.FORWARD
 
-    def _end_pass(self) -> None:
-        self._unbind()
-        self._in_forward = self._awaits_end = False
-        for block, slot in list(self._slots.items()):
-            # The caller may write to the host's weights next, so no upload may be under way.
-            slot.ready.synchronize()
-            self._free(block)
-
-    def _enter(self, block: StreamedBlock) -> None:
+    def _post_model_forward(self, output: Any) -> None:
         if in_backward():
-            self._fetch_for_backward(block)
-        elif self._in_forward:
-            self._trail.append(block)
-            self._fetch(block, self._next.get(block))
+            return
+        self._order.end_forward()
+        has_failed = output is None
+        if has_failed or not torch.is_grad_enabled():
+            self._end_pass()
+        else:
+            self.state = Pass.AWAITING_BACKWARD
+
+    def _pre_forward(self, block: StreamedBlock) -> None:
+        if in_backward():
+            self._pre_backward(block)
+        elif self.state is Pass.FORWARD:
+            self._order.record(block)
+            self._bind(block, ahead=self._order.next_in_forward(block))
         else:
             self._end_pass()
-            self._fetch(block, None)
-        self._entered_at = torch_private.next_node_number()
+            self._bind(block, ahead=None)
+        self._first_node = torch_private.next_node_number()
         if torch.is_grad_enabled():
-            self._saved.open(functools.partial(self._claim, block))
+            self._saved.open(functools.partial(self._save_weight, block))
 
-    def _leave(self, block: StreamedBlock, output: Any) -> None:
+    def _post_forward(self, block: StreamedBlock, output: Any) -> None:
         self._saved.close()
         self._casts.forget()
-        error = sys.exception() if output is None else None
-        if error and any(parameter.is_cpu for parameter in block.module.parameters()):
-            error.add_note(
-                "This streamed block has parameters on the host that it did not have when "
-                "streaming began, such as a new adapter's. Apply the phase again to place them."
-            )
-        for tensor in tree_leaves(output):
+        if output is None:
+            _explain_failure(block)
+        for tensor in torch_private.tree_leaves(output):
             node = getattr(tensor, "grad_fn", None)
-            if node is not None and torch_private.node_number(node) >= self._entered_at:
-                node.register_prehook(lambda _: self._fetch_for_backward(block))
-        if not in_backward():
+            # An input that is passed through has an older node, which belongs to another block.
+            if node is not None and torch_private.node_number(node) >= self._first_node:
+                node.register_prehook(lambda _: self._pre_backward(block))
+        if in_backward():  # It was recomputed, and its own backward comes next.
+            return
+        if self.state is Pass.FORWARD:
             self._unbind()
-            if not self._in_forward:
-                self._end_pass()
+        else:
+            self._end_pass()
 
-    def _watch(
+    def _post_quantised_forward(
         self, block: StreamedBlock, quantizer: Quantizer, layer: nn.Module, output: Any
     ) -> None:
         if output is not None and (node := quantizer.backward_node(layer, output)) is not None:
-            node.register_prehook(lambda _: self._fetch_for_backward(block))
+            node.register_prehook(lambda _: self._pre_backward(block))
 
-    def _claim(self, block: StreamedBlock, tensor: torch.Tensor) -> Thunk | None:
-        if id(tensor) in block.wrappers:
-            return functools.partial(self._saved_weight, block, tensor)
-        slot = self._slots.get(block)
-        if slot and has_bytes(tensor) and tensor.untyped_storage() is slot.buffer.untyped_storage():
-            return functools.partial(self._saved_weight, block, Layout.of(tensor))
-        weight = self._casts.source_of(tensor)
-        if weight is not None and (source := block.locate(weight)):
-            layout = Layout.of(tensor)
-            return lambda: layout.over(self._saved_weight(block, source).to(layout.dtype))
-        return None
-
-    def _saved_weight(self, block: StreamedBlock, saved: torch.Tensor | Layout) -> torch.Tensor:
-        self._fetch_for_backward(block)
-        return saved.over(self._slots[block].buffer) if isinstance(saved, Layout) else saved
-
-    def _fetch_for_backward(self, block: StreamedBlock) -> None:
+    def _pre_backward(self, block: StreamedBlock) -> None:
         if self._bound is block:
             return
-        if self._closed:
+        if self.state is Pass.CLOSED:
             raise StateError(
                 "streaming ended between this forward and its backward. Call backward before "
                 "a phase that parks the component or changes its stream_blocks."
             )
-        if in_backward() and not self._awaits_end:
-            self._awaits_end = True
+        if in_backward() and self.state is not Pass.BACKWARD:
+            self.state = Pass.BACKWARD
             torch_private.call_after_backward(self._end_pass)
-        self._fetch(block, self._previous.get(block))
+        self._bind(block, ahead=self._order.next_in_backward(block))
 
-    def _fetch(self, block: StreamedBlock, ahead: StreamedBlock | None) -> None:
+    def _end_pass(self) -> None:
         self._unbind()
-        wanted = [block] if ahead in (None, block) else [block, ahead]
-        missing = [other for other in wanted if other and other not in self._slots]
-        spare = [other for other in self._slots if other not in wanted]
-        for other in spare[: max(0, len(self._slots) + len(missing) - SLOTS)]:
-            self._free(other)
+        if self.state is not Pass.CLOSED:
+            self.state = Pass.IDLE
+        # The caller may write to the host's weights next, so no upload may be under way.
+        self._uploads.drain()
+
+    # What autograd saves. A weight is not kept: backward fetches its block again.
+
+    def _save_weight(self, block: StreamedBlock, tensor: torch.Tensor) -> Thunk | None:
+        """How to get `tensor` again in backward, if it is one of the block's weights."""
+        if id(tensor) in block.wrappers:
+            return functools.partial(self._fetch_wrapper, block, tensor)
+        if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
+            return functools.partial(self._fetch_view, block, Layout.of(tensor))
+        weight = self._casts.source_of(tensor)
+        if weight is not None and (source := block.locate(weight)):
+            return functools.partial(self._fetch_cast, block, source, Layout.of(tensor))
+        return None
+
+    def _lies_in_buffer(self, block: StreamedBlock, tensor: torch.Tensor) -> bool:
+        if block not in self._uploads:
+            return False
+        return tensor.untyped_storage() is self._uploads.memory(block).untyped_storage()
+
+    def _fetch_wrapper(self, block: StreamedBlock, wrapper: torch.Tensor) -> torch.Tensor:
+        self._pre_backward(block)
+        return wrapper
+
+    def _fetch_view(self, block: StreamedBlock, layout: Layout) -> torch.Tensor:
+        self._pre_backward(block)
+        return layout.over(self._uploads.memory(block))
+
+    def _fetch_cast(self, block: StreamedBlock, source: Layout, cast: Layout) -> torch.Tensor:
+        return cast.over(self._fetch_view(block, source).to(cast.dtype))
+
+    # The buffers.
+
+    def _bind(self, block: StreamedBlock, ahead: StreamedBlock | None) -> None:
+        """Put a block's weights on the device, and start to upload the one that comes next."""
+        self._unbind()
+        wanted = [block] if ahead is None or ahead is block else [block, ahead]
+        missing = [other for other in wanted if other not in self._uploads]
+        for other in self._uploads:
+            if other not in wanted and len(self._uploads) + len(missing) > BUFFERS:
+                self._uploads.free(other)
         for other in missing:
-            self._upload(other)
-        self._wait_for(self._slots[block])
+            other.refresh()
+            # Equal sizes let the allocator hand the same two pieces of memory back and forth.
+            size = aligned(max(each.nbytes for each in self.blocks))
+            self._uploads.upload(other, size, other.pieces())
+        self._uploads.wait(block)
         self._bound = block
-        block.bind(self._slots[block].buffer)
-
-    def _upload(self, block: StreamedBlock) -> None:
-        block.refresh()
-        # Equal sizes let the allocator hand the same two pieces of memory back and forth.
-        size = padded(max(other.nbytes for other in self.blocks), ALIGNMENT << 4)
-        with torch.inference_mode(False):
-            buffer = torch.empty(size, dtype=torch.uint8, device=self.stream.device)
-        # The memory belongs to the compute stream, whose queued kernels may still be using it.
-        self._side.wait_stream(torch.accelerator.current_stream(self.stream.device))
-        with self._side:
-            block.upload(buffer)
-            self._slots[block] = DeviceBuffer(buffer, self._side.record_event())
-
-    def _wait_for(self, slot: DeviceBuffer) -> None:
-        torch.accelerator.current_stream(self.stream.device).wait_event(slot.ready)
-
-    def _free(self, block: StreamedBlock) -> None:
-        # An upload that was never used must still land before its memory is given to a kernel.
-        self._wait_for(self._slots[block])
-        del self._slots[block]
+        block.bind(self._uploads.memory(block))
 
     def _unbind(self) -> None:
         if self._bound is not None:
             self._bound.unbind()
             self._bound = None
+
+
+def _explain_failure(block: StreamedBlock) -> None:
+    error = sys.exception()
+    if error and any(parameter.is_cpu for parameter in block.module.parameters()):
+        error.add_note(
+            "This streamed block has parameters on the host that it did not have when "
+            "streaming began, such as a new adapter's. Apply the phase again to place them."
+        )

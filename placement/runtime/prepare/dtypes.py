@@ -6,44 +6,31 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from placement.log import logger
+from placement.policy import parameters as rules
+from placement.policy.parameters import Key
 from placement.policy.plan import Plan, states_of
-from placement.policy.roles import lookup
+from placement.policy.state import State
 from placement.policy.units import DTYPE_NAMES
-from placement.runtime.libraries import huggingface, torch_private
-from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout, rebind
-from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.selectors import parameters_of
 
 
 def wanted_dtypes(
-    plan: Plan, components: Mapping[str, ComponentInventory], excused: Collection[str] = ()
-) -> dict[int, torch.dtype]:
-    """The dtype of each parameter that the plan casts, by its id. Every selector is checked."""
-    trainable: set[int] = set()
-    for phase in plan.phases:
-        states = states_of(plan, phase, components)
-        learns = selectors.trainability(components, states, excused)
-        trainable.update(key for key, learning in learns.items() if learning)
-        for name, component in components.items():
-            if name in states and states[name].requires_grad is not None:
-                trainable |= selectors.select(component, "lora")
-            if name in states and "embedding" in (states[name].trainable or ()):
-                trainable.update(id(ref.tensor) for ref in component.parameters)
-    wanted: dict[int, torch.dtype] = {}
-    for name, component in components.items():
-        frozen = lookup(plan.dtypes, name) or plan.dtypes.get("frozen")
-        if component.manager or not plan.dtypes:
-            continue
-        kept = [huggingface.kept_in_fp32(root) for root in component.roots]
-        for ref in component.parameters:
-            tensor = ref.tensor
-            dtype = plan.dtypes.get("trainable") if id(tensor) in trainable else frozen
-            if dtype is None or not tensor.is_floating_point() or is_quantised(tensor):
-                continue
-            if id(tensor) in component.adapters or not any(k(component.path(ref)) for k in kept):
-                wanted.setdefault(id(tensor), getattr(torch, DTYPE_NAMES[dtype]))
-    return wanted
+    plan: Plan, components: Mapping[str, ComponentInventory], unprepared: Collection[str]
+) -> dict[Key, torch.dtype]:
+    """The dtype of each parameter that the plan casts, by its id."""
+    phases = [states_of(plan, phase, components) for phase in plan.phases]
+    parameters = parameters_of(components)
+    wanted = rules.wanted_dtypes(plan.dtypes, parameters, phases)
+    for name in parameters.keys() & unprepared:
+        selectors = [s for states in phases for s in states.get(name, State()).selectors]
+        if any(map(rules.names_wrapped_layer, selectors)):
+            # Which of its weights learn is known only after `prepare`. A cast now would round them.
+            wanted = {key: wanted[key] for key in wanted.keys() - parameters[name].keys}
+    return {key: getattr(torch, DTYPE_NAMES[dtype]) for key, dtype in wanted.items()}
 
 
 def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> None:
@@ -58,6 +45,8 @@ def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> No
                 Layout.of(tensor),
             )
             twins.setdefault(key, []).append(tensor)
+    if twins:
+        logger.debug("%r: %d weights are cast", component.name, len(twins))
     for tensors in twins.values():
         data = tensors[0].data.to(wanted[id(tensors[0])])
         for tensor in tensors:

@@ -1,37 +1,34 @@
-"""Taking components in: the checks and casts made once, and the first load of empty ones."""
+"""Taking components in: the checks and the casts that are made once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import attrs
 import torch
 from torch import nn
 
-from placement.policy import roles
-from placement.policy.plan import Plan, check_names, overlay_of, states_of
-from placement.policy.rules import HOST
-from placement.policy.state import EXTERNAL, RELEASED, State
-from placement.runtime.libraries import torch_private
+from placement.policy.plan import Plan, check_names, states_of
+from placement.policy.state import RELEASED, State
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
-from placement.runtime.prepare import dtypes as casts
-from placement.runtime.prepare import pretrained
-from placement.runtime.transition import target as targets
+from placement.runtime.prepare import dtypes, pretrained
 from placement.runtime.transition.engine import plain_mode
-from placement.runtime.transition.target import Target
-
-Prepare = Callable[[Any], object]
+from placement.runtime.transition.request import place_of, refuse_managed
 
 
 class Preparer:
+    """Checks the plan against the components, and casts each of them exactly once.
+
+    Nothing is cast until every check has passed. It keeps modules weakly, and remembers the dtypes
+    that it left them in, so that `check()` can tell when someone has cast one again.
+    """
+
     def __init__(
         self,
         plan: Plan | None,
@@ -43,98 +40,69 @@ class Preparer:
         self._accelerator = accelerator
         self._verifier = verifier
         self._tokens = tokens
-        self._adopted: WeakSet[nn.Module] = WeakSet()
+        self._done: WeakSet[nn.Module] = WeakSet()
         self.dtypes: WeakKeyDictionary[Any, dict[str, torch.dtype]] = WeakKeyDictionary()
-        self.lazy: set[str] = set()
-        """Components that were built empty."""
-        self.unprepared: dict[str, Prepare] = {}
+        """By module and key."""
 
-    def adopt(self, inventory: Inventory) -> None:
-        """Check the plan against every component, then cast those that are new."""
-        wanted = self._check(inventory) if self._plan else {}
+    def take_in(
+        self, inventory: Inventory, lazy: Collection[str], unprepared: Collection[str]
+    ) -> None:
+        """Deal with the components that are new.
+
+        `lazy` ones were built empty. `unprepared` ones are taken in again after their `prepare`.
+        """
+        wanted: Mapping[int, torch.dtype] = {}
+        if self._plan is not None:
+            self._check_plan(self._plan, inventory, unprepared)
+            wanted = dtypes.wanted_dtypes(self._plan, inventory.components, unprepared)
         with plain_mode():
             for name, component in inventory.components.items():
-                if all(root in self._adopted for root in component.roots):
+                if all(root in self._done for root in component.roots):
                     continue
-                if name in self.lazy and any(ref.tensor.is_meta for ref in component.parameters):
+                if name in lazy and any(ref.tensor.is_meta for ref in component.parameters):
                     pretrained.start_released(component, self._verifier.sources[name], wanted)
                 elif not inventory.is_released(component):
-                    for ref in component.parameters:
-                        if quantizer := quantizer_of(ref.tensor):
-                            quantizer.finish(ref.tensor)
-                    casts.cast(component, wanted)
-                if name not in self.unprepared:
-                    self._adopted.update(component.roots)
-                    for module, key, *_ in component.parameters:
-                        self.dtypes.setdefault(module, {})[key] = torch_private.own_parameters(
-                            module
-                        )[key].dtype
+                    _finish_quantising(component)
+                    dtypes.cast(component, wanted)
+                if name not in unprepared:
+                    self._mark_done(component)
 
-    def _check(self, inventory: Inventory) -> dict[int, torch.dtype]:
-        plan, components = self._plan or Plan(), inventory.components
-        check_names(plan, components)
-        wanted = casts.wanted_dtypes(plan, components, self.unprepared)
-        for phase in plan.phases:
-            states = states_of(plan, phase, components)
-            self.validate(inventory, states)
-            for name, component in components.items():
-                state = states.get(name, State())
-                if targets.place_of(state, self._accelerator) is not None:
-                    targets.refuse_managed(component)
-                if state.stream_blocks and name not in self.unprepared:
-                    train = states_of(plan, "train", components) | {
-                        key: value for key, value in states.items() if value.sets_trainability
-                    }
-                    learns = selectors.trainability(components, train, self.unprepared)
-                    select_streamed(inventory, component, state.stream_blocks, learns)
-        return wanted
+    def _mark_done(self, component: ComponentInventory) -> None:
+        self._done.update(component.roots)
+        for ref in component.parameters:
+            # `start_released` has replaced the tensors that the inventory found.
+            self.dtypes.setdefault(ref.holder, {})[ref.key] = ref.slots[ref.key].dtype
 
-    def validate(self, inventory: Inventory, states: Mapping[str, State]) -> None:
+    def check_states(self, inventory: Inventory, states: Mapping[str, State]) -> None:
         """Refuse states that need a loader or token ids that were not given."""
-        for name, state in states.items():
-            component = inventory.components.get(name)
-            if component and state.device == RELEASED and not inventory.is_released(component):
+        for name, component in inventory.components.items():
+            state = states.get(name, State())
+            if state.device == RELEASED and not inventory.is_released(component):
                 self._verifier.require_source(name)
-            if component and "embedding" in (state.trainable or ()):
+            if "embedding" in state.selectors:
                 self._tokens.require(name)
 
-    def freeze_for_streaming(
-        self, states: Mapping[str, State], intent: Mapping[str, State]
-    ) -> dict[str, State]:
-        """Only frozen weights stream, so a phase that comes before `train` freezes as it will."""
-        result = dict(states)
-        for name, state in states.items() if self._plan else ():
-            known = state.sets_trainability or intent.get(name, State()).sets_trainability
-            if state.stream_blocks and state.device not in (HOST, RELEASED) and not known:
-                train = states_of(self._plan or Plan(), "train", states).get(name, State())
-                frozen = State(trainable=train.trainable, requires_grad=train.requires_grad)
-                result[name] = state.over(frozen)
-        return result
+    def _check_plan(self, plan: Plan, inventory: Inventory, unprepared: Collection[str]) -> None:
+        """Raise now what any phase of the plan would raise later."""
+        components = inventory.components
+        check_names(plan, components)
+        phases = {phase: states_of(plan, phase, components) for phase in plan.phases}
+        learning = {
+            phase: selectors.trainability(components, states, unprepared)
+            for phase, states in phases.items()
+        }
+        for phase, states in phases.items():
+            self.check_states(inventory, states)
+            for name, component in components.items():
+                state = states.get(name, State())
+                if place_of(state, self._accelerator) is not None:
+                    refuse_managed(component)
+                if state.stream_blocks and name not in unprepared:
+                    learns = learning["train"] | learning[phase]
+                    select_streamed(inventory, component, state.stream_blocks, learns)
 
-    def defer_loads(
-        self, inventory: Inventory, states: Mapping[str, State], phase: object
-    ) -> dict[str, State]:
-        """A phase that only wants an unloaded component out of the way does not load it."""
-        overlay = overlay_of(self._plan, phase) if self._plan and isinstance(phase, str) else {}
-        result = dict(states)
-        for name in self.lazy & states.keys() & inventory.components.keys():
-            state = states[name]
-            asked = any("device" in overlay.get(key, {}) for key in roles.keys_for(name))
-            unloaded = inventory.is_released(inventory.components[name])
-            if unloaded and state.device == HOST and not (asked or state.learns):
-                result[name] = attrs.evolve(state, device=RELEASED)
-        return result
 
-    def park_loaded(self, inventory: Inventory, target: Target) -> None:
-        """Once loaded, a component goes back to where the plan wants it, not to the disk."""
-        for name in self.lazy & inventory.components.keys():
-            if target.intent.get(name, State()).device == HOST:
-                for ref in inventory.components[name].refs:
-                    key = id(ref.tensor)
-                    if target.places.get(key) == RELEASED_DEVICE and key not in inventory.released:
-                        target.places[key] = CPU
-
-    def due(self, states: Mapping[str, State]) -> list[str]:
-        """The components that these states load for the first time, and that have a `prepare`."""
-        idle = (None, RELEASED, EXTERNAL)
-        return [name for name in self.unprepared if states.get(name, State()).device not in idle]
+def _finish_quantising(component: ComponentInventory) -> None:
+    for ref in component.parameters:
+        if quantizer := quantizer_of(ref.tensor):
+            quantizer.finish(ref.tensor)

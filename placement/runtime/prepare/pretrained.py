@@ -11,7 +11,7 @@ from torch import nn
 from placement.errors import PlanError, StateError
 from placement.policy import model_folder
 from placement.policy.formats.files import read_json
-from placement.runtime.libraries import huggingface, torch_private
+from placement.runtime.libraries import huggingface
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan, add_guards
 from placement.runtime.loading.weight_files import weight_names
@@ -63,11 +63,11 @@ def start_released(
     checkpoint = source.open()
     keys = KeyMatcher(component, checkpoint)
     kept = huggingface.kept_in_fp32(component.roots[0])
-    released_spans: dict[int, ReleasedSpan] = {}
+    records: dict[int, ReleasedSpan] = {}
     buffers = [ref for ref in component.others if ref.kind == BUFFER and keys.find(ref)]
     for ref in (*component.parameters, *buffers):
         old = ref.tensor
-        if id(old) not in released_spans:
+        if id(old) not in records:
             key = keys.require(ref)
             entry = checkpoint.entries[key]
             if entry.shape != tuple(old.shape):
@@ -81,12 +81,7 @@ def start_released(
             layout = spans.Layout.of(torch.empty(old.shape, dtype=dtype, device="meta"))
             span = spans.Span([(new, layout)], old.numel() * dtype.itemsize)
             recipe = Recipe(source, ref._replace(tensor=new), key)
-            released_spans[id(old)] = ReleasedSpan(span, recipe, new, layout, None, gone=True)
-        slots = (
-            torch_private.own_buffers(ref.holder)
-            if ref.kind == BUFFER
-            else torch_private.own_parameters(ref.holder)
-        )
-        slots[ref.key] = released_spans[id(old)].leaf
+            records[id(old)] = ReleasedSpan(span, recipe, new, layout, None, gone=True)
+        ref.slots[ref.key] = records[id(old)].leaf
     fresh = scan(component.name, component.roots)
-    add_guards([fresh], list(released_spans.values()))
+    add_guards([fresh], list(records.values()))

@@ -8,15 +8,21 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from placement.log import logger
 from placement.policy.state import State
 from placement.runtime.libraries import wrappers
 from placement.runtime.modules.inventory import Inventory
-from placement.runtime.transition.target import Target
 
 
 class SyncedParameters:
+    """Every parameter that has been trainable on a device while a process group was active.
+
+    We may never be shown the DDP wrapper, so all of those count. Freezing one does not take it off
+    the list, since it may learn again. They are kept by module and key, and weakly.
+    """
+
     def __init__(self) -> None:
-        self._slots: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+        self._keys: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
     def note(self, inventory: Inventory, intent: Mapping[str, State]) -> None:
         """Remember what is now trainable on a device.
@@ -29,23 +35,19 @@ class SyncedParameters:
             if component.under_ddp or intent.get(name, State()).sets_trainability:
                 for ref in component.parameters:
                     if ref.tensor.requires_grad and not ref.tensor.is_cpu:
-                        self._slots.setdefault(ref.holder, set()).add(ref.key)
+                        self._keys.setdefault(ref.holder, set()).add(ref.key)
 
-    def keep(self, inventory: Inventory, target: Target) -> None:
-        """Make the target leave those parameters, their gradients and their state in place."""
-        if not self._slots or not wrappers.process_group_is_active():
-            return
-        kept: dict[int, torch.device] = {}
+    def places(self, inventory: Inventory) -> dict[int, torch.device]:
+        """Where those parameters are now, and their gradients with them, by id."""
+        if not self._keys or not wrappers.process_group_is_active():
+            return {}
+        places: dict[int, torch.device] = {}
         for component in inventory.components.values():
             for ref in component.parameters:
-                if ref.key in self._slots.get(ref.holder, ()) and not ref.tensor.is_cpu:
-                    kept[id(ref.tensor)] = ref.tensor.device
+                if ref.key in self._keys.get(ref.holder, ()) and not ref.tensor.is_cpu:
+                    places[id(ref.tensor)] = ref.tensor.device
             for ref in component.others:
-                if id(ref.owner) in kept:
-                    kept[id(ref.tensor)] = kept[id(ref.owner)]
-        target.places.update(kept)
-        for name, component in inventory.attached.items():
-            if target.intent.get(name, State()).device is None:
-                for ref in component.refs:
-                    if id(ref.owner) in kept:
-                        target.places.pop(id(ref.tensor), None)
+                if id(ref.owner) in places:
+                    places[id(ref.tensor)] = places[id(ref.owner)]
+        logger.debug("%d tensors stay on their device, since DDP may sync them", len(places))
+        return places

@@ -1,42 +1,37 @@
-"""Transitions: take the inventory, compare it with a target, and move all or nothing."""
+"""Transitions: take the inventory, resolve a request against it, and do all or nothing."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.profiler import record_function
 
 from placement.errors import first_line
+from placement.log import logger
 from placement.policy.state import State
+from placement.policy.units import format_size
 from placement.runtime.libraries import wrappers
-from placement.runtime.loading.refill import Refill
-from placement.runtime.loading.released import (
-    ReleasedSpan,
-    add_guards,
-    released_tensors,
-    remove_idle_guards,
-)
+from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.memory.host import HostMemory
-from placement.runtime.memory.spans import Span
 from placement.runtime.modules.components import modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
-from placement.runtime.offload.selection import select_streamed
-from placement.runtime.offload.streamer import Selection, Streamer
-from placement.runtime.transition import target as targets
+from placement.runtime.offload import kinds
 from placement.runtime.transition.ddp import SyncedParameters
-from placement.runtime.transition.diff import Move, compare, misplaced
-from placement.runtime.transition.hook_diff import rewire
+from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
+from placement.runtime.transition.request import Request, RequestBuilder
+from placement.runtime.transition.resolve import resolve
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
-
-TargetBuilder = Callable[[Inventory], Target]
+from placement.runtime.transition.work import Work
 
 
 @contextlib.contextmanager
@@ -47,73 +42,98 @@ def plain_mode() -> Iterator[None]:
 
 
 class Engine:
+    """Runs every transition of one Placer: phases, presets, restores and rollbacks alike.
+
+    It remembers no tensor's state, since that is read afresh each time. It remembers what was
+    asked for, and `intent` and `label` change only when a transition has succeeded.
+
+    `on_error` sees a failure, and the label of the phase that was being entered, before the failure
+    is rolled back.
+    """
+
     def __init__(
         self,
         components: Mapping[str, Any],
         accelerator: torch.device,
         verifier: ReleaseVerifier,
         is_external: Callable[[str], bool],
-        unprepared: Collection[str],
+        on_error: Callable[[BaseException, str], None],
     ) -> None:
-        self.components = components
         self.accelerator = accelerator
         self.host = HostMemory()
         self.attached = TrackedOptimizers(self.host)
         self.intent: Mapping[str, State] = {}
+        """What the states applied so far ask of each component."""
         self.label = "start"
+        """The name of the phase that is in force."""
+        self._components = components
         self._verifier = verifier
         self._is_external = is_external
-        self._unprepared = unprepared
+        self._on_error = on_error
         self._mover = Mover(self.host)
         self._synced = SyncedParameters()
         self._pending_rollback: Snapshot | None = None
+        """Set while a rollback is unfinished. The next transition completes it."""
 
     def inventory(self) -> Inventory:
-        components = {name: scan(name, modules_in(item)) for name, item in self.components.items()}
-        released = released_tensors(components.values())
-        return Inventory(components, self.attached.scan(), released)
+        components = {name: scan(name, modules_in(item)) for name, item in self._components.items()}
+        return Inventory(components, self.attached.scan(), released_tensors(components.values()))
 
-    def save(self) -> Snapshot:
-        return self._snapshot(self.inventory())
+    def resolve(self, inventory: Inventory, request: Request) -> Target:
+        return resolve(inventory, request, self._synced, self.accelerator)
 
-    def aim_at(self, saved: Snapshot) -> TargetBuilder:
-        return lambda inventory: saved.target(inventory, self._is_external)
+    def save(self, unprepared: Collection[str]) -> Snapshot:
+        """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
+        return self._snapshot(self.inventory(), unprepared)
+
+    def request_for(self, saved: Snapshot, inventory: Inventory) -> Request:
+        return saved.request(inventory, self._is_external)
 
     def run(
-        self, aim: TargetBuilder, label: str, on_error: Callable[[BaseException], None]
+        self, build: RequestBuilder, label: str, unprepared: Collection[str], title: str
     ) -> None:
-        """`on_error` sees a failure before it is rolled back."""
-        with plain_mode():
-            inventory = self._at_rest()
-            target = aim(inventory)
-            if self._pending_rollback:
-                target.fill_from(self.aim_at(self._pending_rollback)(inventory))
-            self._synced.note(inventory, self.intent)
-            work = self._prepare(inventory, target)
-            if work is None:
-                self.intent, self.label, self._pending_rollback = target.intent, label, None
-                return
-            before = self._snapshot(inventory)
-            try:
-                work()
-                self.intent, self.label, self._pending_rollback = target.intent, label, None
-            except BaseException as error:
-                del work, inventory
-                self.roll_back(before, error, on_error)
-                raise
+        """Go where `build` asks, and call that state `label`. `title` is for logs and profiles."""
+        started = time.perf_counter()
+        with record_function(f"placement.transition {title}"), plain_mode():
+            traffic = self._transition(build, label, unprepared)
+        logger.info("%s: %s, in %.3f s", title, _summary(traffic), time.perf_counter() - started)
+
+    def _transition(
+        self, build: RequestBuilder, label: str, unprepared: Collection[str]
+    ) -> Counter[str]:
+        inventory = self._at_rest()
+        request = build(inventory)
+        if self._pending_rollback:
+            request = request.over(self.request_for(self._pending_rollback, inventory))
+        self._synced.note(inventory, self.intent)
+        work = self._work(inventory, request)
+        if not (work or self._pending_rollback):
+            self._arrive(request.intent, label)
+            return Counter()
+        before = self._snapshot(inventory, unprepared)
+        try:
+            work.carry_out(self._mover)
+            self._arrive(request.intent, label)
+        except BaseException as error:
+            del work, inventory  # They hold memory that the way back may need.
+            self.roll_back(before, error, failed_label=label)
+            raise
+        return self._mover.traffic
 
     def roll_back(
-        self, before: Snapshot, error: BaseException, on_error: Callable[[BaseException], None]
+        self, before: Snapshot, error: BaseException, failed_label: str | None = None
     ) -> None:
+        """Go back to `before`, by the same path. If that fails too, say so in a note on `error`."""
         self.intent, self.label, self._pending_rollback = before.intent, before.label, before
         try:
             self._mover.settle()
-            on_error(error)
-            # The frames of the failed move hold device memory that the way back may need.
+            if failed_label is not None:
+                self._on_error(error, failed_label)
+            # The frames of the failed move hold device memory too.
             traceback.clear_frames(error.__traceback__)
-            inventory = self._at_rest()
-            if work := self._prepare(inventory, self.aim_at(before)(inventory)):
-                work()
+            with record_function("placement.transition roll back"), plain_mode():
+                inventory = self._at_rest()
+                self._work(inventory, self.request_for(before, inventory)).carry_out(self._mover)
             self._pending_rollback = None
         except BaseException as second:
             self._mover.settle()
@@ -121,36 +141,27 @@ class Engine:
                 f"Putting things back failed too ({first_line(second)}). No value is lost. "
                 f"Misplaced: {self._describe_misplaced(before)}. The next transition mends it."
             )
+        else:
+            cause, traffic = type(error).__name__, _summary(self._mover.traffic)
+            logger.info("roll back to %r after %s: %s", before.label, cause, traffic)
 
-    def complete(self, inventory: Inventory, target: Target) -> dict[str, Selection]:
-        """Add what follows from a target: streamed weights, synced ones and what is attached."""
-        selections = {}
-        for name, component in inventory.components.items():
-            running = targets.current_stream(component)
-            stream = target.streams.setdefault(name, running)
-            if home := stream or running:
-                # Streamed weights count as on the device, so that is where "stays" leaves them.
-                for ref in component.refs if home.device not in (CPU, RELEASED_DEVICE) else ():
-                    target.places.setdefault(id(ref.tensor), home.device)
-            if stream and stream.device not in (CPU, RELEASED_DEVICE):
-                targets.refuse_managed(component)
-                selection = select_streamed(inventory, component, stream.blocks, target.learns)
-                selections[name] = selection
-                target.places.update({id(t): CPU for _, tensors in selection for t in tensors})
-        self._synced.keep(inventory, target)
-        targets.place_attached(inventory, target, self.accelerator)
-        return selections
+    def _work(self, inventory: Inventory, request: Request) -> Work:
+        return Work(inventory, self.resolve(inventory, request), self.host, self._verifier)
 
-    def _snapshot(self, inventory: Inventory) -> Snapshot:
-        return self._pending_rollback or Snapshot.take(
-            inventory, self.intent, self.label, self._unprepared
-        )
+    def _arrive(self, intent: Mapping[str, State], label: str) -> None:
+        self.intent, self.label, self._pending_rollback = intent, label, None
+
+    def _snapshot(self, inventory: Inventory, unprepared: Collection[str]) -> Snapshot:
+        if self._pending_rollback:  # The modules are between two states, and this is the true one.
+            return self._pending_rollback
+        return Snapshot.take(inventory, self.intent, self.label, unprepared)
 
     def _at_rest(self) -> Inventory:
+        """The inventory, once every pass has ended and every cache of device memory is empty."""
         inventory = self.inventory()
         for component in inventory.components.values():
-            if streamer := Streamer.among(component.hook_sets):
-                streamer.rest()
+            for hooks in kinds.running(component).values():
+                hooks.rest()
             # Memoised tables hold device memory, and may have been made under inference mode.
             for clear in component.memos:
                 clear()
@@ -158,57 +169,21 @@ class Engine:
                 wrappers.reshard(component.modules)
         # Autocast's cached casts hold device memory too, and lose their graph under `no_grad`.
         torch.clear_autocast_cache()
-        sharded = any(component.manager for component in inventory.components.values())
-        return self.inventory() if sharded else inventory
-
-    def _prepare(self, inventory: Inventory, target: Target) -> Callable[[], None] | None:
-        """Validate a transition, and return what carries it out, if anything is to be done."""
-        selections = self.complete(inventory, target)
-        packed = {id(t) for chosen in selections.values() for _, ts in chosen for t in ts}
-        changes = compare(inventory, target, packed, self.host)
-        closing, opening = rewire(inventory, target, selections, changes, self.host)
-        if not (changes or closing or opening or self._pending_rollback):
-            return None
-        released_spans = self._verify_releases(changes.moves)
-        leaving = list(released_spans.values())
-        empty = [move.span for move in changes.moves if move.source == RELEASED_DEVICE]
-        returning = {span: inventory.released[id(span.first)] for span in empty}
-        refill = Refill(list(returning.values()))
-
-        def work() -> None:
-            for hook_set in closing:
-                hook_set.close()
-            closing.clear()
-            add_guards(inventory.components.values(), leaving)
-            with refill:
-                self._mover.run(changes, released_spans | returning, refill)
-            for component in inventory.components.values():
-                remove_idle_guards(component)
-            for open_hooks in opening:
-                open_hooks()
-
-        return work
-
-    def _verify_releases(self, moves: list[Move]) -> dict[Span, ReleasedSpan]:
-        """A record for each span that can go. The other releases become moves to the host."""
-        released_spans: dict[Span, ReleasedSpan] = {}
-        leaving = [move for move in moves if move.place == RELEASED_DEVICE]
-        for component in dict.fromkeys(move.component for move in leaving):
-            own = [move.span for move in leaving if move.component is component]
-            found = self._verifier.verify(component, own)
-            released_spans.update({released_span.span: released_span for released_span in found})
-        for move in leaving:
-            if move.span not in released_spans:
-                move.place = CPU
-        return released_spans
+        if any(component.manager for component in inventory.components.values()):
+            return self.inventory()  # Resharding replaces parameters.
+        return inventory
 
     def _describe_misplaced(self, saved: Snapshot) -> str:
         inventory = self.inventory()
-        target = self.aim_at(saved)(inventory)
-        self.complete(inventory, target)
+        target = self.resolve(inventory, self.request_for(saved, inventory))
         found = [
             f"{len(wrong)} tensors of {component.name!r}, such as {component.path(wrong[0])}"
             for component in inventory.everything()
             if (wrong := misplaced(inventory, component, target))
         ]
         return "; ".join(found) or "no tensor"
+
+
+def _summary(traffic: Counter[str]) -> str:
+    parts = [f"{format_size(size)} {what}" for what, size in traffic.items() if size]
+    return ", ".join(parts) or "nothing moved"

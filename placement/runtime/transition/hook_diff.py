@@ -1,48 +1,51 @@
-"""Which streaming and offloading hooks a transition takes off, and which it puts on."""
+"""Which offload hooks a transition takes off, and which it puts on."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from placement.runtime.memory.host import HostMemory
-from placement.runtime.modules.hooks import HookSet
+import attrs
+
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
-from placement.runtime.offload.activations import ActivationOffload
-from placement.runtime.offload.streamer import Selection, Streamer, StreamSettings
+from placement.runtime.offload import kinds
+from placement.runtime.offload.base import OffloadHooks
+from placement.runtime.offload.kinds import KINDS, Kind
 from placement.runtime.transition.diff import Diff
-from placement.runtime.transition.target import Target
+from placement.runtime.transition.target import Offload, Target
 
 
-def rewire(
-    inventory: Inventory,
-    target: Target,
-    selections: Mapping[str, Selection],
-    changes: Diff,
-    host: HostMemory,
-) -> tuple[list[HookSet], list[Callable[[], None]]]:
+class Opening(NamedTuple):
+    """Hooks to build once the moves are done, since they note where each tensor lies."""
+
+    component: ComponentInventory
+    kind: Kind
+    offload: Offload
+
+
+@attrs.define
+class HookDiff:
     """What to close before the moves, and what to open after them."""
-    closing: list[HookSet] = []
-    opening: list[Callable[[], None]] = []
-    moving = {move.component.name for move in changes.moves if move.streamed}
+
+    closing: list[OffloadHooks[Any]] = attrs.field(factory=list)
+    opening: list[Opening] = attrs.field(factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.closing or self.opening)
+
+
+def compare_hooks(inventory: Inventory, target: Target, diff: Diff) -> HookDiff:
+    """Hooks stay on if they serve the target, and none of the tensors that they upload moves."""
+    found = HookDiff()
+    repacked = {move.component.name for move in diff.moves if move.streamed}
     for name, component in inventory.components.items():
-        streamer, stream = Streamer.among(component.hook_sets), target.streams[name]
-        selection = selections.get(name)
-        if not (streamer and stream and selection and streamer.serves(stream, selection)) or (
-            name in moving
-        ):
-            closing += [streamer] if streamer else []
-            if stream and selection:
-                opening.append(functools.partial(_stream, component, stream, selection, host))
-        offload = ActivationOffload.among(component.hook_sets)
-        if offload and not target.offloads.get(name, True):
-            closing.append(offload)
-        elif not offload and target.offloads.get(name):
-            opening.append(functools.partial(ActivationOffload().open, component))
-    return closing, opening
-
-
-def _stream(
-    component: ComponentInventory, stream: StreamSettings, selection: Selection, host: HostMemory
-) -> None:
-    Streamer(stream, selection, host).open(component)
+        running = kinds.running(component)
+        for kind in KINDS:
+            hooks, wanted = running.get(kind), target.offloads.get((name, kind))
+            is_repacked = wanted and wanted.selection and name in repacked
+            if hooks and wanted and not is_repacked and hooks.serves(*wanted):
+                continue
+            if hooks:
+                found.closing.append(hooks)
+            if wanted:
+                found.opening.append(Opening(component, kind, wanted))
+    return found

@@ -1,181 +1,214 @@
-"""The one place where tensors move.
-
-Whatever line an error or Ctrl-C stops it at, `settle` leaves every span whole at one end of its
-move. Undoing is then just another list of moves.
-"""
+"""The one place where a transition moves tensors and flips switches."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
+from torch.profiler import record_function
 
 from placement.runtime.libraries import huggingface, subclasses, torch_private
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
-from placement.runtime.memory.fingerprint import Fingerprint, fingerprints
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
+from placement.runtime.memory.fingerprint import Fingerprint, fingerprints_if_room
 from placement.runtime.memory.host import Copy, HostMemory, is_unshared, return_pinned_memory
 from placement.runtime.memory.spans import Span, has_bytes, rebind
+from placement.runtime.memory.transfers import CopyBatch
 from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
 
 
+class _Rebinding(NamedTuple):
+    """New contents for each tensor of one span. Carrying it out twice does no harm."""
+
+    contents: list[tuple[torch.Tensor, torch.Tensor]]
+    record: ReleasedSpan | None = None
+    """Its record, if the span is being released or refilled."""
+    is_gone: bool = False
+
+
+class _ArenaGroup(NamedTuple):
+    """What lives and dies together shares arenas, so that no arena outlives its use."""
+
+    is_loose: bool
+    component: str
+    is_frozen: bool
+    is_refill: bool
+
+
 class Mover:
+    """Carries out a diff: it frees first, and then fills, so that memory has no spike.
+
+    Whatever line an error or Ctrl-C stops it at, `settle` leaves every span whole at one end of its
+    move. For that, a span's rebinding is written down before it begins. Undoing a transition is
+    then just another diff.
+    """
+
     def __init__(self, host: HostMemory) -> None:
         self._host = host
-        self._binding: (
-            tuple[list[tuple[torch.Tensor, torch.Tensor]], ReleasedSpan | None, bool] | None
-        )
-        self._binding = None
-        self._busy: set[torch.device] = set()
-        # Torch does not track the lifetime of an arena's slices, so they are held until the wait.
-        self._in_flight: list[torch.Tensor] = []
+        self._copies = CopyBatch()
+        self._rebinding: _Rebinding | None = None
+        self.traffic: Counter[str] = Counter()
+        """The bytes of the last run, by what happened to them."""
 
-    def run(self, changes: Diff, released_spans: dict[Span, ReleasedSpan], refill: Refill) -> None:
-        """Free first, then fill. `absences` has a record for each span that is or will be gone."""
-        moves = changes.moves
-        for move in moves:
-            if move.place == RELEASED_DEVICE:
-                self._drop(move.span, released_spans[move.span])
-        if any(move.place == RELEASED_DEVICE for move in moves):
-            return_pinned_memory()
-        self._park([move for move in moves if move.place == CPU], released_spans, refill)
-        for device in {move.source for move in moves} - {CPU, RELEASED_DEVICE}:
+    def run(self, diff: Diff, leaving: Mapping[Span, ReleasedSpan], refill: Refill) -> None:
+        """`leaving` has a record for each span that is to be released."""
+        self.traffic = Counter()
+        self._release([move for move in diff.moves if move.place == RELEASED_DEVICE], leaving)
+        self._park([move for move in diff.moves if move.place == CPU], refill)
+        for device in {move.source for move in diff.moves if is_accelerator(move.source)}:
             devices.trim_cache(device)
-        loads = [move for move in moves if move.place not in (CPU, RELEASED_DEVICE)]
-        loads.sort(key=lambda move: move.source in (CPU, RELEASED_DEVICE))
-        uploaded = [pair for move in loads for pair in self._load(move, released_spans, refill)]
-        for tensor, place in changes.labels:
-            if subclasses.is_wrapper(tensor):
-                torch_private.set_wrapper_device(tensor, place)
-            else:
-                tensor.data = tensor.data.to(place)
-        for _, _, tensor, kind, owner in (move.ref for move in moves):
-            # A gradient that was a view is a new tensor now, which its parameter must be given.
-            if kind == GRADIENT and owner is not None and owner.grad is not tensor:
-                owner.grad = tensor if owner.shape == tensor.shape else None
-        for tensor in changes.renewals:
-            if tensor.is_inference() and has_bytes(tensor):
-                rebind(tensor, tensor.detach().clone())
-        for tensor, learns in changes.learns:
-            tensor.requires_grad = learns
-        for module, training in changes.modes:
-            module.training = training
-        for module, _ in changes.modes:
-            huggingface.match_kernels_to_mode(module)
+        uploaded = self._load([move for move in diff.moves if is_accelerator(move.place)], refill)
+        _mend_tensors(diff)
+        _flip_switches(diff)
         self._keep_copies(uploaded)
 
     def settle(self) -> None:
         """Finish the span that was being rebound, and wait for every copy."""
-        self._finish_binding()
-        for device in self._busy:
-            torch.accelerator.synchronize(device)
-        self._busy.clear()
-        self._in_flight.clear()
+        self._finish_rebinding()
+        self._copies.wait()
 
-    def _bind(
-        self, span: Span, buffer: torch.Tensor, released_span: ReleasedSpan | None = None
-    ) -> None:
-        self._binding = (span.views(buffer), released_span, False)
-        self._finish_binding()
+    def _rebind(self, rebinding: _Rebinding) -> None:
+        self._rebinding = rebinding
+        self._finish_rebinding()
 
-    def _drop(self, span: Span, released_span: ReleasedSpan) -> None:
-        empty = [(t, torch.empty(0, dtype=t.dtype, device=CPU)) for t, _ in span.members]
-        self._binding = (empty, released_span, True)
-        self._finish_binding()
+    def _finish_rebinding(self) -> None:
+        if self._rebinding is None:
+            return
+        for tensor, data in self._rebinding.contents:
+            rebind(tensor, data)
+        if self._rebinding.record is not None:
+            self._rebinding.record.gone = self._rebinding.is_gone
+        self._rebinding = None
 
-    def _finish_binding(self) -> None:
-        if self._binding is not None:
-            pairs, released_span, gone = self._binding
-            for tensor, data in pairs:
-                rebind(tensor, data)
-            if released_span is not None:
-                released_span.gone = gone
-            self._binding = None
+    def _release(self, moves: list[Move], leaving: Mapping[Span, ReleasedSpan]) -> None:
+        for move in moves:
+            empty = [(t, torch.empty(0, dtype=t.dtype, device=CPU)) for t, _ in move.span.members]
+            self._rebind(_Rebinding(empty, leaving[move.span], is_gone=True))
+            self.traffic["released"] += move.span.nbytes
+        if moves:
+            return_pinned_memory()
 
-    def _park(
-        self, moves: list[Move], released_spans: dict[Span, ReleasedSpan], refill: Refill
-    ) -> None:
-        copies = {
-            move: copy
-            for move in moves
-            if move.source not in (CPU, RELEASED_DEVICE)
-            and not move.loose
-            and (copy := self._host.copy_of(move.span))
-        }
-        proofs = dict(zip(copies, _fingerprints([move.span for move in copies]), strict=True))
-        fresh = self._reserve([move for move in moves if move not in copies])
-        # Evictions go first, so that a refill that quantises on the device finds room.
-        for move in sorted(moves, key=lambda move: move.source == RELEASED_DEVICE):
-            copy = copies.get(move)
-            buffer = copy.buffer if copy else next(fresh[move])
-            if move.source == RELEASED_DEVICE:
-                refill.fill(released_spans[move.span], buffer)
-                self._bind(move.span, buffer, released_spans[move.span])
-                continue
-            if copy is None or copy.fingerprint is None or copy.fingerprint != proofs[move]:
-                if copy is not None:
-                    copy.fingerprint = None
-                self._copy(buffer, move.span.bytes())
-            self._bind(move.span, buffer)
+    def _refill(self, span: Span, buffer: torch.Tensor, refill: Refill) -> None:
+        record = refill.fill(span, buffer)
+        self._rebind(_Rebinding(span.views(buffer), record))
+        self.traffic["read"] += span.nbytes
+
+    def _copy(self, move: Move, buffer: torch.Tensor) -> None:
+        self._copies.copy(buffer, move.span.bytes())
+        self._rebind(_Rebinding(move.span.views(buffer)))
+        if is_accelerator(move.place):
+            self.traffic["uploaded"] += move.span.nbytes
+        elif is_accelerator(move.source):
+            self.traffic["downloaded"] += move.span.nbytes
+
+    def _park(self, moves: list[Move], refill: Refill) -> None:
+        if not moves:
+            return
+        with record_function("placement.download"):
+            kept = self._kept_copies(moves)
+            prints = _fingerprints([move.span for move in kept])
+            fresh = self._reserve([move for move in moves if move not in kept])
+            # Evictions go first, so that a refill that quantises on the device finds room.
+            for move in sorted(moves, key=lambda move: move.source == RELEASED_DEVICE):
+                if move in kept:
+                    self._return_to_copy(move, kept[move], prints.get(move.span))
+                elif move.source == RELEASED_DEVICE:
+                    self._refill(move.span, next(fresh[move]), refill)
+                else:
+                    self._copy(move, next(fresh[move]))
+
+    def _kept_copies(self, moves: list[Move]) -> dict[Move, Copy]:
+        evictions = [move for move in moves if is_accelerator(move.source) and not move.loose]
+        return {move: copy for move in evictions if (copy := self._host.copy_of(move.span))}
+
+    def _return_to_copy(self, move: Move, copy: Copy, fingerprint: Fingerprint | None) -> None:
+        """Nothing comes down if the weight still has the fingerprint that it went up with."""
+        if fingerprint is not None and fingerprint == copy.fingerprint:
+            self._rebind(_Rebinding(move.span.views(copy.buffer)))
+            self.traffic["already on the host"] += move.span.nbytes
+        else:
+            copy.fingerprint = None
+            self._copy(move, copy.buffer)
 
     def _reserve(self, moves: list[Move]) -> dict[Move, Iterator[torch.Tensor]]:
-        """What lives and dies together shares arenas, so that no arena outlives its use."""
-        groups: dict[tuple[bool, str, bool, bool], list[Move]] = {}
+        """For each move, the source of its host buffer. They must be drawn in the moves' order."""
+        groups: dict[_ArenaGroup, list[Move]] = {}
         for move in moves:
-            loose = move.loose or (move.source == RELEASED_DEVICE and not move.streamed)
-            key = (loose, move.component.name, move.frozen, move.source == RELEASED_DEVICE)
-            groups.setdefault(key, []).append(move)
+            is_refill = move.source == RELEASED_DEVICE
+            is_loose = move.loose or (is_refill and not move.streamed)
+            group = _ArenaGroup(is_loose, move.component.name, move.frozen, is_refill)
+            groups.setdefault(group, []).append(move)
         sources = {}
-        for key, members in groups.items():
+        for group, members in groups.items():
             sizes = [move.span.nbytes for move in members]
-            buffers = map(self._host.loose, sizes) if key[0] else self._host.reserve(sizes)
+            buffers = map(self._host.loose, sizes) if group.is_loose else self._host.reserve(sizes)
             sources.update(dict.fromkeys(members, buffers))
         return sources
 
-    def _load(
-        self, move: Move, released_spans: dict[Span, ReleasedSpan], refill: Refill
-    ) -> list[tuple[Span, torch.Tensor]]:
-        """Move a span to a device. Return it with its host buffer, if that is worth keeping."""
-        span = move.span
-        buffer = torch.empty(span.nbytes, dtype=torch.uint8, device=move.place)
-        if move.source == RELEASED_DEVICE:
-            refill.fill(released_spans[span], buffer)
-            self._bind(span, buffer, released_spans[span])
-            return []
-        source = span.bytes()
-        keep = move.frozen and move.source == CPU and self._host.owns(source)
-        if move.source != CPU and (copy := self._host.copy_of(span)):
-            self._host.copies[buffer.untyped_storage()] = copy
-        self._copy(buffer, source)
-        self._bind(span, buffer)
-        whole = span.nbytes == source.untyped_storage().nbytes()
-        return [(span, source)] if keep and whole else []
+    def _load(self, moves: list[Move], refill: Refill) -> dict[Span, torch.Tensor]:
+        """Move spans to their devices. Return the host buffers that are worth keeping."""
+        worth_keeping: dict[Span, torch.Tensor] = {}
+        if not moves:
+            return worth_keeping
+        with record_function("placement.upload"):
+            # What leaves another device goes first, and makes room there.
+            for move in sorted(moves, key=lambda move: not is_accelerator(move.source)):
+                span = move.span
+                buffer = torch.empty(span.nbytes, dtype=torch.uint8, device=move.place)
+                if move.source == RELEASED_DEVICE:
+                    self._refill(span, buffer, refill)
+                    continue
+                if move.source == CPU and move.frozen and self._is_own_buffer(span):
+                    worth_keeping[span] = span.bytes()
+                elif move.source != CPU and (copy := self._host.copy_of(span)):
+                    self._host.copies[buffer.untyped_storage()] = copy
+                self._copy(move, buffer)
+        return worth_keeping
 
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        host = target if target.is_cpu else source
-        pinned = host.is_cpu and target.device != source.device and host.is_pinned()
-        if pinned:
-            self._busy.add(source.device if target.is_cpu else target.device)
-            self._in_flight.append(host)
-        target.copy_(source, non_blocking=pinned)
+    def _is_own_buffer(self, span: Span) -> bool:
+        is_whole = span.nbytes == span.first.untyped_storage().nbytes()
+        return is_whole and self._host.owns(span.first)
 
-    def _keep_copies(self, uploaded: list[tuple[Span, torch.Tensor]]) -> None:
-        proofs = _fingerprints([span for span, _ in uploaded])
+    def _keep_copies(self, uploaded: dict[Span, torch.Tensor]) -> None:
+        prints = _fingerprints(list(uploaded))
         self.settle()
-        for (span, buffer), proof in zip(uploaded, proofs, strict=True):
+        for span, buffer in uploaded.items():
             # A buffer that the caller still views is theirs to read or overwrite.
             if is_unshared(buffer):
-                self._host.copies[span.first.untyped_storage()] = Copy(buffer, proof)
+                self._host.copies[span.first.untyped_storage()] = Copy(buffer, prints.get(span))
 
 
-def _fingerprints(spans: Sequence[Span]) -> Sequence[Fingerprint | None]:
+def _fingerprints(spans: list[Span]) -> dict[Span, Fingerprint]:
     """Without room for the scratch there is no proof, and the weights are copied instead."""
-    try:
-        return fingerprints([span.bytes() for span in spans])
-    except RuntimeError as error:
-        if not devices.is_out_of_memory(error):
-            raise
-    return [None] * len(spans)
+    prints = fingerprints_if_room([span.bytes() for span in spans])
+    return {} if prints is None else dict(zip(spans, prints, strict=True))
+
+
+def _mend_tensors(diff: Diff) -> None:
+    for tensor, place in diff.labels:
+        if subclasses.is_wrapper(tensor):
+            torch_private.set_wrapper_device(tensor, place)
+        else:
+            tensor.data = tensor.data.to(place)
+    for move in diff.moves:
+        gradient, parameter = move.ref.tensor, move.ref.owner
+        # A gradient that was a view is a new tensor now, which its parameter must be given.
+        if move.ref.kind == GRADIENT and parameter is not None and parameter.grad is not gradient:
+            parameter.grad = gradient if parameter.shape == gradient.shape else None
+    for tensor in diff.renewals:
+        if tensor.is_inference() and has_bytes(tensor):
+            rebind(tensor, tensor.detach().clone())
+
+
+def _flip_switches(diff: Diff) -> None:
+    for tensor, learns in diff.learns:
+        tensor.requires_grad = learns
+    for module, training in diff.modes:
+        module.training = training
+    for module, _ in diff.modes:
+        huggingface.match_kernels_to_mode(module)

@@ -1,4 +1,4 @@
-"""Snapshots: the state of every slot, to be restored later."""
+"""Snapshots: the state of every tensor and module, to be restored later."""
 
 from __future__ import annotations
 
@@ -14,36 +14,41 @@ from placement.policy.state import EXTERNAL, State
 from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import (
-    ComponentInventory,
-    Inventory,
-    TensorRef,
-)
-from placement.runtime.offload.streamer import StreamSettings
-from placement.runtime.transition import target as targets
-from placement.runtime.transition.target import Target
-
-_Slots = Mapping[Any, Mapping[str, tuple[torch.device, bool | None]]]
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
+from placement.runtime.offload import kinds
+from placement.runtime.offload.base import OffloadSettings
+from placement.runtime.offload.kinds import KINDS, Kind
+from placement.runtime.transition.request import Places, Request, ask
 
 
-class _Summary(NamedTuple):
+class _TensorState(NamedTuple):
+    place: torch.device
+    requires_grad: bool | None
+    """`None` in a component whose `prepare` has yet to say what learns."""
+
+
+class _ComponentState(NamedTuple):
     """A component as a whole. Tensors and modules that it gains later take after this."""
 
     place: torch.device | None
     training: bool
-    stream: StreamSettings | None
-    offloading: bool
+    offloads: Mapping[Kind, OffloadSettings]
+    home: torch.device | None
 
 
 @attrs.frozen(repr=False, eq=False)
 class Snapshot:
-    """An opaque record. It is keyed weakly by module and slot, and keeps nothing alive."""
+    """What `Placer.save` returns. It never changes, so it can be restored any number of times.
+
+    A tensor is recorded by its holder and key, since a library may replace the object. Holders are
+    kept weakly, so a snapshot keeps nothing alive.
+    """
 
     intent: Mapping[str, State]
     label: str
-    _slots: WeakKeyDictionary[Any, dict[str, tuple[torch.device, bool | None]]]
+    _tensors: WeakKeyDictionary[Any, dict[str, _TensorState]]
     _modes: WeakKeyDictionary[Any, bool]
-    _summaries: Mapping[str, _Summary]
+    _components: Mapping[str, _ComponentState]
 
     @classmethod
     def take(
@@ -53,76 +58,79 @@ class Snapshot:
         label: str,
         unprepared: Collection[str],
     ) -> Snapshot:
-        """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
-        slots: dict[Any, dict[str, tuple[torch.device, bool | None]]] = {}
-        modes, summaries = {}, {}
+        tensors: dict[Any, dict[str, _TensorState]] = {}
         for component in inventory.everything():
-            provisional = component.name in unprepared
-            places = [inventory.place(ref.tensor) for ref in component.refs]
-            for ref, place in zip(component.refs, places, strict=True):
-                slots.setdefault(ref.holder, {})[ref.key] = (
-                    place,
-                    None if provisional else ref.tensor.requires_grad,
-                )
-            if component.roots:
-                modes.update({module: module.training for module in component.modules})
-                summaries[component.name] = _summarise(component, Counter(places))
-        return cls(intent, label, WeakKeyDictionary(slots), WeakKeyDictionary(modes), summaries)
+            for ref in component.refs:
+                learns = None if component.name in unprepared else ref.tensor.requires_grad
+                state = _TensorState(inventory.place(ref.tensor), learns)
+                tensors.setdefault(ref.holder, {})[ref.key] = state
+        modes, components = {}, {}
+        for name, component in inventory.components.items():
+            modes.update({module: module.training for module in component.modules})
+            components[name] = _state_of(inventory, component)
+        return cls(intent, label, WeakKeyDictionary(tensors), WeakKeyDictionary(modes), components)
 
-    def target(self, inventory: Inventory, is_external: Callable[[str], bool]) -> Target:
-        target = Target(self.intent)
-        slots, modes = dict(self._slots), dict(self._modes)
+    def request(self, inventory: Inventory, is_external: Callable[[str], bool]) -> Request:
+        """What it takes to bring these modules back to the snapshot."""
+        request = Request(self.intent)
         for component in inventory.everything():
-            summary = self._summaries.get(component.name)
+            name, whole = component.name, self._components.get(component.name)
             for module in component.modules:
-                if (mode := modes.get(module, summary and summary.training)) is not None:
-                    target.modes[id(module)] = bool(mode)
-            target.learns |= self._trainability(component, slots)
-            if summary:
-                target.streams[component.name] = summary.stream
-                target.offloads[component.name] = summary.offloading
-            was_external = self.intent.get(component.name, State()).device == EXTERNAL
-            if not (component.manager or was_external or is_external(component.name)):
-                _restore_places(target, component, slots, summary and summary.place)
-        return target
+                mode = self._modes.get(module, whole.training if whole else None)
+                if mode is not None:
+                    request.modes[id(module)] = mode
+            request.learns |= self._trainability(component)
+            if whole:
+                request.offloads |= {(name, kind): whole.offloads.get(kind) for kind in KINDS}
+            was_external = self.intent.get(name, State()).device == EXTERNAL
+            if not (component.manager or was_external or is_external(name)):
+                self._ask_for_places(request.places, component, whole)
+        return request
 
-    def _trainability(self, component: ComponentInventory, slots: _Slots) -> dict[int, bool]:
+    def _recorded(self, ref: TensorRef) -> _TensorState | None:
+        return self._tensors.get(ref.holder, {}).get(ref.key)
+
+    def _trainability(self, component: ComponentInventory) -> dict[int, bool]:
         """As recorded, or for a parameter that came later, as the states then in force say."""
         learns = {}
-        for module, key, tensor, *_ in component.parameters:
-            was = slots.get(module, {}).get(key, (None, None))[1]
-            if was is not None and not (was and not tensor.requires_grad and is_quantised(tensor)):
-                learns[id(tensor)] = was
+        for ref in component.parameters:
+            recorded = self._recorded(ref)
+            if recorded is None or recorded.requires_grad is None:
+                continue
+            was_frozen_since = recorded.requires_grad and not ref.tensor.requires_grad
+            if not (was_frozen_since and is_quantised(ref.tensor)):
+                learns[id(ref.tensor)] = recorded.requires_grad
         if len(learns) == len(component.parameters):
             return learns
         name = component.name
-        return selectors.trainability({name: component}, self.intent, [name]) | learns
+        return selectors.trainability({name: component}, self.intent, excused=[name]) | learns
+
+    def _ask_for_places(
+        self, places: Places, component: ComponentInventory, whole: _ComponentState | None
+    ) -> None:
+        """A tensor that came later goes with its parameter, or else with its component."""
+        usual, home = (whole.place, whole.home) if whole else (None, None)
+        decided: dict[int, torch.device | None] = {}
+        for ref in component.refs:
+            recorded = self._recorded(ref)
+            place = recorded.place if recorded else decided.get(id(ref.owner), usual)
+            # Which weights are streamed is worked out again, from those on the device.
+            if home is not None and place == CPU:
+                place = home
+            decided[id(ref.tensor)] = place
+            if place is not None:
+                ask(places, component.name, [ref], place)
 
 
-def _summarise(component: ComponentInventory, places: Counter[torch.device]) -> _Summary:
-    stream = targets.current_stream(component)
-    common = places.most_common(1)[0][0] if places else None
-    place = stream.device if stream else RELEASED_DEVICE if RELEASED_DEVICE in places else common
-    return _Summary(place, component.roots[0].training, stream, targets.is_offloading(component))
-
-
-def _restore_places(
-    target: Target,
-    component: ComponentInventory,
-    slots: _Slots,
-    usual: torch.device | None,
-) -> None:
-    by_place: dict[torch.device, list[TensorRef]] = {}
-    owners: dict[int, torch.device | None] = {}
-    stream = target.streams.get(component.name)
-    for ref in component.refs:
-        slot = slots.get(ref.holder, {}).get(ref.key)
-        place = slot[0] if slot else owners.get(id(ref.owner), usual)
-        # Which weights are streamed is worked out again, from those on the stream's device.
-        if stream and place == CPU:
-            place = stream.device
-        owners[id(ref.tensor)] = place
-        if place is not None:
-            by_place.setdefault(place, []).append(ref)
-    for place, entries in by_place.items():
-        target.request(component, entries, place)
+def _state_of(inventory: Inventory, component: ComponentInventory) -> _ComponentState:
+    home = kinds.home_of(component)
+    places = Counter(inventory.place(ref.tensor) for ref in component.refs)
+    place: torch.device | None
+    if home is not None:
+        place = home
+    elif RELEASED_DEVICE in places:
+        place = RELEASED_DEVICE
+    else:
+        place = max(places, key=places.__getitem__, default=None)
+    offloads = {kind: hooks.settings for kind, hooks in kinds.running(component).items()}
+    return _ComponentState(place, component.roots[0].training, offloads, home)

@@ -4,8 +4,9 @@ import narrow
 import pytest
 
 from placement import Plan
-from placement.estimate import catalog, memory
-from placement.estimate.tables.trace_settings import TraceSettings, evaluate
+from placement.estimate import catalog, dry_run
+from placement.estimate.tables.polynomials import look_up
+from placement.estimate.tables.trace_settings import Sizes, TraceSettings
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
 
@@ -30,7 +31,7 @@ COUNTS = {
 
 def counts(**keys):
     plan = Plan.from_dict(keys)
-    train = memory.estimate(plan, catalog.find_model(plan))["phases"]["train"]
+    train = dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]
     return {name: component["parameters"] for name, component in train["components"].items()}
 
 
@@ -61,11 +62,16 @@ def test_each_table_is_derived_and_traced_again(component):
         return  # It is traced with its UNet.
     else:
         run = TraceSettings(task="infer", half=True)
-    sizes = {"b": 1, "h": 24, "w": 16, "f": 2, "t": 77, "r": 16}
-    stored, traced = (evaluate(t, sizes) for t in (shipped.terms[run.key], trace(fresh.spec, run)))
-    assert stored == pytest.approx(traced, rel=0.01), stale
+    # These are not the sizes at which the polynomials were confirmed.
+    cell, frames = fresh.geometry.cell, 2 if component.startswith("wan") else 1
+    sizes = Sizes(batch=1, height=24 * cell, width=16 * cell, frames=frames, tokens=77, rank=16)
+    stored, traced = look_up(shipped, run, sizes), trace(fresh.spec, fresh.rows, run, sizes)
+    assert stored.resident == pytest.approx(traced.resident, rel=0.01), stale
+    assert stored.offloaded == pytest.approx(traced.offloaded, rel=0.01), stale
+    assert stored.reads_values == traced.reads_values, stale
 
 
 def test_the_sdxl_vae_encoders_live_peak_at_1024_px():
-    terms = catalog.shipped_table("vae-4").terms[TraceSettings(task="encode", half=True).key]
-    assert evaluate(terms, {"h": 128, "w": 128}).peak == pytest.approx(1_348_468_736, rel=1e-4)
+    encode, sizes = TraceSettings(task="encode", half=True), Sizes(height=128, width=128)
+    found = look_up(catalog.shipped_table("vae-4"), encode, sizes)
+    assert found.resident.peak == pytest.approx(1_348_468_736, rel=1e-4)

@@ -27,10 +27,11 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 from placement import Placer, PlanError, StateError
+from placement.estimate.tables.trace_settings import Sizes
 from placement.estimate.tracing.inputs import InputFactory, denoiser_spec
+from placement.runtime.memory.transfers import SideStream
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
-from placement.runtime.offload.streamer import Streamer
 
 SMALL = {
     "sdxl-unet": {
@@ -60,8 +61,11 @@ def denoiser(family):
     model = add_lora(build(found.get("unet") or found["transformer"]))
 
     def forward(model, device):
-        make, calls = RandomInputs(1, 2, 2, 1, 5, torch.float32, device), denoiser_spec(model)
-        latents = make(*calls.latents(model.config, make))
+        make, calls = (
+            RandomInputs(Sizes(1, 4, 4, 1, 5), torch.float32, device),
+            denoiser_spec(model),
+        )
+        latents = make(*calls.latent_shape(model.config, make.sizes))
         return model(latents, **calls.conditions(model.config, make), return_dict=False)[0]
 
     return model, forward
@@ -209,7 +213,7 @@ def test_a_loss_inside_a_block_and_a_checkpoint_around_them_all(device):
 
 def test_without_the_event_wait_the_result_is_wrong(sim, monkeypatch):
     expected = train(quantised_flux("plain"), sim, 0)
-    monkeypatch.setattr(Streamer, "_wait_for", lambda self, slot: None)
+    monkeypatch.setattr(SideStream, "wait", lambda self, key: None)
     with pytest.raises(AssertionError):
         same_bits(train(quantised_flux("plain"), sim, 4), expected)
 
@@ -270,12 +274,12 @@ def test_device_bytes_and_traffic_with_every_block_streamed(sim, checkpointing):
     held = []
     for layer in model.modules():
         if isinstance(layer, torch.nn.LayerNorm):
-            layer.register_forward_hook(lambda *_: held.append(streamer.device_bytes))
+            layer.register_forward_hook(lambda *_: held.append(streamer.device_bytes(sim)))
     for _ in range(3):
         with simdev.traffic() as seen:
             loss_of(forward(model, sim)).backward()
         assert seen.d2h_bytes == 0 and sum(frozen) < seen.h2d_bytes <= 2 * sum(frozen)
-        assert seen.h2d_pinned_copies <= 4 * len(frozen) and streamer.device_bytes == 0
+        assert seen.h2d_pinned_copies <= 4 * len(frozen) and streamer.device_bytes(sim) == 0
     assert max(held) <= 2 * max(frozen)
 
 

@@ -46,6 +46,17 @@ def test_nothing_is_loaded_before_a_phase_needs_it(device, folder):
     assert same_bits(found, values_of(Placer(pipe, plan(device, dtypes=DTYPES)).components))
 
 
+def test_base_weights_that_learn_are_not_rounded_on_their_way_in(device, folder):
+    phases = {"train": {"unet": {"trainable": "*.base_layer.weight"}}}
+    chosen = plan(device, phases=phases, dtypes=DTYPES)
+    placer = Placer.from_pretrained(folder, chosen, prepare={"unet": add_lora})
+    placer.apply("train")
+    layers = add_lora(tiny_pipelines.sdxl().unet).named_parameters()
+    expected = [p.detach() for name, p in layers if name.endswith("base_layer.weight")]
+    assert same_bits([p.detach().cpu() for p in placer.trainable_parameters()], expected)
+    assert placer.components["unet"].conv_in.weight.dtype == torch.bfloat16
+
+
 def test_a_component_quantised_in_prepare_is_released_and_refilled(device, folder):
     prepare = {"text_encoder": lambda encoder: quantise(encoder, "nf4")}
     placer = Placer.from_pretrained(folder, plan(device, {}, phases=RELEASED), prepare=prepare)

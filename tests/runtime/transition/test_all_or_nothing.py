@@ -7,7 +7,8 @@ import torch
 from support import allocated, late_copies, on, plan, same_bits, state_of, step, values_of
 
 from placement import Placer
-from placement.runtime.transition import mover
+from placement.runtime.memory import transfers
+from placement.runtime.transition import mover, work
 
 
 class Block(torch.nn.Module):
@@ -89,11 +90,11 @@ def test_out_of_memory_at_every_allocation(sim, journey):
 
 
 def interrupt_at(nth, call):
-    """Raise KeyboardInterrupt at the nth line that runs in the mover. Return whether it came."""
+    """Raise KeyboardInterrupt at the nth line that the moving code runs. Return if it came."""
     lines = itertools.count(1)
 
     def tracer(frame, event, _):
-        if frame.f_code.co_filename != mover.__file__:
+        if frame.f_code.co_filename not in (mover.__file__, transfers.__file__, work.__file__):
             return None
         if event == "line" and next(lines) == nth:
             raise KeyboardInterrupt

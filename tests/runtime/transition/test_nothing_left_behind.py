@@ -21,6 +21,7 @@ from support import (
 )
 
 from placement import Placer
+from placement.estimate.tables.trace_settings import Sizes
 from placement.estimate.tracing import steps
 from placement.estimate.tracing.inputs import InputFactory
 from placement.runtime.modules.build import build
@@ -112,7 +113,7 @@ def test_a_tie_through_data_across_components_survives(device):
 
 def test_memoised_rotary_tables_go_too(device):
     model = build(narrow.specs("qwen-image")["transformer"])
-    make = InputFactory(1, 4, 4, 1, 5, torch.float32, device)
+    make = InputFactory(Sizes(1, 8, 8, 1, 5), torch.float32, device)
     placer = Placer({"unet": model})
     sizes = []
     for _ in range(2):

@@ -1,6 +1,7 @@
 """Least traffic, no spike, no growth, and no lost write."""
 
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -150,6 +151,7 @@ def test_a_thousand_trips_grow_nothing(sim):
             with placer.phase("decode"):
                 pass
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 of the attribute names that torch looks up.
         return allocated(), simdev.pinned_bytes(), tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -6,19 +6,20 @@ import functools
 import math
 from typing import NamedTuple
 
-from placement.estimate.weights import TrainableWeights, Weight
+from placement.estimate.memory.weights import Weight, WeightSet
 
 
 class Cost(NamedTuple):
     state: int
     step: int
+    """The temporaries of one step."""
     tensors: int
     """How many tensors of state each parameter has."""
 
 
 @functools.lru_cache(maxsize=64)
-def cost(optimizer: str, learners: TrainableWeights) -> Cost:
-    size, weights = learners.nbytes, learners.weights
+def cost(optimizer: str, learners: WeightSet) -> Cost:
+    size, weights = learners.gradient_bytes, learners.weights
     largest = max((weight.numel for weight in weights), default=0)
     if optimizer == "adamw":
         # The default foreach step takes the square root of every second moment at once.

@@ -27,7 +27,12 @@ def _times(left: Terms, right: Terms) -> Terms:
 
 
 class Symbols:
-    def __init__(self, variables: str, constants: Collection[int]) -> None:
+    """A prime for each variable, and the polynomial that a shape made of those primes stands for.
+
+    `constants` are the model's own dimensions. Only a model that `pads` has sides such as h + 1.
+    """
+
+    def __init__(self, variables: str, constants: Collection[int], pads: bool) -> None:
         def is_free(prime: int) -> bool:
             return all(constant % prime for constant in constants if constant)
 
@@ -47,10 +52,10 @@ class Symbols:
             self._factors[tokens] = (("t", 1),)
             self._joint = {image + tokens: ((grid, 1), ("t", 1))} if grid else {}
             self._factors = self._joint | self._factors
-        # A convolution's input is padded by a row or two.
+        # A VAE pads a convolution's input by a row or two.
         self._padded = {
             (self.values[v] << power) + extra: (("", extra), (v, 1 << power))
-            for v in grid.replace("f", "")
+            for v in (grid.replace("f", "") if pads else "")
             for power in range(6)
             for extra in (1, 2)
         }

@@ -1,15 +1,10 @@
 """Reducing a timeline of allocations to the few moments that can be its peak."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
 
 import numpy as np
-
-from placement.estimate.tracing.recorder import Lifetime
 
 _GRID = {
     "b": (2, 4, 16),
@@ -21,28 +16,31 @@ _GRID = {
 _TOLERANCE = 0.002
 
 
-def total(lives: Iterable[Lifetime]) -> dict[str, int]:
-    terms: Counter[str] = Counter()
-    for life in lives:
-        terms.update(dict(life.size))
+def total(lifetimes, symbols):
+    terms = Counter()
+    for lifetime in lifetimes:
+        terms.update(dict(symbols.size(lifetime.shape, lifetime.itemsize)))
     return dict(sorted((term, size) for term, size in terms.items() if size))
 
 
-def peaks(lives: Sequence[Lifetime]) -> list[dict[str, int]]:
+def peaks(lifetimes, symbols):
     """The live bytes at the moments that are highest somewhere on a grid of sizes."""
-    monomials = sorted({term for life in lives for term, _ in life.size})
-    column = {term: index for index, term in enumerate(monomials)}
-    events = [(life.born, 1, life) for life in lives]
-    events += [(life.died, -1, life) for life in lives]
+    events = []
+    for lifetime in lifetimes:
+        terms = symbols.size(lifetime.shape, lifetime.itemsize)
+        events += [(lifetime.born, 1, terms), (lifetime.died, -1, terms)]
     events.sort(key=lambda event: event[0])
+    monomials = sorted({term for _, _, terms in events for term, _ in terms})
+    column = {term: index for index, term in enumerate(monomials)}
     steps = np.zeros((len(events), len(monomials)), dtype=np.int64)
-    for row, (_, sign, life) in enumerate(events):
-        for term, size in life.size:
+    for row, (_, sign, terms) in enumerate(events):
+        for term, size in terms:
             steps[row, column[term]] = sign * size
-    signs = np.array([event[1] for event in events])
+    # A peak is a birth that a death follows.
+    signs = np.array([sign for _, sign, _ in events])
     crests = np.unique(steps.cumsum(0)[:-1][signs[:-1] > signs[1:]], axis=0)
     used = sorted(set("".join(monomials)) & _GRID.keys())
-    chosen: list[int] = []
+    chosen = []
     lines = crests.astype(float)
     for point in itertools.product(*(_GRID[variable] for variable in used)):
         sizes = dict(zip(used, point, strict=True))

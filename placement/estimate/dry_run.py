@@ -1,0 +1,183 @@
+"""The dry run: every phase's states and memory, in the shape of `placement plan --json`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import attrs
+
+from placement.errors import nearest
+from placement.estimate import workloads
+from placement.estimate.catalog import Model
+from placement.estimate.memory.activations import PhaseActivations
+from placement.estimate.memory.layout import (
+    ELSEWHERE,
+    ComponentInPhase,
+    PhaseLayout,
+    lay_out,
+)
+from placement.estimate.memory.tally import Tally
+from placement.estimate.memory.weights import Weight
+from placement.estimate.result import (
+    ComponentResult,
+    Excess,
+    Memory,
+    PhaseResult,
+    Result,
+    TensorResult,
+    WorkloadResult,
+    device_need,
+)
+from placement.policy import roles, streaming
+from placement.policy.formats.schema import PHASE_NAMES
+from placement.policy.plan import Plan, check_names, notes_of, states_of, train_reasons
+from placement.policy.rules import ACCELERATOR, HOST
+from placement.policy.state import RELEASED, States, Workload
+
+
+@attrs.frozen
+class Budgets:
+    """In bytes. `None` is no limit."""
+
+    device: int | None = None
+    host: int | None = None
+
+
+def estimate(
+    plan: Plan,
+    model: Model,
+    budgets: Budgets | None = None,
+    phases: Mapping[str, States] | None = None,
+) -> Result:
+    """`phases` stands in for the plan's own, for a Placer that has none."""
+    budgets = budgets or Budgets()
+    check_names(plan, model.tables)
+    workload = workloads.complete(plan, model)
+    phases = phases or {name: states_of(plan, name, model.tables) for name in plan.phases}
+    layouts = lay_out(plan, model, workload, phases)
+    parked = {s.share for layout in layouts.values() for s in layout.shares if s.place == HOST}
+    notes = [*notes_of(plan), *_notes(plan, layouts)]
+    results = {}
+    for name, layout in layouts.items():
+        tally = Tally(plan, workload, layout, parked)
+        memory = tally.add_up(PhaseActivations(model, workload, layout))
+        notes += tally.notes
+        over = list(_excesses(memory, budgets, tally.holdings))
+        results[name] = PhaseResult(
+            components={key: _describe(component) for key, component in layout.components.items()},
+            attached=dict(layout.attached),
+            memory=memory,
+            fits=False if over else _fits_if_known(memory, budgets),
+            over=over,
+        )
+    for name, reasons in train_reasons(plan, model.tables).items():
+        results["train"]["components"][name]["reasons"] = reasons
+    verdicts = {phase["fits"] for phase in results.values()}
+    return Result(
+        description=plan.description,
+        model=plan.model,
+        device=plan.device,
+        workload=_describe_workload(workload),
+        phases=results,
+        largest_tensors=_largest(layouts["train"]),
+        notes=list(dict.fromkeys(notes)),
+        budget=budgets.device,
+        host_budget=budgets.host,
+        fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
+    )
+
+
+def _excesses(
+    memory: Memory, budgets: Budgets, holdings: Mapping[str, Counter[str]]
+) -> Iterator[Excess]:
+    """A phase whose known part is already over a budget does not fit, whatever the rest is."""
+    for side, budget, need, holders in (
+        ("device", budgets.device, device_need(memory), holdings[ACCELERATOR]),
+        ("host", budgets.host, memory["host"], holdings[HOST]),
+    ):
+        need = holders.total() if need is None else need
+        if budget is not None and need > budget and holders:
+            ((largest, size),) = holders.most_common(1)
+            yield Excess(budget=side, by=need - budget, largest=largest, largest_bytes=size)
+
+
+def _fits_if_known(memory: Memory, budgets: Budgets) -> bool | None:
+    """For a phase that is not known to be over a budget."""
+    if budgets == Budgets() or memory["peak"] is None:
+        return None
+    if budgets.host is not None and memory["host"] is None:
+        return None
+    return True
+
+
+def _describe(component: ComponentInPhase) -> ComponentResult:
+    state, weights, learners = component.state, component.weights, component.learners
+    trainable: str | list[str] | None = None
+    if len(state.selectors) > 1:
+        trainable = list(state.selectors)
+    elif state.sets_trainability:
+        trainable = state.selectors[0] if state.selectors else "none"
+    streamed = list(component.streamed.values())
+    passes = 2 if state.training else 1
+    return ComponentResult(
+        device=state.device,
+        training=state.training,
+        trainable=trainable,
+        parameters=weights.base_count if weights else None,
+        trainable_parameters=learners.count if learners else None,
+        weight_bytes=weights.nbytes if weights else None,
+        stream_blocks=(state.stream_blocks or 0) if component.place == ACCELERATOR else 0,
+        blocks=weights.table.blocks if weights else None,
+        stream_saved_bytes=sum(streamed) - streaming.buffer_bytes(streamed) if weights else None,
+        stream_bytes_per_step=passes * sum(streamed) if weights else None,
+        offload_activations=bool(state.offload_activations),
+    )
+
+
+def _describe_workload(workload: Workload) -> WorkloadResult:
+    data = attrs.asdict(workload, recurse=False) | {"quantize": dict(workload.quantize)}
+    plain = {key: list(value) if isinstance(value, tuple) else value for key, value in data.items()}
+    return cast(WorkloadResult, plain)
+
+
+def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
+    train = layouts["train"].components
+    if plan.model is None and not any(component.weights for component in train.values()):
+        yield "The plan names no model, so sizes are not known. Give one with --model."
+    for key in plan.workload.quantize:
+        if not roles.addressed(key, train):
+            yield f"workload.quantize names {key!r}, which this model does not have."
+    if plan.flags.train_refiner and "refiner_unet" in train and "transformer" in train:
+        yield "The refiner is sized as SDXL's, which does not go with this model."
+    for name, component in train.items():
+        encodes = component.role == "text_encoder" and not plan.flags.unload_text_encoder
+        if (component.learns or encodes) and component.place in (HOST, RELEASED):
+            yield f"{name!r} is needed at every step, but is {component.place} in train."
+    for found in layouts["train"].shares:
+        if len(found.share.holders) > 1:
+            names = " and ".join(map(repr, found.share.holders))
+            yield f"{names} share weights. Each lists them, and a phase's memory counts them once."
+    for phase, layout in layouts.items():
+        if phase not in PHASE_NAMES and (match := nearest(phase, PHASE_NAMES, 0.8)):
+            yield f"{phase!r} is a new phase. Did you mean {match!r}?"
+        for name, component in layout.components.items():
+            if warning := streaming.saves_nothing(name, list(component.streamed.values())):
+                yield warning
+            if component.place == ELSEWHERE:
+                yield f"What is on {component.state.device or 'another device'} is not counted."
+            if component.weights is None and plan.model:
+                yield f"The size of {name!r} is not known."
+
+
+def _largest(train: PhaseLayout) -> list[TensorResult]:
+    found: dict[object, tuple[str, Weight]] = {}
+    for name, component in train.components.items():
+        for weight in component.weights.largest if component.weights else ():
+            found.setdefault(weight.key, (name, weight))
+    ranked = sorted(found.values(), key=lambda pair: (-pair[1].nbytes, pair[0], pair[1].row.name))
+    return [
+        TensorResult(name=f"{name}.{w.row.name}", shape=list(w.row.shape), bytes=w.nbytes)
+        for name, w in ranked[:10]
+    ]

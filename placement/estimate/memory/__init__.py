@@ -1,0 +1,1 @@
+"""One phase's memory: the weights and where they are, optimizer state, and activations."""

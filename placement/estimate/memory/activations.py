@@ -1,0 +1,151 @@
+"""What runs in a phase, and the memory that it takes beyond weights and optimizer state."""
+
+from __future__ import annotations
+
+import attrs
+
+from placement.estimate.catalog import Model
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
+from placement.estimate.memory.weights import ComponentWeights
+from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
+from placement.estimate.workloads import latent_sizes
+from placement.policy.roles import DENOISERS
+from placement.policy.rules import ACCELERATOR
+from placement.policy.state import EXTERNAL, Workload
+from placement.policy.streaming import buffer_bytes
+
+
+class PhaseActivations:
+    """Adds up the calls that a trainer is taken to make in one phase.
+
+    A phase runs whatever it has on the device, one component after another. Each call's bytes come
+    from a trace, and what a reader should know about a trace is added to `notes`.
+    """
+
+    def __init__(self, model: Model, workload: Workload, phase: PhaseLayout) -> None:
+        self._model, self._workload, self._phase = model, workload, phase
+        self._batch = workload.batch_size or 1
+        self._on_device = [c for c in phase.components.values() if c.place == ACCELERATOR]
+        self.notes: list[str] = []
+
+    @property
+    def is_training(self) -> bool:
+        return any(component.trains for component in self._on_device)
+
+    def usage(self) -> Usage:
+        """The phase's peak, with the gradients that exist by then and the streaming buffers."""
+        if any(component.place == EXTERNAL for component in self._phase.components.values()):
+            raise NotTraced("what an external component holds is not known")
+        for component in self._on_device:
+            is_known = component.role in ("vae", "text_encoder", *DENOISERS)
+            # What is there only because no state moves it is not taken to run.
+            if component.state.device and not (is_known or _is_controlnet(component)):
+                raise NotTraced(f"how {component.name!r} is run is not known")
+        if self.is_training:
+            return self._training_step()
+        if self._phase.name in ("cache_latents", "cache_text"):
+            return self._inference("encode", self._batch, autocast=False)
+        return self._inference("decode", 1, autocast=True)
+
+    def _with_role(self, *roles: str) -> list[ComponentInPhase]:
+        return [component for component in self._on_device if component.role in roles]
+
+    def _inference(self, vae_task: str, batch: int, autocast: bool) -> Usage:
+        calls = [self._text(c, "infer", batch, autocast) for c in self._with_role("text_encoder")]
+        calls += [self._denoise(c, "infer") for c in self._with_role(*DENOISERS)]
+        calls += [self._vae(c, vae_task, batch, autocast) for c in self._with_role("vae")]
+        return Usage(max((call.peak for call in calls), default=0))
+
+    def _training_step(self) -> Usage:
+        vaes, encoders = self._with_role("vae"), self._with_role("text_encoder")
+        if any(vae.learns for vae in vaes):
+            raise NotTraced("training a VAE is not traced")
+        frozen = [self._vae(vae, "encode", self._batch, autocast=False) for vae in vaes]
+        frozen += [self._text(c, "infer", self._batch, False) for c in encoders if not c.learns]
+        texts = [self._text(c, "train", self._batch, True) for c in encoders if c.learns]
+        denoisers = self._with_role(*DENOISERS)
+        stepped = [c for c in denoisers if c.state.training or c.learns] or denoisers
+        steps = [self._denoise(c, "train", text_learns=bool(texts)) for c in stepped]
+
+        peaks = [call.peak for call in frozen]
+        held_by_texts = sum(text.held for text in texts)
+        peaks += [held_by_texts + step.peak for step in steps]
+        # The encoders' backward comes last, when every other gradient exists.
+        others = [c for c in self._phase.components.values() if c.role != "text_encoder"]
+        gradients = sum(c.learners.gradient_bytes for c in others if c.learners)
+        peaks.append(gradients + sum(text.peak for text in texts))
+        host = sum(text.host for text in texts) + max((step.host for step in steps), default=0)
+        return Usage(max(peaks), host=host)
+
+    def _text(self, encoder: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
+        geometry = _weights(encoder).table.geometry
+        tokens = min(filter(None, (self._workload.text_tokens, geometry.tokens)), default=None)
+        if tokens is None:
+            raise NotTraced("workload.text_tokens is not given")
+        sizes = Sizes(batch=batch, tokens=tokens + geometry.extra_tokens)
+        return self._call(encoder, self._settings(encoder, task, autocast), sizes)
+
+    def _vae(self, vae: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
+        sizes = latent_sizes(self._model, self._workload)._replace(batch=batch)
+        return self._call(vae, self._settings(vae, task, autocast), sizes)
+
+    def _denoise(self, denoiser: ComponentInPhase, task: str, text_learns: bool = False) -> Usage:
+        settings = attrs.evolve(self._settings(denoiser, task, True), text_learns=text_learns)
+        for controlnet in filter(_is_controlnet, self._on_device):
+            if denoiser.role == "unet":
+                precision = "half" if _weights(controlnet).base_itemsize == 2 else "full"
+                settings = attrs.evolve(
+                    settings, controlnet=precision, controlnet_learns=controlnet.learns
+                )
+        geometry = _weights(denoiser).table.geometry
+        sizes = latent_sizes(self._model, self._workload)._replace(
+            batch=self._batch if task == "train" else geometry.guided_batch,
+            tokens=(self._workload.text_tokens or geometry.tokens or 1) + geometry.extra_tokens,
+        )
+        return self._call(denoiser, settings, sizes)
+
+    def _settings(self, component: ComponentInPhase, task: str, autocast: bool) -> TraceSettings:
+        weights, workload = _weights(component), self._workload
+        learners = component.learners.weights if component.learners else []
+        learner = learners[0] if learners else weights.first_adapter
+        lora = weights.parameters.lora_targets
+        return TraceSettings(
+            task=task,
+            half=weights.base_itemsize == 2,
+            learner_half=learner is not None and learner.itemsize == 2,
+            autocast=autocast and workload.autocast is not None,
+            trainable=weights.selectors_for(component.learners, component.state.selectors),
+            lora=lora,
+            dropout=bool(lora and task == "train" and workload.lora_dropout),
+            quantize=weights.table.quantize or weights.parameters.settings.quantize,
+            checkpointing=task == "train" and bool(workload.gradient_checkpointing),
+            gpu=self._model.gpu,
+        )
+
+    def _call(self, component: ComponentInPhase, settings: TraceSettings, sizes: Sizes) -> Usage:
+        if settings.lora:
+            rank = _weights(component).table.rank or self._workload.lora_rank or 1
+            sizes = sizes._replace(rank=rank)
+        try:
+            trace = self._model.trace(component.name, settings, sizes)
+        except NotTraced as cause:
+            raise NotTraced(f"{component.name!r} cannot be traced: {cause}") from None
+        if trace.reads_values:
+            self.notes.append(
+                f"{component.name!r} branches on its tensors' values, which a trace takes to be "
+                "0. Its activations may differ."
+            )
+        usage = trace.offloaded if component.state.offload_activations else trace.resident
+        buffers = buffer_bytes(list(component.streamed.values()))
+        return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
+
+
+def _is_controlnet(component: ComponentInPhase) -> bool:
+    spec = component.weights.table.spec if component.weights else None
+    return spec is not None and spec.class_name == "ControlNetModel"
+
+
+def _weights(component: ComponentInPhase) -> ComponentWeights:
+    if component.weights is None:
+        raise NotTraced(f"the size of {component.name!r} is not known")
+    return component.weights

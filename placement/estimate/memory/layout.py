@@ -1,0 +1,218 @@
+"""Each phase as it is when entered from `train`: where the weights are, and which of them learn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from placement.errors import PlanError
+from placement.estimate.catalog import Model
+from placement.estimate.memory import refusals
+from placement.estimate.memory.weights import (
+    ComponentWeights,
+    Keys,
+    ModelWeights,
+    Share,
+    WeightSet,
+    trainability_of,
+    weigh,
+)
+from placement.estimate.tables.parameters import WeightSettings, parameters_of
+from placement.policy import quantization, roles
+from placement.policy.parameters import most_demanding, names_wrapped_layer
+from placement.policy.phases import train_states
+from placement.policy.plan import Plan
+from placement.policy.rules import ACCELERATOR, HOST
+from placement.policy.state import EXTERNAL, RELEASED, State, States, Workload
+from placement.policy.streaming import choose_blocks
+
+ELSEWHERE = "elsewhere"
+"""The place of what is on another card than the plan's."""
+
+
+@attrs.frozen(kw_only=True)
+class ComponentInPhase:
+    """`weights` and `learners` are `None` where its size is not known."""
+
+    name: str
+    state: State
+    """The phase's state over that of `train`, with `requires_grad` put as a selector."""
+    place: str
+    """`accelerator`, `cpu`, `released`, `external` or `elsewhere`."""
+    weights: ComponentWeights | None
+    learners: WeightSet | None
+    streamed: Mapping[int, int]
+    """The bytes of each streamed block, by its index."""
+    trains: bool
+    """Whether this phase runs it with gradients."""
+
+    @property
+    def role(self) -> str | None:
+        return roles.role_of(self.name)
+
+    @property
+    def learns(self) -> bool:
+        return bool(self.state.selectors if self.learners is None else self.learners.weights)
+
+
+@attrs.frozen(kw_only=True)
+class ShareInPhase:
+    share: Share
+    place: str
+    optimised: WeightSet
+    """The part that has gradients and optimizer state."""
+    streamed: int
+    """The bytes that wait on the host although its place is the device."""
+
+
+@attrs.frozen(kw_only=True)
+class PhaseLayout:
+    """Components say what runs. Shares say what takes memory, with every byte counted once."""
+
+    name: str
+    components: Mapping[str, ComponentInPhase]
+    shares: list[ShareInPhase]
+    attached: Mapping[str, str]
+    """The device that the phase names for the optimizer or the EMA."""
+
+
+def place_of(plan: Plan, device: str) -> str:
+    if device in (HOST, RELEASED, EXTERNAL, ACCELERATOR, ELSEWHERE):
+        return device
+    index, own_index = (name.partition(":")[2] or "0" for name in (device, plan.device))
+    return ACCELERATOR if index == own_index else ELSEWHERE
+
+
+def lay_out(
+    plan: Plan, model: Model, workload: Workload, phases: Mapping[str, States]
+) -> dict[str, PhaseLayout]:
+    """`phases` has what each phase itself asks of the components that it addresses."""
+    parameters = {}
+    for name, table in model.tables.items():
+        if table is not None:
+            settings = WeightSettings()
+            if not table.is_prepared:
+                settings = _weight_settings(plan, workload, name, phases)
+            parameters[name] = parameters_of(name, table, settings)
+    weights = weigh(parameters, plan.dtypes, [trainability_of(s) for s in phases.values()])
+    refusals.check_learning(plan, model, weights, phases)
+    return {
+        name: _Phase(plan, model, weights, name, phases["train"], states).lay_out()
+        for name, states in phases.items()
+    }
+
+
+def _weight_settings(
+    plan: Plan, workload: Workload, name: str, phases: Mapping[str, States]
+) -> WeightSettings:
+    """A component is taken to have a LoRA if a selector speaks of one, or the flags train one."""
+    method = quantization.method_for(workload.quantize, name)
+    selectors = [s for states in phases.values() for s in states.get(name, State()).selectors]
+    is_spoken_of = any(
+        "lora" in selector or names_wrapped_layer(selector) for selector in selectors
+    )
+    if is_spoken_of or _keeps_flagged_lora(plan, name, phases["train"]):
+        targets, rank = workload.lora_targets or (), workload.lora_rank or 1
+        return WeightSettings(lora=targets, rank=rank, quantize=method)
+    return WeightSettings(quantize=method)
+
+
+def _keeps_flagged_lora(plan: Plan, name: str, train: States) -> bool:
+    """Whether the flags give it a LoRA, which `requires_grad` in `train` leaves learning."""
+    flagged = train_states(plan.flags, "lora" in train)[0].get(roles.role_of(name) or "", State())
+    return "lora" in flagged.selectors and train.get(name, State()).requires_grad is not None
+
+
+def _one_place(places: Iterable[str]) -> str:
+    found = most_demanding(places, HOST, RELEASED)
+    return ACCELERATOR if ACCELERATOR in found else min(found)
+
+
+class _Phase:
+    """Lays out one phase, by applying `train` and then the phase's own states, as a Placer does."""
+
+    def __init__(
+        self, plan: Plan, model: Model, weights: ModelWeights, name: str, train: States, own: States
+    ) -> None:
+        self._plan, self._model, self._weights = plan, model, weights
+        self._name, self._train, self._own = name, train, own
+        steps = (trainability_of(train), trainability_of(own))
+        self._requiring_grad: Keys = weights.requiring_grad(*steps)
+        self._optimised: Keys = weights.optimised(*steps)
+
+    def lay_out(self) -> PhaseLayout:
+        components = {name: self._component(name) for name in self._model.tables}
+        shares = []
+        for share in self._weights.shares:
+            holder = components[share.holders[0]]
+            streamed = [share.weights.frozen_in(i, self._requiring_grad) for i in holder.streamed]
+            shares.append(
+                ShareInPhase(
+                    share=share,
+                    place=self._place_of_share(share),
+                    optimised=share.weights.among(self._optimised),
+                    streamed=sum(streamed),
+                )
+            )
+        named = {name: self._own.get(name, State()).device for name in roles.ATTACHED}
+        attached = {name: device for name, device in named.items() if device}
+        return PhaseLayout(name=self._name, components=components, shares=shares, attached=attached)
+
+    def _place_of_share(self, share: Share) -> str:
+        """A holder that a phase does not place wants the share to stay where it is."""
+        place = place_of(self._plan, share.place)
+        for states in (self._train, self._own):
+            devices = [states.get(name, State()).device for name in share.holders]
+            place = _one_place(place_of(self._plan, device or place) for device in devices)
+        return place
+
+    def _place_of_component(self, name: str, state: State) -> str:
+        if state.device is not None:
+            return place_of(self._plan, state.device)
+        shares = [share for share in self._weights.shares if share.holders == (name,)]
+        return _one_place([HOST, *(place_of(self._plan, share.place) for share in shares)])
+
+    def _component(self, name: str) -> ComponentInPhase:
+        own = self._own.get(name, State())
+        state = own.over(self._train.get(name, State()))
+        weights = self._weights.components.get(name)
+        learners = None
+        if weights is not None:
+            learners = weights.among(self._requiring_grad if state.sets_trainability else Keys())
+        if state.requires_grad is not None:
+            selector = "all" if state.requires_grad else self._what_still_learns(name, learners)
+            state = attrs.evolve(state, trainable=selector, requires_grad=None)
+        place = self._place_of_component(name, state)
+        learns = bool(state.selectors or (learners and learners.weights))
+        return ComponentInPhase(
+            name=name,
+            state=state,
+            place=place,
+            weights=weights,
+            learners=learners,
+            streamed=self._streamed(name, state, weights) if place == ACCELERATOR else {},
+            trains=learns and bool(state.training or own.learns or self._name == "train"),
+        )
+
+    def _what_still_learns(self, name: str, learners: WeightSet | None) -> str:
+        """`requires_grad: false` speaks for the base weights, and leaves a LoRA as it is."""
+        if learners is not None:
+            has_lora = learners.adapter_bytes > 0
+        else:
+            in_train = self._train.get(name, State()).selectors
+            has_lora = "lora" in in_train or _keeps_flagged_lora(self._plan, name, self._train)
+        return "lora" if has_lora else "none"
+
+    def _streamed(
+        self, name: str, state: State, weights: ComponentWeights | None
+    ) -> dict[int, int]:
+        if weights is None or not state.stream_blocks:
+            return {}
+        sizes = [weights.frozen_in(i, self._requiring_grad) for i in range(weights.table.blocks)]
+        try:
+            chosen = choose_blocks(name, state.stream_blocks, sizes)
+        except PlanError as error:
+            at = refusals.setting(self._plan, self._name, name, "stream_blocks")
+            raise at.error(str(error)) from None
+        return {index: sizes[index] for index in chosen}

@@ -1,0 +1,78 @@
+"""What the Placer would refuse, said by the dry run with the line of the file that asks for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from placement.errors import PlanError, quote
+from placement.estimate.catalog import Model
+from placement.estimate.memory.weights import ModelWeights, Trainability, trainability_of
+from placement.estimate.tables.lora import NAMED_TARGETS, lora_layers
+from placement.policy import parameters as rules
+from placement.policy import roles
+from placement.policy.formats.position import Position
+from placement.policy.plan import Plan, position
+from placement.policy.state import State
+
+
+def check_learning(
+    plan: Plan, model: Model, weights: ModelWeights, phases: Mapping[str, Mapping[str, State]]
+) -> None:
+    """Refuse LoRA targets and selectors that match nothing, and quantised weights that learn."""
+    if target := _empty_target(weights):
+        raise _no_layer(plan, f"lora_targets matches no layer with {quote(target)}")
+    # The Placer has checked its own plan, and what `prepare` will add is not known.
+    excused = frozenset(n for n, table in model.tables.items() if table is None or model.is_live)
+    for phase, states in phases.items():
+        stuck, empty = _faults(weights, trainability_of(states), excused)
+        if stuck and weights.parameters[stuck[0]].settings.quantize:
+            name, parameter = stuck
+            paths = [("workload", "quantize", key) for key in roles.keys_for(name)]
+            raise _written_at(plan, paths).error(
+                f"{name}: {quote(parameter)} would be quantised, and so cannot learn. Train a "
+                "LoRA, or take the component out of workload.quantize."
+            )
+        if empty:
+            name, selector = empty
+            if selector == "lora":
+                raise _no_layer(plan, f"lora_targets matches no layer of {name!r}")
+            message = rules.describe_empty_selector(name, weights.parameters[name], selector)
+            raise setting(plan, phase, name, "trainable").error(message)
+
+
+def setting(plan: Plan, phase: str, name: str, key: str) -> Position:
+    """Where the plan sets this key for a component: in the phase, or else in `train`."""
+    addresses = roles.keys_for(name)
+    return _written_at(plan, [("phases", p, a, key) for p in ("train", phase) for a in addresses])
+
+
+def _written_at(plan: Plan, paths: Sequence[tuple[str, ...]]) -> Position:
+    """The last of these keys that the plan's files have."""
+    spots = [position(plan, *path) for path in paths]
+    return next((spot for spot in reversed(spots) if spot.path in spot.origins), spots[-1])
+
+
+@functools.lru_cache(maxsize=16)
+def _faults(
+    weights: ModelWeights, phase: Trainability, excused: frozenset[str]
+) -> tuple[tuple[str, str] | None, tuple[str, str] | None]:
+    parameters, states = weights.parameters, dict(phase)
+    stuck = rules.find_quantised_learner(parameters, rules.trainability(parameters, states))
+    return stuck, rules.find_empty_selector(parameters, states, excused)
+
+
+@functools.lru_cache(maxsize=16)
+def _empty_target(weights: ModelWeights) -> str | None:
+    """A layer name among the targets that no component with a LoRA has."""
+    hosts = [parameters for parameters in weights.parameters.values() if parameters.settings.lora]
+    for target in hosts[0].settings.lora if hosts else ():
+        is_found = any(lora_layers(host.table.rows, [target]) for host in hosts)
+        if target not in NAMED_TARGETS and not is_found:
+            return target
+    return None
+
+
+def _no_layer(plan: Plan, cause: str) -> PlanError:
+    way_out = "Use attention, all-linear or endings of linear or convolution layers' names."
+    return position(plan, "workload", "lora_targets").error(f"{cause}. {way_out}")

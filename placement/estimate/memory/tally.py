@@ -1,0 +1,140 @@
+"""Adding up one phase's memory, on the device and on the host."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from placement.estimate.memory import optimizers
+from placement.estimate.memory.activations import PhaseActivations
+from placement.estimate.memory.layout import ELSEWHERE, PhaseLayout, ShareInPhase, place_of
+from placement.estimate.memory.weights import Share
+from placement.estimate.result import Memory
+from placement.estimate.tables.table import TOKENS
+from placement.estimate.tables.trace_settings import NotTraced
+from placement.policy.plan import Plan
+from placement.policy.rules import ACCELERATOR, HOST
+from placement.policy.state import EXTERNAL, RELEASED, Workload
+from placement.policy.units import GIB, MIB
+
+
+def allowance(peak: int, activations: int) -> int:
+    """A rule of thumb for the context, fragmentation and kernel workspaces, in that order."""
+    return 768 * MIB + peak // 20 + min(activations // 4, 2 * GIB)
+
+
+class Tally:
+    """The running totals of one phase. Make one per phase, and call `add_up` once.
+
+    `parked` has the shares that some phase puts on the host. Their frozen weights keep a copy
+    there while they are on the device.
+    """
+
+    def __init__(
+        self, plan: Plan, workload: Workload, phase: PhaseLayout, parked: Collection[Share]
+    ) -> None:
+        self._plan, self._workload, self._phase, self._parked = plan, workload, phase, parked
+        self.holdings: dict[str, Counter[str]] = {ACCELERATOR: Counter(), HOST: Counter()}
+        """What takes the memory of each side, by a label that a person can read."""
+        self.notes: list[str] = []
+        self._on_device: Counter[str] = Counter()
+        self._slack = 0
+        self._optimizer_step = 0
+
+    def add_up(self, activations: PhaseActivations) -> Memory:
+        memory = _unknown()
+        unsized = [c for c in self._phase.components.values() if c.weights is None]
+        if any(component.place != HOST for component in unsized):
+            return memory
+        for share in self._phase.shares:
+            self._add_share(share)
+        memory["weights"] = self._on_device["weights"]
+        memory["gradients"] = self._on_device["gradients"]
+        memory["optimizer"] = self._on_device["optimizer"]
+        try:
+            self._add_activations(activations, memory)
+        except NotTraced as cause:
+            self.notes.append(f"Some peaks are not known: {cause}.")
+        self.notes += activations.notes
+        if not unsized:
+            memory["host"] = self.holdings[HOST].total()
+        elif not self.holdings[ACCELERATOR].total():
+            return _unknown()
+        return memory
+
+    def _add_activations(self, activations: PhaseActivations, memory: Memory) -> None:
+        usage = activations.usage()
+        extra = usage.peak
+        if activations.is_training:
+            # The trace counts gradients as they appear, and the optimizer's step needs them all.
+            extra = max(usage.peak - self._on_device["fresh gradients"], self._optimizer_step)
+        self._count(ACCELERATOR, "activations", extra + self._slack)
+        self._count(HOST, "offloaded activations", usage.host)
+        peak = self.holdings[ACCELERATOR].total()
+        memory["activations"] = extra + self._slack
+        memory["peak"] = peak
+        memory["allowance"] = allowance(peak, extra)
+
+    def _add_share(self, found: ShareInPhase) -> None:
+        weights, learners, place = found.share.weights, found.optimised, found.place
+        label = f"{found.share.holders[0]} weights"
+        under_ddp = (self._workload.processes or 1) > 1
+        # Where the learners are. They are never released, and under DDP they never leave.
+        home = place
+        if place in (HOST, RELEASED):
+            home = ACCELERATOR if under_ddp else HOST
+        if place in (ACCELERATOR, ELSEWHERE):
+            self._count(place, label, weights.nbytes - found.streamed, "weights")
+            frozen = weights.nbytes - learners.nbytes
+            self._count(HOST, label, frozen if found.share in self._parked else found.streamed)
+        elif place == HOST:
+            self._count(HOST, label, weights.nbytes - learners.nbytes)
+        elif place == RELEASED:  # No checkpoint has the adapters, so they are parked.
+            self._count(HOST, label, weights.adapter_bytes - learners.adapter_bytes)
+        if place == ACCELERATOR:
+            self._slack += weights.slack
+        if learners.weights and place != EXTERNAL:
+            if place in (HOST, RELEASED):
+                self._count(home, label, learners.nbytes, "weights")
+            self._add_learners(found, home, under_ddp)
+
+    def _add_learners(self, found: ShareInPhase, home: str, under_ddp: bool) -> None:
+        learners = found.optimised
+        size = learners.gradient_bytes
+        cost = optimizers.cost(self._workload.optimizer or "adamw", learners)
+        buckets = size if under_ddp else 0
+        self._count(home, "gradients", size + buckets, "gradients")
+        self._count(self._place_of("optimizer", home), "optimizer", cost.state, "optimizer")
+        if self._workload.ema:
+            self._count(self._place_of("ema", home), "ema", size, "optimizer")
+        if home != ACCELERATOR:
+            return
+        self._slack += learners.slack * (1 + cost.tensors)
+        self._on_device["fresh gradients"] += size
+        self._optimizer_step += cost.step
+        states = [self._phase.components[name].state for name in found.share.holders]
+        if any("embedding" in state.selectors for state in states):
+            # Other tokens' rows are copied aside for the length of the step.
+            self._optimizer_step += sum(w.nbytes for w in learners.weights if w.row.kind == TOKENS)
+
+    def _place_of(self, attached: str, home: str) -> str:
+        """Attached state follows its parameters, unless the phase names a device for it."""
+        return place_of(self._plan, self._phase.attached.get(attached, home))
+
+    def _count(self, place: str, label: str, size: int, figure: str | None = None) -> None:
+        if place in self.holdings:
+            self.holdings[place][label] += size
+        if place == ACCELERATOR and figure:
+            self._on_device[figure] += size
+
+
+def _unknown() -> Memory:
+    return Memory(
+        weights=None,
+        gradients=None,
+        optimizer=None,
+        activations=None,
+        peak=None,
+        allowance=None,
+        host=None,
+    )

@@ -1,0 +1,223 @@
+"""A model's bytes under a plan: each weight's size, who shares it, and whether it learns.
+
+`fit` estimates hundreds of plans that differ only in where things are. So all of this is worked
+out once per model, dtypes and trainability, and remembered.
+"""
+
+from __future__ import annotations
+
+import functools
+import glob
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from placement.estimate.tables.parameters import TableParameters
+from placement.estimate.tables.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
+from placement.policy import parameters as rules
+from placement.policy.parameters import Key
+from placement.policy.quantization import quantised_bytes
+from placement.policy.rules import HOST
+from placement.policy.state import State
+from placement.policy.units import DTYPE_BYTES
+
+# CUDA's allocator hands out multiples of this.
+GRANULE = 512
+
+Keys = frozenset[Key]
+Trainability = tuple[tuple[str, State], ...]
+"""What a phase says about learning, and nothing else, in a form that can be a key."""
+
+
+class Weight(NamedTuple):
+    key: Key
+    row: Row
+    numel: int
+    itemsize: int
+    nbytes: int
+    """The memory that it accounts for. That is none if it is an alias of an earlier weight."""
+
+    @property
+    def gradient_bytes(self) -> int:
+        return self.numel * self.itemsize
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.row.kind in (ADAPTER, INACTIVE_ADAPTER)
+
+
+class WeightSet:
+    """Some weights, and their totals. It never changes, so it remembers its subsets."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        self.weights = list(weights)
+        self.count = sum(weight.numel for weight in self.weights)
+        self.nbytes = sum(weight.nbytes for weight in self.weights)
+        self.gradient_bytes = sum(weight.gradient_bytes for weight in self.weights)
+        self.adapter_bytes = sum(weight.nbytes for weight in self.weights if weight.is_adapter)
+        self._subsets: dict[Keys, WeightSet] = {}
+
+    def among(self, keys: Keys) -> WeightSet:
+        if keys not in self._subsets:
+            self._subsets[keys] = WeightSet(w for w in self.weights if w.key in keys)
+        return self._subsets[keys]
+
+    @functools.cached_property
+    def slack(self) -> int:
+        """What the allocator adds to these bytes."""
+        slack = 0
+        for weight in self.weights:
+            slack += -weight.nbytes % GRANULE
+            if weight.row.kind == LINEAR and weight.itemsize == 1:
+                slack += 2 * GRANULE  # Its scales and its code table are allocations of their own.
+        return slack
+
+    @functools.cached_property
+    def by_block(self) -> Counter[int]:
+        sizes: Counter[int] = Counter()
+        for weight in self.weights:
+            sizes[weight.row.block] += weight.nbytes
+        return sizes
+
+    def frozen_in(self, block: int, requiring_grad: Keys) -> int:
+        """The bytes that streaming a block would keep on the host."""
+        return self.by_block[block] - self.among(requiring_grad).by_block[block]
+
+
+class ComponentWeights(WeightSet):
+    """All the weights of one component, whether it shares them or not."""
+
+    def __init__(self, parameters: TableParameters, dtypes: Mapping[Key, str]) -> None:
+        super().__init__(_weigh_component(parameters, dtypes))
+        self.parameters = parameters
+        self.table = parameters.table
+        base = [w for w in self.weights if w.row.kind != BUFFER and not w.is_adapter]
+        self.base_count = sum(weight.numel for weight in base)
+        itemsizes = Counter(w.itemsize for w in base if not w.row.kept and w.itemsize > 1)
+        self.base_itemsize = max(itemsizes, key=itemsizes.__getitem__, default=4)
+        self.first_adapter = next((w for w in self.weights if w.row.kind == ADAPTER), None)
+        self.largest = sorted(self.weights, key=lambda w: (-w.nbytes, w.row.name))[:10]
+        self.selectors_for = functools.cache(self._selectors_for)
+
+    def _selectors_for(self, learners: WeightSet | None, asked: tuple[str, ...]) -> tuple[str, ...]:
+        """Selectors that match exactly these learners. Another component may have added some."""
+        if learners is None or not learners.weights:
+            return ()
+        keys = {weight.key for weight in learners.weights}
+        for selectors in (asked, ("lora",), ("all",)):
+            if rules.select(self.parameters, selectors) == keys:
+                return selectors
+        return tuple(glob.escape(weight.row.name) for weight in learners.weights)
+
+
+def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> Iterable[Weight]:
+    method = parameters.settings.quantize
+    counted = set()
+    for key, row in parameters.rows.items():
+        numel, itemsize = math.prod(row.shape), row.itemsize
+        if row.live and parameters.table.is_prepared:
+            nbytes = 0 if row.live.memory in counted else row.live.nbytes
+            counted.add(row.live.memory)
+        elif method and key in parameters.quantised:
+            itemsize, nbytes = 1, quantised_bytes(method, row.shape)
+        else:
+            itemsize = DTYPE_BYTES[dtypes[key]] if key in dtypes else itemsize
+            nbytes = numel * itemsize
+        yield Weight(key, row, numel, itemsize, nbytes)
+
+
+class Share(NamedTuple):
+    """The weights that the same components hold, and that are now in the same place.
+
+    Each byte of a model is in exactly one share. Without sharing, a share is a component.
+    """
+
+    holders: tuple[str, ...]
+    place: str
+    weights: WeightSet
+
+
+class ModelWeights:
+    """The weights of every component whose size is known, cast as the plan says."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, TableParameters],
+        dtypes: Mapping[str, str],
+        phases: Iterable[Trainability],
+    ) -> None:
+        self.parameters = parameters
+        wanted = rules.wanted_dtypes(dtypes, parameters, map(dict, phases))
+        self.components = {name: ComponentWeights(own, wanted) for name, own in parameters.items()}
+        self.shares = _shares(self.components)
+        self.requiring_grad = functools.cache(self._requiring_grad)
+        self.optimised = functools.cache(self._optimised)
+
+    def _requiring_grad(self, *phases: Trainability) -> Keys:
+        """What requires grad once these phases have been applied, in turn."""
+        if not phases:
+            return frozenset().union(*(own.requiring_grad() for own in self.parameters.values()))
+        before = self.requiring_grad(*phases[:-1])
+        if not phases[-1]:
+            return before
+        learns = rules.trainability(self.parameters, dict(phases[-1]))
+        return before.difference(learns) | {key for key, value in learns.items() if value}
+
+    def _optimised(self, *phases: Trainability) -> Keys:
+        """What has learnt in any of them. Freezing it later frees no gradient and no state.
+
+        `requires_grad` is on by default, so it counts only in a component that a state spoke of.
+        """
+        if not phases:
+            return frozenset()
+        before = self.optimised(*phases[:-1])
+        if not phases[-1]:
+            return before
+        spoken_of = {name for phase in phases for name, _ in phase} & self.parameters.keys()
+        keys = frozenset().union(*(self.parameters[name].keys for name in spoken_of))
+        return before | (keys & self.requiring_grad(*phases))
+
+
+def _shares(components: Mapping[str, ComponentWeights]) -> list[Share]:
+    holders: dict[Key, dict[str, None]] = {}
+    for name, component in components.items():
+        for weight in component.weights:
+            holders.setdefault(_memory_of(weight), {})[name] = None
+    groups: dict[tuple[tuple[str, ...], str], dict[Key, Weight]] = {}
+    for name, component in components.items():
+        for weight in component.weights:
+            names = tuple(holders[_memory_of(weight)])
+            place = weight.row.live.place if weight.row.live else HOST
+            counted = weight if name == names[0] else weight._replace(nbytes=0)
+            groups.setdefault((names, place), {}).setdefault(weight.key, counted)
+    return [Share(*key, WeightSet(weights.values())) for key, weights in groups.items()]
+
+
+def _memory_of(weight: Weight) -> Key:
+    return weight.row.live.memory if weight.row.live else weight.key
+
+
+def trainability_of(states: Mapping[str, State]) -> Trainability:
+    return tuple(
+        (name, State(trainable=state.trainable, requires_grad=state.requires_grad))
+        for name, state in states.items()
+        if state.sets_trainability
+    )
+
+
+def weigh(
+    parameters: Mapping[str, TableParameters],
+    dtypes: Mapping[str, str],
+    phases: Sequence[Trainability],
+) -> ModelWeights:
+    return _weigh(tuple(parameters.items()), tuple(dtypes.items()), frozenset(phases))
+
+
+@functools.lru_cache(maxsize=16)
+def _weigh(
+    parameters: tuple[tuple[str, TableParameters], ...],
+    dtypes: tuple[tuple[str, str], ...],
+    phases: frozenset[Trainability],
+) -> ModelWeights:
+    return ModelWeights(dict(parameters), dict(dtypes), phases)

@@ -1,0 +1,104 @@
+"""The dry run's result. These are the keys of `placement plan --json`, so they are public.
+
+Sizes are bytes, and what is not known is `None`.
+"""
+
+from __future__ import annotations
+
+from typing import NotRequired, TypedDict
+
+
+class ComponentResult(TypedDict):
+    """One component in one phase. A state that is `None` stays as it is."""
+
+    device: str | None
+    training: bool | None
+    trainable: str | list[str] | None
+    parameters: int | None
+    trainable_parameters: int | None
+    weight_bytes: int | None
+    stream_blocks: int
+    blocks: int | None
+    stream_saved_bytes: int | None
+    stream_bytes_per_step: int | None
+    offload_activations: bool
+    reasons: NotRequired[dict[str, str]]
+    """Only in `train`: the rule, or the line of the file, behind each state."""
+
+
+class Memory(TypedDict):
+    weights: int | None
+    gradients: int | None
+    optimizer: int | None
+    activations: int | None
+    peak: int | None
+    allowance: int | None
+    host: int | None
+
+
+class Excess(TypedDict):
+    """By how much a phase is over the `device` or the `host` budget, and what is largest there."""
+
+    budget: str
+    by: int
+    largest: str
+    largest_bytes: int
+
+
+class PhaseResult(TypedDict):
+    components: dict[str, ComponentResult]
+    attached: dict[str, str]
+    memory: Memory
+    fits: bool | None
+    over: list[Excess]
+
+
+class WorkloadResult(TypedDict):
+    """The plan's workload, with its defaults filled in."""
+
+    resolution: list[int] | None
+    frames: int
+    batch_size: int
+    text_tokens: int | None
+    lora_rank: int
+    lora_targets: list[str]
+    lora_dropout: float | None
+    optimizer: str
+    ema: bool
+    gradient_checkpointing: bool
+    autocast: str | None
+    quantize: dict[str, str]
+    processes: int
+
+
+class TensorResult(TypedDict):
+    name: str
+    shape: list[int]
+    bytes: int
+
+
+class Result(TypedDict):
+    description: str | None
+    model: str | None
+    device: str
+    workload: WorkloadResult
+    phases: dict[str, PhaseResult]
+    largest_tensors: list[TensorResult]
+    notes: list[str]
+    budget: int | None
+    host_budget: int | None
+    fits: bool | None
+
+
+def device_need(memory: Memory) -> int | None:
+    """The card that a phase needs: its peak, and the allowance on top."""
+    if memory["peak"] is None or memory["allowance"] is None:
+        return None
+    return memory["peak"] + memory["allowance"]
+
+
+def largest_needs(result: Result) -> tuple[int, int]:
+    """The most that any phase is known to need on the device, and the most on the host."""
+    memories = [phase["memory"] for phase in result["phases"].values()]
+    device = max(device_need(memory) or 0 for memory in memories)
+    return device, max(memory["host"] or 0 for memory in memories)

@@ -1,0 +1,79 @@
+"""A table's rows, as the rules of `policy/parameters.py` see them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import attrs
+
+from placement.estimate.tables import lora
+from placement.estimate.tables.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, TOKENS, Row, Table
+from placement.policy.parameters import Key
+
+# Only live tensors can be shared. Every other row gets a key of its own, which no id can equal.
+_fresh_keys = itertools.count(-1, -1)
+
+
+@attrs.frozen(kw_only=True)
+class WeightSettings:
+    """What the workload says that the trainer does to a component before the first phase."""
+
+    lora: tuple[str, ...] = ()
+    rank: int = 1
+    quantize: str | None = None
+
+
+class TableParameters:
+    """One component's parameters once `settings` are carried out. Nothing here changes after that.
+
+    A prepared table is taken as it is, and its settings are empty.
+    """
+
+    def __init__(self, table: Table, settings: WeightSettings) -> None:
+        self.table = table
+        self.settings = settings
+        rows = table.rows
+        if settings.lora:
+            rows = lora.with_lora(rows, settings.lora, settings.rank)
+        self.rows: dict[Key, Row] = {
+            row.live.key if row.live else next(_fresh_keys): row for row in rows
+        }
+        """The buffers are here too."""
+        own = {key: row for key, row in self.rows.items() if row.kind != BUFFER}
+        self.keys = frozenset(own)
+        self.names = {key: (row.name, *row.aliases) for key, row in own.items()}
+        self.visible = {key for key, row in own.items() if row.live is None or row.live.visible}
+        self.adapters = {
+            key: row.kind == ADAPTER
+            for key, row in own.items()
+            if row.kind in (ADAPTER, INACTIVE_ADAPTER)
+        }
+        self.token_tables = {key for key, row in own.items() if row.kind == TOKENS}
+        self.quantised = {key for key, row in own.items() if self._is_quantised(row)}
+        self.castable = frozenset() if table.is_prepared else self.keys - self.quantised
+        self.kept_in_fp32 = {key for key, row in own.items() if row.kept}
+
+    def _is_quantised(self, row: Row) -> bool:
+        if row.live and row.live.quantised:
+            return True
+        return bool(self.settings.quantize) and row.can_be_quantised
+
+    def requiring_grad(self) -> set[Key]:
+        """What requires grad before any state is applied. PEFT leaves just its adapters so."""
+        if self.table.is_prepared:
+            return {key for key, row in self.rows.items() if row.live and row.live.requires_grad}
+        return set(self.adapters)
+
+    @functools.cached_property
+    def lora_targets(self) -> tuple[str, ...]:
+        """The targets of the LoRA that it has, under which a trace of it may be stored."""
+        if ADAPTER not in {row.kind for row in self.rows.values()}:
+            return ()
+        return lora.usual_spelling(self.table.rows, self.table.lora or self.settings.lora)
+
+
+@functools.lru_cache(maxsize=64)
+def parameters_of(component: str, table: Table, settings: WeightSettings) -> TableParameters:
+    """Two components with the same table have different parameters, so the name is in the key."""
+    return TableParameters(table, settings)

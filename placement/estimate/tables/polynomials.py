@@ -1,0 +1,72 @@
+"""Traces as polynomials in the sizes, which let a shipped table answer at any size without torch.
+
+`scripts/derive_tables.py` writes them, and keeps only those that direct traces confirm. An entry is
+`{"resident": part, "offloaded": part}`, of which inference has only the first. A part has `held`
+and `host`, each a polynomial, and `peaks`, a polynomial for each moment that can be the highest.
+
+A polynomial maps products of variables to bytes: `{"bt": 8, "": 4}` is 8 x batch x tokens + 4. The
+variables are the initials of `Sizes`, with `h` and `w` counted in cells of the coarsest grid.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from placement.estimate.tables.table import Table
+from placement.estimate.tables.trace_settings import Sizes, Trace, TraceSettings, Usage
+
+# A video VAE runs frame by frame. By this many it is in a steady state, and each further one adds
+# the same bytes.
+STEADY_FRAMES = 4
+
+
+def runs_by_frame(settings: TraceSettings) -> bool:
+    return settings.task in ("encode", "decode")
+
+
+def polynomial_key(settings: TraceSettings, sizes: Sizes) -> str:
+    """Some sizes change which tensors there are, and so have polynomials of their own."""
+    key = settings.key
+    if sizes.batch > 1:  # A batch of one reshapes without copying.
+        key += " single=false"
+    if runs_by_frame(settings) and sizes.frames > 1:
+        key += f" chunks={min(sizes.frames, STEADY_FRAMES)}"
+    return key
+
+
+def look_up(table: Table, settings: TraceSettings, sizes: Sizes) -> Trace | None:
+    """The trace that the table's polynomials give, if they hold for these settings and sizes."""
+    entry = table.polynomials.get(polynomial_key(settings, sizes))
+    if entry is None:
+        return None
+    if runs_by_frame(settings) and sizes.frames > STEADY_FRAMES:
+        return _extend(table, settings, sizes)
+    cell = table.geometry.cell
+    if sizes.height % cell or sizes.width % cell:  # A UNet then rounds up at every level.
+        return None
+    values = dict(zip("bhwftr", map(float, sizes), strict=True))
+    values |= {"h": sizes.height / cell, "w": sizes.width / cell}
+    resident = _evaluate(entry["resident"], values)
+    offloaded = _evaluate(entry["offloaded"], values) if "offloaded" in entry else resident
+    return Trace(resident, offloaded, entry.get("reads_values", False))
+
+
+def _extend(table: Table, settings: TraceSettings, sizes: Sizes) -> Trace | None:
+    before = look_up(table, settings, sizes._replace(frames=STEADY_FRAMES - 1))
+    steady = look_up(table, settings, sizes._replace(frames=STEADY_FRAMES))
+    if before is None or steady is None:
+        return None
+    per_frame = steady.resident.peak - before.resident.peak
+    usage = Usage(steady.resident.peak + per_frame * (sizes.frames - STEADY_FRAMES))
+    return Trace(usage, usage, steady.reads_values)
+
+
+def _evaluate(part: Mapping[str, Any], values: Mapping[str, float]) -> Usage:
+    def bytes_of(polynomial: Mapping[str, int]) -> int:
+        terms = polynomial.items()
+        return round(sum(size * math.prod(values[v] for v in product) for product, size in terms))
+
+    peak = max(map(bytes_of, part["peaks"]))
+    return Usage(peak, bytes_of(part.get("held", {})), bytes_of(part.get("host", {})))

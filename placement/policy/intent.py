@@ -1,0 +1,29 @@
+"""The intent: what the states applied so far, one over another, ask of each component."""
+
+from __future__ import annotations
+
+from placement.policy import roles
+from placement.policy.plan import Plan, states_of
+from placement.policy.rules import HOST
+from placement.policy.state import RELEASED, State, States
+
+
+def updated(intent: States, states: States) -> dict[str, State]:
+    """What a phase leaves unsaid stays, except that the optimizer and the EMA follow again."""
+    result = {name: state for name, state in intent.items() if name not in roles.ATTACHED}
+    for name, state in states.items():
+        result[name] = state.over(result.get(name, State()))
+    return result
+
+
+def frozen_for_streaming(plan: Plan, intent: States, states: States) -> dict[str, State]:
+    """Only frozen weights stream, so a phase that comes before `train` freezes as `train` will."""
+    result = dict(states)
+    for name, state in states.items():
+        is_settled = state.sets_trainability or intent.get(name, State()).sets_trainability
+        if state.stream_blocks and state.device not in (HOST, RELEASED) and not is_settled:
+            train = states_of(plan, "train", states).get(name, State())
+            result[name] = state.over(
+                State(trainable=train.trainable, requires_grad=train.requires_grad)
+            )
+    return result

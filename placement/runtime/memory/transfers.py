@@ -1,0 +1,138 @@
+"""Copies between the host and a device that the host does not wait for.
+
+[Note: streams and events]
+Work on one stream runs in order, but nothing orders two streams, or a stream and the host, unless
+one of them waits. torch's allocator knows only the stream that a tensor was allocated on, and
+gives the memory to that stream's next kernel as soon as the tensor dies. Five rules follow.
+
+1. Device memory is allocated on the compute stream, also when a side stream fills it.
+2. Before a copy, the side stream waits for the compute stream. A kernel that is still queued may
+   be using the memory's last owner, or may be about to write what is to be downloaded.
+3. After a copy, the side stream records an event. The compute stream waits for that event before
+   it reads the memory.
+4. The compute stream also waits for the event before the memory is freed, even if nothing read it.
+   Otherwise the copy could land in the memory's next owner. So no `record_stream` is needed.
+5. The host waits for the event before anyone may read, write or free the host's end of the copy.
+
+`SideStream` keeps all five. `CopyBatch` copies on the compute stream, so only the last concerns it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch.profiler import record_function
+
+from placement.log import logger
+
+Key = TypeVar("Key")
+
+
+class DeviceBuffer(NamedTuple):
+    """The device's end of a copy, and the event after which the copy is done."""
+
+    memory: torch.Tensor
+    done: torch.Event
+
+
+class SideStream(Generic[Key]):
+    """Copies that overlap with compute, each under a key. See [Note: streams and events].
+
+    It holds the device's end of each copy from its start until `free` or `drain`. The caller keeps
+    the host's end alive and unchanged until `drain`. A key's `str` labels its ranges in a profile.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.Stream(device)
+        self._buffers: dict[Key, DeviceBuffer] = {}
+        self._newest: torch.Event | None = None
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._buffers
+
+    def __iter__(self) -> Iterator[Key]:
+        """The keys of the buffers, the oldest first."""
+        return iter(list(self._buffers))
+
+    def __len__(self) -> int:
+        return len(self._buffers)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.memory.nbytes for buffer in self._buffers.values())
+
+    def memory(self, key: Key) -> torch.Tensor:
+        """A buffer's memory. No kernel may read it before `wait`."""
+        return self._buffers[key].memory
+
+    def upload(self, key: Key, nbytes: int, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Start to fill a new buffer. Each piece is an offset, and the host bytes that go there."""
+        logger.debug("uploading %s", key)
+        with record_function(f"placement.upload {key}"):
+            with torch.inference_mode(False):
+                memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+            copies = [(memory[start : start + len(host)], host) for start, host in pieces]
+            self._start(key, memory, copies)
+
+    def download(self, key: Key, source: torch.Tensor, host: torch.Tensor) -> None:
+        """Start to copy `source` into `host`, which has the values after `drain`."""
+        with record_function(f"placement.download {key}"):
+            self._start(key, source, [(host, source)])
+
+    def _start(
+        self, key: Key, memory: torch.Tensor, copies: list[tuple[torch.Tensor, torch.Tensor]]
+    ) -> None:
+        self._stream.wait_stream(torch.accelerator.current_stream(self.device))
+        with self._stream:
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+            self._newest = self._stream.record_event()
+            self._buffers[key] = DeviceBuffer(memory, self._newest)
+
+    def wait(self, key: Key) -> None:
+        """Make the compute stream wait for a copy. The host goes on."""
+        with record_function(f"placement.wait {key}"):
+            torch.accelerator.current_stream(self.device).wait_event(self._buffers[key].done)
+
+    def free(self, key: Key) -> None:
+        self.wait(key)
+        del self._buffers[key]
+
+    def drain(self) -> None:
+        """Make the host wait for every copy, and free every buffer."""
+        if self._newest is not None:  # The stream runs in order, so this copy ends last.
+            with record_function("placement.wait on the host"):
+                self._newest.synchronize()
+            self._newest = None
+        for key in self:
+            self.free(key)
+
+
+class CopyBatch:
+    """A transition's copies, which are queued on the compute stream and waited for together.
+
+    torch does not track the slices of a pinned arena, so the host's end of each copy is held here
+    until `wait`. See [Note: streams and events].
+    """
+
+    def __init__(self) -> None:
+        self._busy: set[torch.device] = set()
+        self._in_flight: list[torch.Tensor] = []
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        host, other = (target, source) if target.is_cpu else (source, target)
+        can_queue = host.is_cpu and not other.is_cpu and host.is_pinned()
+        if can_queue:
+            self._busy.add(other.device)
+            self._in_flight.append(host)
+        target.copy_(source, non_blocking=can_queue)
+
+    def wait(self) -> None:
+        for device in self._busy:
+            with record_function("placement.wait on the host"):
+                torch.accelerator.synchronize(device)
+        self._busy.clear()
+        self._in_flight.clear()

@@ -1,0 +1,134 @@
+"""Requests: what a phase or a snapshot asks of each tensor and module, before anything follows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import attrs
+import torch
+
+from placement.errors import StateError
+from placement.policy.rules import ACCELERATOR, HOST
+from placement.policy.state import EXTERNAL, RELEASED, State
+from placement.runtime.memory import devices
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.modules import selectors
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
+from placement.runtime.offload.base import OffloadSettings
+from placement.runtime.offload.kinds import KINDS, Kind
+
+Places = dict[int, torch.device]
+
+
+@attrs.define
+class Request:
+    """Tensors and modules are keyed by id, so it is good for one inventory only.
+
+    What it does not list stays as it is. Whoever builds it may edit it, until `resolve` has it.
+    """
+
+    intent: Mapping[str, State]
+    """What the states applied so far ask of each component, this request's included."""
+    places: Places = attrs.field(factory=dict)
+    learns: dict[int, bool] = attrs.field(factory=dict)
+    modes: dict[int, bool] = attrs.field(factory=dict)
+    offloads: dict[tuple[str, Kind], OffloadSettings | None] = attrs.field(factory=dict)
+    """By component and kind. `None` turns that kind off."""
+
+    def over(self, other: Request) -> Request:
+        """This request, and `other` for whatever this one does not speak of."""
+        return Request(
+            self.intent,
+            other.places | self.places,
+            other.learns | self.learns,
+            other.modes | self.modes,
+            other.offloads | self.offloads,
+        )
+
+
+RequestBuilder = Callable[[Inventory], Request]
+"""A transition takes its own inventory, and then calls one of these."""
+
+
+def ask(places: Places, name: str, refs: Iterable[TensorRef], place: torch.device) -> None:
+    """Ask for a place for a component's tensors. One asked for twice gets the more demanding."""
+    for ref in refs:
+        earlier = places.setdefault(id(ref.tensor), place)
+        if earlier != place:
+            places[id(ref.tensor)] = devices.most_demanding((earlier, place), name)
+
+
+def place_of(state: State, accelerator: torch.device) -> torch.device | None:
+    """Where a state puts its component, or `None` if it leaves it where it is."""
+    if state.device is None or state.device == EXTERNAL:
+        return None
+    named = {ACCELERATOR: accelerator, RELEASED: RELEASED_DEVICE, HOST: CPU}
+    return named.get(state.device) or devices.resolve(state.device)
+
+
+def from_states(
+    inventory: Inventory,
+    states: Mapping[str, State],
+    intent: Mapping[str, State],
+    accelerator: torch.device,
+    excused: Collection[str] = (),
+) -> Request:
+    """The selectors of an `excused` component need not match anything."""
+    request = Request(intent, learns=selectors.trainability(inventory.components, states, excused))
+    staying = []
+    for name, component in inventory.components.items():
+        state = states.get(name, State())
+        place = place_of(state, accelerator)
+        if place is None:
+            staying.append(component)
+        else:
+            refuse_managed(component)
+            _ask_for_component(request.places, inventory, component, place)
+        if name in states:
+            for kind in KINDS:
+                request.offloads[name, kind] = kind.settings_for(component, state, place)
+        if state.training is not None:
+            for module in component.modules:  # One that is shared trains if either says so.
+                request.modes[id(module)] = state.training or request.modes.get(id(module), False)
+    # A component that stays put asks for its shared tensors to stay where they are.
+    for component in staying:
+        for ref in component.refs:
+            if id(ref.tensor) in request.places:
+                ask(request.places, component.name, [ref], inventory.place(ref.tensor))
+    return request
+
+
+def as_intended(
+    inventory: Inventory,
+    states: Mapping[str, State],
+    intent: Mapping[str, State],
+    accelerator: torch.device,
+) -> Request:
+    """The request of the states in force, for `check`. Unlike a transition, it refuses nothing."""
+    components = inventory.components
+    lenient = {
+        name: attrs.evolve(state, device=None) if components[name].manager else state
+        for name, state in states.items()
+    }
+    return from_states(inventory, lenient, intent, accelerator, excused=components)
+
+
+def refuse_managed(component: ComponentInventory) -> None:
+    if component.manager:
+        raise StateError(
+            f"{component.name!r} is placed by {component.manager}. Give it 'device: external' in "
+            "the 'train' phase, or take it out of them."
+        )
+
+
+def _ask_for_component(
+    places: Places, inventory: Inventory, component: ComponentInventory, place: torch.device
+) -> None:
+    if place == RELEASED_DEVICE and inventory.is_released(component):
+        # What is left was found to be beyond the loader, and is not examined again.
+        gone = [ref for ref in component.refs if id(ref.tensor) in inventory.released]
+        left = [ref for ref in component.refs if id(ref.tensor) not in inventory.released]
+        ask(places, component.name, gone, RELEASED_DEVICE)
+        ask(places, component.name, left, CPU)
+    else:
+        ask(places, component.name, component.refs, place)

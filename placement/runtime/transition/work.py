@@ -1,0 +1,96 @@
+"""The work of one transition, checked in full before any of it is done."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+
+import attrs
+
+from placement.log import logger
+from placement.policy.units import format_size
+from placement.runtime.loading.refill import Refill
+from placement.runtime.loading.released import ReleasedSpan, add_guards, remove_idle_guards
+from placement.runtime.loading.verify import ReleaseVerifier
+from placement.runtime.memory import devices
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.spans import Span
+from placement.runtime.modules.inventory import Inventory
+from placement.runtime.transition.diff import Move, compare
+from placement.runtime.transition.hook_diff import compare_hooks
+from placement.runtime.transition.mover import Mover
+from placement.runtime.transition.target import Target
+
+
+class Work:
+    """What separates an inventory from a target. It is false if they agree.
+
+    Building it changes nothing, and raises every error that can be known beforehand: it proves the
+    releases, and opens the checkpoints of the refills. It can be carried out once.
+    """
+
+    def __init__(
+        self, inventory: Inventory, target: Target, host: HostMemory, verifier: ReleaseVerifier
+    ) -> None:
+        self._components = list(inventory.components.values())
+        self._host = host
+        self._diff = compare(inventory, target, host)
+        self._hooks = compare_hooks(inventory, target, self._diff)
+        self._leaving = _verify_releases(self._diff.moves, verifier)
+        self._diff.moves = [self._parked_if_unproved(move) for move in self._diff.moves]
+        returning = [move.span for move in self._diff.moves if move.source == RELEASED_DEVICE]
+        self._refill = Refill([inventory.released[id(span.first)] for span in returning])
+
+    def __bool__(self) -> bool:
+        return bool(self._diff or self._hooks)
+
+    def _parked_if_unproved(self, move: Move) -> Move:
+        if move.place == RELEASED_DEVICE and move.span not in self._leaving:
+            return attrs.evolve(move, place=CPU)
+        return move
+
+    def carry_out(self, mover: Mover) -> None:
+        if logger.isEnabledFor(logging.DEBUG):
+            self._log_decisions()
+        # Closed hooks refer to the host's weights, so each is let go of before those move.
+        while self._hooks.closing:
+            self._hooks.closing.pop(0).close()
+        add_guards(self._components, list(self._leaving.values()))
+        with self._refill:
+            mover.run(self._diff, self._leaving, self._refill)
+        for component in self._components:
+            remove_idle_guards(component)
+        for component, kind, offload in self._hooks.opening:
+            kind(component, offload.settings, offload.selection, self._host).open(component)
+
+    def _log_decisions(self) -> None:
+        sizes: Counter[tuple[str, str, str]] = Counter()
+        for move in self._diff.moves:
+            ends = devices.name_of(move.source), devices.name_of(move.place)
+            sizes[move.component.name, *ends] += move.span.nbytes
+        for (name, source, place), size in sizes.items():
+            logger.debug("%r: %s go from %s to %s", name, format_size(size), source, place)
+        learns = {id(tensor): value for tensor, value in self._diff.learns}
+        modes = {id(module): value for module, value in self._diff.modes}
+        for component in self._components:
+            flipped = Counter(learns.get(id(ref.tensor)) for ref in component.parameters)
+            switched = Counter(modes.get(id(module)) for module in component.modules)
+            for count, what in (
+                (flipped[True], "parameters start to learn"),
+                (flipped[False], "parameters are frozen"),
+                (switched[True], "modules go into train mode"),
+                (switched[False], "modules go into eval mode"),
+            ):
+                if count:
+                    logger.debug("%r: %d %s", component.name, count, what)
+
+
+def _verify_releases(moves: list[Move], verifier: ReleaseVerifier) -> dict[Span, ReleasedSpan]:
+    """A record for each span that is to be released and that its loader gives back."""
+    leaving = [move for move in moves if move.place == RELEASED_DEVICE]
+    records = {}
+    for component in dict.fromkeys(move.component for move in leaving):
+        spans = [move.span for move in leaving if move.component is component]
+        records.update({record.span: record for record in verifier.verify(component, spans)})
+    return records

@@ -1,0 +1,61 @@
+"""A polynomial is stored only if direct traces confirm it."""
+
+import attrs
+import derive_tables
+import diffusers
+import narrow
+import pytest
+import torch
+
+from placement.estimate.tables.polynomials import look_up, polynomial_key
+from placement.estimate.tables.trace_settings import Sizes, TraceSettings, trace_key
+from placement.estimate.tracing.describe import describe
+from placement.estimate.tracing.trace import trace
+
+DECODE = ("sd15", "vae", TraceSettings(task="decode", half=False), Sizes(height=64, width=64))
+DENOISE = ("flux1-dev", "transformer", TraceSettings(task="infer", half=False))
+DENOISE += (Sizes(height=64, width=64, tokens=24),)
+
+
+def filled(family, name, settings, sizes):
+    table = attrs.evolve(describe(narrow.specs(family)[name]), polynomials={}, traces={})
+    derive_tables.fill(table, {polynomial_key(settings, sizes): {sizes: settings}}, stored={})
+    return table
+
+
+def with_tiles(patch):
+    decode = diffusers.AutoencoderKL.decode
+
+    def tiled(self, latents, **options):
+        self.use_tiling, self.tile_latent_min_size, self.tile_sample_min_size = True, 32, 256
+        return decode(self, latents, **options)
+
+    patch.setattr(diffusers.AutoencoderKL, "decode", tiled)
+
+
+def with_a_reference_image(patch):
+    forward = diffusers.FluxTransformer2DModel.forward
+
+    def doubled(self, latents, img_ids, **others):
+        both = {"hidden_states": torch.cat([latents] * 2, 1), "img_ids": torch.cat([img_ids] * 2)}
+        return [forward(self, **both, **others)[0][:, : latents.shape[1]]]
+
+    patch.setattr(diffusers.FluxTransformer2DModel, "forward", doubled)
+
+
+@pytest.mark.parametrize("case", [DECODE, DENOISE], ids=["vae", "flux"])
+def test_a_confirmed_polynomial_holds_at_a_third_size(case):
+    table, (*_, settings, sizes) = filled(*case), case
+    third = sizes._replace(height=40, width=120)
+    direct = trace(table.spec, table.rows, settings, third)
+    assert look_up(table, settings, third).resident == pytest.approx(direct.resident, rel=0.01)
+    assert table.traces == {}
+
+
+@pytest.mark.parametrize(
+    ("case", "change"), [(DECODE, with_tiles), (DENOISE, with_a_reference_image)]
+)
+def test_where_the_primes_are_misread_the_direct_trace_is_stored(monkeypatch, case, change):
+    change(monkeypatch)
+    table, (*_, settings, sizes) = filled(*case), case
+    assert table.polynomials == {} and list(table.traces) == [trace_key(settings, sizes)]

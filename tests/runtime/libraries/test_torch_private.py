@@ -1,0 +1,204 @@
+"""Each private name of torch still means what we assume, and only one file uses any."""
+
+import ast
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import placement
+from placement.runtime.libraries import torch_private as private
+
+# These belong to the standard library, to diffusers, to bitsandbytes and to us.
+NOT_TORCH = {"_replace", "_set_gradient_checkpointing", "_fix_state_dict_keys_on_load"}
+NOT_TORCH |= {"_quantize", "_resolved"}
+
+
+def foreign_private_names(source):
+    """Private attributes and imports in a file, other than those that it defines itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    used, defined = set(), set()
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+            (defined if is_own else used).add(node.attr)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            used.update(node.module.split("."), (alias.name for alias in node.names))
+        elif isinstance(node, ast.Import):
+            used.update(part for alias in node.names for part in alias.name.split("."))
+    return {n for n in used - defined - NOT_TORCH if n.startswith("_") and not n.endswith("__")}
+
+
+def test_no_other_file_uses_a_private_name():
+    files = Path(placement.__file__).parent.rglob("*.py")
+    found = {
+        file.name: names for file in files if (names := foreign_private_names(file.read_text()))
+    }
+    assert found.pop("torch_private.py") >= {"_C", "_parameters", "_pytree"}
+    assert found == {}
+
+
+def test_a_modules_own_slots():
+    module = nn.Sequential(nn.Linear(2, 2, bias=False))
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    module.extra = 3
+    assert private.own_children(module) == {"0": module[0]}
+    assert list(private.own_buffers(module)) == ["unsaved"]
+    assert list(private.own_parameters(module[0])) == ["weight", "bias"]
+    private.own_parameters(module[0])["weight"] = new = nn.Parameter(torch.ones(2, 2))
+    assert module[0].weight is new
+    assert vars(module).keys() - private.MODULE_FIELDS == {"extra"}
+
+
+def test_a_modules_hooks():
+    module = nn.Identity()
+    assert not private.has_forward_hooks(module)
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(print)
+    assert list(private.forward_pre_hooks(module)) == [print] and private.has_forward_hooks(module)
+
+
+def test_where_wrappers_keep_the_real_module():
+    module = nn.Linear(2, 2)
+    assert dict(torch.compile(module).named_children()) == {private.COMPILED_MODULE: module}
+    wrapper = checkpoint_wrapper(module)
+    assert dict(wrapper.named_children()) == {private.CHECKPOINTED_MODULE: module}
+
+
+def test_the_list_that_ddp_ignores():
+    module = nn.Linear(2, 2)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["bias"])
+    assert getattr(module, private.DDP_IGNORED) == ["bias"]
+
+
+def test_storages_are_told_apart_and_their_tensors_counted():
+    first, second = torch.empty(4, device="meta"), torch.empty(4, device="meta")
+    ids = [private.storage_id(t.untyped_storage()) for t in (first, first[1:], second)]
+    assert ids[0] == ids[1] != ids[2]
+    tensor = torch.ones(4)
+    assert private.storage_users(tensor.untyped_storage()) == 1
+    view = tensor[1:]
+    assert private.storage_users(view.untyped_storage()) == 2
+
+
+def test_versions_and_views():
+    tensor = torch.ones(4)
+    tensor.data.add_(1)
+    assert private.version(tensor) == 0
+    tensor.add_(1)
+    assert private.version(tensor) == 1
+    assert private.is_view(tensor[1:]) and not private.is_view(tensor[1:].data)
+
+
+def test_a_tensor_born_in_inference_differs_from_one_given_such_contents():
+    given = torch.ones(2)
+    with torch.inference_mode():
+        born = torch.ones(2)
+        given.data = torch.ones(2)
+    assert given.is_inference() and not private.was_born_in_inference(given)
+    assert private.was_born_in_inference(born)
+
+
+def test_swapping_keeps_the_python_objects():
+    first, second = torch.zeros(1), torch.ones(3, dtype=torch.int8)
+    first.tag = "mine"
+    private.swap_contents(first, second)
+    assert (first.tolist(), first.dtype, first.tag) == ([1, 1, 1], torch.int8, "mine")
+    assert second.tolist() == [0]
+
+
+def test_a_wrapper_is_relabelled_and_its_payload_stays(device):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(layer := nn.Linear(8, 4), Int8WeightOnlyConfig(set_inductor_config=False))
+    private.set_wrapper_device(layer.weight, device)
+    assert (layer.weight.device, layer.weight.shape) == (device, (4, 8))
+    assert layer.weight.qdata.is_cpu
+
+
+def test_emptying_the_host_cache_finds_a_call_and_spares_live_tensors(device):
+    assert hasattr(torch.accelerator, "empty_host_cache") or hasattr(torch._C, "_host_emptyCache")
+    kept = torch.ones(4).pin_memory()
+    private.empty_host_cache()
+    assert kept.is_pinned() and kept.tolist() == [1] * 4
+
+
+def test_a_checkpoints_recomputation_is_in_backward():
+    seen = []
+
+    def function(x):
+        seen.append(private.in_backward())
+        return x.sin()
+
+    checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+    assert seen == [False, True] and not private.in_backward()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_callback_comes_after_a_backward_unless_it_fails(fails):
+    events = []
+
+    def on_last_gradient(_):
+        events.append("last gradient")
+        if fails:
+            raise KeyError
+
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(on_last_gradient)
+    y = x.sin()
+    y.register_hook(lambda _: private.call_after_backward(lambda: events.append("end")))
+    with contextlib.suppress(KeyError):
+        y.backward()
+    assert events == ["last gradient"] + ["end"] * (not fails)
+
+
+def test_autograd_numbers_its_nodes_in_order():
+    older = torch.ones(1, requires_grad=True).sin()
+    mark = private.next_node_number()
+    newer = older.sin()
+    assert private.node_number(older.grad_fn) < mark == private.node_number(newer.grad_fn)
+
+
+def test_the_innermost_saved_tensor_hooks():
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    assert private.innermost_saved_tensor_hooks() is None
+    with hooks(abs, repr), hooks(str, len):
+        assert private.innermost_saved_tensor_hooks() == (str, len)
+
+
+def test_operators_as_a_dispatch_mode_sees_them():
+    seen = []
+
+    class Watching(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                inputs = {t.untyped_storage().data_ptr() for t in args if torch.is_tensor(t)}
+                is_new = result.untyped_storage().data_ptr() not in inputs
+                assert private.gives_new_memory(func) == is_new, func
+            seen.append(func)
+            return result
+
+    x = torch.ones(2, 3)
+    with Watching():
+        x.t().reshape(6).add_(1).sum().item()
+    assert torch.ops.aten._unsafe_view.default in seen and seen[-1] is private.READ_SCALAR
+
+
+def test_fused_attention_is_attention_and_saves_no_scores():
+    query, key, value = torch.randn(3, 1, 2, 64, 4, requires_grad=True)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+        output = private.fused_attention(query, key, value, None)
+    torch.testing.assert_close(output, (query @ key.mT / 2).softmax(-1) @ value)
+    assert max(sizes) < 64 * 64
+
+
+def test_trees():
+    tree = {"a": (torch.ones(1), None), "b": [2]}
+    assert private.tree_leaves(private.tree_map_only(torch.Tensor, len, tree)) == [1, None, 2]
