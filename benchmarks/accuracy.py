@@ -1,6 +1,6 @@
 """Predicted peaks beside measured ones. `--full` adds SD 1.5 at its real width."""
 
-import gc
+import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import harness
 import narrow
 import published
-import torch
+import workout
 from support import LORA
 
 from placement import Plan
@@ -17,44 +17,57 @@ from placement.estimate import catalog, dry_run
 PHASES = ("train", "cache_latents", "cache_text", "sample", "denoise", "decode")
 
 
-def errors(found, device, workload, dtypes):
+def error(predicted, measured):
+    return f"{predicted / measured - 1:+.1%}"
+
+
+def family_row(family, found, device, workload, dtypes):
     with tempfile.TemporaryDirectory() as folder:
         keys = {"device": str(device), "flags": LORA, "workload": workload, "dtypes": dtypes}
         plan = Plan.from_dict({"model": narrow.write_configs(Path(folder), found), **keys})
         result = dry_run.estimate(plan, catalog.find_model(plan))
-    gc.collect()
-    before = torch.accelerator.memory_allocated()
-    peaks = narrow.Workout(narrow.make_placer(plan, found), plan, device).peaks()
-    cells = [
-        f"{result['phases'][phase]['memory']['peak'] / (peaks[phase] - before) - 1:+.1%}"
-        for phase in PHASES
-    ]
-    return [harness.mib(peaks["train"] - before), *cells]
+    said = {name: phase["memory"] for name, phase in result["phases"].items()}
+    measured = workout.Workout(family, found, plan, device).run()
+    cells = [error(said[phase]["peak"], measured.peaks[phase]) for phase in PHASES]
+    cells += [error(said["train"]["host"], size) for size in measured.host["train"]]
+    return [harness.mib(measured.peaks["train"]), *cells]
 
 
-def main(full):
-    device = harness.accelerator()
+def families(device, full):
+    workload = {"text_tokens": narrow.TOKENS, "lora_rank": 8, "gradient_checkpointing": True}
     # bf16 convolutions are very slow on a CPU, so the simulated device takes a small fp32 run.
-    dtypes = {"frozen": "bf16", "trainable": "fp32"} if harness.REAL else {}
-    workload = {"text_tokens": 40, "lora_rank": 8, "batch_size": 1, "gradient_checkpointing": True}
-    workload |= (
-        {"resolution": [512, 768], "autocast": "bf16"}
-        if harness.REAL
-        else {"resolution": [128, 192]}
-    )
+    workload |= {"batch_size": 1, "resolution": [128, 192]}
+    dtypes = {}
+    if harness.REAL:
+        workload |= {"resolution": [512, 768], "autocast": "bf16"}
+        dtypes = {"frozen": "bf16", "trainable": "fp32"}
+        # The first run also pays for the libraries' workspaces.
+        family_row("sd15", narrow.specs("sd15"), device, workload, dtypes)
     rows = []
     for family in narrow.FAMILIES:
         own = workload | ({"frames": 9} if family.startswith("wan") else {})
-        rows.append([f"{family}, narrowed", *errors(narrow.specs(family), device, own, dtypes)])
-        if len(rows) == 1 and harness.REAL:  # Again, now that the libraries have their workspaces.
-            rows[0][1:] = errors(narrow.specs(family), device, own, dtypes)
+        cells = family_row(family, narrow.specs(family), device, own, dtypes)
+        rows.append([f"{family}, narrowed", *cells])
     if full or harness.REAL:
-        rows.append(
-            ["sd15, full width", *errors(narrow.specs("sd15", {}), device, workload, dtypes)]
-        )
-    title = f"Error of the predicted peak in a LoRA run ({harness.describe(device)})"
-    harness.table(title, ["Model", "Measured in train, MiB", *PHASES], rows)
+        cells = family_row("sd15", narrow.specs("sd15", {}), device, workload, dtypes)
+        rows.append(["sd15, full width", *cells])
+    headers = ["Model", "Measured in train, MiB", *PHASES, "host, used", "host, taken"]
+    title = f"Error of the prediction for a real pipeline ({harness.describe(device)})"
+    harness.table(title, headers, rows)
 
+
+def examples(device):
+    rows = []
+    for name in workout.EXAMPLES:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+            plan, peaks = workout.run_example(name, Path(folder), device)
+            said = workout.predicted_for_example(dry_run.estimate(plan, catalog.find_model(plan)))
+        rows.append([name, *(error(said[p], peaks[p]) if p in peaks else "" for p in PHASES)])
+    title = f"Error of the predicted peak in the examples ({harness.describe(device)})"
+    harness.table(title, ["Example", *PHASES], rows)
+
+
+def others_gpus():
     rows = []
     for model, settings, checkpointing, gib in published.PEAKS:
         found = [published.predicted_gib(model, settings, checkpointing, p) for p in (0.1, 0)]
@@ -72,4 +85,7 @@ def main(full):
 
 
 if __name__ == "__main__":
-    main("--full" in sys.argv)
+    accelerator = harness.accelerator()
+    families(accelerator, full="--full" in sys.argv)
+    examples(accelerator)
+    others_gpus()

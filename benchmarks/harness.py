@@ -51,7 +51,7 @@ def shaped(family, width):
     narrowed["flux1-dev-transformer"] = narrowed["flux1-dev-transformer"] | depth
     narrowed["t5-xxl"] = narrowed["t5-xxl"] | {"num_layers": 24, "d_ff": 160 * width}
     torch.manual_seed(0)
-    return {name: build(b) for name, b in narrow.specs(family, narrowed).items()}
+    return {name: build(spec) for name, spec in narrow.specs(family, narrowed).items()}
 
 
 def seconds(*calls, repeats=7):

@@ -11,7 +11,6 @@ import torch
 from support import add_lora, late_copies, loss_of
 
 from placement import Placer
-from placement.runtime.offload.streamer import Streamer
 
 
 def placed(**state):
@@ -103,14 +102,14 @@ def hook_cost(base, device):
 
         return call
 
+    streamer._uploads.upload = timed(streamer._uploads.upload, -1)
     for block in streamer.blocks:
-        block.upload = timed(block.upload, -1)
         block.module.forward = lambda: None
     step_through = timed(lambda: [block.module() for block in streamer.blocks], 1)
     for _ in range(20):
-        Streamer._begin_forward(streamer)
+        streamer._pre_model_forward()
         step_through()
-        Streamer._end_forward(streamer, None)
+        streamer._post_model_forward(None)
     return spent[0] / 20 / len(streamer.blocks)
 
 

@@ -17,7 +17,7 @@ from placement.runtime.modules.build import build
 
 _CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
 _CLIP |= {"num_attention_heads": 2, "projection_dim": 64, "vocab_size": 1000}
-_T5 = {"d_model": 128, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 1000}
+_T5 = {"d_model": 128, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 8000}
 _VAE = {"block_out_channels": [8, 16, 32, 32], "norm_num_groups": 8, "layers_per_block": 1}
 _VAE |= {"shift_factor": 0.0}
 _UNET = {"cross_attention_dim": 64, "norm_num_groups": 8, "layers_per_block": 1}
@@ -92,7 +92,7 @@ def write_configs(folder, found):
     for name, spec in found.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(spec.config))
-    index = {name: [b.library, b.class_name] for name, b in found.items()}
+    index = {name: [spec.library, spec.class_name] for name, spec in found.items()}
     (folder / "model_index.json").write_text(json.dumps(index))
     return str(folder)
 

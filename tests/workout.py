@@ -8,11 +8,24 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
+import math
+from typing import NamedTuple
 
+import common
 import narrow
+import pytest
 import torch
+import train_controlnet
+import train_flux_streamed
+import train_lora
+import train_textual_inversion
+from accelerate.state import AcceleratorState
 from support import allocated
 from torch.utils._pytree import tree_map_only
+
+from placement import Placer
+from placement.policy.plan import amended
 
 PROMPT = "a" * 200
 
@@ -26,19 +39,29 @@ def peak_of(peaks, phase, floor):
     peaks[phase] = max(peaks.get(phase, 0), torch.accelerator.max_memory_allocated() - floor)
 
 
+class HostBytes(NamedTuple):
+    used: int
+    """Under tensors that hold something."""
+    taken: int
+    """With the unused ends of the pinned blocks that those lie in."""
+
+
 def host_bytes():
-    """The bytes under every live host tensor, each counted once however the tensors overlap."""
+    """The bytes of every host tensor that was made since the last `gc.freeze`."""
     gc.collect()
-    ranges = []
-    for found in gc.get_objects():
-        if type(found) in (torch.Tensor, torch.nn.Parameter) and found.is_cpu:
-            storage = found.untyped_storage()
-            ranges.append((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
-    total = reached = 0
-    for start, end in sorted(ranges):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
+    # Checkpointing keeps 5 KiB of generator state per block, which only a narrow model would feel.
+    generator = torch.get_rng_state().shape
+    tensors = [t for t in tensors if t.is_cpu and t.shape != generator]
+    ranges = sorted({(t.data_ptr(), t.nbytes) for t in tensors}, key=lambda r: (r[0], -r[1]))
+    followed = itertools.pairwise([*ranges, (math.inf, 0)])
+    innermost = [size for (start, size), (after, _) in followed if after >= start + size]
+    storages = {(s.data_ptr(), s.nbytes()) for s in map(torch.Tensor.untyped_storage, tensors)}
+    taken = reached = 0
+    for start, size in sorted(storages):
+        taken += max(0, start + size - max(start, reached))
+        reached = max(reached, start + size)
+    return HostBytes(sum(innermost), taken)
 
 
 def accepted(function, options):
@@ -51,7 +74,8 @@ class Workout:
     def __init__(self, family, found, plan, device):
         self.plan, self.workload, self.device = plan, plan.workload, device
         self.peaks, self.host = {}, {}
-        self._floor, self._host_floor = allocated(), host_bytes()
+        self._floor = allocated()
+        gc.freeze()
         modules = narrow.modules(found, plan.flags.train_adapter)
         # A pipeline keeps a few tensors from its last call, so each call gets a new one.
         self._pipeline = functools.partial(narrow.pipeline, family, modules)
@@ -76,7 +100,7 @@ class Workout:
         for phase in self.plan.phases[1:]:
             with self.placer.phase(phase), peak_of(self.peaks, phase, self._floor):
                 getattr(self, phase)()
-                self.host[phase] = host_bytes() - self._host_floor
+                self.host[phase] = host_bytes()
         self.placer.apply("unload")
         return self
 
@@ -129,7 +153,7 @@ class Workout:
         with self._autocast():
             prediction = self._predict(arguments)
         loss = torch.nn.functional.mse_loss(prediction.float(), noise.float())
-        self.host["train"] = host_bytes() - self._host_floor
+        self.host["train"] = host_bytes()
         loss.backward()
 
     def _predict(self, arguments):
@@ -186,3 +210,63 @@ class Workout:
     def _autocast(self):
         enabled = self.workload.autocast is not None
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+
+
+EXAMPLES = {
+    "LoRA on SD": (train_lora, "sd15", []),
+    "LoRA on SDXL, released": (train_lora, "sdxl", ["--release"]),
+    "ControlNet": (train_controlnet, "sd15", []),
+    "textual inversion": (train_textual_inversion, "sd15", []),
+    "streamed FLUX": (train_flux_streamed, "flux1-dev", ["--text-tokens", str(narrow.TOKENS)]),
+}
+
+
+def predicted_for_example(result):
+    """Each phase's peak. The examples clear their gradients before they leave `train`."""
+    peaks = {}
+    for name, phase in result["phases"].items():
+        memory = phase["memory"]
+        peaks[name] = memory["peak"] - (0 if name == "train" else memory["gradients"])
+    return peaks
+
+
+def run_example(name, folder, device):
+    """Run an example as it is, on a narrow family. Return its plan, and each phase's peak."""
+    example, family, more = EXAMPLES[name]
+    pipe = narrow.pipeline(family, narrow.modules(narrow.specs(family)))
+    # Textual inversion resizes the embeddings to the tokenizer, so the two must start out equal.
+    unused = range(len(pipe.tokenizer), pipe.text_encoder.config.vocab_size)
+    pipe.tokenizer.add_tokens([f"<{number}>" for number in unused])
+    pipe.save_pretrained(folder / "model")
+    peaks, plans, floor, stays = {}, [], allocated(), contextlib.ExitStack()
+
+    class Watched(Placer):
+        """Measures from the end of each transition to the start of the next."""
+
+        def apply(self, phase):
+            stays.close()
+            super().apply(phase)
+            self.applied = phase
+            stays.enter_context(peak_of(peaks, phase, floor))
+
+        @contextlib.contextmanager
+        def phase(self, phase):
+            stays.close()
+            with super().phase(phase), peak_of(peaks, phase, floor):
+                yield
+            if hasattr(self, "applied"):
+                stays.enter_context(peak_of(peaks, self.applied, floor))
+
+    def load_plan(*arguments, load=common.load_plan, **overrides):
+        plans.append(load(*arguments, **overrides))
+        return plans[-1]
+
+    arguments = ["--model", folder / "model", "--output", folder / "output", "--device", device]
+    arguments += ["--steps", 4, "--sample-steps", 2, "--resolution", 64, "--precision", "fp32"]
+    with stays, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(example, "Placer", Watched)
+        patch.setattr(common, "load_plan", load_plan)
+        example.main([*map(str, arguments), *more])
+    AcceleratorState._reset_state(True)
+    peaks.pop("unload", None)  # What is there is the example's last batch.
+    return amended(plans[0], {"workload": {"text_tokens": narrow.TOKENS}}), peaks

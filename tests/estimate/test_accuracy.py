@@ -1,16 +1,18 @@
-"""Predicted peaks against measured ones. No trace is made at the sizes that are measured."""
+"""Predicted memory against that of real pipelines, and of the examples' own loops."""
 
 import narrow
 import published
 import pytest
 import simdev
+import workout
 from support import LORA, allocated
 
 from placement import Plan
-from placement.estimate import catalog, fit, memory
+from placement.estimate import catalog, dry_run, fit
+from placement.estimate.memory import tally
 from placement.policy.plan import amended
 
-WORKLOAD = {"resolution": [64, 128], "text_tokens": 24, "lora_rank": 8, "batch_size": 1}
+WORKLOAD = {"resolution": [64, 128], "text_tokens": 77, "lora_rank": 8, "batch_size": 1}
 MIXED = {"dtypes": {"frozen": "bf16", "trainable": "fp32"}, "workload": {"autocast": "bf16"}}
 CHECKPOINTED = {"workload": {"gradient_checkpointing": True}}
 STREAMED = {"phases": {"train": {"unet": {"stream_blocks": 6, "offload_activations": True}}}}
@@ -38,18 +40,27 @@ def narrowed_plan(folder, device, family, *layers):
     return plan, found
 
 
-def measured(plan, found, device):
-    before = allocated()
-    peaks = narrow.Workout(narrow.make_placer(plan, found), plan, device).peaks()
-    return {phase: peak - before for phase, peak in peaks.items()}
+def predicted(result, figure):
+    return {name: phase["memory"][figure] for name, phase in result["phases"].items()}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_phase_is_within_3_percent(sim, tmp_path, case):
     plan, found = narrowed_plan(tmp_path, sim, *CASES[case])
-    result = memory.estimate(plan, catalog.find_model(plan))
-    predicted = {name: phase["memory"]["peak"] for name, phase in result["phases"].items()}
-    assert predicted == pytest.approx(measured(plan, found, sim), rel=0.03)
+    result = dry_run.estimate(plan, catalog.find_model(plan))
+    measured = workout.Workout(CASES[case][0], found, plan, sim).run()
+    assert predicted(result, "peak") == pytest.approx(measured.peaks, rel=0.03)
+    host = predicted(result, "host")
+    assert host == pytest.approx({p: found.used for p, found in measured.host.items()}, rel=0.01)
+    assert host == pytest.approx({p: found.taken for p, found in measured.host.items()}, rel=0.08)
+
+
+@pytest.mark.parametrize("example", workout.EXAMPLES)
+def test_the_examples_own_loops_are_within_3_percent(sim, tmp_path, example):
+    plan, peaks = workout.run_example(example, tmp_path, sim)
+    said = workout.predicted_for_example(dry_run.estimate(plan, catalog.find_model(plan)))
+    assert {"train", "cache_latents"} < peaks.keys()
+    assert {phase: said[phase] for phase in peaks} == pytest.approx(peaks, rel=0.03)
 
 
 @pytest.mark.parametrize(("model", "workload", "checkpointing", "gib"), published.PEAKS)
@@ -59,14 +70,17 @@ def test_published_gpu_peaks_are_within_5_percent(model, workload, checkpointing
 
 def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, monkeypatch):
     # The simulated device has no context or fragmentation, so only the error is allowed for.
-    monkeypatch.setattr(memory, "allowance", lambda peak, activations: peak * 3 // 100)
+    monkeypatch.setattr(tally, "allowance", lambda peak, activations: peak * 3 // 100)
     uncached = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", uncached)
     model = catalog.find_model(plan)
-    budget, kinds = fit.fit(plan, model, memory.Budgets(2**40)).needs.device, set()
-    while (fitted := fit.fit(plan, model, memory.Budgets(budget))).fits:
+    budget, kinds = fit.fit(plan, model, dry_run.Budgets(2**40)).needs.device, set()
+    while (fitted := fit.fit(plan, model, dry_run.Budgets(budget))).fits:
         kinds |= {change.what.split()[0] for change in fitted.changes}
         with simdev.capacity(allocated() + budget):
-            assert max(measured(fitted.plan, found, sim).values()) <= budget
+            assert (
+                max(workout.Workout("flux1-dev", found, fitted.plan, sim).run().peaks.values())
+                <= budget
+            )
         budget = budget * 3 // 4
     assert kinds >= {"Cache", "Split", "Checkpoint", "Stream", "Quantise"}
