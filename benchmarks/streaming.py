@@ -42,7 +42,7 @@ def step(model, device):
     model.zero_grad()
     output = model(
         hidden_states=noise(1, tokens, 64),
-        encoder_hidden_states=noise(1, 16, 64),
+        encoder_hidden_states=noise(1, 16, model.config.joint_attention_dim),
         pooled_projections=noise(1, 64),
         timestep=noise(1),
         guidance=noise(1),
@@ -77,6 +77,8 @@ def compare(base, device, checkpointing, bandwidth):
         try:
             peak, meter, gradients, elapsed = measure(model, start, device)
         except (RuntimeError, ValueError) as error:
+            if not name.startswith("group offload"):  # A peer's failure is a result. Ours is not.
+                raise
             yield [*row, "", "", "", f"raises {type(error).__name__}", *["", ""] * harness.REAL]
             continue
         expected, compute = expected or gradients, compute or elapsed

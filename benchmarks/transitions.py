@@ -146,8 +146,10 @@ def nothing_to_do(device):
         base = base or ours
         times = [f"{1000 * time:.1f}" for time in (ours, plain, flushed)]
         count = len(list(parts["unet"].parameters()))
-        rows.append([count, *times, f"{plain / ours:.1f}x", f"{ours / base:.1f}x"])
-    headers = ["Tensors", "placement", "Usual, no flush", "Usual", "Faster than no flush", "Growth"]
+        ratios = (plain / ours, flushed / ours, ours / base)
+        rows.append([count, *times, *(f"{ratio:.1f}x" for ratio in ratios)])
+    headers = ["Tensors", "placement", "Usual, no flush", "Usual"]
+    headers += ["Faster than no flush", "Faster than usual", "Growth"]
     harness.table(f"A state that already holds, in ms ({harness.describe(device)})", headers, rows)
 
 

@@ -1,71 +1,182 @@
-"""The code in the README and the docs runs as it stands, on a tiny pipeline."""
+"""Each page of the manual is followed from top to bottom, and must do what it says."""
 
+import logging
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import tiny_pipelines
 import torch
 from accelerate.state import AcceleratorState
-from support import ROOT
+from safetensors.torch import load_file
+from support import ROOT, devices_of, nbytes, python, same_bits
 
-from placement import Plan
 from placement.cli import main
 from placement.policy.formats import schema
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-def blocks(language):
-    return [
-        pytest.param(code, id=f"{page.name}-{number}")
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-        )
+def blocks(page, language=r"\w+"):
+    return re.findall(rf"```({language})\n(.*?)```", PAGES[page].read_text(), re.S)
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, capsys):
+    """Follows a page in an empty folder. It yields the page's names after each Python block."""
+    monkeypatch.chdir(tmp_path)
+
+    def run_command(line):
+        command, _, target = line.partition(" > ")
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "cat":
+            return 0, Path(*arguments).read_text()
+        capsys.readouterr()
+        status, output = main(arguments), capsys.readouterr().out
+        if target:
+            Path(target).write_text(output)
+        return status, output
+
+    def run_session(text):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text, re.M):
+            status, output = run_command(command)
+            assert status == (1 if "Does not fit" in shown else 0)
+            for part in shown.split("...\n"):
+                assert " ".join(part.split()) in " ".join(output.split())
+
+    def steps(page, **names):
+        for language, code in blocks(page):
+            if language == "python":
+                exec(code, names)
+                yield names
+            elif language == "yaml":
+                file = Path(re.match(r"# (\S+\.yaml)\n", code)[1])
+                file.write_text(code)
+                assert run_command(f"placement plan {file}")[0] == 0
+            elif language == "console":
+                run_session(code)
+            elif language == "sh":
+                for line in re.findall(r"^placement .*", code, re.M):
+                    assert run_command(line)[0] == 0, line
+
+    yield steps
+    AcceleratorState._reset_state(True)
+    logging.getLogger("placement").setLevel(logging.NOTSET)
+
+
+def learning(module):
+    return {name: p.detach().cpu() for name, p in module.named_parameters() if p.requires_grad}
+
+
+def test_readme(device, follow):
+    (names,) = follow("README.md")
+    model, losses = names["model"], names["losses"]
+    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
+    assert sum(block.attn.to_q.base_layer.weight.is_cpu for block in blocks) == 8
+    assert all("lora_" in name for name in learning(model)) and losses[-1] < 0.9 * losses[0]
+    on_host = sum(p.nbytes for p in model.parameters() if p.is_cpu)
+    assert names["weights"]["cpu/torch.float32"] == on_host
+
+
+def test_the_readmes_script_streams_on_the_simulated_device(sim, tmp_path):
+    (tmp_path / "train.py").write_text(blocks("README.md", "python")[0][1])
+    result = python("-m", "simdev", "train.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "'sim:0/" in result.stdout and "'cpu/" in result.stdout
+
+
+def test_getting_started_ends_with_the_same_lora_at_every_step(device, follow):
+    loras, samples = [], []
+    for names in follow("getting-started.md"):
+        if names.pop("optimizer", None) is not None:
+            loras.append(learning(names["pipe"].unet))
+        if (sample := names.pop("sample", None)) is not None:
+            samples.append(sample.tobytes())
+    ordinary, placed, small = loras
+    assert same_bits(ordinary, placed) and same_bits(ordinary, small)
+    assert len(samples) == 3 and len(set(samples)) == 1
+    saved = load_file("my-lora/pytorch_lora_weights.safetensors")
+    assert len(saved) == len(small) and all(tensor.any() for tensor in saved.values())
+
+
+def test_loading(device, follow):
+    tiny_pipelines.stable_diffusion().save_pretrained("model")
+    sizes = []
+    for names in follow("loading.md", folder="model"):
+        pipe = names["pipe"]
+        assert pipe.unet.device == device and learning(pipe.unet)
+        assert sum(p.nbytes for p in pipe.text_encoder.parameters()) == 0
+        sizes.append(nbytes(pipe.vae))
+    assert sizes[0] > 0 and sizes[1] == 0  # Lazily, the VAE has not been needed yet.
+
+
+def test_debugging(device, follow):
+    *_, names = follow("debugging.md", pipe=tiny_pipelines.stable_diffusion())
+    assert [(f.kind, f.component) for f in names["findings"] if f.kind != "optimizer"] == [
+        ("drift", "unet")
     ]
+    listed = set(re.findall(r"`(placement\.\w+(?: [\w ]+)?)`", PAGES["debugging.md"].read_text()))
+    assert names["ranges"] == {
+        name for name in listed if "." not in name.removeprefix("placement.")
+    }
 
 
-@pytest.mark.parametrize("code", blocks("python"))
-def test_python(device, tmp_path, code):
+def test_api(device, follow):
     pipe = tiny_pipelines.stable_diffusion()
-    pipe.save_pretrained(tmp_path)
-    names = {"pipe": pipe, "device": device, "folder": tmp_path, "network": torch.nn.Linear(2, 2)}
-    names |= {name: lambda *_: None for name in ("encode_images", "encode_captions", "train_step")}
-    try:
-        exec(code, scope := names | {"loader": range(2), "torch": torch})
-    finally:
-        AcceleratorState._reset_state(True)
-    assert scope["pipe"].unet.device == device
+    list(follow("api.md", pipe=pipe, device=device))
+    assert devices_of(pipe.unet) == {device.type} and devices_of(pipe.vae) == {"cpu"}
+    assert pipe.unet.training and learning(pipe.unet) and not learning(pipe.text_encoder)
 
 
-@pytest.mark.parametrize("code", blocks("yaml"))
-def test_presets(tmp_path, code):
-    (tmp_path / "plan.yaml").write_text(code)
-    assert (
-        Plan.load(tmp_path / "plan.yaml").model and main(["plan", str(tmp_path / "plan.yaml")]) == 0
-    )
+def test_from_diffusers(device, follow):
+    pipe = tiny_pipelines.stable_diffusion()
+    (names,) = follow("from-diffusers.md", pipe=pipe)
+    stepped = {id(p) for p in names["optimizer"].param_groups[0]["params"]}
+    assert stepped == {id(p) for name, p in pipe.unet.named_parameters() if "lora_" in name}
+    assert pipe.unet.training and devices_of(pipe.vae) == {device.type}
 
 
-def test_commands():
-    lines = [line for block in blocks("sh") for line in block.values[0].splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("placement ")
-    ]
-    assert len(commands) >= 3 and all(main(command) in (0, 1) for command in commands)
+def test_from_ai_toolkit(device, follow):
+    pipe, network = tiny_pipelines.stable_diffusion(), torch.nn.Linear(2, 2).requires_grad_(False)
+    list(follow("from-ai-toolkit.md", pipe=pipe, device=device, network=network))
+    assert devices_of(pipe.unet) == devices_of(network) == {device.type}
+    assert len(learning(network)) == 2 and not learning(pipe.unet)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ["streaming.md", "presets.md", "command.md", "architecture.md"])
+def test_the_pages_with_presets_and_commands_alone(follow, page):
+    assert blocks(page, "yaml|sh|console") and list(follow(page)) == []
+
+
+def test_the_architecture_page_follows_apply_down_the_real_files():
+    text = PAGES["architecture.md"].read_text()
+    for file in re.findall(r"`((?:policy|runtime|estimate)/[\w/.]*)`", text):
+        assert (ROOT / "placement" / file).exists(), file
+    order = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
+    order += ["policy/plan.py", "policy/sources.py", "policy/phases.py", "policy/formats"]
+    order += ["policy/rules.py"]
+    tables = re.findall(r"\| File \| What it does \|\n.*\n((?:\|.*\n)+)", text)
+    assert len(tables) == 3
+    for table in tables:
+        levels = []
+        for file, name in re.findall(r"^\| `(.*?)` \| `(?:\w+\.)?(\w+)`", table, re.M):
+            assert re.search(rf"(def|class) {name}\b", (ROOT / "placement" / file).read_text())
+            levels.append(next(n for n, start in enumerate(order) if file.startswith(start)))
+        assert len(levels) == table.count("\n") and levels == sorted(levels)
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_every_key_of_the_schema_is_documented():
-    text = (ROOT / "docs" / "presets.md").read_text()
+    text = PAGES["presets.md"].read_text()
     keys = [*schema.DOCUMENT.fields, *schema.FLAGS.fields, *schema.WORKLOAD.fields]
     assert [key for key in keys if key not in text] == []

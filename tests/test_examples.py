@@ -40,17 +40,27 @@ def test_the_lora_example_runs_with_no_accelerator_and_no_warning_of_ours(tmp_pa
 
 
 def test_textual_inversion(device, tmp_path):
-    train_textual_inversion.main([*SHORT, "--output", str(tmp_path)])
+    rows = []
+    for rate in ("0", "0.01"):  # Each run seeds the new token's row in the same way.
+        train_textual_inversion.main([*SHORT, "--output", str(tmp_path), "--learning-rate", rate])
+        rows.append(load_file(tmp_path / "learned_embeds.safetensors")["<style>"])
+    # Each of Adam's two steps moves a value by up to the learning rate.
+    assert 0.01 < (rows[1] - rows[0]).abs().max() < 0.021
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "tiny-model")
     pipe.load_textual_inversion(str(tmp_path / "learned_embeds.safetensors"))
-    assert "<style>" in pipe.tokenizer.get_vocab()
+    token = pipe.tokenizer.convert_tokens_to_ids("<style>")
+    assert same_bits(pipe.text_encoder.get_input_embeddings().weight[token], rows[1])
 
 
 def test_controlnet(device, tmp_path):
     train_controlnet.main([*SHORT, "--output", str(tmp_path)])
-    assert ControlNetModel.from_pretrained(
-        tmp_path / "controlnet"
-    ).controlnet_mid_block.weight.any()
+    controlnet = ControlNetModel.from_pretrained(tmp_path / "controlnet")
+    # These start at zero, so only learning can have changed them.
+    outputs = [controlnet.controlnet_mid_block, *controlnet.controlnet_down_blocks]
+    assert all(layer.weight.any() for layer in outputs)
+    # This starts as the UNet's, and gets a gradient only through those, from the second step on.
+    unet = DiffusionPipeline.from_pretrained(tmp_path / "tiny-model").unet
+    assert 1e-5 < (controlnet.conv_in.weight - unet.conv_in.weight).abs().max() < 2e-4
 
 
 def test_streamed_flux_under_accelerate_launch_resumes_to_the_same_bits(device, tmp_path):
