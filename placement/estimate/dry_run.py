@@ -64,7 +64,7 @@ def estimate(
         tally = Tally(plan, workload, layout, parked)
         memory = tally.add_up(PhaseActivations(model, workload, layout))
         notes += tally.notes
-        over = list(_excesses(memory, budgets, tally.holdings))
+        over = list(_excesses(memory, budgets, tally.usage))
         results[name] = PhaseResult(
             components={key: _describe(component) for key, component in layout.components.items()},
             attached=dict(layout.attached),
@@ -90,12 +90,12 @@ def estimate(
 
 
 def _excesses(
-    memory: Memory, budgets: Budgets, holdings: Mapping[str, Counter[str]]
+    memory: Memory, budgets: Budgets, usage: Mapping[str, Counter[str]]
 ) -> Iterator[Excess]:
     """A phase whose known part is already over a budget does not fit, whatever the rest is."""
     for side, budget, need, holders in (
-        ("device", budgets.device, device_need(memory), holdings[ACCELERATOR]),
-        ("host", budgets.host, memory["host"], holdings[HOST]),
+        ("device", budgets.device, device_need(memory), usage[ACCELERATOR]),
+        ("host", budgets.host, memory["host"], usage[HOST]),
     ):
         need = holders.total() if need is None else need
         if budget is not None and need > budget and holders:

@@ -34,7 +34,7 @@ class Tally:
         self, plan: Plan, workload: Workload, phase: PhaseLayout, parked: Collection[Share]
     ) -> None:
         self._plan, self._workload, self._phase, self._parked = plan, workload, phase, parked
-        self.holdings: dict[str, Counter[str]] = {ACCELERATOR: Counter(), HOST: Counter()}
+        self.usage: dict[str, Counter[str]] = {ACCELERATOR: Counter(), HOST: Counter()}
         """What takes the memory of each side, by a label that a person can read."""
         self.notes: list[str] = []
         self._on_device: Counter[str] = Counter()
@@ -57,8 +57,8 @@ class Tally:
             self.notes.append(f"Some peaks are not known: {cause}.")
         self.notes += activations.notes
         if not unsized:
-            memory["host"] = self.holdings[HOST].total()
-        elif not self.holdings[ACCELERATOR].total():
+            memory["host"] = self.usage[HOST].total()
+        elif not self.usage[ACCELERATOR].total():
             return _unknown()
         return memory
 
@@ -70,7 +70,7 @@ class Tally:
             extra = max(usage.peak - self._on_device["fresh gradients"], self._optimizer_step)
         self._count(ACCELERATOR, "activations", extra + self._slack)
         self._count(HOST, "offloaded activations", usage.host)
-        peak = self.holdings[ACCELERATOR].total()
+        peak = self.usage[ACCELERATOR].total()
         memory["activations"] = extra + self._slack
         memory["peak"] = peak
         memory["allowance"] = allowance(peak, extra)
@@ -122,8 +122,8 @@ class Tally:
         return place_of(self._plan, self._phase.attached.get(attached, home))
 
     def _count(self, place: str, label: str, size: int, figure: str | None = None) -> None:
-        if place in self.holdings:
-            self.holdings[place][label] += size
+        if place in self.usage:
+            self.usage[place][label] += size
         if place == ACCELERATOR and figure:
             self._on_device[figure] += size
 

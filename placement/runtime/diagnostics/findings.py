@@ -180,7 +180,8 @@ def workload(
         for text in texts:
             yield Finding("workload", name, f"{name}: workload.{text}.")
         streamer = Streamer.among(component.hook_sets)
-        if streamer and (warning := saves_nothing(name, [b.nbytes for b in streamer.blocks])):
+        sizes = [block.nbytes for block in streamer.blocks] if streamer else []
+        if sizes and (warning := saves_nothing(name, sizes)):
             yield Finding("workload", name, warning)
     for optimizer in attached.optimizers:
         if said.optimizer and not _is_of_kind(optimizer, said.optimizer):

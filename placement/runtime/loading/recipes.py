@@ -73,7 +73,7 @@ class KeyMatcher:
     """Finds a slot's key in a checkpoint, whatever injection and wrapping did to its name."""
 
     def __init__(self, component: ComponentInventory, checkpoint: StoredWeights) -> None:
-        self._holdings, self._checkpoint = component, checkpoint
+        self._component, self._checkpoint = component, checkpoint
         renamed = huggingface.current_keys(component.roots[0], checkpoint.entries)
         keys = renamed | {key: key for key in checkpoint.entries}
         # optimum-quanto saves `weight._data` and no `weight`.
@@ -85,15 +85,15 @@ class KeyMatcher:
 
     def find(self, ref: TensorRef) -> str | None:
         """Tied weights are saved under any one of their names."""
-        names = [n for slot in self._slots[id(ref.tensor)] for n in self._holdings.paths(slot)]
+        names = [n for slot in self._slots[id(ref.tensor)] for n in self._component.paths(slot)]
         return next((self._keys[n] for n in map(_original, names) if n in self._keys), None)
 
     def require(self, ref: TensorRef) -> str:
         """The key of a weight that the checkpoint must hold, in a shape that fits."""
-        name, key = self._holdings.name, self.find(ref)
+        name, key = self._component.name, self.find(ref)
         if key is None:
             raise StateError(
-                f"{self._checkpoint.label}: has no key {_original(self._holdings.path(ref))!r}, "
+                f"{self._checkpoint.label}: has no key {_original(self._component.path(ref))!r}, "
                 f"which {name!r} needs. Give the checkpoint that it was loaded from."
             )
         entry, weight = self._checkpoint.entries.get(key), ref.tensor

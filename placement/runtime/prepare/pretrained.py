@@ -26,7 +26,8 @@ def build_components(
 ) -> tuple[dict[str, nn.Module], dict[str, WeightSource]]:
     """Every component with its parameters on the meta device, and its loader."""
     folder = model_folder.find_folder(model)
-    specs = {n: b for n, b in model_folder.read_specs(folder).items() if n not in skipped}
+    found = model_folder.read_specs(folder)
+    specs = {name: spec for name, spec in found.items() if name not in skipped}
     if not Path(model).expanduser().is_dir():
         model_folder.download(model, _hub_files(model, list(specs), variant))
     for name, spec in specs.items():
