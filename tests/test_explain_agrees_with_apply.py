@@ -58,6 +58,8 @@ DTYPES = st.fixed_dictionaries(
         for key in ("frozen", "trainable", "vae", "text_encoder_2")
     },
 )
+FULL = {"train_unet": True}
+FLAGS = st.sampled_from([{}, LORA, FULL, FULL | {"train_text_encoder": True}])
 SHARING = st.sampled_from(["nothing", "embeddings", "bytes", "everything"])
 TOKEN_IDS = {"text_encoder": [1]}
 
@@ -96,16 +98,21 @@ def assert_agrees(said, components):
     assert said["memory"]["weights"] == bytes_of(t for t in everything if not t.is_cpu)
 
 
-@settings(max_examples=40)
-@given(train=PHASE, other=PHASE, dtypes=DTYPES, sharing=SHARING)
-@example(train={"unet": BASE_LAYERS}, other={}, dtypes={"frozen": "bf16"}, sharing="nothing")
-@example(train={"unet": FROZEN_BASE}, other={}, dtypes={}, sharing="nothing")
-@example(train={}, other={"text_encoder_2": HERE}, dtypes={}, sharing="embeddings")
-@example(train={}, other={"text_encoder": HERE}, dtypes={}, sharing="everything")
-def test_on_live_modules(device, train, other, dtypes, sharing):
+def case(flags=LORA, train=None, other=None, dtypes=None, sharing="nothing"):
+    parts = {"train": train or {}, "other": other or {}, "dtypes": dtypes or {}}
+    return example(flags=flags, sharing=sharing, **parts)
+
+
+@settings(max_examples=50)
+@given(flags=FLAGS, train=PHASE, other=PHASE, dtypes=DTYPES, sharing=SHARING)
+@case(train={"unet": BASE_LAYERS}, dtypes={"frozen": "bf16"})
+@case(train={"unet": FROZEN_BASE}, flags={})
+@case(other={"text_encoder_2": HERE}, sharing="embeddings")
+@case(other={"text_encoder": HERE}, sharing="everything")
+def test_on_live_modules(device, flags, train, other, dtypes, sharing):
     components = live_components(sharing)
     phases = {"train": train, "other": other}
-    plan = Plan.from_dict({"device": device, "flags": LORA, "dtypes": dtypes, "phases": phases})
+    plan = Plan.from_dict({"device": device, "flags": flags, "dtypes": dtypes, "phases": phases})
     placer = Placer(components, plan, token_ids=TOKEN_IDS)
     said = placer.explain().to_dict()["phases"]
     placer.apply("train")
