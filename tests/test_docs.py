@@ -100,6 +100,16 @@ def test_getting_started_ends_with_the_same_lora_at_every_step(device, follow):
     assert len(saved) == len(small) and all(tensor.any() for tensor in saved.values())
 
 
+def test_getting_starteds_last_script_runs_under_the_plan_for_a_larger_card(device, follow):
+    *_, names = follow("getting-started.md")
+    lora, sample = learning(names["pipe"].unet), names.pop("sample").tobytes()
+    step_5, step_6 = (code for _, code in blocks("getting-started.md", "python")[3:5])
+    script, changes = re.subn(r"Plan\.load\(.*", 'Plan.load("my-run.yaml")', step_5 + step_6)
+    exec(script, names)
+    assert changes == 1 and same_bits(learning(names["pipe"].unet), lora)
+    assert names["sample"].tobytes() == sample
+
+
 def test_loading(device, follow):
     tiny_pipelines.stable_diffusion().save_pretrained("model")
     sizes = []
