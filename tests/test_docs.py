@@ -127,9 +127,8 @@ def test_debugging(device, follow):
         ("drift", "unet")
     ]
     listed = set(re.findall(r"`(placement\.\w+(?: [\w ]+)?)`", PAGES["debugging.md"].read_text()))
-    assert names["ranges"] == {
-        name for name in listed if "." not in name.removeprefix("placement.")
-    }
+    of_offloads = {name for name in listed if re.search(r" (transformer\.|activations)", name)}
+    assert names["ranges"] == listed - of_offloads
 
 
 def test_api(device, follow):

@@ -161,3 +161,17 @@ def test_before_a_weight_is_loaded(device, folder, train, dtypes):
     placer.apply("train")
     for answer in answers:
         assert_agrees(answer["phases"]["train"], placer.components)
+
+
+@pytest.mark.parametrize("glob", ["*.default.weight", "*base*", "*.lora_B.*"])
+def test_a_glob_that_only_a_lora_can_match_means_that_there_is_one(device, folder, glob):
+    workload = {"lora_rank": 2, "lora_targets": ["to_q", "to_v"]}
+    keys = {"flags": LORA, "workload": workload, "phases": {"train": {"unet": {"trainable": glob}}}}
+    plan = Plan.from_dict({"device": device, **keys})
+    placer = Placer.from_pretrained(folder, plan, prepare={"unet": add_lora})
+    before = placer.explain().to_dict()
+    placer.apply("sample")
+    placer.apply("train")
+    assert_agrees(before["phases"]["train"], placer.components)
+    said = ["`prepare`" in str(r["notes"]) for r in (before, placer.explain().to_dict())]
+    assert said == [True, False]

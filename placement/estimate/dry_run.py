@@ -58,7 +58,7 @@ def estimate(
     phases = phases or {name: states_of(plan, name, model.tables) for name in plan.phases}
     layouts = lay_out(plan, model, workload, phases)
     parked = {s.share for layout in layouts.values() for s in layout.shares if s.place == HOST}
-    notes = [*notes_of(plan), *_notes(plan, layouts)]
+    notes = [*notes_of(plan), *_notes(plan, layouts), *_assumptions(plan, model)]
     results = {}
     for name, layout in layouts.items():
         tally = Tally(plan, workload, layout, parked)
@@ -169,6 +169,22 @@ def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
                 yield f"What is on {component.state.device or 'another device'} is not counted."
             if component.weights is None and plan.model:
                 yield f"The size of {name!r} is not known."
+
+
+def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
+    """What is taken for granted about weights that cannot be measured."""
+    predicted = [name for name, table in model.tables.items() if table and not table.is_prepared]
+    if model.is_live:
+        for name in predicted:
+            yield (
+                f"The `prepare` of {name!r} has yet to run, so its LoRA and its quantisation are "
+                "predicted from the plan."
+            )
+    elif predicted and not plan.dtypes:
+        yield (
+            "The plan has no dtypes, so weights count as fp32. For half of that, add "
+            "--set dtypes.frozen=bf16."
+        )
 
 
 def _largest(train: PhaseLayout) -> list[TensorResult]:

@@ -66,11 +66,6 @@ def original_name(name: str) -> str:
     return _INSERTED_BY_PEFT.sub("", name)
 
 
-def names_wrapped_layer(selector: str) -> bool:
-    """Whether it can match a base weight only once an adapter has been wrapped around its layer."""
-    return "base_layer" in selector or "original_module" in selector
-
-
 def select(parameters: Parameters, selectors: Collection[str]) -> set[Key]:
     """The parameters that any of the selectors matches."""
     found: set[Key] = set()
@@ -91,6 +86,23 @@ def _match_globs(parameters: Parameters, globs: Iterable[str]) -> Iterator[Key]:
     for key, names in parameters.names.items():
         if any(matches(name) or matches(original_name(name)) for name in names):
             yield key
+
+
+def unmatched_globs(parameters: Parameters, selectors: Iterable[str]) -> list[str]:
+    """The globs that match nothing as yet. Injecting an adapter may give them a match."""
+    globs = [selector for selector in selectors if selector not in SELECTORS]
+    return [glob for glob in globs if not select(parameters, [glob])]
+
+
+def matches_once_wrapped(parameters: Parameters, glob: str) -> bool:
+    """Whether a glob could match one of these parameters after PEFT has renamed it."""
+    for names in parameters.names.values():
+        layer, _, key = names[0].rpartition(".")
+        for inner in (key, f"base_layer.{key}", f"original_module.{key}"):
+            renamed = [f"{layer}.{inner}", f"base_model.model.{layer}.{inner}"]
+            if any(fnmatch.fnmatchcase(name, glob) for name in renamed):
+                return True
+    return False
 
 
 def trainability(

@@ -1,6 +1,8 @@
 import narrow
 import pytest
+import tiny
 import torch
+from peft import IA3Config, LoraConfig, get_peft_model, inject_adapter_in_model
 from support import LORA, allocated, plan, state_of, step, trio
 
 from placement import Placer, Plan, PlanError
@@ -203,3 +205,40 @@ def test_a_plan_that_cannot_train_is_noted():
 @pytest.mark.parametrize("size", [12, 24])
 def test_the_shipped_presets_fit_their_cards(size):
     assert dry_run(f"flux-lora-{size}gb", Budgets(size * GIB, 32 * GIB))["fits"]
+
+
+def test_what_is_known_to_be_over_a_budget_does_not_fit_whatever_the_rest_is():
+    result = dry_run("flux-lora", Budgets(16 * GIB, 4 * GIB), flags={"train_adapter": True})
+    train = result["phases"]["train"]
+    assert train["components"]["adapter"]["weight_bytes"] is None is train["memory"]["peak"]
+    assert result["fits"] is False
+    assert [(over["budget"], over["largest"]) for over in train["over"]] == [
+        ("device", "transformer weights"),
+        ("host", "transformer weights"),  # Its host copy.
+    ]
+
+
+def live_train_phase(unet, trainable):
+    phases = {"train": {"unet": {"trainable": trainable}}}
+    chosen = plan("cpu", {}, phases=phases, workload={"resolution": 64, "text_tokens": 8})
+    result = Placer({"unet": unet}, chosen).explain().to_dict()
+    return result["phases"]["train"]["memory"], result["notes"]
+
+
+@pytest.mark.parametrize(
+    ("usual", "wrapped"),
+    [("*.lora_B.default.weight", "*.lora_B.style.weight"), ("*attn1*", "base_model.*attn1*")],
+)
+def test_a_trace_does_not_depend_on_what_peft_calls_the_parameters(usual, wrapped):
+    config = LoraConfig(r=2, target_modules=["to_q", "to_v"])
+    injected = inject_adapter_in_model(config, tiny.build(tiny.unet)[0])
+    peft_model = get_peft_model(tiny.build(tiny.unet)[0], config, "style")
+    expected, _ = live_train_phase(injected, usual)
+    assert expected["activations"] and live_train_phase(peft_model, wrapped)[0] == expected
+
+
+def test_learners_that_a_trace_cannot_rebuild_make_the_peak_unknown():
+    config = IA3Config(target_modules=["to_v"], feedforward_modules=[])
+    unet = inject_adapter_in_model(config, tiny.build(tiny.unet)[0])
+    memory, notes = live_train_phase(unet, "lora")
+    assert memory["peak"] is None and "what learns in it is not" in notes[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import attrs
@@ -19,8 +20,9 @@ from placement.estimate.memory.weights import (
     weigh,
 )
 from placement.estimate.tables.parameters import WeightSettings, parameters_of
+from placement.estimate.tables.table import Table
 from placement.policy import quantization, roles
-from placement.policy.parameters import most_demanding, names_wrapped_layer
+from placement.policy.parameters import most_demanding, select, unmatched_globs
 from placement.policy.phases import train_states
 from placement.policy.plan import Plan
 from placement.policy.rules import ACCELERATOR, HOST
@@ -93,7 +95,7 @@ def lay_out(
         if table is not None:
             settings = WeightSettings()
             if not table.is_prepared:
-                settings = _weight_settings(plan, workload, name, phases)
+                settings = _weight_settings(plan, workload, name, table, phases)
             parameters[name] = parameters_of(name, table, settings)
     weights = weigh(parameters, plan.dtypes, [trainability_of(s) for s in phases.values()])
     refusals.check_learning(plan, model, weights, phases)
@@ -104,18 +106,29 @@ def lay_out(
 
 
 def _weight_settings(
-    plan: Plan, workload: Workload, name: str, phases: Mapping[str, States]
+    plan: Plan, workload: Workload, name: str, table: Table, phases: Mapping[str, States]
 ) -> WeightSettings:
-    """A component is taken to have a LoRA if a selector speaks of one, or the flags train one."""
-    method = quantization.method_for(workload.quantize, name)
-    selectors = [s for states in phases.values() for s in states.get(name, State()).selectors]
-    is_spoken_of = any(
-        "lora" in selector or names_wrapped_layer(selector) for selector in selectors
-    )
-    if is_spoken_of or _keeps_flagged_lora(plan, name, phases["train"]):
-        targets, rank = workload.lora_targets or (), workload.lora_rank or 1
-        return WeightSettings(lora=targets, rank=rank, quantize=method)
-    return WeightSettings(quantize=method)
+    """A component is taken to have a LoRA if a selector needs one, or the flags train one."""
+    plain = WeightSettings(quantize=quantization.method_for(workload.quantize, name))
+    with_lora = attrs.evolve(plain, lora=workload.lora_targets or (), rank=workload.lora_rank or 1)
+    selectors = {s for states in phases.values() for s in states.get(name, State()).selectors}
+    if "lora" in selectors or _keeps_flagged_lora(plan, name, phases["train"]):
+        return with_lora
+    if _a_glob_needs_lora(name, table, plain, with_lora, frozenset(selectors)):
+        return with_lora
+    return plain
+
+
+@functools.lru_cache(maxsize=64)
+def _a_glob_needs_lora(
+    name: str,
+    table: Table,
+    plain: WeightSettings,
+    with_lora: WeightSettings,
+    selectors: frozenset[str],
+) -> bool:
+    globs = unmatched_globs(parameters_of(name, table, plain), selectors)
+    return bool(globs and select(parameters_of(name, table, with_lora), globs))
 
 
 def _keeps_flagged_lora(plan: Plan, name: str, train: States) -> bool:

@@ -43,11 +43,12 @@ class Tally:
 
     def add_up(self, activations: PhaseActivations) -> Memory:
         memory = _unknown()
+        # Even if the total is not known, this part of it may be over a budget.
+        for share in self._phase.shares:
+            self._add_share(share)
         unsized = [c for c in self._phase.components.values() if c.weights is None]
         if any(component.place != HOST for component in unsized):
             return memory
-        for share in self._phase.shares:
-            self._add_share(share)
         memory["weights"] = self._on_device["weights"]
         memory["gradients"] = self._on_device["gradients"]
         memory["optimizer"] = self._on_device["optimizer"]

@@ -13,13 +13,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from placement.estimate.tables.lora import as_default_adapter
 from placement.estimate.tables.parameters import TableParameters
 from placement.estimate.tables.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
 from placement.policy import parameters as rules
 from placement.policy.parameters import Key
 from placement.policy.quantization import quantised_bytes
 from placement.policy.rules import HOST
-from placement.policy.state import State
+from placement.policy.state import SELECTORS, State
 from placement.policy.units import DTYPE_BYTES
 
 # CUDA's allocator hands out multiples of this.
@@ -101,14 +102,19 @@ class ComponentWeights(WeightSet):
         self.selectors_for = functools.cache(self._selectors_for)
 
     def _selectors_for(self, learners: WeightSet | None, asked: tuple[str, ...]) -> tuple[str, ...]:
-        """Selectors that match exactly these learners. Another component may have added some."""
+        """Selectors that match exactly these learners in the model that a trace builds.
+
+        They may be more than was asked for, if another component shares some.
+        """
         if learners is None or not learners.weights:
             return ()
         keys = {weight.key for weight in learners.weights}
+        if self.table.is_prepared:  # A glob may rely on names that only the live model has.
+            asked = tuple(selector for selector in asked if selector in SELECTORS)
         for selectors in (asked, ("lora",), ("all",)):
             if rules.select(self.parameters, selectors) == keys:
                 return selectors
-        return tuple(glob.escape(weight.row.name) for weight in learners.weights)
+        return tuple(glob.escape(as_default_adapter(w.row.name)) for w in learners.weights)
 
 
 def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> Iterable[Weight]:

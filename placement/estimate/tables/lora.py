@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from placement.estimate.tables.table import ADAPTER, CONVOLUTION, LINEAR, Row
@@ -33,6 +34,11 @@ def usual_spelling(rows: Sequence[Row], targets: tuple[str, ...]) -> tuple[str, 
         if lora_layers(rows, [named]) == layers:
             return (named,)
     return targets
+
+
+def as_default_adapter(name: str) -> str:
+    """A parameter's name in a traced model, whose adapter is always called `default`."""
+    return re.sub(r"(\.lora_[AB])\.[^.]+", r"\1.default", name)
 
 
 def with_lora(rows: Sequence[Row], targets: Sequence[str], rank: int) -> list[Row]:

@@ -95,6 +95,9 @@ def _build_model(
     if settings.lora:
         _inject_lora(model, lora_layers(rows, settings.lora), rank, settings.dropout)
     _cast_and_freeze(model, settings.trainable, settings.half, settings.learner_half)
+    learns = any(parameter.requires_grad for parameter in model.parameters())
+    if settings.task == "train" and settings.trainable and not learns:
+        raise NotTraced("what learns in it is not a LoRA, or a weight of the model's own")
     _set_mode(model, settings)
     return model
 

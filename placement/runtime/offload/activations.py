@@ -8,6 +8,7 @@ import weakref
 import attrs
 import torch
 from torch import nn
+from torch.profiler import record_function
 
 from placement.log import logger
 from placement.policy.state import State
@@ -36,7 +37,8 @@ class _Parked:
 
     def fetch(self, layout: Layout) -> torch.Tensor:
         if self._returned is None:
-            self._returned = self.host.to(self.device, non_blocking=True)
+            with record_function("placement.upload activations"):
+                self._returned = self.host.to(self.device, non_blocking=True)
         return layout.over(self._returned)
 
 
@@ -119,7 +121,8 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
         parked = known() if known else None
         if parked is None or parked.version != version:
             host = self._chunks.take(storage.nbytes())
-            host.copy_(raw_bytes(storage), non_blocking=True)
+            with record_function("placement.download activations"):
+                host.copy_(raw_bytes(storage), non_blocking=True)
             parked = _Parked(host, tensor.device, version)
             self._parked[storage] = weakref.ref(parked)
         return functools.partial(parked.fetch, Layout.of(tensor))

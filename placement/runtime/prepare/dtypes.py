@@ -27,7 +27,8 @@ def wanted_dtypes(
     wanted = rules.wanted_dtypes(plan.dtypes, parameters, phases)
     for name in parameters.keys() & unprepared:
         selectors = [s for states in phases for s in states.get(name, State()).selectors]
-        if any(map(rules.names_wrapped_layer, selectors)):
+        globs = rules.unmatched_globs(parameters[name], selectors)
+        if any(rules.matches_once_wrapped(parameters[name], glob) for glob in globs):
             # Which of its weights learn is known only after `prepare`. A cast now would round them.
             wanted = {key: wanted[key] for key in wanted.keys() - parameters[name].keys}
     return {key: getattr(torch, DTYPE_NAMES[dtype]) for key, dtype in wanted.items()}

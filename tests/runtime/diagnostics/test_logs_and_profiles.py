@@ -68,3 +68,10 @@ def test_a_streamed_step_has_a_range_for_each_upload_and_wait(device):
     uploads = {f"{first}.0": 2, f"{first}.1": 2, f"{last}.0": 1, f"{last}.1": 1}
     assert {name: found[f"upload {name}"] for name in uploads} == uploads
     assert all(found[f"wait {name}"] >= 2 for name in uploads) and found["wait on the host"] == 1
+
+
+def test_offloaded_activations_have_a_range_for_each_copy(device):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    Placer({"unet": model}).apply({"unet": on(device, offload_activations=True)})
+    found = ranges(lambda: model(torch.ones(2, 8, device=device)).sum().backward())
+    assert found == {"download activations": 3, "upload activations": 3}  # Each layer's input.

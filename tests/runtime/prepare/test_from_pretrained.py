@@ -46,8 +46,9 @@ def test_nothing_is_loaded_before_a_phase_needs_it(device, folder):
     assert same_bits(found, values_of(Placer(pipe, plan(device, dtypes=DTYPES)).components))
 
 
-def test_base_weights_that_learn_are_not_rounded_on_their_way_in(device, folder):
-    phases = {"train": {"unet": {"trainable": "*.base_layer.weight"}}}
+@pytest.mark.parametrize("glob", ["*.base_layer.weight", "*.base*.weight"])
+def test_base_weights_that_learn_are_not_rounded_on_their_way_in(device, folder, glob):
+    phases = {"train": {"unet": {"trainable": glob}}}
     chosen = plan(device, phases=phases, dtypes=DTYPES)
     placer = Placer.from_pretrained(folder, chosen, prepare={"unet": add_lora})
     placer.apply("train")
