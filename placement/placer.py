@@ -31,7 +31,7 @@ from placement.runtime.prepare import pretrained
 from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
 from placement.runtime.transition.engine import Engine
-from placement.runtime.transition.request import Request, RequestBuilder, as_intended, from_states
+from placement.runtime.transition.request import as_intended
 from placement.runtime.transition.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -107,8 +107,8 @@ class Placer:
         device = devices.resolve(self._plan.device)
         verifier = ReleaseVerifier(sources, device)
         self._tokens = TokenIds(token_ids, self._components)
-        self._preparer = Preparer(plan, device, verifier, self._tokens)
         self._engine = Engine(self._components, device, verifier, self._is_external, self._annotate)
+        self._preparer = Preparer(plan, self._engine, verifier, self._tokens)
         self._lazy = LazyComponents(self._engine, self._components, lazy, prepare)
         self._log = None if log is None else records.MemoryLog(log)
         self._take_in()
@@ -152,15 +152,8 @@ class Placer:
         """Give back every tensor's device and `requires_grad`, and every module's mode."""
         if not isinstance(saved, Snapshot):
             raise PlanError(f"restore() takes what save() returned, not {type(saved).__name__}.")
-
-        def build(inventory: Inventory) -> Request:
-            request = self._engine.request_for(saved, inventory)
-            self._lazy.keep_loaded(inventory, request)
-            return request
-
-        title = f"back to {saved.label}"
-        self._run(build, saved.label, title)
-        self._write_log(title)
+        self._engine.restore(saved, self._lazy.unprepared, self._lazy.names)
+        self._write_log(f"back to {saved.label}")
 
     def trainable_parameters(self, name: str | None = None) -> list[nn.Parameter]:
         """What now requires grad where a state has set that: all of it, or one name's part."""
@@ -177,7 +170,7 @@ class Placer:
         """Make an optimizer's state, or an EMA's, follow its parameters or the phase."""
         engine = self._engine
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
-        self._run(lambda _: Request(engine.intent), engine.label, "attach")
+        engine.enter({}, engine.intent, engine.label, self._lazy.unprepared, "attach")
 
     def explain(self) -> Explanation:
         """The dry run for these live modules, and who holds the device's memory now."""
@@ -199,7 +192,7 @@ class Placer:
         """What has drifted, leaked or will fail to learn. An empty list means all is well."""
         engine, inventory = self._engine, self._engine.inventory()
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
-        states = self._lazy.defer_loads(inventory, states, overlay={})
+        states = self._lazy.defer_loads(states, overlay={})
         request = as_intended(inventory, states, engine.intent, engine.accelerator)
         train = states_of(self._plan, "train", self._components)
         found = [
@@ -242,17 +235,11 @@ class Placer:
         if self._has_plan:
             states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
         new_intent = intent.updated(engine.intent, states)
-
-        def build(inventory: Inventory) -> Request:
-            needed = lazy.defer_loads(inventory, states, overlay)
-            self._preparer.check_states(inventory, needed)
-            return from_states(inventory, needed, new_intent, engine.accelerator, lazy.unprepared)
-
-        lazy.enter(states, overlay, label, lambda: self._run(build, label, label))
+        with lazy.prepared_for(states, overlay, label):
+            needed = lazy.defer_loads(states, overlay)
+            self._preparer.check_states(needed)
+            engine.enter(needed, new_intent, label, lazy.unprepared)
         self._write_log(label)
-
-    def _run(self, build: RequestBuilder, label: str, title: str) -> None:
-        self._engine.run(build, label, self._lazy.unprepared, title)
 
     def _write_log(self, label: str) -> None:
         if self._log:

@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,12 @@ import tiny_pipelines
 import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
-from support import ROOT, devices_of, nbytes, python, same_bits
+from support import ROOT, add_lora, devices_of, nbytes, plan, python, same_bits
 
+from placement import Placer
 from placement.cli import main
 from placement.policy.formats import schema
+from placement.policy.phases import standard_states, train_states
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -173,6 +176,40 @@ def test_the_architecture_page_follows_apply_down_the_real_files():
             assert re.search(rf"(def|class) {name}\b", (ROOT / "placement" / file).read_text())
             levels.append(next(n for n, start in enumerate(order) if file.startswith(start)))
         assert len(levels) == table.count("\n") and levels == sorted(levels)
+
+
+def test_a_real_apply_runs_what_the_architecture_page_says_and_never_calls_upwards(device):
+    text = PAGES["architecture.md"].read_text().partition("first asks what `train` means")[2]
+    described = set(re.findall(r"^\| `(.*?)` \| `(\w+)`", text, re.M))
+    pipe = tiny_pipelines.stable_diffusion()
+    add_lora(pipe.unet)
+    phases = {"train": {"unet": {"stream_blocks": 3}}}
+    placer = Placer(pipe, plan(device, phases=phases))
+    # What has been worked out once is remembered, and would not be seen to run.
+    placer._plan._resolved.clear()
+    train_states.cache_clear(), standard_states.cache_clear()
+    order = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
+    ran, upwards = set(), set()
+
+    def file_of(frame):
+        return frame.f_code.co_filename.removeprefix(f"{ROOT}/placement/")
+
+    def level_of(frame):
+        return next((n for n, start in enumerate(order) if file_of(frame).startswith(start)), None)
+
+    def watch(frame, event, _):
+        if event == "call":
+            ran.update((file_of(frame), name) for name in frame.f_code.co_qualname.split("."))
+            caller, callee = level_of(frame.f_back), level_of(frame)
+            if None not in (caller, callee) and callee < caller:
+                upwards.add(frame.f_code.co_qualname)
+
+    sys.setprofile(watch)
+    try:
+        placer.apply("train")
+    finally:
+        sys.setprofile(None)
+    assert described - ran == set() and upwards == set()
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)

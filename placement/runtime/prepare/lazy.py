@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import attrs
@@ -14,10 +15,7 @@ from placement.log import logger
 from placement.policy.phases import Overlay, overlay_state
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
-from placement.runtime.modules.inventory import Inventory
 from placement.runtime.transition.engine import Engine
-from placement.runtime.transition.request import Request, from_states
 
 Prepare = Callable[[Any], object]
 
@@ -26,7 +24,7 @@ class LazyComponents:
     """The components that `from_pretrained` built empty, and each `prepare` that has yet to run.
 
     Such a component starts out released, so its first load is an ordinary refill. This class only
-    edits states and requests, and runs a `prepare` once: one that has run is never undone. Everyone
+    edits states, and runs a `prepare` once: one that has run is never undone. Everyone
     else is given `names` and `unprepared` as frozen sets.
     """
 
@@ -49,46 +47,34 @@ class LazyComponents:
     def unprepared(self) -> frozenset[str]:
         return frozenset(self._prepare)
 
-    def defer_loads(
-        self, inventory: Inventory, states: Mapping[str, State], overlay: Overlay
-    ) -> dict[str, State]:
+    def defer_loads(self, states: Mapping[str, State], overlay: Overlay) -> dict[str, State]:
         """A phase that only wants an unloaded component out of the way does not load it.
 
         It does if the plan's `overlay` for that phase puts it on the host in so many words.
         """
         deferred = dict(states)
         for name, state in states.items():
-            component = inventory.components.get(name)
-            if name not in self.names or component is None or not inventory.is_released(component):
+            if name not in self.names or name not in self._components or state.device != HOST:
                 continue
             is_asked_for = (overlay_state(overlay, name) or State()).device is not None
-            if state.device == HOST and not (is_asked_for or state.learns):
+            if not (is_asked_for or state.learns) and self._engine.is_released(name):
                 deferred[name] = attrs.evolve(state, device=RELEASED)
         return deferred
 
-    def keep_loaded(self, inventory: Inventory, request: Request) -> None:
-        """Edit a restore: once loaded, a component goes to where the plan wants it, not to disk."""
-        for name in self.names & inventory.components.keys():
-            if request.intent.get(name, State()).device != HOST:
-                continue
-            for ref in inventory.components[name].refs:
-                key = id(ref.tensor)
-                if request.places.get(key) == RELEASED_DEVICE and key not in inventory.released:
-                    request.places[key] = CPU
-
-    def enter(
-        self, states: Mapping[str, State], overlay: Overlay, label: str, go: Callable[[], None]
-    ) -> None:
-        """Load and prepare what these states need, then call `go`. It is all or nothing."""
+    @contextlib.contextmanager
+    def prepared_for(
+        self, states: Mapping[str, State], overlay: Overlay, label: str
+    ) -> Iterator[None]:
+        """Load and prepare what these states need. If that or the block fails, put all back."""
         due = self._due(states, overlay)
         if not due:
-            go()
+            yield
             return
         before = self._engine.save(self.unprepared)
         try:
             for name in due:
                 self._load_and_prepare(name, label)
-            go()
+            yield
         except BaseException as error:
             self._engine.roll_back(before, error)
             raise
@@ -96,7 +82,7 @@ class LazyComponents:
     def _due(self, states: Mapping[str, State], overlay: Overlay) -> list[str]:
         if not self._prepare:
             return []
-        needed = self.defer_loads(self._engine.inventory(), states, overlay)
+        needed = self.defer_loads(states, overlay)
         unloaded = (None, RELEASED, EXTERNAL)
         return [name for name in self._prepare if needed.get(name, State()).device not in unloaded]
 
@@ -114,8 +100,4 @@ class LazyComponents:
 
     def _apply(self, name: str, state: State, label: str, title: str) -> None:
         """Change one component, and leave the intent as it is."""
-
-        def build(inventory: Inventory) -> Request:
-            return from_states(inventory, {name: state}, self._engine.intent, CPU)
-
-        self._engine.run(build, label, self.unprepared, title)
+        self._engine.enter({name: state}, self._engine.intent, label, self.unprepared, title)

@@ -18,7 +18,7 @@ from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
 from placement.runtime.prepare import dtypes, pretrained
-from placement.runtime.transition.engine import plain_mode
+from placement.runtime.transition.engine import Engine, plain_mode
 from placement.runtime.transition.request import place_of, refuse_managed
 
 
@@ -32,12 +32,12 @@ class Preparer:
     def __init__(
         self,
         plan: Plan | None,
-        accelerator: torch.device,
+        engine: Engine,
         verifier: ReleaseVerifier,
         tokens: TokenIds,
     ) -> None:
         self._plan = plan
-        self._accelerator = accelerator
+        self._engine = engine
         self._verifier = verifier
         self._tokens = tokens
         self._done: WeakSet[nn.Module] = WeakSet()
@@ -73,11 +73,11 @@ class Preparer:
             # `start_released` has replaced the tensors that the inventory found.
             self.dtypes.setdefault(ref.holder, {})[ref.key] = ref.slots[ref.key].dtype
 
-    def check_states(self, inventory: Inventory, states: Mapping[str, State]) -> None:
+    def check_states(self, states: Mapping[str, State]) -> None:
         """Refuse states that need a loader or token ids that were not given."""
-        for name, component in inventory.components.items():
-            state = states.get(name, State())
-            if state.device == RELEASED and not inventory.is_released(component):
+        for name, state in states.items():
+            lacks_loader = state.device == RELEASED and name not in self._verifier.sources
+            if lacks_loader and not self._engine.is_released(name):
                 self._verifier.require_source(name)
             if "embedding" in state.selectors:
                 self._tokens.require(name)
@@ -92,10 +92,10 @@ class Preparer:
             for phase, states in phases.items()
         }
         for phase, states in phases.items():
-            self.check_states(inventory, states)
+            self.check_states(states)
             for name, component in components.items():
                 state = states.get(name, State())
-                if place_of(state, self._accelerator) is not None:
+                if place_of(state, self._engine.accelerator) is not None:
                     refuse_managed(component)
                 if state.stream_blocks and name not in unprepared:
                     learns = learning["train"] | learning[phase]

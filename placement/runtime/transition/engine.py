@@ -27,11 +27,14 @@ from placement.runtime.offload import kinds
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
-from placement.runtime.transition.request import Request, RequestBuilder
+from placement.runtime.transition.request import Request, from_states, keep_loaded
 from placement.runtime.transition.resolve import resolve
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
 from placement.runtime.transition.work import Work
+
+_RequestBuilder = Callable[[Inventory], Request]
+"""A request is good for one inventory only, so a transition takes that first."""
 
 
 @contextlib.contextmanager
@@ -79,6 +82,10 @@ class Engine:
         components = {name: scan(name, modules_in(item)) for name, item in self._components.items()}
         return Inventory(components, self.attached.scan(), released_tensors(components.values()))
 
+    def is_released(self, name: str) -> bool:
+        component = scan(name, modules_in(self._components[name]))
+        return Inventory({}, {}, released_tensors([component])).is_released(component)
+
     def resolve(self, inventory: Inventory, request: Request) -> Target:
         return resolve(inventory, request, self._synced, self.accelerator)
 
@@ -86,25 +93,49 @@ class Engine:
         """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
         return self._snapshot(self.inventory(), unprepared)
 
-    def request_for(self, saved: Snapshot, inventory: Inventory) -> Request:
+    def enter(
+        self,
+        states: Mapping[str, State],
+        intent: Mapping[str, State],
+        label: str,
+        unprepared: Collection[str],
+        title: str | None = None,
+    ) -> None:
+        """Go to these states, and call the result `label`. `title` is for logs and profiles."""
+
+        def build(inventory: Inventory) -> Request:
+            return from_states(inventory, states, intent, self.accelerator, unprepared)
+
+        self._run(build, label, unprepared, title or label)
+
+    def restore(self, saved: Snapshot, unprepared: Collection[str], lazy: Collection[str]) -> None:
+        """Go back to a snapshot. A `lazy` component that has been loaded since may stay so."""
+
+        def build(inventory: Inventory) -> Request:
+            request = self._request_for(saved, inventory)
+            keep_loaded(inventory, request, lazy)
+            return request
+
+        self._run(build, saved.label, unprepared, f"back to {saved.label}")
+
+    def _request_for(self, saved: Snapshot, inventory: Inventory) -> Request:
         return saved.request(inventory, self._is_external)
 
-    def run(
-        self, build: RequestBuilder, label: str, unprepared: Collection[str], title: str
+    def _run(
+        self, build: _RequestBuilder, label: str, unprepared: Collection[str], title: str
     ) -> None:
-        """Go where `build` asks, and call that state `label`. `title` is for logs and profiles."""
         started = time.perf_counter()
         with record_function(f"placement.transition {title}"), plain_mode():
             traffic = self._transition(build, label, unprepared)
         logger.info("%s: %s, in %.3f s", title, _summary(traffic), time.perf_counter() - started)
 
     def _transition(
-        self, build: RequestBuilder, label: str, unprepared: Collection[str]
+        self, build: _RequestBuilder, label: str, unprepared: Collection[str]
     ) -> Counter[str]:
         inventory = self._at_rest()
         request = build(inventory)
         if self._pending_rollback:
-            request = request.over(self.request_for(self._pending_rollback, inventory))
+            request = request.over(self._request_for(self._pending_rollback, inventory))
         self._synced.note(inventory, self.intent)
         work = self._work(inventory, request)
         if not (work or self._pending_rollback):
@@ -133,7 +164,7 @@ class Engine:
             traceback.clear_frames(error.__traceback__)
             with record_function("placement.transition roll back"), plain_mode():
                 inventory = self._at_rest()
-                self._work(inventory, self.request_for(before, inventory)).carry_out(self._mover)
+                self._work(inventory, self._request_for(before, inventory)).carry_out(self._mover)
             self._pending_rollback = None
         except BaseException as second:
             self._mover.settle()
@@ -175,7 +206,7 @@ class Engine:
 
     def _describe_misplaced(self, saved: Snapshot) -> str:
         inventory = self.inventory()
-        target = self.resolve(inventory, self.request_for(saved, inventory))
+        target = self.resolve(inventory, self._request_for(saved, inventory))
         found = [
             f"{len(wrong)} tensors of {component.name!r}, such as {component.path(wrong[0])}"
             for component in inventory.everything()

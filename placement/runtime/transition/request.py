@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 import torch
@@ -44,10 +44,6 @@ class Request:
             other.modes | self.modes,
             other.offloads | self.offloads,
         )
-
-
-RequestBuilder = Callable[[Inventory], Request]
-"""A transition takes its own inventory, and then calls one of these."""
 
 
 def ask(places: Places, name: str, refs: Iterable[TensorRef], place: torch.device) -> None:
@@ -111,6 +107,17 @@ def as_intended(
         for name, state in states.items()
     }
     return from_states(inventory, lenient, intent, accelerator, excused=components)
+
+
+def keep_loaded(inventory: Inventory, request: Request, names: Collection[str]) -> None:
+    """Edit a restore: once loaded, a component goes to where the plan wants it, not to disk."""
+    for name in inventory.components.keys() & names:
+        if request.intent.get(name, State()).device != HOST:
+            continue
+        for ref in inventory.components[name].refs:
+            key = id(ref.tensor)
+            if request.places.get(key) == RELEASED_DEVICE and key not in inventory.released:
+                request.places[key] = CPU
 
 
 def refuse_managed(component: ComponentInventory) -> None:
