@@ -25,7 +25,11 @@ def quote(value: object) -> str:
 
 
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(str(name)[:80].lower(), list(valid), 1, cutoff)
+    typed, valid = str(name)[:80].lower(), list(valid)
+    # A transformer has the role "unet", which no likeness of spelling would find.
+    if (as_unet := typed.replace("transformer", "unet")) in valid and typed not in valid:
+        return as_unet
+    matches = difflib.get_close_matches(typed, valid, 1, cutoff)
     return matches[0] if matches else None
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from torch import nn
 from placement.errors import PlanError, quote, unknown
 from placement.policy import intent, roles
 from placement.policy.phases import overlay_state
-from placement.policy.plan import Plan, overlay_of, states_of
+from placement.policy.plan import Plan, mistyped_phases, overlay_of, states_of
 from placement.policy.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
@@ -102,6 +103,8 @@ class Placer:
             )
         self._has_plan = plan is not None
         self._plan = plan or Plan()
+        for warning in mistyped_phases(self._plan):
+            warnings.warn(warning, stacklevel=3)
         self._components = Components(components, self._take_in)
         sources = {**lazy, **_sources(loaders, self._components)}
         device = devices.resolve(self._plan.device)

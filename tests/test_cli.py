@@ -58,6 +58,8 @@ def test_a_plan_that_does_not_fit_exits_1(run):
         "over on the device. Largest there: transformer weights" in output
         and "on the host" in output
     )
+    assert "placement fit" in output.splitlines()[-1]
+    assert "placement fit" not in run("plan", "flux-lora", "--budget", "900GB")[1]
 
 
 def test_fit_prints_a_preset_that_fits_or_nothing(run, tmp_path):
@@ -87,6 +89,9 @@ def test_users_text_stays_text(run, tmp_path):
         ("plan sdxl-lroa", "Did you mean 'sdxl-lora'?"),
         ("plan --train-unte", "unknown flag '--train-unte'. Did you mean '--train-unet'?"),
         ("plan --set workload.batch=2", "--set: unknown key 'batch' in 'workload'. Did you mean"),
+        ("plan --train-transformer", "Did you mean '--train-unet'?"),
+        ("plan --set flags.train_transformer=true", "Did you mean 'train_unet'?"),
+        ("plan --set stream_blocks=8", "Did you mean 'phases.<phase>.<component>.stream_blocks'?"),
         ("plan --set workload", "KEY=VALUE"),
         ("plan --set model=[", "--set:1:"),
         ("plan sdxl-lora --train-embedding", "--train-embedding: train_embedding needs"),

@@ -252,3 +252,25 @@ def test_a_transformers_models_kernels_follow_its_mode(tmp_path):
     with Placer({"text_encoder": ours}).phase({"text_encoder": {"training": True}}):
         assert ours.kernels_mode == theirs.train().kernels_mode
     assert ours.kernels_mode == theirs.eval().kernels_mode != theirs.train().kernels_mode
+
+
+@pytest.mark.parametrize(
+    ("phase", "meant"),
+    [("training", "train"), ("sampling", "sample"), ("cache_latent", "cache_latents")],
+)
+def test_a_phase_that_looks_mistyped_is_warned_of(device, phase, meant):
+    mistyped = plan(device, phases={phase: {"unet": {"device": "cpu"}}})
+    with pytest.warns(
+        UserWarning, match=f"'{phase}' is a new phase. Did you mean '{meant}'"
+    ) as got:
+        placer = Placer(trio()[0], mistyped)
+    assert (
+        got[0].filename == __file__ and str(got[0].message) in placer.explain().to_dict()["notes"]
+    )
+
+
+@pytest.mark.filterwarnings("error:.* is a new phase")
+@pytest.mark.parametrize("phase", ["validate", "train_2", "cache_clip"])
+def test_a_phase_of_ones_own_is_not_warned_of(device, phase):
+    placer = Placer(trio()[0], plan(device, phases={phase: {"unet": {"device": "cpu"}}}))
+    assert not any("new phase" in note for note in placer.explain().to_dict()["notes"])

@@ -8,7 +8,6 @@ from typing import cast
 
 import attrs
 
-from placement.errors import nearest
 from placement.estimate import workloads
 from placement.estimate.catalog import Model
 from placement.estimate.memory.activations import PhaseActivations
@@ -31,8 +30,14 @@ from placement.estimate.result import (
     device_need,
 )
 from placement.policy import roles, streaming
-from placement.policy.formats.schema import PHASE_NAMES
-from placement.policy.plan import Plan, check_names, notes_of, states_of, train_reasons
+from placement.policy.plan import (
+    Plan,
+    check_names,
+    mistyped_phases,
+    notes_of,
+    states_of,
+    train_reasons,
+)
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import RELEASED, States, Workload
 
@@ -159,9 +164,8 @@ def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
         if len(found.share.holders) > 1:
             names = " and ".join(map(repr, found.share.holders))
             yield f"{names} share weights. Each lists them, and a phase's memory counts them once."
-    for phase, layout in layouts.items():
-        if phase not in PHASE_NAMES and (match := nearest(phase, PHASE_NAMES, 0.8)):
-            yield f"{phase!r} is a new phase. Did you mean {match!r}?"
+    yield from mistyped_phases(plan)
+    for layout in layouts.values():
         for name, component in layout.components.items():
             if warning := streaming.saves_nothing(name, list(component.streamed.values())):
                 yield warning

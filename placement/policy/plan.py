@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import yaml
 
-from placement.errors import PlanError, quote, unknown
+from placement.errors import PlanError, nearest, quote, unknown
 from placement.policy import phases, roles, sources
 from placement.policy.formats import schema
 from placement.policy.formats.position import Position
@@ -137,6 +137,14 @@ def position(plan: Plan, *path: str) -> Position:
 
 def notes_of(plan: Plan) -> tuple[str, ...]:
     return plan._document.notes
+
+
+def mistyped_phases(plan: Plan) -> Iterator[str]:
+    """A warning for each phase of the user's own whose name is nearly a standard one's."""
+    for phase in plan.phases:
+        match = nearest(phase.removesuffix("ing"), schema.PHASE_NAMES, cutoff=0.8)
+        if match and phase != match and not phase.startswith(f"{match}_"):
+            yield f"{phase!r} is a new phase. Did you mean {match!r}?"
 
 
 def overlay_of(plan: Plan, phase: str) -> phases.Overlay:

@@ -62,6 +62,8 @@ def plan(result: Result, width: int = 80) -> Iterator[RenderableType]:
     yield from map(_text, closing)
     style = {True: "bold green", False: "red", None: ""}[result["fits"]]
     yield from (_text(line, style) for line in words.verdict(result))
+    if result["fits"] is False:
+        yield _text("`placement fit`, with the same arguments, looks for a plan that does.")
 
 
 def _grid(result: Result, width: int) -> Iterator[Table]:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import attrs
@@ -208,14 +208,11 @@ class Section:
         name = key.strip().lower()
         if name in self.fields:
             return name, self.fields[name][0]
-        nested = [
-            f"{outer}.{name}"
-            for outer, (kind, _) in self.fields.items()
-            if isinstance(kind, Section) and name in kind.fields
-        ]
         parent = Position(path=at.path[:-1])
         context = f" in {parent.name}" if parent.path else ""
-        raise at.error(unknown(self.noun, key, nested or self.fields, context))
+        if deeper := next(_paths_to(name, self), None):
+            raise at.error(f"unknown {self.noun} {quote(key)}{context}. Did you mean {deeper!r}?")
+        raise at.error(unknown(self.noun, key, self.fields, context))
 
     def json_schema(self) -> Json:
         properties = {
@@ -271,6 +268,18 @@ class PerComponent:
             "properties": {name: _nullable(kind) for name, kind in self.special.items()},
             "additionalProperties": _nullable(self.kind),
         }
+
+
+def _paths_to(name: str, kind: Kind) -> Iterator[str]:
+    """Where a key of this name may stand inside a value of this kind, as dotted paths."""
+    if isinstance(kind, Section):
+        for key, (inner, _) in kind.fields.items():
+            if key == name:
+                yield key
+            yield from (f"{key}.{path}" for path in _paths_to(name, inner))
+    elif isinstance(kind, Named | PerComponent):
+        chosen = "<phase>" if isinstance(kind, Named) else "<component>"
+        yield from (f"{chosen}.{path}" for path in _paths_to(name, kind.kind))
 
 
 def component_context(at: Position) -> str:
