@@ -159,7 +159,7 @@ def test_a_thousand_trips_grow_nothing(sim):
         before, after = footprint(20), footprint(1000)
     finally:
         tracemalloc.stop()
-    assert after[:2] == before[:2] and after[2] - before[2] < 32 * 1024
+    assert after[:2] == before[:2] and after[2] - before[2] < 4 * 1024
 
 
 MUTATIONS = {
