@@ -98,6 +98,7 @@ def test_getting_started_ends_with_the_same_lora_at_every_step(device, follow):
             samples.append(sample.tobytes())
     ordinary, placed, small = loras
     assert same_bits(ordinary, placed) and same_bits(ordinary, small)
+    assert names["findings"] == []
     assert len(samples) == 3 and len(set(samples)) == 1
     saved = load_file("my-lora/pytorch_lora_weights.safetensors")
     assert len(saved) == len(small) and all(tensor.any() for tensor in saved.values())

@@ -21,7 +21,6 @@ if torch.accelerator.is_available():
 if not shutil.which("c++"):
     parser.error("the simulated device needs a C++ compiler, such as g++")
 
-print("Starting the simulated device. The first time, it compiles for a minute.", file=sys.stderr)
 simdev.register()
 sys.argv = [str(args.script), *args.arguments]
 sys.path[0] = str(args.script.resolve().parent)
