@@ -16,7 +16,8 @@ def ask(tmp_path, monkeypatch):
     folder = narrow.write_configs(tmp_path, {"vae": narrow.specs("sd15")["vae"]})
 
     def ask(resolution=64):
-        plan, said = Plan.from_dict({"model": folder, "workload": {"resolution": resolution}}), []
+        settings = {"dtypes": {"frozen": "fp32"}, "workload": {"resolution": resolution}}
+        plan, said = Plan.from_dict({"model": folder, **settings}), []
         return dry_run.estimate(plan, catalog.find_model(plan, said.append)), said
 
     return ask
