@@ -32,7 +32,7 @@ from placement.runtime.prepare import pretrained
 from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
 from placement.runtime.transition.engine import Engine
-from placement.runtime.transition.request import as_intended
+from placement.runtime.transition.request import as_intended, keep_released
 from placement.runtime.transition.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -195,7 +195,7 @@ class Placer:
         """What has drifted, leaked or will fail to learn. An empty list means all is well."""
         engine, inventory = self._engine, self._engine.inventory()
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
-        states = self._lazy.defer_loads(states, overlay={})
+        states = keep_released(inventory, states, self._lazy.not_needed(states, overlay={}))
         request = as_intended(inventory, states, engine.intent, engine.accelerator)
         train = states_of(self._plan, "train", self._components)
         found = [
@@ -239,9 +239,9 @@ class Placer:
             states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
         new_intent = intent.updated(engine.intent, states)
         with lazy.prepared_for(states, overlay, label):
-            needed = lazy.defer_loads(states, overlay)
-            self._preparer.check_states(needed)
-            engine.enter(needed, new_intent, label, lazy.unprepared)
+            self._preparer.check_states(states)
+            not_needed = lazy.not_needed(states, overlay)
+            engine.enter(states, new_intent, label, lazy.unprepared, not_needed=not_needed)
         self._write_log(label)
 
     def _write_log(self, label: str) -> None:

@@ -19,6 +19,7 @@ from placement.policy.formats import schema
 from placement.policy.phases import standard_states, train_states
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+RUNTIME_ORDER = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
 
 
 def blocks(page, language=r"\w+"):
@@ -166,9 +167,8 @@ def test_the_architecture_page_follows_apply_down_the_real_files():
     text = PAGES["architecture.md"].read_text()
     for file in re.findall(r"`((?:policy|runtime|estimate)/[\w/.]*)`", text):
         assert (ROOT / "placement" / file).exists(), file
-    order = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
-    order += ["policy/plan.py", "policy/sources.py", "policy/phases.py", "policy/formats"]
-    order += ["policy/rules.py"]
+    order = [*RUNTIME_ORDER, "policy/plan.py", "policy/sources.py", "policy/phases.py"]
+    order += ["policy/formats", "policy/rules.py"]
     tables = re.findall(r"\| File \| What it does \|\n.*\n((?:\|.*\n)+)", text)
     assert len(tables) == 3
     for table in tables:
@@ -189,14 +189,14 @@ def test_a_real_apply_runs_what_the_architecture_page_says_and_never_calls_upwar
     # What has been worked out once is remembered, and would not be seen to run.
     placer._plan._resolved.clear()
     train_states.cache_clear(), standard_states.cache_clear()
-    order = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
     ran, upwards = set(), set()
 
     def file_of(frame):
         return frame.f_code.co_filename.removeprefix(f"{ROOT}/placement/")
 
     def level_of(frame):
-        return next((n for n, start in enumerate(order) if file_of(frame).startswith(start)), None)
+        file = file_of(frame)
+        return next((n for n, start in enumerate(RUNTIME_ORDER) if file.startswith(start)), None)
 
     def watch(frame, event, _):
         if event == "call":

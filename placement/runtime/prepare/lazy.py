@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import attrs
 import torch
 from torch import nn
 
@@ -16,6 +15,7 @@ from placement.policy.phases import Overlay, overlay_state
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
 from placement.runtime.transition.engine import Engine
+from placement.runtime.transition.request import keep_released
 
 Prepare = Callable[[Any], object]
 
@@ -24,7 +24,7 @@ class LazyComponents:
     """The components that `from_pretrained` built empty, and each `prepare` that has yet to run.
 
     Such a component starts out released, so its first load is an ordinary refill. This class only
-    edits states, and runs a `prepare` once: one that has run is never undone. Everyone
+    says which need no load, and runs a `prepare` once: one that has run is never undone. Everyone
     else is given `names` and `unprepared` as frozen sets.
     """
 
@@ -47,19 +47,17 @@ class LazyComponents:
     def unprepared(self) -> frozenset[str]:
         return frozenset(self._prepare)
 
-    def defer_loads(self, states: Mapping[str, State], overlay: Overlay) -> dict[str, State]:
-        """A phase that only wants an unloaded component out of the way does not load it.
+    def not_needed(self, states: Mapping[str, State], overlay: Overlay) -> set[str]:
+        """Those that a phase only wants out of the way, which is no reason to load one.
 
-        It does if the plan's `overlay` for that phase puts it on the host in so many words.
+        One is needed if the plan's `overlay` for that phase puts it on the host in so many words.
         """
-        deferred = dict(states)
-        for name, state in states.items():
-            if name not in self.names or name not in self._components or state.device != HOST:
-                continue
+        found = set()
+        for name in states.keys() & self.names:
             is_asked_for = (overlay_state(overlay, name) or State()).device is not None
-            if not (is_asked_for or state.learns) and self._engine.is_released(name):
-                deferred[name] = attrs.evolve(state, device=RELEASED)
-        return deferred
+            if states[name].device == HOST and not (is_asked_for or states[name].learns):
+                found.add(name)
+        return found
 
     @contextlib.contextmanager
     def prepared_for(
@@ -82,7 +80,7 @@ class LazyComponents:
     def _due(self, states: Mapping[str, State], overlay: Overlay) -> list[str]:
         if not self._prepare:
             return []
-        needed = self.defer_loads(states, overlay)
+        needed = keep_released(self._engine.inventory(), states, self.not_needed(states, overlay))
         unloaded = (None, RELEASED, EXTERNAL)
         return [name for name in self._prepare if needed.get(name, State()).device not in unloaded]
 

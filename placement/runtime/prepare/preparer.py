@@ -76,9 +76,10 @@ class Preparer:
     def check_states(self, states: Mapping[str, State]) -> None:
         """Refuse states that need a loader or token ids that were not given."""
         for name, state in states.items():
-            lacks_loader = state.device == RELEASED and name not in self._verifier.sources
-            if lacks_loader and not self._engine.is_released(name):
-                self._verifier.require_source(name)
+            if state.device == RELEASED and name not in self._verifier.sources:
+                inventory = self._engine.inventory()  # Another Placer may have released it.
+                if not inventory.is_released(inventory.components[name]):
+                    self._verifier.require_source(name)
             if "embedding" in state.selectors:
                 self._tokens.require(name)
 

@@ -27,7 +27,7 @@ from placement.runtime.offload import kinds
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
-from placement.runtime.transition.request import Request, from_states, keep_loaded
+from placement.runtime.transition.request import Request, from_states, keep_loaded, keep_released
 from placement.runtime.transition.resolve import resolve
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
@@ -82,10 +82,6 @@ class Engine:
         components = {name: scan(name, modules_in(item)) for name, item in self._components.items()}
         return Inventory(components, self.attached.scan(), released_tensors(components.values()))
 
-    def is_released(self, name: str) -> bool:
-        component = scan(name, modules_in(self._components[name]))
-        return Inventory({}, {}, released_tensors([component])).is_released(component)
-
     def resolve(self, inventory: Inventory, request: Request) -> Target:
         return resolve(inventory, request, self._synced, self.accelerator)
 
@@ -100,11 +96,16 @@ class Engine:
         label: str,
         unprepared: Collection[str],
         title: str | None = None,
+        not_needed: Collection[str] = (),
     ) -> None:
-        """Go to these states, and call the result `label`. `title` is for logs and profiles."""
+        """Go to these states, and call the result `label`. `title` is for logs and profiles.
+
+        A released component that is `not_needed` stays released.
+        """
 
         def build(inventory: Inventory) -> Request:
-            return from_states(inventory, states, intent, self.accelerator, unprepared)
+            needed = keep_released(inventory, states, not_needed)
+            return from_states(inventory, needed, intent, self.accelerator, unprepared)
 
         self._run(build, label, unprepared, title or label)
 

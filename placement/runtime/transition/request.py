@@ -109,6 +109,17 @@ def as_intended(
     return from_states(inventory, lenient, intent, accelerator, excused=components)
 
 
+def keep_released(
+    inventory: Inventory, states: Mapping[str, State], names: Collection[str]
+) -> dict[str, State]:
+    """The states, with each of these components left released if it is so now."""
+    kept = dict(states)
+    for name in inventory.components.keys() & names:
+        if inventory.is_released(inventory.components[name]):
+            kept[name] = attrs.evolve(states[name], device=RELEASED)
+    return kept
+
+
 def keep_loaded(inventory: Inventory, request: Request, names: Collection[str]) -> None:
     """Edit a restore: once loaded, a component goes to where the plan wants it, not to disk."""
     for name in inventory.components.keys() & names:

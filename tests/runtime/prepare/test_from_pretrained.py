@@ -9,6 +9,7 @@ from support import add_lora, devices_of, plan, quantise, same_bits, state_of, v
 
 from placement import Placer, PlanError, StateError
 from placement.runtime.loading import refill
+from placement.runtime.transition import engine
 
 RELEASED = {"train": {"text_encoder": {"device": "released"}}}
 DTYPES = {"frozen": "bf16", "trainable": "fp32"}
@@ -44,6 +45,16 @@ def test_nothing_is_loaded_before_a_phase_needs_it(device, folder):
     pipe = tiny_pipelines.sdxl()
     add_lora(pipe.unet.bfloat16())
     assert same_bits(found, values_of(Placer(pipe, plan(device, dtypes=DTYPES)).components))
+
+
+def test_a_phase_that_holds_scans_each_component_once(device, folder, monkeypatch):
+    placer = Placer.from_pretrained(folder, plan(device, {"train_unet": True}))
+    placer.apply("cache_text")
+    placer.apply("decode")  # The encoders are parked, and the UNet has never been loaded.
+    scanned, scan = [], engine.scan
+    monkeypatch.setattr(engine, "scan", lambda name, *a: scanned.append(name) or scan(name, *a))
+    placer.apply("decode")
+    assert sorted(scanned) == ["text_encoder", "text_encoder_2", "unet", "vae"]
 
 
 @pytest.mark.parametrize("glob", ["*.base_layer.weight", "*.base*.weight"])
