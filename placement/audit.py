@@ -95,7 +95,7 @@ def _checked(record: Record, where: str) -> Record:
             f"{where}: version {version} is newer than this release, which reads {LOG_VERSION}. "
             "Upgrade diffusion-placement."
         )
-    keys = ("allocated", "reserved", "peak", "accounted", "pid")
+    keys = ("allocated", "requested", "reserved", "peak", "accounted", "pid")
     numbers = [record[key] for key in keys if record.get(key) is not None]
     for sections in record["components"].values() if record.get("components") is not None else ():
         numbers += [entry[-1] for entry in _entries(sections)]
@@ -125,12 +125,14 @@ def _row(record: Record, number: int) -> Record:
     held = {name: _on_device(sections) for name, sections in (components or {}).items()}
     accounted = record.get("accounted") or sum(held.values())
     known = record["allocated"] is not None and components is not None
+    # `allocated` includes the remainders of blocks that the allocator did not split.
+    used = record.get("requested") or record["allocated"]
     return {
         "line": number,
         "label": str(record["label"]),
         **{key: record.get(key) for key in ("pid", "allocated", "reserved", "peak")},
         "components": held,
-        "unaccounted": max(0, record["allocated"] - accounted) if known else None,
+        "unaccounted": max(0, used - accounted) if known else None,
     }
 
 

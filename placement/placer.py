@@ -15,17 +15,20 @@ from torch import nn
 
 from placement.errors import PlanError, quote, unknown
 from placement.policy import intent, roles
+from placement.policy.model_folder import Hub
 from placement.policy.phases import overlay_state
-from placement.policy.plan import Plan, mistyped_phases, overlay_of, states_of
+from placement.policy.plan import Plan, mistyped_phases, overlay_of, pinned_limit, states_of
 from placement.policy.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
+from placement.runtime.diagnostics.sharing import find_disputes
 from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.loading.weight_files import Loader
 from placement.runtime.memory import devices
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import Inventory
+from placement.runtime.modules.state_lists import by_element, states_of_preset
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload import kinds
 from placement.runtime.prepare import pretrained
@@ -73,14 +76,18 @@ class Placer:
         loaders: Mapping[str, Loader] | None = None,
         token_ids: Mapping[str, Iterable[int]] | None = None,
         log: StrPath | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
     ) -> Placer:
         """Build every component empty, and load each when a phase first needs it.
 
         `prepare` maps a name to a function of the module, called on the host after its first
         load. `components` adds modules of your own, or replaces the folder's; `None` drops one.
+        `revision` and `token` are as in huggingface_hub.
         """
         own = components or {}
-        built, sources = pretrained.build_components(os.fspath(folder_or_id), variant, own)
+        hub = Hub(revision, token)
+        built, sources = pretrained.build_components(os.fspath(folder_or_id), variant, own, hub)
         self = cls.__new__(cls)
         self._set_up({**built, **own}, plan, loaders or {}, token_ids, log, sources, prepare or {})
         return self
@@ -110,7 +117,14 @@ class Placer:
         device = devices.resolve(self._plan.device)
         verifier = ReleaseVerifier(sources, device)
         self._tokens = TokenIds(token_ids, self._components)
-        self._engine = Engine(self._components, device, verifier, self._is_external, self._annotate)
+        self._engine = Engine(
+            self._components,
+            device,
+            verifier,
+            self._is_external,
+            self._annotate,
+            pinned_limit(self._plan),
+        )
         self._preparer = Preparer(plan, self._engine, verifier, self._tokens)
         self._lazy = LazyComponents(self._engine, self._components, lazy, prepare)
         self._log = None if log is None else records.MemoryLog(log)
@@ -123,7 +137,8 @@ class Placer:
 
     def apply(self, phase_or_preset: Phase) -> None:
         """Go to a named phase or a preset dict, and stay there."""
-        self._enter(phase_or_preset, self._states(phase_or_preset))
+        self._enter(phase_or_preset)
+        self._write_log()
 
     @contextlib.contextmanager
     def phase(self, phase_or_preset: Phase) -> Iterator[None]:
@@ -131,11 +146,11 @@ class Placer:
 
         The block runs under `no_grad` unless the phase trains something.
         """
-        states = self._states(phase_or_preset)
-        trains = any(state.training or state.learns for state in states.values())
         saved = self.save()
-        self._enter(phase_or_preset, states)
+        states = self._enter(phase_or_preset)
         try:
+            self._write_log()
+            trains = any(state.trains for state in states.values())
             with contextlib.nullcontext() if trains else torch.no_grad():
                 yield
         except BaseException as error:
@@ -163,9 +178,10 @@ class Placer:
         if name is not None and roles.is_stranger(name, self._components):
             raise PlanError(unknown("component", name, [*self._components, *roles.MEMBERS]))
         found: dict[int, Any] = {}
-        for member, component in self._engine.inventory().components.items():
-            is_asked_for = name is None or name in roles.keys_for(member)
-            if is_asked_for and self._engine.intent.get(member, State()).sets_trainability:
+        components, states = by_element(self._engine.inventory().components, self._engine.intent)
+        for key, component in components.items():
+            is_asked_for = name is None or name in roles.keys_for(component.name)
+            if is_asked_for and states.get(key, State()).sets_trainability:
                 found.update({id(p): p for p in component.visible_parameters() if p.requires_grad})
         return list(found.values())
 
@@ -174,6 +190,14 @@ class Placer:
         engine = self._engine
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
         engine.enter({}, engine.intent, engine.label, self._lazy.unprepared, "attach")
+
+    def close(self) -> None:
+        """Park what streams, take off this Placer's hooks, and free its copies on the host.
+
+        A released component keeps the hooks that refuse its use. Closing twice does no harm.
+        """
+        self._engine.close(self._lazy.unprepared)
+        self._write_log()
 
     def explain(self) -> Explanation:
         """The dry run for these live modules, and who holds the device's memory now."""
@@ -198,8 +222,10 @@ class Placer:
         states = keep_released(inventory, states, self._lazy.not_needed(states, overlay={}))
         request = as_intended(inventory, states, engine.intent, engine.accelerator)
         train = states_of(self._plan, "train", self._components)
+        target = engine.resolve(inventory, request)
+        disputes = find_disputes(inventory, states, engine.accelerator)
         found = [
-            *findings.drift(inventory, engine.resolve(inventory, request), self._preparer.dtypes),
+            *findings.drift(inventory, target, disputes, self._preparer.dtypes),
             *findings.unaccounted(inventory, engine.accelerator),
             *findings.optimizers(inventory, engine.attached, engine.intent),
             *findings.checkpointing(inventory, engine.intent),
@@ -227,26 +253,32 @@ class Placer:
                 f"there is no phase {quote(phase)}, as this Placer has no plan. Pass one, or "
                 "give a preset dict."
             )
-        return states_of(self._plan, phase, self._components)
+        if isinstance(phase, str):
+            return states_of(self._plan, phase, self._components)
+        return states_of_preset(self._plan, phase, self._components)
 
-    def _enter(self, phase: Phase, asked: Mapping[str, State]) -> None:
+    def _enter(self, phase: Phase) -> dict[str, State]:
+        """Make the transition, and return the states that the phase itself asks for."""
+        asked = self._states(phase)
         engine, lazy = self._engine, self._lazy
         label, overlay = "preset", {}
         if isinstance(phase, str):
             label, overlay = phase, dict(overlay_of(self._plan, phase))
-        states = asked
-        if self._has_plan:
-            states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
-        new_intent = intent.updated(engine.intent, states)
-        with lazy.prepared_for(states, overlay, label):
+        with lazy.prepared_for(asked, overlay, label) as has_prepared:
+            if has_prepared:  # That may have added a component, such as a LoRA network.
+                asked = self._states(phase)
+            states = asked
+            if self._has_plan:
+                states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
+            new_intent = intent.updated(engine.intent, states)
             self._preparer.check_states(states)
             not_needed = lazy.not_needed(states, overlay)
             engine.enter(states, new_intent, label, lazy.unprepared, not_needed=not_needed)
-        self._write_log(label)
+        return asked
 
-    def _write_log(self, label: str) -> None:
+    def _write_log(self, label: str | None = None) -> None:
         if self._log:
-            self._log.append(self.measure(label))
+            self._log.append(self.measure(label or self._engine.label))
 
     def _annotate(self, error: BaseException, label: str) -> None:
         notes = getattr(error, "__notes__", ())

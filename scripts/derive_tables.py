@@ -97,7 +97,9 @@ def wanted_calls(tables):
         for data in plans(family, components):
             plan = Plan.from_dict(data | {"workload": sizes | data["workload"]})
             used = [name for name in components if name != "controlnet" or plan.flags.train_adapter]
-            dry_run.estimate(plan, Asking({name: tables[components[name]] for name in used}))
+            own = {name: tables[components[name]] for name in used}
+            for is_new_torch in (False, True):
+                dry_run.estimate(plan, Asking(own, channels_last_norm=is_new_torch))
     return calls
 
 

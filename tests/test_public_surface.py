@@ -48,9 +48,9 @@ def test_names_and_signatures():
     assert surface(Placer) == {
         *("apply(phase_or_preset)", "phase(phase_or_preset)", "save()", "restore(saved)"),
         *("components", "trainable_parameters(name=None)", "attach(optimizer, parameters=None)"),
-        *("explain()", "check()", "measure(label)"),
+        *("explain()", "check()", "measure(label)", "close()"),
         "from_pretrained(folder_or_id, plan, *, prepare=None, variant=None, components=None, "
-        "loaders=None, token_ids=None, log=None)",
+        "loaders=None, token_ids=None, log=None, revision=None, token=None)",
     }
 
 

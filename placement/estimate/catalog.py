@@ -47,6 +47,18 @@ def shipped_table(component: str) -> Table:
     return Table.from_json(shipped_spec(component), data)
 
 
+@functools.cache
+def has_channels_last_norm() -> bool:
+    """Whether the installed torch has group norm for that layout on a GPU, as 2.14 has."""
+    from importlib import metadata
+
+    try:
+        major, minor = metadata.version("torch").split(".")[:2]
+    except metadata.PackageNotFoundError:
+        return False
+    return (int(major), int(minor)) >= (2, 14)
+
+
 @attrs.frozen(eq=False)
 class Model:
     """Each component's table, or `None` where its size is not known.
@@ -61,6 +73,7 @@ class Model:
     """Whether the device runs a GPU's kernels."""
     is_live: bool = False
     """Whether the tables were read off a Placer's modules."""
+    channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
     def trace(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:

@@ -20,32 +20,45 @@ class ModelSpec(NamedTuple):
     config: dict[str, Any]
 
 
+class Hub(NamedTuple):
+    """Which revision of a model to take from the hub, and as whom."""
+
+    revision: str | None = None
+    token: str | bool | None = None
+
+
+DEFAULT_HUB = Hub()
+
+
 def is_hub_id(model: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", model))
 
 
-def find_folder(model: str, shipped: Iterable[str] = ()) -> Path:
+def find_folder(model: str, shipped: Iterable[str] = (), hub: Hub = DEFAULT_HUB) -> Path:
     """The folder itself, or the hub's copy of a model's config files."""
     folder = Path(os.path.expanduser(model))
     if os.path.isdir(folder):
         return folder
     if is_hub_id(model):
-        return download(model, ["model_index.json", "*/config.json"])
+        return download(model, ["model_index.json", "*/config.json"], hub)
     if shipped and not os.path.exists(folder) and folder.name == model:
         raise PlanError(unknown("model", model, shipped))
     raise PlanError(f"the model {quote(model)} is not a diffusers folder or a hub id.")
 
 
-def download(model: str, patterns: list[str]) -> Path:
+def download(model: str, patterns: list[str], hub: Hub) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        folder = snapshot_download(
+            model, allow_patterns=patterns, revision=hub.revision, token=hub.token
+        )
     except Exception as error:
         raise PlanError(
             f"the model {quote(model)} is not a folder, and the hub did not give it "
             f"({first_line(error)}). Name a local diffusers folder instead."
         ) from None
+    return Path(folder)
 
 
 def read_specs(folder: Path) -> dict[str, ModelSpec]:

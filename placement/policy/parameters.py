@@ -45,6 +45,10 @@ class Parameters(Protocol):
         """PEFT's parameters, each with whether its adapter is active."""
 
     @property
+    def adapter_biases(self) -> Set[Key]:
+        """The model's own biases that PEFT trains together with an active adapter."""
+
+    @property
     def token_tables(self) -> Set[Key]:
         """The embeddings whose rows are a text encoder's tokens."""
 
@@ -58,7 +62,11 @@ class Parameters(Protocol):
 
     @property
     def kept_in_fp32(self) -> Set[Key]:
-        """What lies in the model's `_keep_in_fp32_modules`."""
+        """What the model asks to keep in fp32, whatever the dtype of the rest."""
+
+    @property
+    def kept_from_fp16(self) -> Set[Key]:
+        """What it asks to keep in fp32 only if the rest is fp16, as T5 does its `wo` layers."""
 
 
 def original_name(name: str) -> str:
@@ -73,6 +81,7 @@ def select(parameters: Parameters, selectors: Collection[str]) -> set[Key]:
         found.update(parameters.visible)
     if "lora" in selectors:
         found.update(key for key, active in parameters.adapters.items() if active)
+        found.update(parameters.adapter_biases)
     if "embedding" in selectors:
         found.update(parameters.token_tables)
     if globs := [selector for selector in selectors if selector not in SELECTORS]:
@@ -118,9 +127,11 @@ def trainability(
             learning |= select(parameters, state.trainable)
         elif state.requires_grad is not None:
             base_weights = parameters.visible - parameters.adapters.keys()
-            spoken_of |= base_weights
             if state.requires_grad:
+                spoken_of |= base_weights
                 learning |= base_weights
+            else:
+                spoken_of |= base_weights - parameters.adapter_biases
     return {key: key in learning for key in spoken_of}
 
 
@@ -198,11 +209,13 @@ def casts(
     """The dtype of each parameter of one component that is cast. `None` casts nothing."""
     if frozen_dtype is None and trainable_dtype is None:
         return {}
-    # An adapter that was injected into such a module is not what the model asked to keep.
-    kept = parameters.kept_in_fp32 - parameters.adapters.keys()
     wanted = {}
-    for key in parameters.castable - kept:
-        if dtype := trainable_dtype if key in trainable else frozen_dtype:
+    for key in parameters.castable:
+        dtype = trainable_dtype if key in trainable else frozen_dtype
+        is_kept = key in parameters.kept_in_fp32
+        is_kept |= dtype == "fp16" and key in parameters.kept_from_fp16
+        # An adapter that was injected into such a module is not what the model asked to keep.
+        if dtype and (not is_kept or key in parameters.adapters):
             wanted[key] = dtype
     return wanted
 

@@ -99,7 +99,7 @@ def resolve(
     """The state of each addressed component, with what it takes over from `train`."""
     states = {}
     for name in names:
-        base, given = standard.get(role_of(name) or ""), overlay_state(overlay, name)
+        base, given = standard.get(role_of(name) or name), overlay_state(overlay, name)
         trained = train.get(name, State())
         if base is None and given is None and trained.device != EXTERNAL:
             continue

@@ -18,9 +18,10 @@ from placement.policy import phases, roles, sources
 from placement.policy.formats import schema
 from placement.policy.formats.position import Position
 from placement.policy.formats.values import Text, component_context
-from placement.policy.rules import Flags
+from placement.policy.rules import HOST, Flags
 from placement.policy.sources import Document
-from placement.policy.state import RELEASED, State, Workload
+from placement.policy.state import EXTERNAL, RELEASED, State, Workload
+from placement.policy.units import parse_size
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -139,6 +140,14 @@ def notes_of(plan: Plan) -> tuple[str, ...]:
     return plan._document.notes
 
 
+def pinned_limit(plan: Plan) -> int | None:
+    """`pinned_memory` in bytes, or `None` for `auto`."""
+    value = plan._document.data.get("pinned_memory", "auto")
+    if value == "auto":
+        return None
+    return parse_size(value, "pinned_memory") if isinstance(value, str) else int(value)
+
+
 def mistyped_phases(plan: Plan) -> Iterator[str]:
     """A warning for each phase of the user's own whose name is nearly a standard one's."""
     for phase in plan.phases:
@@ -170,9 +179,20 @@ def states_of(
             raise PlanError(f"this plan has no phase {phase!r}. It has {', '.join(plan.phases)}.")
         raise PlanError(unknown("phase", phase, plan.phases))
     standard = phases.standard_states(plan.flags, phase, "lora" in names)
+    if phase == "unload":
+        standard = dict.fromkeys(_placed_by_name(plan, names), State(device=HOST)) | standard
     states = phases.resolve(standard, overlay_of(plan, phase), everything, train)
     plan._resolved[phase, *names] = states
     return dict(states)
+
+
+def _placed_by_name(plan: Plan, names: Collection[str]) -> Iterator[str]:
+    """The components that have no role, and that some phase gives a device."""
+    for phase in plan.phases:
+        for name, state in overlay_of(plan, phase).items():
+            is_placed = state.get("device") not in (None, EXTERNAL)
+            if is_placed and name in names and roles.role_of(name) is None:
+                yield name
 
 
 def train_reasons(plan: Plan, names: Collection[str]) -> dict[str, dict[str, str]]:

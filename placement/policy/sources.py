@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,9 @@ class Document:
 
 
 def shipped_presets() -> dict[str, Path]:
-    folder = Path(str(resources.files("placement.presets")))
+    # An installed package has them inside it, and a clone has them beside it.
+    package = Path(__file__).parent.parent
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "presets"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

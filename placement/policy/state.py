@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -35,22 +35,50 @@ class State:
     requires_grad: bool | None = None
     stream_blocks: int | None = None
     offload_activations: bool | None = None
+    elements: tuple[State, ...] = ()
+    """For a list of modules that differ, the state of each. The rest is what they agree on."""
+
+    @classmethod
+    def of_elements(cls, elements: Sequence[State]) -> State:
+        """The state of a list of modules, given that of each."""
+        if len(set(elements)) == 1:
+            return elements[0]
+        agreed = [key for key in _KEYS if len({getattr(each, key) for each in elements}) == 1]
+        return cls(**{key: getattr(elements[0], key) for key in agreed}, elements=tuple(elements))
+
+    def for_each(self, count: int) -> Sequence[State]:
+        """The state of each of a component's modules. The list may have been replaced since."""
+        if len(self.elements) == count:
+            return self.elements
+        return [attrs.evolve(self, elements=())] * count
 
     @property
     def sets_trainability(self) -> bool:
+        if self.elements:
+            return any(element.sets_trainability for element in self.elements)
         return self.trainable is not None or self.requires_grad is not None
 
     @property
     def selectors(self) -> tuple[str, ...]:
         """Those of `trainable` that can match something."""
+        if self.elements:
+            return tuple(selector for element in self.elements for selector in element.selectors)
         return tuple(selector for selector in self.trainable or () if selector != "none")
 
     @property
     def learns(self) -> bool:
-        return bool(self.requires_grad or self.selectors)
+        return any(each.requires_grad or each.selectors for each in self.elements or [self])
+
+    @property
+    def trains(self) -> bool:
+        """Whether anything learns or is in train mode."""
+        return self.learns or any(each.training for each in self.elements or [self])
 
     def over(self, under: State) -> State:
         """This state's settings, and `under`'s where it has none."""
+        if count := len(self.elements or under.elements):
+            pairs = zip(self.for_each(count), under.for_each(count), strict=True)
+            return State.of_elements([above.over(below) for above, below in pairs])
         given = {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
         if self.sets_trainability:
             given = {"trainable": None, "requires_grad": None} | given
@@ -60,7 +88,7 @@ class State:
 States = Mapping[str, State]
 """By the name of the component."""
 
-_KEYS = tuple(attrs.fields_dict(State))
+_KEYS = tuple(key for key in attrs.fields_dict(State) if key != "elements")
 
 
 @attrs.frozen(kw_only=True)

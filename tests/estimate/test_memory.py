@@ -106,7 +106,8 @@ def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
         huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or folder
     )
     assert list(catalog.find_model(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
-    assert asked == [(("some/model",), {"allow_patterns": ["model_index.json", "*/config.json"]})]
+    options = {"allow_patterns": ["model_index.json", "*/config.json"]}
+    assert asked == [(("some/model",), options | {"revision": None, "token": None})]
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,11 @@ class PhaseActivations:
 
     def _vae(self, vae: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
         sizes = latent_sizes(self._model, self._workload)._replace(batch=batch)
-        return self._call(vae, self._settings(vae, task, autocast), sizes)
+        settings = self._settings(vae, task, autocast)
+        if task == "decode" and not _weights(vae).table.geometry.video:
+            # An image decoder's maps are channels-last from its attention on, so its norms matter.
+            settings = attrs.evolve(settings, channels_last_norm=self._model.channels_last_norm)
+        return self._call(vae, settings, sizes)
 
     def _denoise(self, denoiser: ComponentInPhase, task: str, text_learns: bool = False) -> Usage:
         settings = attrs.evolve(self._settings(denoiser, task, True), text_learns=text_learns)

@@ -21,7 +21,7 @@ from placement.estimate.memory.weights import (
 )
 from placement.estimate.tables.parameters import WeightSettings, parameters_of
 from placement.estimate.tables.table import Table
-from placement.policy import quantization, roles
+from placement.policy import intent, quantization, roles
 from placement.policy.parameters import most_demanding, select, unmatched_globs
 from placement.policy.phases import train_states
 from placement.policy.plan import Plan
@@ -173,9 +173,9 @@ class _Phase:
         return PhaseLayout(name=self._name, components=components, shares=shares, attached=attached)
 
     def _place_of_share(self, share: Share) -> str:
-        """A holder that a phase does not place wants the share to stay where it is."""
+        """A holder that no phase has placed wants the share to stay where it is."""
         place = place_of(self._plan, share.place)
-        for states in (self._train, self._own):
+        for states in (self._train, intent.updated(self._train, self._own)):
             devices = [states.get(name, State()).device for name in share.holders]
             place = _one_place(place_of(self._plan, device or place) for device in devices)
         return place

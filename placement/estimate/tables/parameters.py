@@ -49,15 +49,18 @@ class TableParameters:
             for key, row in own.items()
             if row.kind in (ADAPTER, INACTIVE_ADAPTER)
         }
+        self.adapter_biases = {k for k, row in own.items() if row.live and row.live.is_adapter_bias}
         self.token_tables = {key for key, row in own.items() if row.kind == TOKENS}
         self.quantised = {key for key, row in own.items() if self._is_quantised(row)}
         self.castable = frozenset() if table.is_prepared else self.keys - self.quantised
         self.kept_in_fp32 = {key for key, row in own.items() if row.kept}
+        self.kept_from_fp16 = {key for key, row in own.items() if row.kept_from_fp16}
 
     def _is_quantised(self, row: Row) -> bool:
         if row.live and row.live.quantised:
             return True
-        return bool(self.settings.quantize) and row.can_be_quantised
+        method = self.settings.quantize
+        return method is not None and row.is_quantised_by(method)
 
     def requiring_grad(self) -> set[Key]:
         """What requires grad before any state is applied. PEFT leaves just its adapters so."""

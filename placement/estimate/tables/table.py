@@ -10,6 +10,7 @@ import attrs
 
 from placement.estimate.tables.trace_settings import Trace
 from placement.policy.model_folder import ModelSpec
+from placement.policy.quantization import FP8
 
 # The kinds of row. A convolution's or a linear layer's bias is `OTHER`.
 LINEAR, CONVOLUTION, TOKENS, OTHER = "linear", "convolution", "tokens", "other"
@@ -32,6 +33,7 @@ class LiveFacts(NamedTuple):
     requires_grad: bool
     visible: bool
     quantised: bool
+    is_adapter_bias: bool
 
 
 class Row(NamedTuple):
@@ -43,16 +45,18 @@ class Row(NamedTuple):
     kind: str
     itemsize: int
     kept: bool
-    """Whether it keeps its dtype: a buffer does, and what is in `_keep_in_fp32_modules`."""
+    """Whether it keeps its dtype: a buffer does, and what the model always keeps in fp32."""
     block: int
     """The index of its block, or -1 where it cannot be streamed."""
     aliases: tuple[str, ...] = ()
     """Its other names: those of a tie, and those that injecting an adapter gave it."""
+    kept_from_fp16: bool = False
     live: LiveFacts | None = None
 
-    @property
-    def can_be_quantised(self) -> bool:
-        return self.kind == LINEAR and not self.kept
+    def is_quantised_by(self, method: str) -> bool:
+        """bitsandbytes' layers come from transformers, which spares what it keeps from fp16."""
+        is_spared = self.kept or (self.kept_from_fp16 and method != FP8)
+        return self.kind == LINEAR and not is_spared
 
 
 @attrs.frozen(kw_only=True)
@@ -101,7 +105,8 @@ class Table:
         groups: dict[tuple[Any, ...], list[list[int]]] = {}
         for row in self.rows:
             numbers = [int(part) for part in re.findall(_NUMBER, row.name)]
-            key = (re.sub(_NUMBER, "{}", row.name), row.shape, row.kind, row.itemsize, row.kept)
+            kept = "fp16" if row.kept_from_fp16 else row.kept
+            key = (re.sub(_NUMBER, "{}", row.name), row.shape, row.kind, row.itemsize, kept)
             groups.setdefault(key, []).append([row.block, *numbers])
         return {
             "blocks": self.blocks,
@@ -119,7 +124,10 @@ class Table:
             for block, *numbers in members:
                 name = pattern.format(*numbers)
                 aliases = tuple(data["aliases"].get(name, ()))
-                rows.append(Row(name, tuple(shape), kind, itemsize, kept, block, aliases))
+                always, from_fp16 = kept is True, kept == "fp16"
+                rows.append(
+                    Row(name, tuple(shape), kind, itemsize, always, block, aliases, from_fp16)
+                )
         traces = {key: Trace.from_json(trace) for key, trace in data["traces"].items()}
         geometry = Geometry(**data["geometry"])
         return cls(spec, rows, data["blocks"], geometry, data["polynomials"], traces)

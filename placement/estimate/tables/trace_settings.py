@@ -31,7 +31,9 @@ class TraceSettings:
     """The precision of a ControlNet that runs with the denoiser: `half` or `full`."""
     controlnet_learns: bool = False
     gpu: bool = True
-    """A GPU fuses RMSNorm, and copies a channels-last input of group norm. The CPU does neither."""
+    """A GPU fuses RMSNorm, and the CPU does not."""
+    channels_last_norm: bool = False
+    """Whether a GPU's group norm takes a channels-last input as it is, instead of a copy."""
 
     @property
     def key(self) -> str:

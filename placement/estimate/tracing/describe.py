@@ -118,6 +118,7 @@ def _rows(inventory: Inventory, component: ComponentInventory) -> dict[int, Row]
             kept=key in parameters.kept_in_fp32 or key not in parameters.castable,
             block=block_of.get(key, -1),
             aliases=tuple(other for other in parameters.names.get(key, ()) if other != name),
+            kept_from_fp16=key in parameters.kept_from_fp16,
         )
     return rows
 
@@ -188,7 +189,7 @@ def _live_rows(
     inventory: Inventory, component: ComponentInventory, memory: _Memory, home: torch.device | None
 ) -> list[Row]:
     tensors = {id(ref.tensor): ref.tensor for ref in component.refs}
-    visible = LiveParameters(component).visible
+    parameters = LiveParameters(component)
     rows = []
     for key, row in _rows(inventory, component).items():
         tensor, first = tensors[key], memory.first.get(key, key)
@@ -198,8 +199,9 @@ def _live_rows(
             nbytes=memory.nbytes[first],
             place=devices.name_of(home or inventory.place(tensor)),
             requires_grad=tensor.requires_grad,
-            visible=key in visible,
+            visible=key in parameters.visible,
             quantised=is_quantised(tensor),
+            is_adapter_bias=key in parameters.adapter_biases,
         )
         rows.append(row._replace(live=facts))
     return sorted(rows)

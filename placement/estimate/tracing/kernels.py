@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from placement.estimate.tables.trace_settings import TraceSettings
 from placement.policy.quantization import FP8, NF4
 from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.torch_private import tree_map_only
@@ -34,9 +35,10 @@ _RAISED = frozenset(
 class Kernels(TorchFunctionMode):
     """Autocast raises on the meta device, so its casts and its cache of weights are made here."""
 
-    def __init__(self, autocast: bool, gpu: bool) -> None:
+    def __init__(self, settings: TraceSettings) -> None:
         super().__init__()
-        self._autocast, self._gpu = autocast, gpu
+        self._autocast, self._gpu = settings.autocast, settings.gpu
+        self._norms_in_any_layout = settings.channels_last_norm or not settings.gpu
         self._casts: dict[int, torch.Tensor] = {}
 
     def __exit__(self, *details: Any) -> None:
@@ -54,8 +56,9 @@ class Kernels(TorchFunctionMode):
             return _attention(*args, **kwargs)
         if name == "rms_norm" and self._gpu:
             return _rms_norm(*args, **kwargs)
-        if name == "group_norm" and not self._gpu and is_channels_last(args[0]):
-            return _group_norm(*args, **kwargs)
+        if name == "group_norm" and is_channels_last(args[0]):
+            x = args[0] if self._norms_in_any_layout else args[0].contiguous()
+            return _group_norm(x, *args[1:], **kwargs)
         if name == "normalize" and self._autocast:
             return _normalize(*args, **kwargs)
         if name == "dropout" and kwargs.get("training") and kwargs.get("p"):
@@ -151,4 +154,8 @@ class QuantisedLinear(nn.Linear):
         if self.method == FP8:
             # torchao and optimum-quanto multiply by a scaled copy, which autograd then keeps.
             return functional.linear(x, _scaled(self.weight, self.weight.dtype), self.bias)
+        if self.method == NF4:
+            # It computes in the weights' dtype, and returns the input's: fp32, after a norm.
+            output = _Packed.apply(x.to(self.weight.dtype), self)  # type: ignore[no-untyped-call]
+            return output.to(x.dtype)
         return _Packed.apply(x, self)  # type: ignore[no-untyped-call]

@@ -63,7 +63,7 @@ def _run(
     @contextlib.contextmanager
     def forward() -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda unpack: unpack())
-        with hooks, Kernels(settings.autocast, settings.gpu):
+        with hooks, Kernels(settings):
             yield
 
     turn = None
@@ -88,7 +88,7 @@ def _build_model(
     model = build(spec)
     if settings.quantize:
         for row in rows:
-            if row.can_be_quantised:
+            if row.is_quantised_by(settings.quantize):
                 layer: Any = model.get_submodule(row.name.removesuffix(".weight"))
                 layer.__class__ = QuantisedLinear
                 layer.method, layer.gpu = settings.quantize, settings.gpu
@@ -148,7 +148,7 @@ def _set_mode(model: Any, settings: TraceSettings) -> None:
 
     # The recomputation runs inside backward, where the forward's kernels are no longer in force.
     def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), Kernels(settings.autocast, settings.gpu)
+        return contextlib.nullcontext(), Kernels(settings)
 
     function = functools.partial(
         checkpoint, use_reentrant=False, context_fn=contexts, preserve_rng_state=False

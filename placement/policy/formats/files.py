@@ -15,6 +15,7 @@ from placement.policy.formats.position import KeyPath
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+MAX_CHARACTERS = 4 * MAX_BYTES
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -82,6 +83,13 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def fetch_flow_scalar(self, style: str) -> None:
+        try:
+            super().fetch_flow_scalar(style)
+        except (ValueError, OverflowError):
+            problem = "this \\U escape is no character. Put a Windows path in single quotes"
+            raise _refuse(problem, self.get_mark()) from None
+
 
 class _Builder:
     """Turns nodes into data. Aliases are expanded, and count towards the limits."""
@@ -91,6 +99,7 @@ class _Builder:
         self.label = label
         self.origins: dict[KeyPath, str] = {(): f"{label}:1"}
         self.values = 0
+        self.characters = 0
 
     def build(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         self.values += 1
@@ -103,20 +112,28 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode) and tag == "seq":
             return [self.build(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode) and tag in ("str", "timestamp", "value"):
-            # JSON spells an emoji as two escapes, which YAML would leave as two surrogates.
-            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return self.text(node)
         if isinstance(node, yaml.ScalarNode) and tag in ("null", "bool", "int", "float"):
             return self.scalar(node, tag)
         raise _refuse(f"the tag {quote(tag)} is not allowed: a preset is data", node.start_mark)
 
+    def text(self, node: yaml.ScalarNode) -> str:
+        self.characters += len(node.value)
+        if self.characters > MAX_CHARACTERS:
+            limit = f"{MAX_CHARACTERS:,} characters"
+            raise _refuse(f"expands past the limit of {limit}", node.start_mark)
+        # JSON spells an emoji as two escapes, which YAML would leave as two surrogates.
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
     def scalar(self, node: yaml.ScalarNode, tag: str) -> Any:
+        text = self.text(node)
         # YAML 1.1 would read `0512` as octal, `0x768` as hex and `16:9` as base 60.
-        if tag in ("int", "float") and (":" in node.value or re.match(r"0\w", node.value)):
-            return node.value
+        if tag in ("int", "float") and (":" in text or re.match(r"0\w", text)):
+            return text
         try:
             return self.loader.construct_object(node)
         except (ValueError, KeyError, IndexError):
-            raise _refuse(f"{quote(node.value)} is not a valid {tag}", node.start_mark) from None
+            raise _refuse(f"{quote(text)} is not a valid {tag}", node.start_mark) from None
 
     def mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -131,11 +148,12 @@ class _Builder:
                 continue
             if not isinstance(key, yaml.ScalarNode):
                 raise _refuse("a key must be a name", key.start_mark)
-            if key.value in seen:
-                raise _refuse(f"duplicate key {quote(key.value)}. Keep one", key.start_mark)
-            self.origins[*path, key.value] = f"{self.label}:{key.start_mark.line + 1}"
-            seen.add(key.value)
+            name = self.text(key)
+            if name in seen:
+                raise _refuse(f"duplicate key {quote(name)}. Keep one", key.start_mark)
+            self.origins[*path, name] = f"{self.label}:{key.start_mark.line + 1}"
+            seen.add(name)
             # A heading whose lines are commented out says nothing. Only a written null removes.
             if value.tag != f"{_TAG}null" or value.value:
-                own[key.value] = self.build(value, (*path, key.value), depth + 1)
+                own[name] = self.build(value, (*path, name), depth + 1)
         return merged | own

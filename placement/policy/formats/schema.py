@@ -16,6 +16,7 @@ from placement.policy.formats.values import (
     Named,
     Names,
     PerComponent,
+    PinnedMemory,
     Probability,
     Resolution,
     Section,
@@ -101,6 +102,7 @@ DOCUMENT = Section(
         "description": (Text(may_be_empty=True), "One line about the run."),
         "model": (Text(), "A shipped architecture, a diffusers folder or a hub id."),
         "device": (Device(("auto",)), "The device that `accelerator` stands for."),
+        "pinned_memory": (PinnedMemory(), "The most RAM that is pinned: auto, a size or false."),
         "flags": (FLAGS, "What is trained and cached. They give the seven standard phases."),
         "dtypes": (
             PerComponent(DTYPE, {"frozen": DTYPE, "trainable": DTYPE}),

@@ -14,6 +14,7 @@ import attrs
 from placement.errors import PlanError, nearest, quote, unknown
 from placement.policy.formats.position import Position
 from placement.policy.roles import KNOWN_NAMES, role_of
+from placement.policy.units import KIB, parse_size
 
 Json = dict[str, Any]
 
@@ -72,6 +73,28 @@ class Probability:
         return {"type": "number", "minimum": 0, "exclusiveMaximum": 1}
 
 
+class PinnedMemory:
+    """`auto`, a size, or false. A number is bytes, and too few of those are a forgotten unit."""
+
+    def parse(self, value: Any, at: Position) -> str | int | bool:
+        word = str(value).strip().lower()
+        if word in ("auto", "true", "yes", "on"):
+            return "auto"
+        if word in ("false", "no", "off", "none", "0"):
+            return False
+        if type(value) is int and value >= KIB:
+            return value
+        try:
+            parse_size(str(value), at.name)
+        except PlanError as error:
+            raise at.error(f"{error} It may also be auto or false.") from None
+        return str(value).strip()
+
+    def json_schema(self) -> Json:
+        size = {"type": "string", "pattern": "^[0-9.]+ ?[kKmMgGtT]?i?[bB]?$"}
+        return {"anyOf": [{"enum": ["auto", False]}, size, {"type": "integer", "minimum": KIB}]}
+
+
 @attrs.frozen
 class Text:
     may_be_empty: bool = False
@@ -124,6 +147,11 @@ class Device:
         if torch and (accelerator := torch.accelerator.current_accelerator()):
             types.append(accelerator.type)
         match = re.fullmatch(r"([a-z]+)(:(0|[1-9][0-9]?))?", text)
+        if re.fullmatch(r"(gpu|nvidia|amd|rocm|hip)?[ :]?[0-9]*", text) and text:
+            raise at.error(
+                f"unknown device {quote(value)}. Use {self.words[0]!r} for whichever GPU there is, "
+                "or torch's name for one, such as 'cuda' or 'cuda:1'."
+            )
         if not match or match[1] not in types:
             raise at.error(unknown("device", value, (*self.words, *_DEVICE_TYPES)))
         return "cpu" if match[1] == "cpu" else text

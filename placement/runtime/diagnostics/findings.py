@@ -14,11 +14,13 @@ from placement.policy.state import State, Workload
 from placement.policy.streaming import saves_nothing
 from placement.policy.units import format_size
 from placement.runtime.diagnostics import records
+from placement.runtime.diagnostics.sharing import Disputes
 from placement.runtime.libraries import huggingface, peft, torch_private
-from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, is_quantised
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
-from placement.runtime.modules.inventory import WEIGHT, ComponentInventory, Inventory
+from placement.runtime.memory.pinning import can_pin
+from placement.runtime.modules.inventory import GRADIENT, WEIGHT, ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition import diff
@@ -27,7 +29,7 @@ from placement.runtime.transition.target import Target
 
 @attrs.frozen
 class Finding:
-    """Something wrong. `kind` is drift, leak, optimizer, checkpointing or workload."""
+    """Something wrong. `kind` is drift, leak, shared, optimizer, checkpointing or workload."""
 
     kind: str
     component: str | None
@@ -38,8 +40,19 @@ class Finding:
 
 
 def drift(
-    inventory: Inventory, target: Target, dtypes: Mapping[Any, Mapping[str, torch.dtype]]
+    inventory: Inventory,
+    target: Target,
+    disputes: Disputes,
+    dtypes: Mapping[Any, Mapping[str, torch.dtype]],
 ) -> Iterator[Finding]:
+    for name, text in disputes.messages:
+        yield Finding("shared", name, f"{name}: {text}")
+    target = attrs.evolve(
+        target,
+        places={key: place for key, place in target.places.items() if key not in disputes.places},
+        modes={key: mode for key, mode in target.modes.items() if key not in disputes.switches},
+        learns={key: on for key, on in target.learns.items() if key not in disputes.switches},
+    )
     mend = "Apply the phase again to mend it."
     for component in inventory.everything():
         name = component.name
@@ -120,7 +133,7 @@ def optimizers(
         left_out = [ref for ref in learning if id(ref.tensor) not in stepped]
         stale = [r for r in frozen if r.tensor.grad is not None and id(r.tensor) not in stepped]
         text = None
-        if "embedding" in state.selectors and not groups:
+        if "embedding" in state.selectors and not attached.guards_a_step:
             text = (
                 "its embeddings learn and no optimizer is attached, so weight decay will change "
                 "every other token. Call placer.attach(optimizer)"
@@ -175,14 +188,13 @@ def workload(
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
         method = quantization.method_for(said.quantize, name)
-        if method and not any(is_quantised(ref.tensor) for ref in component.parameters):
+        if method and not _has_quantised_weights(component):
             texts.append(f"quantize says {method}, but it is not quantised")
         for text in texts:
             yield Finding("workload", name, f"{name}: workload.{text}.")
-        streamer = Streamer.among(component.hook_sets)
-        sizes = [block.nbytes for block in streamer.blocks] if streamer else []
-        if sizes and (warning := saves_nothing(name, sizes)):
-            yield Finding("workload", name, warning)
+        if streamer := Streamer.among(component.hook_sets):
+            for warning in _streaming(component, streamer):
+                yield Finding("workload", name, warning)
     for optimizer in attached.optimizers:
         if said.optimizer and not _is_of_kind(optimizer, said.optimizer):
             kind = type(optimizer).__name__
@@ -190,6 +202,41 @@ def workload(
             yield Finding("workload", "optimizer", text)
     if attached.emas and said.ema is False:
         yield Finding("workload", "ema", "workload.ema is false, but an EMA is attached.")
+
+
+def _has_quantised_weights(component: ComponentInventory) -> bool:
+    in_parameters = any(is_quantised(ref.tensor) for ref in component.parameters)
+    return in_parameters or any(map(has_payload_in_buffers, component.modules))
+
+
+def _streaming(component: ComponentInventory, streamer: Streamer) -> Iterator[str]:
+    """Where streaming saves less memory, or takes more time, than its count suggests."""
+    name, sizes = component.name, [block.nbytes for block in streamer.blocks]
+    if warning := saves_nothing(name, sizes):
+        yield warning
+    prefixes = tuple(f"{block.name}.".removeprefix(f"{name}.") for block in streamer.blocks)
+    staying = {
+        id(ref.tensor): ref
+        for ref in component.refs
+        if ref.kind != GRADIENT and spans.has_bytes(ref.tensor) and not ref.tensor.is_cpu
+        if id(ref.tensor) not in component.adapters and component.path(ref).startswith(prefixes)
+    }
+    size = sum(ref.tensor.nbytes for ref in staying.values())
+    if size > sum(sizes):
+        largest = max(staying.values(), key=lambda ref: ref.tensor.nbytes)
+        yield (
+            f"Streaming moves only {format_size(sum(sizes))} of the blocks of {name!r}, and "
+            f"{format_size(size)} stay on the device, such as {component.path(largest)}. What "
+            "learns, what is shared, and plain buffers and attributes are not streamed."
+        )
+    pieces = [host for block in streamer.blocks for _, host in block.pieces()]
+    pageable = sum(host.nbytes for host in pieces if not host.is_pinned())
+    # A few bytes, such as the biases that bitsandbytes casts, cost no time.
+    if can_pin() and pageable > sum(sizes) // 20:
+        yield (
+            f"{format_size(pageable)} of the streamed blocks of {name!r} are not pinned, so their "
+            "uploads are slow and cannot overlap with compute. Raise pinned_memory."
+        )
 
 
 def _is_of_kind(optimizer: torch.optim.Optimizer, said: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ def accounted(inventory: Inventory, device: torch.device) -> int:
 def unaccounted(inventory: Inventory, device: torch.device) -> int:
     if device == CPU:
         return 0
-    return max(0, torch.accelerator.memory_allocated(device) - accounted(inventory, device))
+    return max(0, devices.requested(device) - accounted(inventory, device))
 
 
 def record(inventory: Inventory, device: torch.device, label: str) -> dict[str, Any]:
@@ -77,6 +78,7 @@ def record(inventory: Inventory, device: torch.device, label: str) -> dict[str, 
         "components": {c.name: _sections(inventory, c) for c in inventory.everything()},
         "version": LOG_VERSION,
         "accounted": None if device == CPU else accounted(inventory, device),
+        "requested": None if device == CPU else devices.requested(device),
     }
 
 
@@ -99,7 +101,10 @@ def _sections(inventory: Inventory, component: ComponentInventory) -> dict[str, 
 
 
 class MemoryLog:
-    """A file that gets one record per line. Building it makes sure that it can be written."""
+    """A file that gets one record per line. Building it makes sure that it can be written.
+
+    A log never costs a run its state, so a record that cannot be written later is only a warning.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
@@ -110,5 +115,10 @@ class MemoryLog:
             raise PlanError(f"{path}: cannot be written: {error.strerror}.") from None
 
     def append(self, record: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            message = f"{self._path}: cannot be written, and misses records: {error.strerror}."
+            warnings.warn(message, stacklevel=2)

@@ -17,14 +17,18 @@ def token_embedding(root: Any) -> nn.Module | None:
     return next((module for module in root.modules() if isinstance(module, nn.Embedding)), None)
 
 
-def kept_in_fp32(root: nn.Module) -> Callable[[str], bool]:
-    """A test of whether the model asks that the parameter of this name is never cast."""
-    parts = {
-        f".{part}."
-        for module in root.modules()
-        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-        for part in vars(module).get(attribute) or getattr(type(module), attribute, None) or ()
-    }
+def kept_in_fp32(root: nn.Module, under_fp16: bool) -> Callable[[str], bool]:
+    """A test of whether the model's own loader leaves the parameter of this name in fp32.
+
+    diffusers honours `_keep_in_fp32_modules` under any dtype. transformers does so under fp16 only,
+    and has a strict list for what bf16 must not round either.
+    """
+    parts: set[str] = set()
+    for module in root.modules():
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            names = vars(module).get(attribute) or getattr(type(module), attribute, None)
+            if names and (under_fp16 or "strict" in attribute or not is_transformers(module)):
+                parts.update(f".{name}." for name in names)
     return lambda name: any(part in f".{name}." for part in parts)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -32,6 +33,44 @@ def _adapter_parameters(layer: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
         if isinstance(container, nn.Module):
             for name, parameter in container.named_parameters():
                 yield name.partition(".")[0], parameter
+
+
+def trained_biases(modules: Iterable[nn.Module]) -> set[int]:
+    """The ids of the model's own biases that an active adapter's `bias` setting makes learn."""
+    found: set[int] = set()
+    for model in modules:
+        for adapter, config in vars(model).get("peft_config", {}).items():
+            setting = getattr(config, "bias", "none")
+            if setting != "none":
+                found.update(map(id, _biases(model, adapter, setting)))
+    return found
+
+
+def _biases(model: nn.Module, adapter: str, setting: str) -> list[nn.Parameter]:
+    layers: list[Any] = list(filter(is_adapter_layer, model.modules()))
+    if not any(adapter in getattr(layer, "active_adapters", ()) for layer in layers):
+        return []
+    if setting == "all":
+        named = model.named_parameters()
+        # `modules_to_save` trains a copy, and leaves its original frozen.
+        return [p for n, p in named if f".{n}".endswith(".bias") and "original_module" not in n]
+    bases = [layer.get_base_layer() for layer in layers if hasattr(layer, "get_base_layer")]
+    return [base.bias for base in bases if getattr(base, "bias", None) is not None]
+
+
+def mergeable_layers(block: nn.Module) -> list[nn.Module]:
+    """The layers that may merge or unmerge an adapter, as a disabled one does in its forward."""
+    return [layer for layer in block.modules() if hasattr(type(layer), "unmerge")]
+
+
+def merged_adapters(layer: Any) -> tuple[str, ...]:
+    return tuple(getattr(layer, "merged_adapters", ()))
+
+
+def replaces_weights_every_forward(layer: Any) -> bool:
+    """An adapter on torch's own attention module runs by merging, into new Parameters."""
+    base = getattr(layer, "base_layer", None) if is_adapter_layer(layer) else None
+    return isinstance(base, nn.MultiheadAttention)
 
 
 def ranks(modules: Iterable[nn.Module]) -> set[int]:

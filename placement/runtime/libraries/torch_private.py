@@ -7,6 +7,8 @@ that no other file uses one.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -52,6 +54,20 @@ def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    """What `module.compile()` has put in the place of its call, hooks included."""
+    call: Callable[..., Any] | None = vars(module).get("_compiled_call_impl")
+    return call
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    vars(module)["_compiled_call_impl"] = call
+
+
+def step_pre_hooks(optimizer: torch.optim.Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_step_pre_hooks.values()
 
 
 # Tensors and storages.
@@ -139,10 +155,25 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def innermost_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+SavedTensorHooks = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
     """The pair of `pack` and `unpack` that is in force on this thread."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return None if hooks is None else (hooks[0], hooks[1])
+
+
+def replace_saved_tensor_hooks(hooks: SavedTensorHooks | None) -> None:
+    """Pop the innermost pair if there is one, and push `hooks` if they are given."""
+    autograd = torch._C._autograd
+    steps: list[Callable[[], None]] = []
+    if innermost_saved_tensor_hooks() is not None:
+        steps.append(autograd._pop_saved_tensors_default_hooks)
+    if hooks is not None:
+        steps.append(functools.partial(autograd._push_saved_tensors_default_hooks, *hooks))
+    # No Python code runs between the two, so Ctrl-C cannot come between them.
+    list(map(operator.call, steps))
 
 
 # Operators, as a `TorchDispatchMode` sees them.
@@ -151,10 +182,10 @@ READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 """What `.item()`, `int()` and `bool()` come down to."""
 
 
-def gives_new_memory(operator: Any) -> bool:
+def gives_new_memory(op: Any) -> bool:
     """Whether an operator's results are new tensors, and not its arguments or views of them."""
-    is_hidden_view = operator is torch.ops.aten._unsafe_view.default
-    return not (operator.is_view or operator._schema.is_mutable or is_hidden_view)
+    is_hidden_view = op is torch.ops.aten._unsafe_view.default
+    return not (op.is_view or op._schema.is_mutable or is_hidden_view)
 
 
 def fused_attention(

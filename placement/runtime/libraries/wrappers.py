@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,17 +33,20 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def hide_from_ddp(root: nn.Module, tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
     """DDP refuses a module with parameters on two devices, unless it is told to ignore some.
 
-    Return a function that undoes this.
+    Return a function that undoes this, and that does not keep the module alive.
     """
     hidden, attribute = {id(tensor) for tensor in tensors}, torch_private.DDP_IGNORED
     names = [name for name, parameter in root.named_parameters() if id(parameter) in hidden]
     own = vars(root).get(attribute)
     vars(root)[attribute] = [*getattr(root, attribute, ()), *names]
 
+    reference = weakref.ref(root)
+
     def undo() -> None:
-        vars(root).pop(attribute, None)
-        if own is not None:
-            vars(root)[attribute] = own
+        if (module := reference()) is not None:
+            vars(module).pop(attribute, None)
+            if own is not None:
+                vars(module)[attribute] = own
 
     return undo
 
@@ -67,6 +71,8 @@ def offloader(attribute: str, value: Any) -> str | None:
     """The offloader that this attribute of a module belongs to, if any."""
     if attribute == "_hf_hook":
         return "accelerate's offload hooks"
+    if attribute in ("_memory_manager", "_layer_memory_manager"):
+        return "ai-toolkit's layer offloading"
     if attribute == "_diffusers_hook" and any("offloading" in name for name in value.hooks):
         return "diffusers' group offloading"
     return None

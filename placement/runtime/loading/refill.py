@@ -15,10 +15,14 @@ from placement.policy.units import MIB
 from placement.runtime.loading.recipes import Recipe
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
-from placement.runtime.memory.fingerprint import Scratch
+from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.host import Fingerprint, HostMemory
+from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import Span
+from placement.runtime.memory.transfers import StagedUploads
 
 PROGRESS_FROM = 256 * MIB
+_SMALLEST_STAGE, _LARGEST_STAGE = 16 * MIB, 64 * MIB
 
 
 class Refill:
@@ -27,13 +31,14 @@ class Refill:
     Enter it around the calls of `fill`. Leaving frees the working memory, whatever happened.
     """
 
-    def __init__(self, records: Sequence[ReleasedSpan]) -> None:
+    def __init__(self, records: Sequence[ReleasedSpan], host: HostMemory) -> None:
+        self._host = host
         sources = dict.fromkeys(record.recipe.source for record in records)
         self._checkpoints = {source: source.open() for source in sources}
-        self._records = {record.span: record for record in records}
+        self.records = {record.span: record for record in records}
         self._largest = max((record.span.nbytes for record in records), default=0)
         self._total = sum(record.span.nbytes for record in records)
-        self._scratch: dict[torch.device, Scratch] = {}
+        self._uploads: dict[torch.device, StagedUploads] = {}
         self._last: tuple[Recipe, dict[int, torch.Tensor]] | None = None
         self._progress: Progress | None = None
         for record in records:
@@ -60,27 +65,44 @@ class Refill:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._scratch.clear()
+        self._uploads.clear()
         self._last = None
         if self._progress is not None:
             self._progress.stop()
 
-    def fill(self, span: Span, buffer: torch.Tensor) -> ReleasedSpan:
-        """Write a span's values into `buffer`, check them, and return the span's record."""
-        record = self._records[span]
+    def fill(self, span: Span, buffer: torch.Tensor) -> None:
+        """Write a span's values into `buffer`. If it `needs_check`, they do not count yet."""
+        record = self.records[span]
         recipe = record.recipe
         value = self._values(recipe).pop(id(record.leaf), None)
         if value is None or value.shape != record.layout.shape:
             raise self._changed(recipe, "is missing" if value is None else "has another shape")
-        record.layout.over(buffer).copy_(value)
-        if record.fingerprint is not None:
-            if buffer.device not in self._scratch:
-                self._scratch[buffer.device] = Scratch(buffer.device, self._largest)
-            if self._scratch[buffer.device]([buffer]) != [record.fingerprint]:
-                raise self._changed(recipe, "has other values")
+        target = record.layout.over(buffer)
+        if buffer.is_cpu or not value.is_cpu:
+            target.copy_(value)
+        elif target.is_contiguous():
+            self._uploads_to(buffer.device).upload(target, value.contiguous())
+        else:
+            laid_out = torch.empty_like(buffer, device=CPU)
+            record.layout.over(laid_out).copy_(value)
+            self._uploads_to(buffer.device).upload(buffer, laid_out)
         if self._progress is not None:
             self._progress.advance(self._task, len(buffer))
-        return record
+
+    def needs_check(self, span: Span) -> bool:
+        """A first load has nothing to be compared with."""
+        return self.records[span].fingerprint is not None
+
+    def check(self, span: Span, fingerprint: Fingerprint) -> None:
+        record = self.records[span]
+        if fingerprint != record.fingerprint:
+            raise self._changed(record.recipe, "has other values")
+
+    def _uploads_to(self, device: torch.device) -> StagedUploads:
+        if device not in self._uploads:
+            size = min(max(self._largest // 2, _SMALLEST_STAGE), _LARGEST_STAGE, self._total)
+            self._uploads[device] = StagedUploads(device, power_of_two(size), self._host)
+        return self._uploads[device]
 
     def _values(self, recipe: Recipe) -> dict[int, torch.Tensor]:
         # The spans of one quantised weight come in a row, and it is quantised once for them all.
@@ -88,7 +110,7 @@ class Refill:
             self._last = None
             try:
                 self._last = (recipe, recipe.values(self._checkpoints[recipe.source]))
-            except (RuntimeError, ValueError, OSError) as error:
+            except Exception as error:
                 if devices.is_out_of_memory(error):
                     raise
                 raise self._changed(recipe, f"cannot be used ({first_line(error)})") from error

@@ -11,7 +11,7 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.runtime.loading.recipes import Recipe
-from placement.runtime.memory.fingerprint import Fingerprint
+from placement.runtime.memory.host import Fingerprint
 from placement.runtime.memory.spans import Layout, Span
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory
@@ -50,12 +50,17 @@ class ReleaseGuard(HookSet):
         module: nn.Module
         for module in dict.fromkeys([*component.roots, *holders]):
             self.hook(module, self._refuse)
-            self._handles.append(module.register_state_dict_pre_hook(self._refuse))
-            self._handles.append(module.register_load_state_dict_pre_hook(self._refuse))
+            self.keep(module.register_state_dict_pre_hook(self._refuse))
+            self.keep(module.register_load_state_dict_pre_hook(self._refuse))
 
     @property
     def is_empty(self) -> bool:
         return not any(record.gone for record in self.records)
+
+    def __reduce__(self) -> Any:
+        """A pickle or a deep copy of the module would have no weights either."""
+        self._refuse()
+        return super().__reduce__()
 
     def _refuse(self, *_: Any) -> None:
         if not self.is_empty:

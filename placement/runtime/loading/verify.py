@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import attrs
 import torch
 
-from placement.errors import PlanError
+from placement.errors import PlanError, StateError, first_line
 from placement.log import logger
 from placement.policy.units import format_size
 from placement.runtime.libraries.quantizers.registry import is_quantised
@@ -19,8 +19,10 @@ from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.loading.weight_files import StoredWeights
 from placement.runtime.memory.devices import CPU
-from placement.runtime.memory.fingerprint import Fingerprint, fingerprints, fingerprints_if_room
+from placement.runtime.memory.fingerprint import FingerprintBatch, fingerprints
+from placement.runtime.memory.host import Fingerprint, HostMemory
 from placement.runtime.memory.spans import Layout, Span, raw_bytes
+from placement.runtime.memory.transfers import CopyBatch
 from placement.runtime.modules.inventory import (
     BUFFER,
     GRADIENT,
@@ -74,12 +76,16 @@ class ReleaseVerifier:
             )
         return self.sources[name]
 
-    def verify(self, component: ComponentInventory, spans: list[Span]) -> list[ReleasedSpan]:
+    def verify(
+        self, component: ComponentInventory, spans: list[Span], host: HostMemory
+    ) -> list[ReleasedSpan]:
         """A record for each of a component's spans that its loader gives back."""
         source = self.require_source(component.name)
         checkpoint = _open(source, component)
         keys = KeyMatcher(component, checkpoint)
-        prints = dict(zip(spans, _fingerprints(spans), strict=True))
+        # Emptying a tensor that the loader itself holds would destroy what is to refill it.
+        spans = [s for s in spans if checkpoint.held.isdisjoint(id(t) for t, _ in s.members)]
+        prints = _fingerprints(spans, host)
         parts = _parts_by_weight(component, spans)
         ways = [
             Way(via, device)
@@ -134,7 +140,7 @@ class ReleaseVerifier:
             if way.device != CPU and not is_quantised(ref.tensor):
                 continue
             recipe = Recipe(source, ref, key, *way)
-            values = recipe.values(checkpoint)
+            values = _values_or_none(recipe, checkpoint)
             given = [leaf for leaf in wanted if id(leaf.tensor) in values]
             if given and all(_gives(values[id(leaf.tensor)], leaf, wanted[leaf]) for leaf in given):
                 prints = frozenset(wanted[leaf] for leaf in given)
@@ -143,6 +149,17 @@ class ReleaseVerifier:
                 ways.insert(0, ways.pop(ways.index(way)))
                 return recipe, given
         return Recipe(source, ref, key), []
+
+
+def _values_or_none(recipe: Recipe, checkpoint: StoredWeights) -> dict[int, torch.Tensor]:
+    """A quantiser that raises, as a release of it that we do not know may, is no match."""
+    try:
+        return recipe.values(checkpoint)
+    except OSError as error:
+        raise StateError(f"{checkpoint.label}: cannot be read: {error.strerror}.") from None
+    except Exception as error:
+        logger.debug("%r is not reproduced: %s", recipe.key, first_line(error))
+        return {}
 
 
 def _open(source: WeightSource, component: ComponentInventory) -> StoredWeights:
@@ -192,9 +209,9 @@ def _gives(value: torch.Tensor, leaf: Leaf, fingerprint: Fingerprint) -> bool:
     return fingerprints([buffer.cpu()]) == [fingerprint]
 
 
-def _fingerprints(spans: list[Span]) -> list[Fingerprint]:
+def _fingerprints(spans: list[Span], host: HostMemory) -> dict[Span, Fingerprint]:
     """Releasing is the way out of a full device, so it must work without room for the scratch."""
-    found = fingerprints_if_room([span.bytes() for span in spans])
-    if found is None:
-        return [fingerprints([span.bytes().cpu()])[0] for span in spans]
-    return found
+    batch = FingerprintBatch[Span](CopyBatch(), host)
+    if batch.add_if_room({span: span.bytes() for span in spans}):
+        return batch.read()
+    return {span: fingerprints([span.bytes().cpu()])[0] for span in spans}

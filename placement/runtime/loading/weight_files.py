@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from placement.errors import PlacementError, StateError, first_line
 from placement.policy.formats.files import read_json
+from placement.runtime.libraries import subclasses
 
 Loader = str | os.PathLike[str] | Callable[[], Mapping[str, torch.Tensor]]
 
@@ -49,12 +50,17 @@ class StoredWeights:
     entries: Mapping[str, Entry]
     stamp: object
     """Equal for as long as the files are untouched. A callable has none."""
+    held: frozenset[int] = frozenset()
+    """The ids of the tensors in a callable's state dict, which a module may hold as well."""
 
 
 def open_weights(loader: Loader, variant: str | None = None) -> StoredWeights:
     if callable(loader):
         label = f"the loader {getattr(loader, '__name__', type(loader).__name__)}()"
-        return StoredWeights(label, _from_state_dict(loader(), label), None)
+        state = _state_dict(loader(), label)
+        inner = [tensor for value in state.values() for _, tensor in subclasses.payload(value)]
+        held = frozenset(map(id, [*state.values(), *inner]))
+        return StoredWeights(label, _entries(state, label), None, held)
     path = Path(loader)
     main = find_weights(path, variant) if path.is_dir() else path
     files = _shards(main) if main.suffix == ".json" else [main]
@@ -81,18 +87,22 @@ def weight_names(variant: str | None) -> list[str]:
             f"{stem}{tag}{suffix}",
             f"{stem}{suffix}.index{tag}.json",
             f"{stem}{tag}{suffix}.index.json",
+            f"{stem}{suffix}{tag}.index.json",
         )
     ]
 
 
-def find_weights(folder: Path, variant: str | None = None) -> Path:
-    """The weights of a component folder: the variant asked for, else the plain or only one."""
-    present = sorted(file.name for file in folder.iterdir())
+def preferred_weights(present: list[str], variant: str | None) -> str | None:
+    """Among a component's files, the variant asked for, else the plain or the only one."""
     variants = variants_in(present)
-    for tag in (variant, None, *(variants if len(variants) == 1 else ())):
-        for name in weight_names(tag):
-            if name in present:
-                return folder / name
+    tags = (variant, None, *(variants if len(variants) == 1 else ()))
+    return next((name for tag in tags for name in weight_names(tag) if name in present), None)
+
+
+def find_weights(folder: Path, variant: str | None = None) -> Path:
+    present = sorted(file.name for file in folder.iterdir())
+    if name := preferred_weights(present, variant):
+        return folder / name
     others = [name for name in present if name.endswith(_SUFFIXES)]
     if len(others) == 1 and "-of-" not in others[0]:
         return folder / others[0]
@@ -120,11 +130,12 @@ def _shards(index: Path) -> list[Path]:
 
 
 def _safetensors(file: Path) -> dict[str, Entry]:
-    # The library checks the file. Reading maps one tensor at a time, since its own mapping of the
-    # whole file would count as resident memory until the last tensor is in.
+    # The library checks the file. For torch it would map all of it writably, which the system
+    # refuses for a file larger than RAM, and which stays resident until the last tensor is in. So
+    # it is opened for NumPy, and reading maps one tensor at a time.
     with file.open("rb") as stream:
         try:
-            with safe_open(file, "pt"):
+            with safe_open(file, "numpy"):
                 pass
         except SafetensorError as error:
             raise StateError(f"{file}: is truncated or damaged ({first_line(error)}).") from None
@@ -160,15 +171,15 @@ def _pickled(file: Path) -> dict[str, Entry]:
         raise StateError(
             f"{file}: is damaged, or holds more than weights ({first_line(error)})."
         ) from None
-    return _from_state_dict(data, str(file))
+    return _entries(_state_dict(data, str(file)), str(file))
 
 
-def _from_state_dict(data: object, label: str) -> dict[str, Entry]:
+def _state_dict(data: object, label: str) -> dict[str, torch.Tensor]:
     if not isinstance(data, Mapping):
         raise StateError(f"{label}: gave a {type(data).__name__}, not a state dict.")
     data = data.get("state_dict", data)
+    return {key: value for key, value in data.items() if isinstance(value, torch.Tensor)}
 
-    def entry(tensor: torch.Tensor) -> Entry:
-        return Entry(label, tuple(tensor.shape), tensor.dtype, tensor.detach)
 
-    return {key: entry(value) for key, value in data.items() if isinstance(value, torch.Tensor)}
+def _entries(state: Mapping[str, torch.Tensor], label: str) -> dict[str, Entry]:
+    return {key: Entry(label, tuple(t.shape), t.dtype, t.detach) for key, t in state.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -51,26 +52,59 @@ def name_of(device: torch.device) -> str:
     return RELEASED if device == RELEASED_DEVICE else str(device)
 
 
+def _allocator(device: torch.device) -> Any:
+    """Where the memory calls are. In torch 2.8, only each device's own module has them."""
+    if hasattr(torch.accelerator, "memory_stats"):
+        return torch.accelerator
+    return torch.get_device_module(device)
+
+
+def _stats(device: torch.device) -> Mapping[str, int]:
+    """Empty for a backend that keeps none, as MPS before torch 2.13."""
+    try:
+        stats: Mapping[str, int] = _allocator(device).memory_stats(device)
+    except (AttributeError, RuntimeError):
+        return {}
+    return stats
+
+
+def requested(device: torch.device) -> int:
+    """The bytes of live tensors, without the remainders that the allocator adds to their blocks."""
+    stats = _stats(device)
+    return stats.get("requested_bytes.all.current") or stats.get("allocated_bytes.all.current", 0)
+
+
 def trim_cache(device: torch.device) -> None:
     """Empty the allocator's cache if it holds a whole free segment. The call is slow."""
-    stats = torch.accelerator.memory_stats(device)
+    stats = _stats(device)
     reserved, active, split = (
         stats.get(f"{counter}_bytes.all.current", 0)
         for counter in ("reserved", "active", "inactive_split")
     )
     if reserved > active + split:
-        torch.accelerator.empty_cache()
+        _allocator(device).empty_cache()
 
 
 def counters(device: torch.device) -> dict[str, object]:
     if device == CPU:
         return dict.fromkeys(("allocated", "reserved", "peak", "free_total"))
+    stats = _stats(device)
     return {
-        "allocated": torch.accelerator.memory_allocated(device),
-        "reserved": torch.accelerator.memory_reserved(device),
-        "peak": torch.accelerator.max_memory_allocated(device),
-        "free_total": list(torch.accelerator.get_memory_info(device)),
+        "allocated": stats.get("allocated_bytes.all.current", 0),
+        "reserved": stats.get("reserved_bytes.all.current", 0),
+        "peak": stats.get("allocated_bytes.all.peak", 0),
+        "free_total": _free_and_total(device),
     }
+
+
+def _free_and_total(device: torch.device) -> list[int] | None:
+    """Some Intel GPUs cannot say. Before torch 2.10, the call is in the device's own module."""
+    try:
+        if hasattr(torch.accelerator, "get_memory_info"):
+            return list(torch.accelerator.get_memory_info(device))
+        return list(torch.get_device_module(device).mem_get_info(device))
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -8,69 +8,125 @@ two sign flips, and `torch.hash_tensor` misses swaps.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import torch
-from torch.profiler import record_function
 
+from placement.policy.units import MIB
 from placement.runtime.memory.devices import is_out_of_memory
+from placement.runtime.memory.host import Fingerprint, HostMemory
+from placement.runtime.memory.transfers import CopyBatch
 
-Fingerprint = tuple[int, ...]
+Key = TypeVar("Key")
 
 _ROW = 1 << 16
 # Keys 0.5 MiB, products 2.5 MiB, small tensors stacked 0.5 MiB, sums 0.25 MiB: under 4 MiB.
 _PRODUCTS = 5 * _ROW
 _STACKED = 2 * _ROW
 _SUMS = 1 << 15
+AMPLE_ROOM = 64 * MIB
+"""With this much more scratch, a launch reads so many bytes that its own cost does not matter."""
 
 
 def fingerprints(buffers: Sequence[torch.Tensor]) -> list[Fingerprint]:
-    """Fingerprint byte tensors. The result is the same on every device."""
-    results: list[Fingerprint] = [()] * len(buffers)
-    for device in {buffer.device for buffer in buffers}:
-        indices = [i for i, b in enumerate(buffers) if b.device == device and b.numel()]
-        if indices:
-            sums = Scratch(device, sum(buffers[i].numel() for i in indices))
-            for index, result in zip(indices, sums([buffers[i] for i in indices]), strict=True):
-                results[index] = result
-    return results
+    """Fingerprint byte tensors, and wait for the result. It is the same on every device."""
+    batch = FingerprintBatch[int](CopyBatch(), HostMemory(pinned_limit=0))
+    batch.add(dict(enumerate(buffers)))
+    return list(batch.read().values())
 
 
-def fingerprints_if_room(buffers: Sequence[torch.Tensor]) -> list[Fingerprint] | None:
-    """As `fingerprints`, or `None` if a device has no room for the scratch."""
-    try:
-        return fingerprints(buffers)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    return None
+class FingerprintBatch(Generic[Key]):
+    """Fingerprints that are queued on their devices, and that the host waits for only in `read`.
 
-
-class Scratch:
-    """The working memory for fingerprints of up to `nbytes` on one device. Call it with buffers.
-
-    Sums collect on the device, and are read in one go when there is no room for more. Between
-    calls nothing is pending, so one scratch serves any number of them.
+    It holds no device memory between calls: the sums are on their way to the host by then.
     """
 
-    def __init__(self, device: torch.device, nbytes: int) -> None:
+    def __init__(self, copies: CopyBatch, host: HostMemory) -> None:
+        self._copies, self._host = copies, host
+        self._keys: list[Key] = []
+        self._owners: list[Key] = []
+        """Whose each of the sums is."""
+        self._sums: list[torch.Tensor] = []
+
+    def add(self, buffers: Mapping[Key, torch.Tensor], room: int = 0) -> None:
+        """Queue byte tensors, using up to `room` bytes beyond the 4 MiB that are always allowed."""
+        keys_by_device: dict[torch.device, list[Key]] = {}
+        for key, buffer in buffers.items():
+            if buffer.numel():
+                keys_by_device.setdefault(buffer.device, []).append(key)
+        owners, sums = [], []
+        for device, keys in keys_by_device.items():
+            own = [buffers[key] for key in keys]
+            scratch = _Scratch(device, sum(map(len, own)), room, self._download)
+            owners += [keys[index] for index in scratch.add_up(own)]
+            sums += scratch.downloads
+        self._keys += buffers
+        self._owners += owners
+        self._sums += sums
+
+    def add_if_room(self, buffers: Mapping[Key, torch.Tensor], room: int = 0) -> bool:
+        """As `add`, but false if a device has no memory for even the smallest scratch."""
+        for attempt in dict.fromkeys((room, 0)):
+            try:
+                self.add(buffers, attempt)
+                return True
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+        return False
+
+    def _download(self, sums: torch.Tensor) -> torch.Tensor:
+        if sums.is_cpu:
+            return sums.clone()
+        on_host = self._host.scratch(sums.nbytes).view(torch.int64)
+        self._copies.copy(on_host, sums)
+        return on_host
+
+    def read(self) -> dict[Key, Fingerprint]:
+        if self._sums:
+            self._copies.wait()
+        found: dict[Key, list[int]] = {key: [] for key in self._keys}
+        values = [value for part in self._sums for value in part.tolist()]
+        for key, value in zip(self._owners, values, strict=True):
+            found[key].append(value)
+        return {key: tuple(sums) for key, sums in found.items()}
+
+
+class _Scratch:
+    """The working memory for the fingerprints of `nbytes` on one device. It is used once.
+
+    Sums collect on the device, and go to `download` in one piece when there is no room for more.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        nbytes: int,
+        room: int,
+        download: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
         def words(limit: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
             return torch.empty(min(limit, max(nbytes, 1)), dtype=dtype, device=device)
 
-        self._products = words(_PRODUCTS)
+        extra_rows = min(max(room, 0), AMPLE_ROOM) // (8 * _ROW)
+        self._chunk = _PRODUCTS + extra_rows * _ROW
+        self._products = words(self._chunk)
         self._stacked = words(_STACKED, torch.int32)
         self._sums = words(_SUMS)
         self._keys = _keys(words(_ROW), self._products)
         self._used = 0
-        self._read: list[int] = []
+        self._download = download
+        self.downloads: list[torch.Tensor] = []
 
-    def __call__(self, buffers: Sequence[torch.Tensor]) -> list[Fingerprint]:
+    def add_up(self, buffers: Sequence[torch.Tensor]) -> list[int]:
+        """Fill `downloads`. Return, for each sum in them, the index of its buffer."""
         owners: list[int] = []
         small: dict[int, list[tuple[int, torch.Tensor]]] = {}
         for index, buffer in enumerate(buffers):
             words = _as_words(buffer)
             whole = words.numel() // _ROW * _ROW
-            for chunk in words[:whole].split(_PRODUCTS) if whole else ():
+            for chunk in words[:whole].split(self._chunk) if whole else ():
                 owners += [index] * self._add(chunk.view(-1, _ROW))
             if words.numel() > whole and words.dtype == torch.int32:
                 small.setdefault(words.numel() - whole, []).append((index, words[whole:]))
@@ -85,11 +141,7 @@ class Scratch:
                 self._add(torch.cat(rows, out=stacked).view(-1, size))
                 owners += indices
         self._flush()
-        results: list[list[int]] = [[] for _ in buffers]
-        for index, value in zip(owners, self._read, strict=True):
-            results[index].append(value)
-        self._read = []
-        return [tuple(result) for result in results]
+        return owners
 
     def _add(self, rows: torch.Tensor) -> int:
         for part in rows.split(len(self._sums)):
@@ -105,8 +157,7 @@ class Scratch:
         return len(rows)
 
     def _flush(self) -> None:
-        with record_function("placement.wait for fingerprints"):
-            self._read += self._sums[: self._used].tolist()
+        self.downloads.append(self._download(self._sums[: self._used]))
         self._used = 0
 
 

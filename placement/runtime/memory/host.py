@@ -16,8 +16,11 @@ import torch
 from placement.policy.units import GIB, KIB, MIB
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU
-from placement.runtime.memory.fingerprint import Fingerprint
+from placement.runtime.memory.pinning import PinnedMemory, power_of_two
 from placement.runtime.memory.spans import Span, raw_bytes
+
+Fingerprint = tuple[int, ...]
+"""See `fingerprint.py`."""
 
 # Kernels are chosen by alignment up to this, and another kernel may round differently.
 ALIGNMENT = 256
@@ -30,6 +33,9 @@ class Slice(NamedTuple):
 
     arena: torch.Tensor
     start: int
+    is_pinned: bool
+    for_streaming: bool
+    """Whether the arena was made for streamed weights, which have the first claim to be pinned."""
 
 
 @attrs.define
@@ -50,20 +56,6 @@ def aligned(offset: int) -> int:
     return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
-def pinned(size: int) -> torch.Tensor:
-    """Pinned bytes, or pageable ones where the system will not pin any more."""
-    if _can_pin():
-        with contextlib.suppress(RuntimeError):
-            return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
-    return _pageable(size)
-
-
-def _can_pin() -> bool:
-    """MPS shares the host's memory, and has no allocator of pinned memory to ask."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator is not None and accelerator.type != "mps"
-
-
 def _pageable(size: int) -> torch.Tensor:
     if size < 4 * MIB:
         return torch.empty(size, dtype=torch.uint8, device=CPU)
@@ -80,7 +72,9 @@ class HostMemory:
     storage, so an entry goes when its tensor does, and an arena when its last slice does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pinned_limit: int | None = None) -> None:
+        self.pinned = PinnedMemory(pinned_limit)
+        self._promised = 0
         self._slices: WeakKeyDictionary[torch.UntypedStorage, Slice | None] = WeakKeyDictionary()
         self.copies: WeakKeyDictionary[torch.UntypedStorage, Copy] = WeakKeyDictionary()
 
@@ -92,6 +86,21 @@ class HostMemory:
         """Where in an arena the tensor's storage lies."""
         return self._slices.get(tensor.untyped_storage())
 
+    def is_ready_to_stream(self, tensor: torch.Tensor) -> bool:
+        """Whether it is in an arena that is pinned, or that would have been if there were room."""
+        found = self.locate(tensor)
+        return found is not None and (found.is_pinned or found.for_streaming)
+
+    def gives_way(self, tensor: torch.Tensor) -> bool:
+        """Whether it is in a pinned arena that streamed weights may take the place of."""
+        found = self.locate(tensor)
+        return found is not None and found.is_pinned and not found.for_streaming
+
+    def unpin_copies(self) -> None:
+        for copy in list(self.copies.values()):
+            if self.gives_way(copy.buffer):
+                copy.buffer = self.loose(len(copy.buffer)).copy_(copy.buffer)
+
     def copy_of(self, span: Span) -> Copy | None:
         copy = self.copies.get(span.first.untyped_storage())
         return copy if copy and not span.start and len(copy.buffer) == span.nbytes else None
@@ -102,28 +111,54 @@ class HostMemory:
         self._slices[buffer.untyped_storage()] = None
         return buffer
 
-    def reserve(self, sizes: Sequence[int]) -> Iterator[torch.Tensor]:
-        """Yield a buffer per size, back to back in pinned arenas.
+    def scratch(self, size: int) -> torch.Tensor:
+        """A short-lived buffer, which is pinned if there is room."""
+        memory = self.pinned.take(size) if power_of_two(size) <= self._spare_room else None
+        return _pageable(size) if memory is None else memory
+
+    @property
+    def _spare_room(self) -> int:
+        return self.pinned.room - with_waste(self._promised)
+
+    @contextlib.contextmanager
+    def keeping_room_for_streaming(self, nbytes: int) -> Iterator[None]:
+        """Until this many bytes have been reserved for streaming, nothing else takes their room."""
+        self._promised = nbytes
+        try:
+            yield
+        finally:
+            self._promised = 0
+
+    def reserve(self, sizes: Sequence[int], for_streaming: bool) -> Iterator[torch.Tensor]:
+        """Yield a buffer per size, back to back in arenas that are pinned while there is room.
 
         Each has a storage of its own, so that saving or copying one tensor takes only its bytes.
         """
         done = 0
         while done < len(sizes):
-            capacity, starts = _next_arena(sizes[done:])
+            room = self.pinned.room if for_streaming else self._spare_room
+            can_be_pinned = power_of_two(sizes[done]) <= room
+            capacity, starts = _next_arena(sizes[done:], room if can_be_pinned else _LARGEST_ARENA)
             used = starts[-1] + sizes[done + len(starts) - 1]
-            if capacity - used > max(_TOLERATED_WASTE, capacity // 4):
-                arena = _pageable(used)
-            else:
-                arena = pinned(capacity)
+            is_wasteful = capacity - used > max(_TOLERATED_WASTE, capacity // 4)
+            pinned = self.pinned.take(capacity) if can_be_pinned and not is_wasteful else None
+            arena = _pageable(used) if pinned is None else pinned
             for start in starts:
                 storage = arena.untyped_storage()[start : start + sizes[done]]
-                self._slices[storage] = Slice(arena, start)
+                self._slices[storage] = Slice(arena, start, pinned is not None, for_streaming)
+                if for_streaming:
+                    self._promised = max(0, self._promised - sizes[done])
                 done += 1
                 yield raw_bytes(storage)
 
 
-def _next_arena(sizes: Sequence[int]) -> tuple[int, list[int]]:
-    """The power of two that the next sizes fill best, and where each starts in it.
+def with_waste(nbytes: int) -> int:
+    """The pinned memory that is enough for buffers of this many bytes in all."""
+    return nbytes + nbytes // 4
+
+
+def _next_arena(sizes: Sequence[int], room: int) -> tuple[int, list[int]]:
+    """The power of two within `room` that the next sizes fill best, and where each starts in it.
 
     Pinned allocations are rounded up to a power of two, so any other size is paid for unused.
     """
@@ -137,7 +172,7 @@ def _next_arena(sizes: Sequence[int]) -> tuple[int, list[int]]:
     for power in itertools.count((max(sizes[0], 1) - 1).bit_length()):
         count = bisect.bisect_right(ends, 1 << power) - 1
         options.append((min(ends[count] / (1 << power), 0.95), 1 << power, count))
-        if count == len(starts) or 1 << power >= _LARGEST_ARENA:
+        if count == len(starts) or 2 << power > min(room, _LARGEST_ARENA):
             break
     _, capacity, count = max(options)
     return capacity, starts[:count]
@@ -146,9 +181,3 @@ def _next_arena(sizes: Sequence[int]) -> tuple[int, list[int]]:
 def is_unshared(buffer: torch.Tensor) -> bool:
     """Whether no other tensor views this buffer."""
     return torch_private.storage_users(buffer.untyped_storage()) <= 1
-
-
-def return_pinned_memory() -> None:
-    """Hand freed pinned blocks back to the system, which torch's cache never does by itself."""
-    if _can_pin():
-        torch_private.empty_host_cache()

@@ -14,7 +14,8 @@ gives the memory to that stream's next kernel as soon as the tensor dies. Five r
    Otherwise the copy could land in the memory's next owner. So no `record_stream` is needed.
 5. The host waits for the event before anyone may read, write or free the host's end of the copy.
 
-`SideStream` keeps all five. `CopyBatch` copies on the compute stream, so only the last concerns it.
+`SideStream` keeps all five. The other classes copy on the compute stream, so only the last concerns
+them.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ import torch
 from torch.profiler import record_function
 
 from placement.log import logger
+from placement.runtime.memory.host import HostMemory, aligned
 
 Key = TypeVar("Key")
 
@@ -85,12 +87,22 @@ class SideStream(Generic[Key]):
     def _start(
         self, key: Key, memory: torch.Tensor, copies: list[tuple[torch.Tensor, torch.Tensor]]
     ) -> None:
-        self._stream.wait_stream(torch.accelerator.current_stream(self.device))
-        with self._stream:
-            for target, source in copies:
-                target.copy_(source, non_blocking=True)
-            self._newest = self._stream.record_event()
-            self._buffers[key] = DeviceBuffer(memory, self._newest)
+        compute = torch.accelerator.current_stream(self.device)
+        self._stream.wait_stream(compute)
+        # Leaving a stream's context sets the device that was current. If that were another one,
+        # it would get a CUDA context, and lose hundreds of MiB.
+        with torch.accelerator.device_index(self.device.index):
+            try:
+                with self._stream:
+                    for target, source in copies:
+                        target.copy_(source, non_blocking=True)
+                    self._newest = self._stream.record_event()
+                self._buffers[key] = DeviceBuffer(memory, self._newest)
+            except BaseException:
+                # Some copies are queued, and nothing would make anyone wait for them.
+                torch.accelerator.set_stream(compute)
+                self._stream.synchronize()
+                raise
 
     def wait(self, key: Key) -> None:
         """Make the compute stream wait for a copy. The host goes on."""
@@ -136,3 +148,39 @@ class CopyBatch:
                 torch.accelerator.synchronize(device)
         self._busy.clear()
         self._in_flight.clear()
+
+
+class StagedUploads:
+    """Uploads of pageable values to one device, through two pinned buffers that take turns.
+
+    The host fills one, which is when a mapped file is read and a cast is made, while the other goes
+    up. It waits only if it comes back to a buffer whose copies are not done.
+    """
+
+    def __init__(self, device: torch.device, size: int, host: HostMemory) -> None:
+        self._stream = torch.accelerator.current_stream(device)
+        self._filling, self._other = host.scratch(size), host.scratch(size)
+        self._other_is_free: torch.Event | None = None
+        self._used = 0
+
+    def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        """Both are contiguous and have one shape. `values` is not needed after the call."""
+        target, values = target.view(-1), values.view(-1)
+        while len(target):
+            count = min(len(target), (len(self._filling) - self._used) // target.itemsize)
+            if count <= 0:
+                self._take_turns()
+                continue
+            end = self._used + count * target.itemsize
+            staged = self._filling[self._used : end].view(target.dtype)
+            staged.copy_(values[:count])
+            target[:count].copy_(staged, non_blocking=True)
+            target, values, self._used = target[count:], values[count:], aligned(end)
+
+    def _take_turns(self) -> None:
+        sent = self._stream.record_event()
+        if self._other_is_free is not None and not self._other_is_free.query():
+            with record_function("placement.wait on the host"):
+                self._other_is_free.synchronize()
+        self._filling, self._other = self._other, self._filling
+        self._other_is_free, self._used = sent, 0

@@ -8,14 +8,17 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from placement.runtime.libraries import peft, torch_private
+from placement.runtime.libraries import peft, torch_private, wrappers
+from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers
 from placement.runtime.memory import spans
 from placement.runtime.modules.inventory import (
     ATTRIBUTE,
+    BUFFER,
     QUANTISATION,
     WEIGHT,
     ComponentInventory,
     Inventory,
+    TensorRef,
 )
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -28,15 +31,20 @@ def find_blocks(roots: Iterable[nn.Module]) -> list[nn.Module]:
     few, very unequal levels. A class that occurs only once is not a repeated block.
     """
     found = list(dict.fromkeys(block for root in roots for block in _search(root)))
-    counts = Counter(map(type, found))
-    return [block for block in found if counts[type(block)] > 1]
+    counts = Counter(map(_class_of, found))
+    return [block for block in found if counts[_class_of(block)] > 1]
+
+
+def _class_of(module: nn.Module) -> type[nn.Module]:
+    """That of the module itself, also inside the wrapper from `torch.compile`."""
+    return type(wrappers.unwrapped(module))
 
 
 def _search(module: nn.Module) -> list[nn.Module]:
     if peft.is_adapter_layer(module):
         return []
     members = list(module.children())
-    stack = isinstance(module, _CONTAINERS) and len(set(map(type, members))) == 1
+    stack = isinstance(module, _CONTAINERS) and len(set(map(_class_of, members))) == 1
     found = []
     for member in members:
         inner = _search(member)
@@ -47,6 +55,7 @@ def _search(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_composite(module: nn.Module) -> bool:
+    module = wrappers.unwrapped(module)
     if type(module).forward is nn.Module.forward or peft.is_adapter_layer(module):
         return False
     return any(_weight(child) for child in module.children())
@@ -57,7 +66,7 @@ def _weight(module: nn.Module) -> int:
     if peft.is_adapter_layer(module):
         return 1
     own = any(parameter is not None for parameter in torch_private.own_parameters(module).values())
-    return own + sum(map(_weight, module.children()))
+    return (own or has_payload_in_buffers(module)) + sum(map(_weight, module.children()))
 
 
 def frozen_by_block(
@@ -65,8 +74,8 @@ def frozen_by_block(
 ) -> list[tuple[nn.Module, list[torch.Tensor]]]:
     """Each block, with the frozen weights and quantisation state that it alone uses.
 
-    Adapters and buffers stay on the device: the first may start to learn, and forward may write
-    to the second.
+    Adapters stay on the device, since they may start to learn. So does what forward writes to:
+    buffers, unless they are a quantised layer's payload, and weights that PEFT keeps merging into.
     """
     blocks = find_blocks(component.roots)
     home = {id(module): index for index, block in enumerate(blocks) for module in block.modules()}
@@ -79,17 +88,26 @@ def frozen_by_block(
     # A pipeline takes a model's first parameter for its device.
     resident = {id(next(root.parameters(), None)) for root in component.roots}
     resident |= component.adapters.keys()
+    for layer in filter(peft.replaces_weights_every_forward, component.modules):
+        resident.update(map(id, layer.parameters()))
     found: list[dict[int, torch.Tensor]] = [{} for _ in blocks]
     for ref in component.refs:
         weight = ref.tensor if ref.owner is None else ref.owner
         index = home.get(id(ref.holder))
-        if index is None or ref.kind not in (WEIGHT, QUANTISATION) or ref.key == "state.idx":
+        if index is None or not _is_part_of_a_weight(ref):
             continue
         shared = len(users[id(ref.tensor)]) > 1 or len(users.get(id(weight), ())) > 1
         if not (shared or id(weight) in resident or learns.get(id(weight), weight.requires_grad)):
             found[index][id(ref.tensor)] = ref.tensor
     _keep_aliases_together(inventory, component, found)
     return [(block, list(tensors.values())) for block, tensors in zip(blocks, found, strict=True)]
+
+
+def _is_part_of_a_weight(ref: TensorRef) -> bool:
+    if ref.kind == BUFFER:
+        return has_payload_in_buffers(ref.holder)
+    # bitsandbytes' int8 layers note their last input's outliers there.
+    return ref.kind in (WEIGHT, QUANTISATION) and ref.key != "state.idx"
 
 
 def _keep_aliases_together(

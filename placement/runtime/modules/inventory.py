@@ -21,7 +21,7 @@ QUANTISATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
 
 _MAX_NESTING = 6
 _CONTAINERS = (torch.Tensor, dict, list, tuple)
-_HOLDS_NO_TENSOR = frozenset({bool, int, float, str, type(None), torch.dtype, torch.Size})
+HOLDS_NO_TENSOR = frozenset({bool, int, float, str, type(None), torch.dtype, torch.Size})
 
 
 class TensorRef(NamedTuple):
@@ -51,6 +51,7 @@ class ComponentInventory:
     """
 
     name: str
+    given: Sequence[nn.Module] = ()
     roots: list[nn.Module] = attrs.field(factory=list)
     """Its modules, out of any DDP or compile wrappers."""
     modules: list[nn.Module] = attrs.field(factory=list)
@@ -63,6 +64,8 @@ class ComponentInventory:
     manager: str | None = None
     """The other library that places it, if one does."""
     under_ddp: bool = False
+    follows: dict[int, list[torch.Tensor]] = attrs.field(factory=dict)
+    """By the id of an optimizer or an EMA: the parameters that its ownerless tensors follow."""
 
     @functools.cached_property
     def refs(self) -> list[TensorRef]:
@@ -100,7 +103,7 @@ class ComponentInventory:
 
 
 def scan(name: str, given: Sequence[nn.Module]) -> ComponentInventory:
-    found = ComponentInventory(name)
+    found = ComponentInventory(name, given)
     for module in given:
         while (inner := wrappers.wrapped(module)) is not None:
             found.modules.append(module)
@@ -136,7 +139,7 @@ def _scan_module(found: ComponentInventory, module: nn.Module) -> None:
     for key, buffer in torch_private.own_buffers(module).items():
         found.others += tensors_in(module, key, buffer, BUFFER)
     for key, value in vars(module).items():
-        if key not in MODULE_FIELDS and type(value) not in _HOLDS_NO_TENSOR:
+        if key not in MODULE_FIELDS and type(value) not in HOLDS_NO_TENSOR:
             _scan_attribute(found, module, key, value)
     found.hook_sets.update(hook_sets_on(module))
 
@@ -180,7 +183,7 @@ def tensors_in(
         items = vars(value).items()
     if depth < _MAX_NESTING:
         for field, item in items:
-            if type(item) not in _HOLDS_NO_TENSOR:
+            if type(item) not in HOLDS_NO_TENSOR:
                 yield from tensors_in(holder, f"{key}.{field}", item, kind, owner, depth + 1)
 
 

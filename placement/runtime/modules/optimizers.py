@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+import inspect
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
 from placement.errors import PlanError
-from placement.runtime.libraries import wrappers
+from placement.runtime.libraries import subclasses, wrappers
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import has_bytes
-from placement.runtime.modules.inventory import OPTIMIZER, ComponentInventory, TensorRef, tensors_in
+from placement.runtime.modules.inventory import (
+    HOLDS_NO_TENSOR,
+    OPTIMIZER,
+    ComponentInventory,
+    TensorRef,
+)
+from placement.runtime.modules.step_guard import StepGuard, TokenRows
 
 # Scalars that torch's optimizers keep on the host, even for a parameter that is a scalar too.
 _COUNTERS = (".step", ".mu_product")
-
-TokenRows = Callable[[], list[tuple[torch.Tensor, list[int]]]]
+_MAX_NESTING = 8
+# An optimizer may refer to these, but they are the trainer's.
+_NOT_STATE = (nn.Module, torch.amp.GradScaler, torch.utils.data.DataLoader, logging.Logger, type)
 
 
 class TrackedOptimizers:
-    """The optimizers and EMAs that were attached, and the tensors of their state.
+    """The optimizers and EMAs that were attached, and the tensors that they hold.
 
     They are held weakly, so a discarded optimizer frees its state. The state is read afresh each
     time, since `load_state_dict` replaces it.
@@ -29,16 +41,18 @@ class TrackedOptimizers:
 
     def __init__(self, host: HostMemory) -> None:
         self._host = host
-        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, StepGuard] = WeakKeyDictionary()
         self.emas: WeakKeyDictionary[Any, list[torch.Tensor]] = WeakKeyDictionary()
+        self._wrappers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
 
     def add(self, thing: Any, parameters: Iterable[torch.Tensor] | None, rows: TokenRows) -> None:
         if (optimizer := wrappers.inner_optimizer(thing)) is not None:
-            if optimizer not in self.optimizers:
-                self.optimizers[optimizer] = None
-                guard = _StepGuard(rows)
-                optimizer.register_step_pre_hook(guard.before_step)
-                optimizer.register_step_post_hook(guard.after_step)
+            if earlier := StepGuard.on(optimizer):
+                earlier.detach()
+            self.optimizers[optimizer] = StepGuard(optimizer, rows)
+            if thing is not optimizer:
+                with contextlib.suppress(TypeError):  # It cannot be referred to weakly.
+                    self._wrappers[thing] = None
             return
         if not hasattr(thing, "shadow_params"):
             raise PlanError(
@@ -53,34 +67,69 @@ class TrackedOptimizers:
             )
         self.emas[thing] = followed
 
-    def scan(self) -> dict[str, ComponentInventory]:
-        found = {"optimizer": ComponentInventory("optimizer"), "ema": ComponentInventory("ema")}
-        for optimizer in self.optimizers:
-            found["optimizer"].others += self._state(optimizer)
-        for ema, parameters in self.emas.items():
-            for index, pair in enumerate(zip(ema.shadow_params, parameters, strict=False)):
-                key = f"shadow_params.{index}"
-                found["ema"].others += tensors_in(ema, key, pair[0], OPTIMIZER, pair[1])
-        return {name: component for name, component in found.items() if component.others}
+    @property
+    def guards_a_step(self) -> bool:
+        """False if nothing is attached, or if other Placers have attached all of it since."""
+        return any(StepGuard.on(optimizer) is own for optimizer, own in self.optimizers.items())
 
-    def _state(self, optimizer: torch.optim.Optimizer) -> Iterator[TensorRef]:
+    def mend_failed_steps(self) -> None:
+        for guard in self.optimizers.values():
+            guard.mend()
+
+    def clear(self) -> None:
+        for guard in self.optimizers.values():
+            guard.detach()
+        self.optimizers.clear()
+        self.emas.clear()
+        self._wrappers.clear()
+
+    def scan(self, components: Iterable[ComponentInventory]) -> dict[str, ComponentInventory]:
+        optimizers, emas = ComponentInventory("optimizer"), ComponentInventory("ema")
+        seen = {id(thing) for thing in (*self.optimizers, *self._wrappers, *self.emas)}
+        for optimizer in self.optimizers:
+            seen |= {id(optimizer.state), id(optimizer.param_groups)}
+            seen.update(map(id, _parameters_of(optimizer)))
+            optimizers.others += self._state(optimizer, seen)
+        for ema, parameters in self.emas.items():
+            seen.update(map(id, parameters))
+            for index, pair in enumerate(zip(ema.shadow_params, parameters, strict=False)):
+                emas.others += _tensors_held(ema, f"shadow_params.{index}", *pair, seen)
+        holders = [(optimizers, o, _parameters_of(o)) for o in (*self.optimizers, *self._wrappers)]
+        holders += [(emas, ema, parameters) for ema, parameters in self.emas.items()]
+        of_components: set[int] | None = None
+        for found, holder, parameters in holders:
+            if rest := list(self._attributes(holder, seen)):
+                of_components = of_components or {id(r.tensor) for c in components for r in c.refs}
+                found.others += [ref for ref in rest if id(ref.tensor) not in of_components]
+                found.follows[id(holder)] = parameters
+        return {found.name: found for found in (optimizers, emas) if found.others}
+
+    def _state(self, optimizer: torch.optim.Optimizer, seen: set[int]) -> Iterator[TensorRef]:
         index = 0
         for number, group in enumerate(optimizer.param_groups):
             on_device = group.get("fused") or group.get("capturable")
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter)
-                for ref in tensors_in(optimizer, f"state.{index}", state, OPTIMIZER, parameter):
+                for ref in _tensors_held(optimizer, f"state.{index}", state, parameter, seen):
                     tensor = ref.tensor
-                    # bitsandbytes' paged state is managed memory, which the driver moves.
-                    if getattr(tensor, "is_paged", False):
-                        continue
                     is_moment = tensor.ndim == parameter.ndim and not ref.key.endswith(_COUNTERS)
                     if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):
                         yield ref
                 index += 1
-            settings = {key: value for key, value in group.items() if key != "params"}
             first = next(iter(group["params"]), None)
-            for ref in tensors_in(optimizer, f"param_groups.{number}", settings, OPTIMIZER, first):
+            for key in sorted(group.keys() - {"params"}, key=str):
+                name = f"param_groups.{number}.{key}"
+                for ref in _tensors_held(optimizer, name, group[key], first, seen):
+                    if not self._is_at_home(ref.tensor):
+                        yield ref
+
+    def _attributes(self, holder: Any, seen: set[int]) -> Iterator[TensorRef]:
+        """What it keeps anywhere else, and has put on a device."""
+        fields = _fields(holder)
+        if isinstance(holder, torch.optim.Optimizer) and holder in self.optimizers:
+            fields["state"] = {k: v for k, v in holder.state.items() if not torch.is_tensor(k)}
+        for key, value in fields.items():
+            for ref in _tensors_held(holder, key, value, None, seen):
                 if not self._is_at_home(ref.tensor):
                     yield ref
 
@@ -89,36 +138,47 @@ class TrackedOptimizers:
         return tensor.is_cpu and has_bytes(tensor) and not self._host.owns(tensor)
 
 
-class _StepGuard:
-    """Keeps a step from changing what must not learn, which weight decay and momentum would.
+def _parameters_of(thing: Any) -> list[torch.Tensor]:
+    optimizer = wrappers.inner_optimizer(thing)
+    groups = optimizer.param_groups if optimizer else ()
+    return [parameter for group in groups for parameter in group["params"]]
 
-    Before a step it takes away the gradients of frozen parameters, and copies the embedding tables.
-    After the step it puts back those gradients, and every row but the given ones. It holds nothing
-    between steps.
-    """
 
-    def __init__(self, rows: TokenRows) -> None:
-        self._rows = rows
-        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._tables: list[tuple[torch.Tensor, list[int], torch.Tensor]] = []
+def _tensors_held(
+    holder: Any, key: str, value: Any, owner: torch.Tensor | None, seen: set[int], depth: int = 0
+) -> Iterator[TensorRef]:
+    """The tensors in a value, through containers and plain objects, apart from those `seen`."""
+    if type(value) in HOLDS_NO_TENSOR or id(value) in seen or depth > _MAX_NESTING:
+        return
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, torch.Tensor):
+        # bitsandbytes' paged state is managed memory, which the driver moves.
+        if not getattr(value, "is_paged", False):
+            yield TensorRef(holder, key, value, OPTIMIZER, owner)
+        items = vars(value).items() if subclasses.is_wrapper(value) else ()
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple | deque | set):
+        items = enumerate(value)
+    elif not _is_the_trainers(value):
+        seen.add(id(value))
+        items = _fields(value).items()
+    for index, (field, item) in enumerate(items):
+        is_by_parameter = isinstance(field, torch.Tensor)
+        name = f"{key}.{index if is_by_parameter else field}"
+        follows = field if is_by_parameter else owner
+        yield from _tensors_held(holder, name, item, follows, seen, depth + 1)
 
-    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-        self._gradients = [(p, p.grad) for p in frozen if p.grad is not None]
-        for parameter, _gradient in self._gradients:
-            parameter.grad = None
-        stepped = {id(parameter) for parameter in parameters}
-        self._tables = [
-            (weight, ids, weight.detach().clone())
-            for weight, ids in self._rows()
-            if id(weight) in stepped and weight.requires_grad
-        ]
 
-    def after_step(self, *_: Any) -> None:
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient
-        for weight, ids, old in self._tables:
-            old[ids] = weight.detach()[ids]
-            weight.detach().copy_(old)
-        self._gradients, self._tables = [], []
+def _is_the_trainers(value: object) -> bool:
+    is_code = inspect.isroutine(value) or inspect.ismodule(value)
+    return (
+        is_code or isinstance(value, _NOT_STATE) or type(value).__module__.startswith("accelerate")
+    )
+
+
+def _fields(value: object) -> dict[str, Any]:
+    """An object's attributes, whether they are in its `__dict__` or in slots."""
+    state: Any = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {key: item for part in parts for key, item in (part or {}).items()}

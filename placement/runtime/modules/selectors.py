@@ -9,9 +9,10 @@ from placement.errors import PlanError, StateError
 from placement.policy import parameters as rules
 from placement.policy.parameters import Key
 from placement.policy.state import State
-from placement.runtime.libraries import huggingface
+from placement.runtime.libraries import huggingface, peft
 from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.state_lists import by_element
 
 
 class LiveParameters:
@@ -41,6 +42,10 @@ class LiveParameters:
         return self._component.adapters
 
     @functools.cached_property
+    def adapter_biases(self) -> set[Key]:
+        return peft.trained_biases(self._component.modules) - self.adapters.keys()
+
+    @functools.cached_property
     def token_tables(self) -> set[Key]:
         layers = [huggingface.token_embedding(root) for root in self._component.roots]
         return {id(layer.weight) for layer in layers if layer is not None}
@@ -58,7 +63,14 @@ class LiveParameters:
 
     @functools.cached_property
     def kept_in_fp32(self) -> set[Key]:
-        tests = [huggingface.kept_in_fp32(root) for root in self._component.roots]
+        return self._kept(under_fp16=False)
+
+    @functools.cached_property
+    def kept_from_fp16(self) -> set[Key]:
+        return self._kept(under_fp16=True) - self.kept_in_fp32
+
+    def _kept(self, under_fp16: bool) -> set[Key]:
+        tests = [huggingface.kept_in_fp32(root, under_fp16) for root in self._component.roots]
         return {key for key, names in self.names.items() if any(test(names[0]) for test in tests)}
 
 
@@ -75,6 +87,8 @@ def trainability(
 
     What cannot be so is refused, except that an `excused` component's selectors need no match.
     """
+    components, states = by_element(components, states)
+    excused = {key for key, part in components.items() if part.name in excused} | set(excused)
     parameters = parameters_of(components)
     learns = rules.trainability(parameters, states)
     if stuck := rules.find_quantised_learner(parameters, learns):

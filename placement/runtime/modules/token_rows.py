@@ -6,8 +6,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from placement.errors import PlanError, quote, unknown
 from placement.policy import roles
 from placement.runtime.libraries import huggingface, wrappers
@@ -32,17 +30,16 @@ class TokenIds:
             if not self._ids[key] or self._ids[key][0] < 0:
                 raise PlanError(f"token_ids[{key!r}] must list row numbers, not {quote(ids)}.")
 
-    def rows(self, name: str) -> list[tuple[torch.Tensor, list[int]]]:
-        """Each embedding table of a component, with its rows."""
+    def rows(self, name: str) -> list[tuple[Any, list[int]]]:
+        """Each embedding layer of a component, with its rows."""
         ids = roles.lookup(self._ids, name)
         if ids is None:
             return []
         roots = map(wrappers.unwrapped, modules_in(self._components[name]))
         layers = [huggingface.token_embedding(root) for root in roots]
-        weights: list[Any] = [layer.weight for layer in layers if layer is not None]
-        return [(weight, ids) for weight in weights]
+        return [(layer, ids) for layer in layers if layer is not None]
 
-    def all_rows(self) -> list[tuple[torch.Tensor, list[int]]]:
+    def all_rows(self) -> list[tuple[Any, list[int]]]:
         return [pair for name in self._components for pair in self.rows(name)] if self._ids else []
 
     def require(self, name: str) -> None:
@@ -52,7 +49,8 @@ class TokenIds:
                 f"the embeddings of {name!r} learn, but no rows are given. Pass "
                 f"token_ids={{{name!r}: [...]}} to the Placer."
             )
-        for weight, ids in self.rows(name):
+        for layer, ids in self.rows(name):
+            weight = layer.weight
             if weight.numel() and ids[-1] >= len(weight):
                 raise PlanError(
                     f"token id {ids[-1]} is past the {len(weight)} rows of {name!r}. Call "

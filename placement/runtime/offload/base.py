@@ -47,7 +47,9 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
     ) -> None:
         super().__init__()
         self.settings = settings
-        self._selection = selection
+        self._served = _identity(selection)
+        self._tensors = [tensors for _, tensors in selection]
+        """These are held so that no other tensor gets one of their ids."""
 
     @classmethod
     @abc.abstractmethod
@@ -84,7 +86,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         return 0
 
     def serves(self, settings: Settings, selection: Selection) -> bool:
-        return settings == self.settings and _identity(selection) == _identity(self._selection)
+        return settings == self.settings and _identity(selection) == self._served
 
 
 def _identity(selection: Selection) -> list[tuple[int, set[int]]]:

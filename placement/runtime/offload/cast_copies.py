@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from placement.runtime.libraries import torch_private
+from placement.runtime.modules.hooks import Hook, HookSet
 
 _PLAIN = tuple(cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))
 
@@ -24,23 +24,30 @@ def may_cast(layer: nn.Module) -> bool:
     return is_plain and weight is not None and weight.itemsize != 2
 
 
+class _OutsideGraphs(Hook):
+    """A hook that is not worth a break in a compiled graph."""
+
+    def __call__(self, module: nn.Module, *details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.function(module)
+
+
 class CastWatcher:
     """Knows which of the watched layers is inside its forward now, if any is."""
 
     def __init__(self) -> None:
         self._running: Any = None
 
-    def watch(self, layer: nn.Module) -> list[RemovableHandle]:
-        def note(running: nn.Module | None) -> None:
-            if not torch.compiler.is_compiling():
-                self._running = running
+    def watch(self, hooks: HookSet, layer: nn.Module) -> None:
+        enter = _OutsideGraphs(hooks, layer, self._enter)
+        leave = _OutsideGraphs(hooks, layer, self.forget)
+        hooks.keep(layer.register_forward_pre_hook(enter))
+        hooks.keep(layer.register_forward_hook(leave, prepend=True))
 
-        return [
-            layer.register_forward_pre_hook(lambda called, _: note(called)),
-            layer.register_forward_hook(lambda *_: note(None), prepend=True),
-        ]
+    def _enter(self, layer: nn.Module) -> None:
+        self._running = layer
 
-    def forget(self) -> None:
+    def forget(self, *_: object) -> None:
         self._running = None
 
     def source_of(self, saved: torch.Tensor) -> torch.Tensor | None:

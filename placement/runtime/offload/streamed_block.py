@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
+import weakref
 from typing import NamedTuple
 
 import attrs
 import torch
 from torch import nn
 
-from placement.runtime.libraries import subclasses, torch_private
+from placement.errors import StateError
+from placement.runtime.libraries import peft, subclasses, torch_private
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import ALIGNMENT, HostMemory, aligned, padded
@@ -26,11 +29,40 @@ class _Piece:
     """Where they go in the device's buffer."""
 
 
+def _piece_for(
+    pieces: list[_Piece], end: int, arena: torch.Tensor, start: int, size: int
+) -> _Piece:
+    """The last piece if these bytes follow on from it, or else a new one after `end`."""
+    if pieces and pieces[-1].arena is arena and start == padded(pieces[-1].end, size):
+        return pieces[-1]
+    # A tensor keeps its alignment, so that the same kernels are chosen for it.
+    pieces.append(_Piece(arena, start, start, aligned(end) + start % ALIGNMENT))
+    return pieces[-1]
+
+
 class _Member(NamedTuple):
     tensor: torch.Tensor
     on_host: torch.Tensor
     """Its data while it is not bound."""
     in_buffer: Layout
+
+
+class AnchoredView(NamedTuple):
+    """A view of a buffer, told by the weight that it lies in, so that it outlasts a new layout."""
+
+    tensor: torch.Tensor
+    dtype: torch.dtype
+    """That of the weight."""
+    layout: Layout
+
+
+class _Marks(NamedTuple):
+    """What changes when a bound block's weights are written."""
+
+    tensors: list[tuple[int, int]]
+    """Each member's address and version."""
+    merges: list[tuple[str, ...]]
+    """Each PEFT layer's merged adapters."""
 
 
 class StreamedBlock:
@@ -44,42 +76,45 @@ class StreamedBlock:
         self, name: str, module: nn.Module, tensors: list[torch.Tensor], host: HostMemory
     ) -> None:
         self.name = name
-        self.module = module
         self.tensors = tensors
         self.wrappers = {id(tensor): tensor for tensor in tensors if subclasses.is_wrapper(tensor)}
         self.nbytes = 0
         self._host = host
         self._pieces: list[_Piece] = []
         self._members: list[_Member] = []
+        self._by_offset: list[_Member] = []
+        self._in_buffer: dict[int, Layout] = {}
+        self._mergeable = [weakref.ref(layer) for layer in peft.mergeable_layers(module)]
+        self._when_bound: _Marks | None = None
         self._lay_out()
 
     def __str__(self) -> str:
         return self.name
 
     def _lay_out(self) -> None:
-        self._pieces, self._members, self.nbytes = [], [], 0
+        pieces: list[_Piece] = []
+        members: list[_Member] = []
+        nbytes = 0
         for span in spans.group(t for t in self.tensors if t.is_cpu and spans.has_bytes(t)):
             if found := self._host.locate(span.first):
                 arena, start = found.arena, found.start + span.start
             else:
                 arena, start = span.bytes(), 0
-            piece = self._piece_for(arena, start, span.nbytes)
+            piece = _piece_for(pieces, nbytes, arena, start, span.nbytes)
             piece.end = start + span.nbytes
             offset = piece.offset + start - piece.start
             for tensor, layout in span.members:
                 in_buffer = layout._replace(offset=offset + layout.offset)
-                self._members.append(_Member(tensor, tensor.data, in_buffer))
-            self.nbytes = offset + span.nbytes
+                members.append(_Member(tensor, tensor.data, in_buffer))
+            nbytes = offset + span.nbytes
+        filled = [member for member in members if member.on_host.numel()]
+        self._by_offset = sorted(filled, key=lambda member: member.in_buffer.offset)
+        self._in_buffer = {id(member.tensor): member.in_buffer for member in members}
+        # The members come last, since `refresh` goes by them to see if this is to be done again.
+        self._pieces, self.nbytes, self._members = pieces, nbytes, members
 
-    def _piece_for(self, arena: torch.Tensor, start: int, size: int) -> _Piece:
-        """The last piece if these bytes follow on from it, or else a new one."""
-        last = self._pieces[-1] if self._pieces else None
-        if last and last.arena is arena and start == padded(last.end, size):
-            return last
-        # A tensor keeps its alignment, so that the same kernels are chosen for it.
-        offset = aligned(self.nbytes) + start % ALIGNMENT
-        self._pieces.append(_Piece(arena, start, start, offset))
-        return self._pieces[-1]
+    def knows_the_adapters_of(self, module: nn.Module) -> bool:
+        return [layer() for layer in self._mergeable] == peft.mergeable_layers(module)
 
     def refresh(self) -> None:
         """Follow weights whose storage was replaced, as merging a LoRA or a cast does."""
@@ -90,9 +125,22 @@ class StreamedBlock:
         """The copies that fill a buffer: each an offset in it, and the host's bytes."""
         return [(piece.offset, piece.arena[piece.start : piece.end]) for piece in self._pieces]
 
-    def locate(self, weight: torch.Tensor) -> Layout | None:
-        """Where in a buffer a weight lies."""
-        return next((member.in_buffer for member in self._members if member.tensor is weight), None)
+    def has(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._in_buffer or id(tensor) in self.wrappers
+
+    def anchor(self, view: torch.Tensor) -> AnchoredView:
+        """Describe a view of the block's buffer."""
+        layout = Layout.of(view)
+        index = bisect.bisect(self._by_offset, layout.offset, key=lambda m: m.in_buffer.offset)
+        tensor, _, in_buffer = self._by_offset[max(index - 1, 0)]
+        relative = layout._replace(offset=layout.offset - in_buffer.offset)
+        return AnchoredView(tensor, in_buffer.dtype, relative)
+
+    def view(self, anchored: AnchoredView, buffer: torch.Tensor) -> torch.Tensor:
+        in_buffer = self._in_buffer[id(anchored.tensor)]
+        if in_buffer.dtype != anchored.dtype:
+            raise StateError(f"a weight of {self} was cast between a forward and its backward.")
+        return anchored.layout.over(buffer, in_buffer.offset)
 
     def bind(self, buffer: torch.Tensor) -> None:
         dtypes = {member.in_buffer.dtype for member in self._members}
@@ -102,15 +150,42 @@ class StreamedBlock:
             tensor.data = typed[layout.dtype].as_strided(layout.shape, layout.stride, offset)
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, buffer.device)
+        self._when_bound = self._marks()
 
-    def unbind(self) -> None:
+    def _marks(self) -> _Marks:
+        tensors = [(m.tensor.data_ptr(), torch_private.version(m.tensor)) for m in self._members]
+        return _Marks(tensors, [peft.merged_adapters(layer()) for layer in self._mergeable])
+
+    def unbind(self, trusts_marks: bool) -> bool:
+        """Give the tensors their host data again, with whatever was written to them meanwhile.
+
+        A write through `.data` leaves no mark. PEFT's are known by its list of merged adapters, and
+        for any other, say that the marks are not to be trusted. Return whether anything came down.
+        """
+        now, then = self._marks(), self._when_bound
+        if not trusts_marks or then is None or now.merges != then.merges:
+            written = list(range(len(self._members)))
+        else:
+            written = [i for i, mark in enumerate(now.tensors) if mark != then.tensors[i]]
+        for index in written:
+            self._write_back(index)
         for member in self._members:
             member.tensor.data = member.on_host
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, CPU)
+        self._when_bound = None
+        if written:
+            self._lay_out()
+        return bool(written)
 
-    def write_back(self) -> None:
-        """Take over whatever was written or assigned to the weights while they were bound."""
-        for member in self._members:
-            if member.tensor.shape == member.on_host.shape:
-                member.on_host.copy_(member.tensor.data)
+    def _write_back(self, index: int) -> None:
+        member = self._members[index]
+        data = member.tensor.data
+        if (data.shape, data.dtype) == (member.on_host.shape, member.on_host.dtype):
+            member.on_host.copy_(data)
+        else:  # bitsandbytes casts its biases in their first forward.
+            self._members[index] = member._replace(on_host=data.cpu())
+
+    def let_go(self) -> None:
+        """Drop every reference to the host's memory, so that it is freed when the weights move."""
+        self._pieces, self._members, self._by_offset = [], [], []

@@ -25,20 +25,21 @@ from placement.log import logger
 from placement.policy.state import State
 from placement.policy.streaming import BUFFERS
 from placement.runtime.libraries import torch_private, wrappers
-from placement.runtime.libraries.quantizers.base import Quantizer
-from placement.runtime.libraries.quantizers.registry import quantizer_of
+from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, quantizer_of
 from placement.runtime.libraries.torch_private import in_backward
 from placement.runtime.memory import devices
 from placement.runtime.memory.host import HostMemory, aligned
 from placement.runtime.memory.spans import Layout, has_bytes
 from placement.runtime.memory.transfers import SideStream
+from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload import cast_copies
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
+from placement.runtime.offload.block_hooks import BlockHooks
 from placement.runtime.offload.order import BlockOrder
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
 from placement.runtime.offload.selection import select_streamed
-from placement.runtime.offload.streamed_block import StreamedBlock
+from placement.runtime.offload.streamed_block import AnchoredView, StreamedBlock
 
 
 @attrs.frozen(kw_only=True)
@@ -90,6 +91,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._casts = cast_copies.CastWatcher()
         self._first_node = 0
         """The number of the first autograd node that the running block can have made."""
+        self._block_hooks: list[BlockHooks] = []
         self._show_to_ddp: list[Callable[[], None]] = []
 
     @classmethod
@@ -119,56 +121,66 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def open(self, component: ComponentInventory) -> None:
         component.hook_sets.add(self)
+        modules = {component.module_name(module): module for module in component.modules}
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
             self.hook(root, self._pre_model_forward, self._post_model_forward)
             self._show_to_ddp.append(wrappers.hide_from_ddp(root, streamed))
         for block in self.blocks:
-            self._hook_block(block)
+            steps = (self._pre_forward, self._post_forward, self._hook_layers)
+            bound = [functools.partial(step, block) for step in steps]
+            self._block_hooks.append(BlockHooks(modules[block.name], *bound))
         logger.debug("%r streams %s", component.name, [block.name for block in self.blocks])
 
-    def _hook_block(self, block: StreamedBlock) -> None:
-        before = functools.partial(self._pre_forward, block)
-        self.hook(block.module, before, functools.partial(self._post_forward, block))
-        for layer in block.module.modules():
+    def _hook_layers(self, block: StreamedBlock, hooks: HookSet, module: nn.Module) -> None:
+        for layer in module.modules():
             quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
-            if quantizer and quantizer.bypasses_saved_tensor_hooks:
-                after = functools.partial(self._post_quantised_forward, block, quantizer, layer)
-                self.hook(layer, lambda: None, after)
+            bypasses = quantizer is not None and quantizer.bypasses_saved_tensor_hooks
+            if bypasses or has_payload_in_buffers(layer):
+                hooks.hook(layer, None, functools.partial(self._post_quantised_forward, block))
             elif cast_copies.may_cast(layer):
-                self._handles += self._casts.watch(layer)
+                self._casts.watch(hooks, layer)
 
     def rest(self) -> None:
         self._saved.close()
-        if self._bound is not None:
-            # An error left it bound. It has been out in the open since, and may have been written.
-            self._bound.write_back()
+        self._casts.forget()
+        # A block that is bound now has been out in the open since an error, for anyone to write.
+        self._unbind(trusts_marks=False)
         self._end_pass()
+        for hooks in self._block_hooks:
+            hooks.refresh()
 
     def close(self) -> None:
         self.state = Pass.CLOSED
         for undo in self._show_to_ddp:
             undo()
+        while self._block_hooks:
+            self._block_hooks[-1].close()
+            self._block_hooks.pop()
+        self.rest()
+        for block in self.blocks:
+            block.let_go()
         super().close()
 
     def device_bytes(self, device: torch.device) -> int:
         return self._uploads.nbytes if device == self.settings.home else 0
 
     def serves(self, settings: StreamSettings, selection: Selection) -> bool:
-        return self.state is not Pass.CLOSED and super().serves(settings, selection)
+        if self.state is Pass.CLOSED or not super().serves(settings, selection):
+            return False
+        pairs = zip(self.blocks, selection, strict=True)
+        return all(block.knows_the_adapters_of(module) for block, (module, _) in pairs)
 
     # The passes. Checkpointing runs forwards again inside backward, so those hooks ask autograd.
 
-    def _pre_model_forward(self) -> None:
+    def _pre_model_forward(self, root: nn.Module) -> None:
         if in_backward():
             return
-        if self._bound is not None:
-            self.rest()
-        self._end_pass()
+        self.rest()
         self._order.begin_forward()
         self.state = Pass.FORWARD
 
-    def _post_model_forward(self, output: Any) -> None:
+    def _post_model_forward(self, root: nn.Module, output: Any) -> None:
         if in_backward():
             return
         self._order.end_forward()
@@ -178,24 +190,25 @@ class Streamer(OffloadHooks[StreamSettings]):
         else:
             self.state = Pass.AWAITING_BACKWARD
 
-    def _pre_forward(self, block: StreamedBlock) -> None:
+    def _pre_forward(self, block: StreamedBlock, module: nn.Module) -> None:
         if in_backward():
             self._pre_backward(block)
-        elif self.state is Pass.FORWARD:
+        elif self.state is Pass.FORWARD and self._bound is None:
             self._order.record(block)
             self._bind(block, ahead=self._order.next_in_forward(block))
         else:
+            self._unbind(trusts_marks=False)
             self._end_pass()
             self._bind(block, ahead=None)
         self._first_node = torch_private.next_node_number()
         if torch.is_grad_enabled():
             self._saved.open(functools.partial(self._save_weight, block))
 
-    def _post_forward(self, block: StreamedBlock, output: Any) -> None:
+    def _post_forward(self, block: StreamedBlock, module: nn.Module, output: Any) -> None:
         self._saved.close()
         self._casts.forget()
         if output is None:
-            _explain_failure(block)
+            _explain_failure(block, module)
         for tensor in torch_private.tree_leaves(output):
             node = getattr(tensor, "grad_fn", None)
             # An input that is passed through has an older node, which belongs to another block.
@@ -208,10 +221,13 @@ class Streamer(OffloadHooks[StreamSettings]):
         else:
             self._end_pass()
 
-    def _post_quantised_forward(
-        self, block: StreamedBlock, quantizer: Quantizer, layer: nn.Module, output: Any
-    ) -> None:
-        if output is not None and (node := quantizer.backward_node(layer, output)) is not None:
+    def _post_quantised_forward(self, block: StreamedBlock, layer: nn.Module, output: Any) -> None:
+        """Such a layer's backward may read its weight without autograd having saved it."""
+        node = getattr(output, "grad_fn", None)
+        quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
+        if node is not None and quantizer is not None:
+            node = quantizer.backward_node(layer, output)
+        if node is not None:
             node.register_prehook(lambda _: self._pre_backward(block))
 
     def _pre_backward(self, block: StreamedBlock) -> None:
@@ -241,10 +257,10 @@ class Streamer(OffloadHooks[StreamSettings]):
         if id(tensor) in block.wrappers:
             return functools.partial(self._fetch_wrapper, block, tensor)
         if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
-            return functools.partial(self._fetch_view, block, Layout.of(tensor))
+            return functools.partial(self._fetch_view, block, block.anchor(tensor))
         weight = self._casts.source_of(tensor)
-        if weight is not None and (source := block.locate(weight)):
-            return functools.partial(self._fetch_cast, block, source, Layout.of(tensor))
+        if weight is not None and block.has(weight):
+            return functools.partial(self._fetch_cast, block, weight, Layout.of(tensor))
         return None
 
     def _lies_in_buffer(self, block: StreamedBlock, tensor: torch.Tensor) -> bool:
@@ -256,12 +272,13 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._pre_backward(block)
         return wrapper
 
-    def _fetch_view(self, block: StreamedBlock, layout: Layout) -> torch.Tensor:
+    def _fetch_view(self, block: StreamedBlock, view: AnchoredView) -> torch.Tensor:
         self._pre_backward(block)
-        return layout.over(self._uploads.memory(block))
+        return block.view(view, self._uploads.memory(block))
 
-    def _fetch_cast(self, block: StreamedBlock, source: Layout, cast: Layout) -> torch.Tensor:
-        return cast.over(self._fetch_view(block, source).to(cast.dtype))
+    def _fetch_cast(self, block: StreamedBlock, weight: torch.Tensor, cast: Layout) -> torch.Tensor:
+        self._pre_backward(block)
+        return cast.over(weight.data.to(cast.dtype, copy=True))
 
     # The buffers.
 
@@ -280,17 +297,23 @@ class Streamer(OffloadHooks[StreamSettings]):
             self._uploads.upload(other, size, other.pieces())
         self._uploads.wait(block)
         self._bound = block
-        block.bind(self._uploads.memory(block))
+        with torch.inference_mode(False):  # A wrapper cannot be given an inference tensor.
+            block.bind(self._uploads.memory(block))
 
-    def _unbind(self) -> None:
-        if self._bound is not None:
-            self._bound.unbind()
-            self._bound = None
+    def _unbind(self, trusts_marks: bool = True) -> None:
+        if (block := self._bound) is None:
+            return
+        with torch.inference_mode(False):
+            was_written = block.unbind(trusts_marks)
+        if was_written and block in self._uploads:
+            self._uploads.free(block)
+        self._bound = None
 
 
-def _explain_failure(block: StreamedBlock) -> None:
+def _explain_failure(block: StreamedBlock, module: nn.Module) -> None:
     error = sys.exception()
-    if error and any(parameter.is_cpu for parameter in block.module.parameters()):
+    strays = [p for p in module.parameters() if p.is_cpu and not block.has(p)]
+    if isinstance(error, RuntimeError) and strays and not devices.is_out_of_memory(error):
         error.add_note(
             "This streamed block has parameters on the host that it did not have when "
             "streaming began, such as a new adapter's. Apply the phase again to place them."

@@ -62,17 +62,20 @@ class LazyComponents:
     @contextlib.contextmanager
     def prepared_for(
         self, states: Mapping[str, State], overlay: Overlay, label: str
-    ) -> Iterator[None]:
-        """Load and prepare what these states need. If that or the block fails, put all back."""
+    ) -> Iterator[bool]:
+        """Load and prepare what these states need, and yield whether there was any.
+
+        If that or the block fails, put all back.
+        """
         due = self._due(states, overlay)
         if not due:
-            yield
+            yield False
             return
         before = self._engine.save(self.unprepared)
         try:
             for name in due:
                 self._load_and_prepare(name, label)
-            yield
+            yield True
         except BaseException as error:
             self._engine.roll_back(before, error)
             raise

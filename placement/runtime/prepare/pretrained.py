@@ -8,13 +8,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from placement.errors import PlanError, StateError
+from placement.errors import PlanError, StateError, first_line, quote
+from placement.log import logger
 from placement.policy import model_folder
 from placement.policy.formats.files import read_json
+from placement.policy.model_folder import Hub
 from placement.runtime.libraries import huggingface
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan, add_guards
-from placement.runtime.loading.weight_files import weight_names
+from placement.runtime.loading.weight_files import preferred_weights, variants_in, weight_names
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.build import build_empty
@@ -22,14 +24,18 @@ from placement.runtime.modules.inventory import BUFFER, ComponentInventory, scan
 
 
 def build_components(
-    model: str, variant: str | None, skipped: Collection[str]
+    model: str, variant: str | None, skipped: Collection[str], hub: Hub
 ) -> tuple[dict[str, nn.Module], dict[str, WeightSource]]:
     """Every component with its parameters on the meta device, and its loader."""
-    folder = model_folder.find_folder(model)
+    folder = model_folder.find_folder(model, hub=hub)
     found = model_folder.read_specs(folder)
     specs = {name: spec for name, spec in found.items() if name not in skipped}
-    if not Path(model).expanduser().is_dir():
-        model_folder.download(model, _hub_files(model, list(specs), variant))
+    is_local = Path(model).expanduser().is_dir()
+    present = _local_files(folder) if is_local else _hub_files(model, folder, hub)
+    if variant and specs:
+        _require_variant(model, variant, found, present)
+    if not is_local:
+        folder = model_folder.download(model, _wanted(model, specs, variant, present, hub), hub)
     for name, spec in specs.items():
         if "quantization_config" in spec.config:
             raise PlanError(
@@ -40,18 +46,49 @@ def build_components(
     return modules, {name: WeightSource(name, folder / name, variant) for name in specs}
 
 
-def _hub_files(model: str, names: list[str], variant: str | None) -> list[str]:
-    """One format and one variant per component: a repository may hold four copies."""
+def _local_files(folder: Path) -> set[str]:
+    return {file.relative_to(folder).as_posix() for file in folder.glob("*/*")}
+
+
+def _hub_files(model: str, cached: Path, hub: Hub) -> set[str]:
+    """The files in the repository, or those in the cache if the hub cannot be asked."""
     from huggingface_hub import list_repo_files
 
-    present = set(list_repo_files(model))
+    try:
+        return set(list_repo_files(model, revision=hub.revision, token=hub.token))
+    except Exception as error:
+        logger.debug(
+            "the hub does not list %r (%s), so the cache is used", model, first_line(error)
+        )
+        return _local_files(cached)
+
+
+def _names_in(component: str, present: Collection[str]) -> list[str]:
+    prefix = f"{component}/"
+    return [file.removeprefix(prefix) for file in present if file.startswith(prefix)]
+
+
+def _require_variant(
+    model: str, variant: str, components: Collection[str], present: Collection[str]
+) -> None:
+    """A component that lacks the variant falls back on its plain weights, unless all lack it."""
+    names = [name for component in components for name in _names_in(component, present)]
+    if set(weight_names(variant)).isdisjoint(names):
+        variants = ", ".join(variants_in(names))
+        found = f"It has: {variants}" if variants else "It has no variants"
+        raise PlanError(f"{quote(model)} has no variant {quote(variant)}. {found}.")
+
+
+def _wanted(
+    model: str, names: Collection[str], variant: str | None, present: Collection[str], hub: Hub
+) -> list[str]:
+    """One format and one variant per component: a repository may hold four copies."""
     patterns = []
     for name in names:
-        choices = [*weight_names(variant), *weight_names(None)]
-        main = next((file for file in choices if f"{name}/{file}" in present), choices[0])
+        main = preferred_weights(_names_in(name, present), variant) or weight_names(variant)[0]
         patterns.append(f"{name}/{main}")
         if main.endswith(".json"):
-            index = model_folder.download(model, patterns[-1:]) / name / main
+            index = model_folder.download(model, patterns[-1:], hub) / name / main
             shards = read_json(index).get("weight_map", {}).values()
             patterns += [f"{name}/{shard}" for shard in set(shards)]
     return patterns
@@ -63,7 +100,8 @@ def start_released(
     """Replace the meta parameters by released ones, in the plan's dtypes or else the file's."""
     checkpoint = source.open()
     keys = KeyMatcher(component, checkpoint)
-    kept = huggingface.kept_in_fp32(component.roots[0])
+    kept = {fp16: huggingface.kept_in_fp32(component.roots[0], fp16) for fp16 in (False, True)}
+    dtypes_of_others = {dtypes.get(id(ref.tensor)) for ref in component.parameters}
     records: dict[int, ReleasedSpan] = {}
     buffers = [ref for ref in component.others if ref.kind == BUFFER and keys.find(ref)]
     for ref in (*component.parameters, *buffers):
@@ -73,7 +111,8 @@ def start_released(
             entry = checkpoint.entries[key]
             if entry.shape != tuple(old.shape):
                 raise StateError(f"{entry.source}: {key!r} does not fit the component's config.")
-            as_built = ref.kind == BUFFER or kept(component.path(ref))
+            is_fp16 = entry.dtype == torch.float16 or torch.float16 in dtypes_of_others
+            as_built = ref.kind == BUFFER or kept[is_fp16](component.path(ref))
             dtype = dtypes.get(id(old), old.dtype if as_built else entry.dtype)
             new = torch.empty(0, dtype=dtype, device=CPU)
             if ref.kind != BUFFER:

@@ -8,9 +8,10 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.policy.state import State
+from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
-from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.host import HostMemory, with_waste
 from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import (
     GRADIENT,
@@ -46,6 +47,8 @@ class Diff:
     """All that is not as a target says. It is false if nothing is to be done."""
 
     moves: list[Move] = attrs.field(factory=list)
+    unpinned: list[Span] | None = None
+    """If streamed weights need their room: the spans to unpin, along with the kept copies."""
     labels: list[tuple[torch.Tensor, torch.device]] = attrs.field(factory=list)
     """Tensors with no bytes of their own: wrappers, and sparse tensors."""
     renewals: list[torch.Tensor] = attrs.field(factory=list)
@@ -100,11 +103,8 @@ def compare(inventory: Inventory, target: Target, host: HostMemory) -> Diff:
                 diff.labels.append((tensor, label))
         for ref in component.refs:
             tensor = ref.tensor
-            if (
-                id(tensor) in target.streamed
-                and spans.has_bytes(tensor)
-                and not host.locate(tensor)
-            ):
+            is_streamed = id(tensor) in target.streamed and spans.has_bytes(tensor)
+            if is_streamed and not host.is_ready_to_stream(tensor):
                 due.add(id(tensor))
             if tensor.is_inference():
                 diff.renewals.append(tensor)
@@ -112,20 +112,42 @@ def compare(inventory: Inventory, target: Target, host: HostMemory) -> Diff:
             diff.learns.append((ref.tensor, not ref.tensor.requires_grad))
         diff.modes += [(module, not module.training) for module in wrong_modes(component, target)]
     if due:
-        diff.moves = _moves(inventory, target, due, host)
+        holders = _holders(inventory)
+        every = _spans_in_order(inventory, holders)
+        if _lacks_pinned_room(every, target, host):
+            diff.unpinned = [span for span in every if host.gives_way(span.first)]
+            due |= {id(span.first) for span in diff.unpinned} & target.streamed
+        diff.moves = _moves(inventory, target, holders, every, due, host)
     return diff
 
 
-def _moves(inventory: Inventory, target: Target, due: set[int], host: HostMemory) -> list[Move]:
+def _lacks_pinned_room(every: list[Span], target: Target, host: HostMemory) -> bool:
+    """Whether the streamed weights that are yet to be pinned need more than the limit leaves."""
+    wanted = 0
+    for span in every:
+        if id(span.first) in target.streamed:
+            copy = host.copy_of(span)
+            if not host.is_ready_to_stream(copy.buffer if copy else span.first):
+                wanted += span.nbytes
+    return wanted > 0 and with_waste(wanted) > host.pinned.room
+
+
+def _moves(
+    inventory: Inventory,
+    target: Target,
+    holders: _Holders,
+    every: list[Span],
+    due: set[int],
+    host: HostMemory,
+) -> list[Move]:
     """A span moves as one, to the most demanding place that any of its tensors is wanted in."""
-    holders = _holders(inventory)
     releasing = {
         component.name
         for component in inventory.components.values()
         if any(target.places.get(id(ref.tensor)) == RELEASED_DEVICE for ref in component.refs)
     }
     moves = []
-    for span in _spans_in_order(inventory, holders):
+    for span in every:
         keys = [id(tensor) for tensor, _ in span.members if id(tensor) in holders]
         if not keys:  # It is a released weight of a layer that has since been replaced.
             continue
@@ -139,6 +161,8 @@ def _moves(inventory: Inventory, target: Target, due: set[int], host: HostMemory
         wanted = [target.places.get(key, source) for key in keys]
         place = devices.most_demanding(wanted, component.name)
         streamed = place == CPU and not target.streamed.isdisjoint(keys)
+        if streamed or devices.is_accelerator(place):
+            _refuse_packed_for_cpu(component, ref)
         if place != source or leaves_arena or streamed:
             move = Move(
                 span=span,
@@ -152,6 +176,16 @@ def _moves(inventory: Inventory, target: Target, due: set[int], host: HostMemory
             )
             moves.append(move)
     return moves
+
+
+def _refuse_packed_for_cpu(component: ComponentInventory, ref: TensorRef) -> None:
+    weight = ref.tensor if ref.owner is None else ref.owner
+    quantizer = quantizer_of(weight)
+    if quantizer and quantizer.is_packed_for_cpu(weight):
+        raise StateError(
+            f"{component.name}.{component.path(ref)} is packed for the CPU's kernel, and a GPU's "
+            "would misread it. Quantise it on the device, or use an 8-bit type."
+        )
 
 
 def _holders(inventory: Inventory) -> _Holders:

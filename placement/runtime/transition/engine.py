@@ -14,6 +14,8 @@ from torch.profiler import record_function
 
 from placement.errors import first_line
 from placement.log import logger
+from placement.policy.intent import updated
+from placement.policy.rules import HOST
 from placement.policy.state import State
 from placement.policy.units import format_size
 from placement.runtime.libraries import wrappers
@@ -23,7 +25,8 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.components import modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
-from placement.runtime.offload import kinds
+from placement.runtime.modules.step_guard import StepGuard
+from placement.runtime.offload import kinds, saved_tensors
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
@@ -61,9 +64,10 @@ class Engine:
         verifier: ReleaseVerifier,
         is_external: Callable[[str], bool],
         on_error: Callable[[BaseException, str], None],
+        pinned_limit: int | None,
     ) -> None:
         self.accelerator = accelerator
-        self.host = HostMemory()
+        self.host = HostMemory(pinned_limit)
         self.attached = TrackedOptimizers(self.host)
         self.intent: Mapping[str, State] = {}
         """What the states applied so far ask of each component."""
@@ -80,7 +84,8 @@ class Engine:
 
     def inventory(self) -> Inventory:
         components = {name: scan(name, modules_in(item)) for name, item in self._components.items()}
-        return Inventory(components, self.attached.scan(), released_tensors(components.values()))
+        attached = self.attached.scan(components.values())
+        return Inventory(components, attached, released_tensors(components.values()))
 
     def resolve(self, inventory: Inventory, request: Request) -> Target:
         return resolve(inventory, request, self._synced, self.accelerator)
@@ -118,6 +123,22 @@ class Engine:
             return request
 
         self._run(build, saved.label, unprepared, f"back to {saved.label}")
+
+    def close(self, unprepared: Collection[str]) -> None:
+        """Park what streams, and leave no hook but the guards of released components."""
+        states = {
+            name: State(
+                device=None if kinds.home_of(component) is None else HOST,
+                stream_blocks=0,
+                offload_activations=False,
+            )
+            for name, component in self.inventory().components.items()
+            if kinds.running(component)
+        }
+        self.enter(states, updated(self.intent, states), "closed", unprepared)
+        self.attached.clear()
+        self.host.copies.clear()
+        self.host.pinned.give_back()
 
     def _request_for(self, saved: Snapshot, inventory: Inventory) -> Request:
         return saved.request(inventory, self._is_external)
@@ -190,10 +211,14 @@ class Engine:
 
     def _at_rest(self) -> Inventory:
         """The inventory, once every pass has ended and every cache of device memory is empty."""
+        self.attached.mend_failed_steps()
+        saved_tensors.remove_all()
         inventory = self.inventory()
         for component in inventory.components.values():
             for hooks in kinds.running(component).values():
                 hooks.rest()
+            if guard := StepGuard.among(component.hook_sets):  # Its optimizer may be gone.
+                guard.mend()
             # Memoised tables hold device memory, and may have been made under inference mode.
             for clear in component.memos:
                 clear()

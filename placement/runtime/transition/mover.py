@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,12 +16,16 @@ from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
-from placement.runtime.memory.fingerprint import Fingerprint, fingerprints_if_room
-from placement.runtime.memory.host import Copy, HostMemory, is_unshared, return_pinned_memory
+from placement.runtime.memory.fingerprint import AMPLE_ROOM, FingerprintBatch, fingerprints
+from placement.runtime.memory.host import Copy, HostMemory, is_unshared
 from placement.runtime.memory.spans import Span, has_bytes, rebind
 from placement.runtime.memory.transfers import CopyBatch
 from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
+from placement.runtime.transition.host_buffers import with_host_buffers
+
+RELEASED, READ, UPLOADED, DOWNLOADED = "released", "read", "uploaded", "downloaded"
+_WORTH_MAKING_ROOM = 8 * AMPLE_ROOM
 
 
 class _Rebinding(NamedTuple):
@@ -31,13 +37,13 @@ class _Rebinding(NamedTuple):
     is_gone: bool = False
 
 
-class _ArenaGroup(NamedTuple):
-    """What lives and dies together shares arenas, so that no arena outlives its use."""
+class _Arrivals(NamedTuple):
+    """What some uploads leave to be done once their fingerprints have been read."""
 
-    is_loose: bool
-    component: str
-    is_frozen: bool
-    is_refill: bool
+    unchecked: dict[Span, torch.Tensor]
+    """The buffers of refills, which their spans get only after the check."""
+    left_on_host: dict[Span, torch.Tensor]
+    """The host's buffers that are worth keeping."""
 
 
 class Mover:
@@ -58,14 +64,22 @@ class Mover:
     def run(self, diff: Diff, leaving: Mapping[Span, ReleasedSpan], refill: Refill) -> None:
         """`leaving` has a record for each span that is to be released."""
         self.traffic = Counter()
+        sources = {move.source for move in diff.moves if is_accelerator(move.source)}
+        ceiling = {device: devices.requested(device) for device in sources}
         self._release([move for move in diff.moves if move.place == RELEASED_DEVICE], leaving)
-        self._park([move for move in diff.moves if move.place == CPU], refill)
-        for device in {move.source for move in diff.moves if is_accelerator(move.source)}:
+        if diff.unpinned is not None:
+            self._unpin(diff.unpinned)
+        if parked := [move for move in diff.moves if move.place == CPU]:
+            with record_function("placement.download"):
+                self._park(parked, refill, ceiling)
+        for device in sources:
             devices.trim_cache(device)
-        uploaded = self._load([move for move in diff.moves if is_accelerator(move.place)], refill)
+        if loaded := [move for move in diff.moves if is_accelerator(move.place)]:
+            with record_function("placement.upload"):
+                self._load(loaded, refill)
+        self.settle()
         _mend_tensors(diff)
         _flip_switches(diff)
-        self._keep_copies(uploaded)
 
     def settle(self) -> None:
         """Finish the span that was being rebound, and wait for every copy."""
@@ -89,104 +103,153 @@ class Mover:
         for move in moves:
             empty = [(t, torch.empty(0, dtype=t.dtype, device=CPU)) for t, _ in move.span.members]
             self._rebind(_Rebinding(empty, leaving[move.span], is_gone=True))
-            self.traffic["released"] += move.span.nbytes
+            self.traffic[RELEASED] += move.span.nbytes
         if moves:
-            return_pinned_memory()
-
-    def _refill(self, span: Span, buffer: torch.Tensor, refill: Refill) -> None:
-        record = refill.fill(span, buffer)
-        self._rebind(_Rebinding(span.views(buffer), record))
-        self.traffic["read"] += span.nbytes
+            self._host.pinned.give_back()
 
     def _copy(self, move: Move, buffer: torch.Tensor) -> None:
         self._copies.copy(buffer, move.span.bytes())
         self._rebind(_Rebinding(move.span.views(buffer)))
         if is_accelerator(move.place):
-            self.traffic["uploaded"] += move.span.nbytes
+            self.traffic[UPLOADED] += move.span.nbytes
         elif is_accelerator(move.source):
-            self.traffic["downloaded"] += move.span.nbytes
+            self.traffic[DOWNLOADED] += move.span.nbytes
 
-    def _park(self, moves: list[Move], refill: Refill) -> None:
-        if not moves:
-            return
-        with record_function("placement.download"):
-            kept = self._kept_copies(moves)
-            prints = _fingerprints([move.span for move in kept])
-            fresh = self._reserve([move for move in moves if move not in kept])
-            # Evictions go first, so that a refill that quantises on the device finds room.
-            for move in sorted(moves, key=lambda move: move.source == RELEASED_DEVICE):
-                if move in kept:
-                    self._return_to_copy(move, kept[move], prints.get(move.span))
-                elif move.source == RELEASED_DEVICE:
-                    self._refill(move.span, next(fresh[move]), refill)
-                else:
-                    self._copy(move, next(fresh[move]))
+    def _repack(self, span: Span, buffer: torch.Tensor) -> None:
+        """Move a span that is on the host to another buffer there."""
+        self._copies.wait()
+        self._rebind(_Rebinding(span.views(buffer.copy_(span.bytes()))))
+
+    def _finish_refill(self, span: Span, buffer: torch.Tensor, refill: Refill) -> None:
+        self._rebind(_Rebinding(span.views(buffer), refill.records[span]))
+        self.traffic[READ] += span.nbytes
+
+    def _unpin(self, spans: list[Span]) -> None:
+        """Empty the pinned arenas that streamed weights need the room of."""
+        self._host.unpin_copies()
+        for span in spans:
+            if self._host.gives_way(span.first):
+                self._repack(span, self._host.loose(span.nbytes))
+
+    # To the host.
+
+    def _park(self, moves: list[Move], refill: Refill, ceiling: Mapping[torch.device, int]) -> None:
+        """`ceiling` is what each device held when the transition began."""
+        kept = self._kept_copies(moves)
+        refills = [move for move in moves if move.source == RELEASED_DEVICE]
+        plain = [move for move in moves if move not in kept and move.source != RELEASED_DEVICE]
+        ready = self._host.is_ready_to_stream
+        repacks = [move for move in kept if move.streamed and not ready(kept[move].buffer)]
+        streamed = sum(move.span.nbytes for move in (*plain, *repacks, *refills) if move.streamed)
+        with self._host.keeping_room_for_streaming(streamed):
+            # Evictions go first. They make room for fingerprints, and for quantising on the device.
+            for move, buffer in with_host_buffers(plain, self._host):
+                self._copy(move, buffer)
+            self._return_to_copies(kept, ceiling)
+            del kept
+            for move, buffer in with_host_buffers(repacks, self._host):
+                self._repack(move.span, buffer)
+            for move, buffer in with_host_buffers(refills, self._host):
+                refill.fill(move.span, buffer)
+                if refill.needs_check(move.span):
+                    refill.check(move.span, fingerprints([buffer])[0])
+                self._finish_refill(move.span, buffer, refill)
 
     def _kept_copies(self, moves: list[Move]) -> dict[Move, Copy]:
         evictions = [move for move in moves if is_accelerator(move.source) and not move.loose]
         return {move: copy for move in evictions if (copy := self._host.copy_of(move.span))}
 
-    def _return_to_copy(self, move: Move, copy: Copy, fingerprint: Fingerprint | None) -> None:
-        """Nothing comes down if the weight still has the fingerprint that it went up with."""
-        if fingerprint is not None and fingerprint == copy.fingerprint:
-            self._rebind(_Rebinding(move.span.views(copy.buffer)))
-            self.traffic["already on the host"] += move.span.nbytes
-        else:
-            copy.fingerprint = None
-            self._copy(move, copy.buffer)
+    def _return_to_copies(
+        self, kept: dict[Move, Copy], ceiling: Mapping[torch.device, int]
+    ) -> None:
+        """Nothing comes down of a weight that still has the fingerprint that it went up with.
 
-    def _reserve(self, moves: list[Move]) -> dict[Move, Iterator[torch.Tensor]]:
-        """For each move, the source of its host buffer. They must be drawn in the moves' order."""
-        groups: dict[_ArenaGroup, list[Move]] = {}
+        Without room for the scratch there is no proof, and the weights are copied instead.
+        """
+
+        def room() -> int:
+            return min(most - devices.requested(device) for device, most in ceiling.items())
+
+        batches = [list(kept)] if kept else []
+        if kept and room() < AMPLE_ROOM:
+            batches = _room_makers_and_rest(list(kept))
+        for moves in filter(None, batches):
+            batch = FingerprintBatch[Move](self._copies, self._host)
+            batch.add_if_room({move: move.span.bytes() for move in moves}, room())
+            found = batch.read()
+            for move in moves:
+                copy = kept[move]
+                if move in found and found[move] == copy.fingerprint:
+                    self._rebind(_Rebinding(move.span.views(copy.buffer)))
+                    self.traffic["already on the host"] += move.span.nbytes
+                else:
+                    copy.fingerprint = None
+                    self._copy(move, copy.buffer)
+
+    # To a device.
+
+    def _load(self, moves: list[Move], refill: Refill) -> None:
+        """Move spans to their devices, check the refills, and keep the host's copies."""
+        # What leaves another device goes first, and makes room there.
+        moves = sorted(moves, key=lambda move: not is_accelerator(move.source))
+        last, first = (part[::-1] for part in _room_makers_and_rest(moves[::-1]))
+        one_device = len({move.place for move in moves}) == 1
+        room = sum(move.span.nbytes for move in last) if one_device else 0
+        batch = FingerprintBatch[Span](self._copies, self._host)
+        arrivals = [self._upload(first, refill, batch, room), self._upload(last, refill, batch, 0)]
+        self.settle()
+        found = batch.read()
+        for unchecked, _ in arrivals:
+            for span, buffer in unchecked.items():
+                refill.check(span, found[span])
+                self._finish_refill(span, buffer, refill)
+        for _, left_on_host in arrivals:
+            for span, buffer in left_on_host.items():
+                # A buffer that the caller still views is theirs to read or overwrite.
+                if is_unshared(buffer):
+                    self._host.copies[span.first.untyped_storage()] = Copy(buffer, found.get(span))
+
+    def _upload(
+        self, moves: list[Move], refill: Refill, batch: FingerprintBatch[Span], room: int
+    ) -> _Arrivals:
+        """Queue the copies, and then the fingerprints that will be needed."""
+        arrivals = _Arrivals({}, {})
         for move in moves:
-            is_refill = move.source == RELEASED_DEVICE
-            is_loose = move.loose or (is_refill and not move.streamed)
-            group = _ArenaGroup(is_loose, move.component.name, move.frozen, is_refill)
-            groups.setdefault(group, []).append(move)
-        sources = {}
-        for group, members in groups.items():
-            sizes = [move.span.nbytes for move in members]
-            buffers = map(self._host.loose, sizes) if group.is_loose else self._host.reserve(sizes)
-            sources.update(dict.fromkeys(members, buffers))
-        return sources
-
-    def _load(self, moves: list[Move], refill: Refill) -> dict[Span, torch.Tensor]:
-        """Move spans to their devices. Return the host buffers that are worth keeping."""
-        worth_keeping: dict[Span, torch.Tensor] = {}
-        if not moves:
-            return worth_keeping
-        with record_function("placement.upload"):
-            # What leaves another device goes first, and makes room there.
-            for move in sorted(moves, key=lambda move: not is_accelerator(move.source)):
-                span = move.span
-                buffer = torch.empty(span.nbytes, dtype=torch.uint8, device=move.place)
-                if move.source == RELEASED_DEVICE:
-                    self._refill(span, buffer, refill)
-                    continue
-                if move.source == CPU and move.frozen and self._is_own_buffer(span):
-                    worth_keeping[span] = span.bytes()
-                elif move.source != CPU and (copy := self._host.copy_of(span)):
-                    self._host.copies[buffer.untyped_storage()] = copy
-                self._copy(move, buffer)
-        return worth_keeping
+            span = move.span
+            buffer = torch.empty(span.nbytes, dtype=torch.uint8, device=move.place)
+            if move.source == RELEASED_DEVICE:
+                refill.fill(span, buffer)
+                if refill.needs_check(span):
+                    arrivals.unchecked[span] = buffer
+                else:
+                    self._finish_refill(span, buffer, refill)
+                continue
+            if move.source == CPU and move.frozen and self._is_own_buffer(span):
+                arrivals.left_on_host[span] = span.bytes()
+            elif move.source != CPU and (copy := self._host.copy_of(span)):
+                self._host.copies[buffer.untyped_storage()] = copy
+            self._copy(move, buffer)
+        batch.add_if_room({span: span.bytes() for span in arrivals.left_on_host}, room)
+        if not batch.add_if_room(arrivals.unchecked, room):
+            batch.add(arrivals.unchecked)  # These cannot do without, so this time it raises.
+        return arrivals
 
     def _is_own_buffer(self, span: Span) -> bool:
         is_whole = span.nbytes == span.first.untyped_storage().nbytes()
         return is_whole and self._host.owns(span.first)
 
-    def _keep_copies(self, uploaded: dict[Span, torch.Tensor]) -> None:
-        prints = _fingerprints(list(uploaded))
-        self.settle()
-        for span, buffer in uploaded.items():
-            # A buffer that the caller still views is theirs to read or overwrite.
-            if is_unshared(buffer):
-                self._host.copies[span.first.untyped_storage()] = Copy(buffer, prints.get(span))
 
+def _room_makers_and_rest(moves: list[Move]) -> list[list[Move]]:
+    """Split off the first moves, whose bytes are ample room for fingerprints of the rest.
 
-def _fingerprints(spans: list[Span]) -> dict[Span, Fingerprint]:
-    """Without room for the scratch there is no proof, and the weights are copied instead."""
-    prints = fingerprints_if_room([span.bytes() for span in spans])
-    return {} if prints is None else dict(zip(spans, prints, strict=True))
+    A transition may not raise its peak by more than 4 MiB, in which a large model's fingerprints
+    take as long as its download. So these spans leave first, or arrive last.
+    """
+    ends = list(itertools.accumulate(move.span.nbytes for move in moves))
+    if not ends or ends[-1] < _WORTH_MAKING_ROOM:
+        return [moves, []]
+    count = bisect.bisect_left(ends, AMPLE_ROOM) + 1
+    return [moves[:count], moves[count:]]
 
 
 def _mend_tensors(diff: Diff) -> None:

@@ -14,10 +14,13 @@ from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
+from placement.runtime.modules.state_lists import by_element
 from placement.runtime.offload.base import OffloadSettings
 from placement.runtime.offload.kinds import KINDS, Kind
 
 Places = dict[int, torch.device]
+
+_OFF_DEVICE = {HOST: CPU, RELEASED: RELEASED_DEVICE}
 
 
 @attrs.define
@@ -58,7 +61,7 @@ def place_of(state: State, accelerator: torch.device) -> torch.device | None:
     """Where a state puts its component, or `None` if it leaves it where it is."""
     if state.device is None or state.device == EXTERNAL:
         return None
-    named = {ACCELERATOR: accelerator, RELEASED: RELEASED_DEVICE, HOST: CPU}
+    named = {ACCELERATOR: accelerator, **_OFF_DEVICE}
     return named.get(state.device) or devices.resolve(state.device)
 
 
@@ -71,8 +74,14 @@ def from_states(
 ) -> Request:
     """The selectors of an `excused` component need not match anything."""
     request = Request(intent, learns=selectors.trainability(inventory.components, states, excused))
+    for name in inventory.components.keys() & states:
+        component, state = inventory.components[name], states[name]
+        for kind in KINDS:
+            settings = kind.settings_for(component, state, place_of(state, accelerator))
+            request.offloads[name, kind] = settings
     staying = []
-    for name, component in inventory.components.items():
+    components, states = by_element(inventory.components, states)
+    for name, component in components.items():
         state = states.get(name, State())
         place = place_of(state, accelerator)
         if place is None:
@@ -80,17 +89,16 @@ def from_states(
         else:
             refuse_managed(component)
             _ask_for_component(request.places, inventory, component, place)
-        if name in states:
-            for kind in KINDS:
-                request.offloads[name, kind] = kind.settings_for(component, state, place)
         if state.training is not None:
             for module in component.modules:  # One that is shared trains if either says so.
                 request.modes[id(module)] = state.training or request.modes.get(id(module), False)
-    # A component that stays put asks for its shared tensors to stay where they are.
+    # A component that stays put asks for its shared tensors to stay where they are, unless it has
+    # wanted them off the device and another component kept them there.
     for component in staying:
+        wanted = _OFF_DEVICE.get(intent.get(component.name, State()).device or "")
         for ref in component.refs:
             if id(ref.tensor) in request.places:
-                ask(request.places, component.name, [ref], inventory.place(ref.tensor))
+                ask(request.places, component.name, [ref], wanted or inventory.place(ref.tensor))
     return request
 
 

@@ -8,7 +8,7 @@ from types import MappingProxyType
 import torch
 
 from placement.policy.state import EXTERNAL, State
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.offload import kinds
 from placement.runtime.offload.kinds import KINDS, Kind
@@ -88,13 +88,21 @@ def _attached(
             continue
         named = place_of(state, accelerator)
         for ref in attached.refs:
-            if ref.owner is None or hasattr(ref.owner, "device_mesh"):  # FSDP places its own.
+            owners = attached.follows.get(id(ref.holder), []) if ref.owner is None else [ref.owner]
+            if not owners or hasattr(owners[0], "device_mesh"):  # FSDP places its own.
                 continue
             # A snapshot has its own record of this tensor. That holds, unless the parameter that
             # it follows was kept from going back.
-            follows_immovable = named is None and id(ref.owner) in immovable
+            follows_immovable = named is None and any(id(owner) in immovable for owner in owners)
             if id(ref.tensor) in places and not follows_immovable:
                 continue
-            place = named or places.get(id(ref.owner), ref.owner.device)
+            place = named or _place_beside(ref.tensor, owners, places)
             ask(found, name, [ref], CPU if place == RELEASED_DEVICE else place)
     return found
+
+
+def _place_beside(tensor: torch.Tensor, owners: list[torch.Tensor], places: Places) -> torch.device:
+    """On a device for as long as any of its parameters is, and if possible on the one it is on."""
+    going = [places.get(id(owner), owner.device) for owner in owners]
+    devices = [place for place in going if is_accelerator(place)]
+    return tensor.device if tensor.device in devices else next(iter(devices), CPU)

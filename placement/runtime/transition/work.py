@@ -19,7 +19,7 @@ from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.transition.diff import Move, compare
 from placement.runtime.transition.hook_diff import compare_hooks
-from placement.runtime.transition.mover import Mover
+from placement.runtime.transition.mover import DOWNLOADED, READ, RELEASED, Mover
 from placement.runtime.transition.target import Target
 
 
@@ -37,10 +37,10 @@ class Work:
         self._host = host
         self._diff = compare(inventory, target, host)
         self._hooks = compare_hooks(inventory, target, self._diff)
-        self._leaving = _verify_releases(self._diff.moves, verifier)
+        self._leaving = _verify_releases(self._diff.moves, verifier, host)
         self._diff.moves = [self._parked_if_unproved(move) for move in self._diff.moves]
         returning = [move.span for move in self._diff.moves if move.source == RELEASED_DEVICE]
-        self._refill = Refill([inventory.released[id(span.first)] for span in returning])
+        self._refill = Refill([inventory.released[id(span.first)] for span in returning], host)
 
     def __bool__(self) -> bool:
         return bool(self._diff or self._hooks)
@@ -53,12 +53,17 @@ class Work:
     def carry_out(self, mover: Mover) -> None:
         if logger.isEnabledFor(logging.DEBUG):
             self._log_decisions()
+        closes_hooks = bool(self._hooks.closing)
         # Closed hooks refer to the host's weights, so each is let go of before those move.
         while self._hooks.closing:
             self._hooks.closing.pop(0).close()
         add_guards(self._components, list(self._leaving.values()))
         with self._refill:
             mover.run(self._diff, self._leaving, self._refill)
+        # What is still in torch's cache of pinned blocks by now has found no second use. A plain
+        # return to `train` leaves the cache alone, since the next trip needs the same blocks.
+        if closes_hooks or any(mover.traffic[what] for what in (RELEASED, READ, DOWNLOADED)):
+            self._host.pinned.give_back()
         for component in self._components:
             remove_idle_guards(component)
         for component, kind, offload in self._hooks.opening:
@@ -86,11 +91,13 @@ class Work:
                     logger.debug("%r: %d %s", component.name, count, what)
 
 
-def _verify_releases(moves: list[Move], verifier: ReleaseVerifier) -> dict[Span, ReleasedSpan]:
+def _verify_releases(
+    moves: list[Move], verifier: ReleaseVerifier, host: HostMemory
+) -> dict[Span, ReleasedSpan]:
     """A record for each span that is to be released and that its loader gives back."""
     leaving = [move for move in moves if move.place == RELEASED_DEVICE]
     records = {}
     for component in dict.fromkeys(move.component for move in leaving):
         spans = [move.span for move in leaving if move.component is component]
-        records.update({record.span: record for record in verifier.verify(component, spans)})
+        records.update({found.span: found for found in verifier.verify(component, spans, host)})
     return records

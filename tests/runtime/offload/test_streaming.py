@@ -32,6 +32,7 @@ from placement.estimate.tracing.inputs import InputFactory, denoiser_spec
 from placement.runtime.memory.transfers import SideStream
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
+from placement.runtime.offload.streamer import Streamer
 
 SMALL = {
     "sdxl-unet": {
@@ -270,7 +271,7 @@ def test_device_bytes_and_traffic_with_every_block_streamed(sim, checkpointing):
     ]
     placer = placed(model, sim, 6)
     assert sum(p.nbytes for p in model.parameters() if p.is_sim) == nbytes(model) - sum(frozen)
-    (streamer,) = placer._engine.inventory().components["unet"].hook_sets
+    streamer = Streamer.among(placer._engine.inventory().components["unet"].hook_sets)
     held = []
     for layer in model.modules():
         if isinstance(layer, torch.nn.LayerNorm):

@@ -50,8 +50,8 @@ def test_from_the_second_trip_only_what_learns_and_fingerprints_come_down(sim):
                 with placer.phase(phase):
                     pass
         if trip:
-            assert seen.d2h_pinned_bytes == learning
-            assert seen.d2h_bytes - learning <= 4 * 8 * count
+            assert seen.d2h_pinned_bytes == seen.d2h_bytes
+            assert 0 <= seen.d2h_bytes - learning <= 4 * 8 * count
             assert seen.h2d_non_blocking_copies == seen.h2d_pinned_copies == seen.h2d_copies
         assert seen.empty_cache_calls == 0
 
@@ -112,7 +112,7 @@ def test_arenas_are_powers_of_two_and_nearly_full(sim):
     pinned = simdev.pinned_bytes()
     placer = Placer({"unet": model})
     placer.apply(PARKED)
-    arenas = {id(a): len(a) for a, _ in map(placer._engine.host.locate, model.parameters())}
+    arenas = {id(a): len(a) for a, *_ in map(placer._engine.host.locate, model.parameters())}
     assert all(size & (size - 1) == 0 for size in arenas.values())
     assert simdev.pinned_bytes() - pinned == sum(arenas.values()) < 1.06 * nbytes(model)
 

@@ -50,6 +50,10 @@ class Quantizer(abc.ABC):
         """Whether the weight is in a form that can neither learn nor be cast."""
         return True
 
+    def is_packed_for_cpu(self, weight: Any) -> bool:
+        """Whether its bytes are in an order that only the CPU's kernel understands."""
+        return False
+
     def shape_of(self, weight: Any) -> tuple[int, ...]:
         """The shape that the weight stands for."""
         return tuple(weight.shape)

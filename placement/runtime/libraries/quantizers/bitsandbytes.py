@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
@@ -34,6 +36,10 @@ class Bitsandbytes(Quantizer):
 
     def is_packed(self, weight: Any) -> bool:
         return not getattr(weight, "has_fp16_weights", False)
+
+    def is_packed_for_cpu(self, weight: Any) -> bool:
+        """A 4-bit layer repacks its weight when it first runs on a CPU that has AVX-512 BF16."""
+        return bool(getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False))
 
     def shape_of(self, weight: Any) -> tuple[int, ...]:
         state = getattr(weight, "quant_state", None)
@@ -86,10 +92,23 @@ class Bitsandbytes(Quantizer):
         if node is None or not hasattr(node, "state"):
             return None
         if _is_4bit(layer.weight) and node.tensors[1] is not None:
-            # The node holds a view of the weight's present memory. Given the Parameter instead,
-            # it reads the weight from wherever that is during backward.
-            node.tensors = (None, layer.weight)
+            node.tensors = _LateTensors(layer.weight, node.tensors[1].shape)
         return node
+
+
+@attrs.frozen(eq=False)
+class _LateTensors:
+    """Stands in for the pair that a 4-bit node keeps, which ends in a view of its weight's memory.
+
+    This makes the view when backward unpacks the pair, from wherever the weight is by then. Its
+    shape matters: releases up to 0.49 pass `weight.t()`, and take that to mean a transposed matrix.
+    """
+
+    weight: torch.Tensor
+    shape: torch.Size
+
+    def __iter__(self) -> Iterator[torch.Tensor | None]:
+        return iter((None, self.weight.data.view(self.shape)))
 
 
 def _reproduce_int8(layer: Any, weight: Any, value: torch.Tensor, read: Read) -> Pairs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.quantizers.base import Quantizer
 from placement.runtime.libraries.quantizers.bitsandbytes import Bitsandbytes
 from placement.runtime.libraries.quantizers.wrapped import AnyWrapper, Quanto, Torchao
@@ -24,6 +25,19 @@ def is_quantised(tensor: torch.Tensor) -> bool:
     if quantizer := quantizer_of(tensor):
         return quantizer.is_packed(tensor)
     return tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def has_payload_in_buffers(layer: nn.Module) -> bool:
+    """Whether a layer's buffers are its quantised weight, as in ai-toolkit's and GPTQ's layers.
+
+    Such a layer has packed data where its `weight` would be. Counters, indices and masks are not
+    that: they are scalars, int64 or bool.
+    """
+    buffers = torch_private.own_buffers(layer)
+    if not buffers or torch_private.own_parameters(layer).get("weight") is not None:
+        return False
+    found = (buffer for buffer in buffers.values() if buffer is not None and buffer.ndim)
+    return any(b.dtype not in (torch.int64, torch.bool) and is_quantised(b) for b in found)
 
 
 def shape_of(weight: torch.Tensor) -> tuple[int, ...]:

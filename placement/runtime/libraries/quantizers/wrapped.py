@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ class AnyWrapper(Quantizer):
     def method_of(self, weight: Any) -> str:
         """Whatever a wrapper holds, it is dequantised into a copy, as `fp8` is."""
         return FP8
+
+    def is_packed_for_cpu(self, weight: Any) -> bool:
+        """torchao calls such a layout opaque."""
+        return type(weight).__name__.endswith("OpaqueTensor")
 
     def reproduce(
         self, layer: Any, key: str, weight: Any, value: torch.Tensor | None, read: Read
@@ -69,10 +74,20 @@ class Quanto(AnyWrapper):
     def owns(self, weight: torch.Tensor) -> bool:
         return type(weight).__module__.startswith("optimum.quanto") and is_wrapper(weight)
 
+    def is_packed_for_cpu(self, weight: Any) -> bool:
+        """Its bf16 int4 weights are packed in bytes for the CPU, and in words for CUDA."""
+        is_int4 = type(weight).__name__.startswith("TinyGemm")
+        return is_int4 and any(inner.dtype == torch.uint8 for _, inner in payload(weight))
+
     def quantize_like(self, layer: Any, weight: Any, value: torch.Tensor) -> Any:
         from optimum.quanto import quantize_weight
 
         options = {"qtype": layer.weight_qtype, "axis": 0}
+        if "optimizer" in inspect.signature(quantize_weight).parameters:  # Up to 0.2.4.
+            group_size = layer.weight_group_size
+            return quantize_weight(
+                value, group_size=group_size, optimizer=layer.optimizer, **options
+            )
         if layer.weight_qtype.bits == 8:
             return quantize_weight(value, scale=layer.optimizer(value, **options), **options)
         options["group_size"] = layer.weight_group_size

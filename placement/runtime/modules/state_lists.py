@@ -1,0 +1,79 @@
+"""Lists of states in a preset dict, which address a list of modules element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from placement.errors import PlanError
+from placement.policy import roles
+from placement.policy.plan import Plan, states_of
+from placement.policy.state import EXTERNAL, RELEASED, State
+from placement.runtime.modules.components import modules_in
+from placement.runtime.modules.inventory import ComponentInventory, scan
+
+_Element = tuple[str, int]
+"""A component's name, and the index of one of its modules."""
+
+
+def states_of_preset(plan: Plan, preset: Any, components: Mapping[str, Any]) -> dict[str, State]:
+    """As `states_of`, for a preset dict in which a component may have a list of states."""
+    given = preset.items() if isinstance(preset, Mapping) else ()
+    lists = {key: value for key, value in given if isinstance(value, list | tuple)}
+    if not lists:
+        return states_of(plan, preset, components)
+    # This also checks the lists' keys.
+    states = states_of(plan, {**preset, **dict.fromkeys(lists)}, components)
+    own: dict[_Element, dict[str, Any]] = {}
+    for key, entries in lists.items():
+        for element, entry in zip(_elements(key, len(entries), components), entries, strict=False):
+            own.setdefault(element, dict.fromkeys(lists))[key] = entry
+    for name in dict.fromkeys(name for name, _ in own):
+        each = [
+            states_of(plan, {**preset, **own[name, index]}, components).get(name, State())
+            for index in range(len(modules_in(components[name])))
+        ]
+        states[name] = State.of_elements(each)
+        _refuse_what_needs_the_whole(name, states[name])
+    return states
+
+
+def _elements(key: str, count: int, components: Mapping[str, Any]) -> list[_Element]:
+    """The modules of the component of this name, or else those of every member of the role."""
+    members = sorted(roles.addressed(key.lower(), components) or roles.addressed(key, components))
+    found: list[_Element] = []
+    for names in ([name for name in members if name == key], members):
+        found = [(n, index) for n in names for index in range(len(modules_in(components[n])))]
+        if len(found) == count:
+            return found
+    if members:
+        raise PlanError(
+            f"{key!r} has a list of {count} states, and {len(found)} modules. Give one state for "
+            "each module, or one state for them all."
+        )
+    return []
+
+
+def _refuse_what_needs_the_whole(name: str, state: State) -> None:
+    offloads = {(each.stream_blocks, each.offload_activations) for each in state.elements}
+    devices = {each.device for each in state.elements}
+    needs_one_device = state.stream_blocks or devices & {RELEASED, EXTERNAL}
+    if len(offloads) > 1 or (len(devices) > 1 and needs_one_device):
+        raise PlanError(
+            f"the modules of {name!r} stream, offload, are released or are external only as a "
+            f"whole. Make each a component of its own, as {name!r} and '{name}_2'."
+        )
+
+
+def by_element(
+    components: Mapping[str, ComponentInventory], states: Mapping[str, State]
+) -> tuple[dict[str, ComponentInventory], dict[str, State]]:
+    """Both again, with a component of its own for each module that has a state of its own."""
+    parts, own_states = dict(components), dict(states)
+    for name, component in components.items():
+        if states.get(name, State()).elements:
+            del parts[name], own_states[name]
+            for index, state in enumerate(states[name].for_each(len(component.given))):
+                key = f"{name}[{index}]"
+                parts[key], own_states[key] = scan(name, [component.given[index]]), state
+    return parts, own_states

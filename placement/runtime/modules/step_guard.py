@@ -1,0 +1,115 @@
+"""Keeping an optimizer's step from changing what must not learn."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from placement.runtime.libraries import torch_private
+from placement.runtime.modules.hooks import Hook, HookSet
+
+TokenRows = Callable[[], list[tuple[Any, list[int]]]]
+"""Gives each embedding layer, with the rows of it that may change."""
+
+
+class _Table(NamedTuple):
+    weight: torch.Tensor
+    ids: list[int]
+    before: torch.Tensor
+
+
+class StepGuard(HookSet):
+    """Two hooks on an optimizer, without which weight decay and momentum would change too much.
+
+    Before a step it takes away the gradients of frozen parameters, and copies the embedding tables.
+    After the step it puts back those gradients, and every row but the given ones.
+
+    A step that raises skips the second hook. So for the length of a step the tables' layers have
+    hooks too, and the rows go back before a table is next run, saved, loaded, moved or stepped.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, rows: TokenRows) -> None:
+        super().__init__()
+        self._rows = rows
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._tables: list[_Table] = []
+        self._is_not_zeroed: Callable[[], bool] = lambda: False
+        self._on_optimizer: list[RemovableHandle] = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    @classmethod
+    def on(cls, optimizer: torch.optim.Optimizer) -> StepGuard | None:
+        """The guard that any Placer has put on this optimizer."""
+        hooks = torch_private.step_pre_hooks(optimizer)
+        return cls.among(getattr(hook, "__self__", hook) for hook in hooks)
+
+    def detach(self) -> None:
+        self.mend()
+        for handle in self._on_optimizer:
+            handle.remove()
+
+    def mend(self) -> None:
+        """Finish what a failed step left undone. A `zero_grad` since then counts for all."""
+        if self._hidden and not self._is_not_zeroed():
+            self._hidden = []
+        self._after_step()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.mend()
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
+        for layer, ids in self._rows():
+            if id(layer.weight) in learning:
+                self._watch(layer)
+                self._tables.append(_Table(layer.weight, ids, layer.weight.detach().clone()))
+        stale = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
+        if stale:
+            self._is_not_zeroed = _gradient_watcher(parameters)
+            self._hidden = stale
+        for parameter, _gradient in stale:
+            parameter.grad = None
+
+    def _watch(self, layer: nn.Module) -> None:
+        self.hook(layer, self._put_rows_back)
+        hook = Hook(self, layer, self._put_rows_back)
+        self.keep(layer.register_state_dict_pre_hook(hook))
+        self.keep(layer.register_load_state_dict_pre_hook(hook))
+
+    def _after_step(self, *_: Any) -> None:
+        for parameter, gradient in self._hidden:
+            if parameter.grad is None:
+                parameter.grad = gradient
+        self._hidden = []
+        self._put_rows_back()
+        self.close()
+
+    def _put_rows_back(self, *_: Any) -> None:
+        """Doing this again, after an error midway, does no harm."""
+        for weight, ids, before in self._tables:
+            now = weight.detach()[: len(before)]
+            before[ids] = now[ids].to(before)
+            now.copy_(before)
+        self._tables = []
+
+
+def _gradient_watcher(parameters: list[torch.Tensor]) -> Callable[[], bool]:
+    """A test of whether a gradient that is being stepped is still as it is now."""
+    learner = next((p for p in parameters if p.requires_grad and p.grad is not None), None)
+    if learner is None or learner.grad is None:
+        return lambda: False
+    reference, version = weakref.ref(learner.grad), torch_private.version(learner.grad)
+
+    def is_unchanged() -> bool:
+        gradient = reference()
+        if gradient is None or gradient is not learner.grad:
+            return False
+        return torch_private.version(gradient) == version
+
+    return is_unchanged
