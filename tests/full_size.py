@@ -24,7 +24,6 @@ except ImportError:
 
 BF16, MIB, GIB = torch.bfloat16, 1 << 20, 1 << 30
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
-JOINT_ATTENTION = ["add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
 
 
 def flush():
@@ -142,8 +141,7 @@ class Run:
         if name in self.workload.quantize:
             quantise(module, self.workload.quantize[name])
         if "lora" in state.trainable:
-            targets = ATTENTION + JOINT_ATTENTION
-            config = LoraConfig(r=self.workload.lora_rank, target_modules=targets)
+            config = LoraConfig(r=self.workload.lora_rank, target_modules=ATTENTION)
             inject_adapter_in_model(config, module)
         if self.workload.gradient_checkpointing and state.training:
             if hasattr(module, "enable_gradient_checkpointing"):

@@ -1,7 +1,9 @@
 """Small helpers that many tests share."""
 
 import contextlib
+import dis
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -13,11 +15,12 @@ import tiny
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
-from placement import Plan
+from placement import Placer, Plan
 
 ROOT = Path(__file__).parent.parent
 LORA = {"train_unet": True, "train_lora": True, "cached_latents": True, "unload_text_encoder": True}
 QUANTISED = ["int8", "nf4", "nf4-nested", "torchao-int8", "torchao-fp8", "quanto-int8"]
+_WITH_EXIT = bytes([dis.opmap["LOAD_CONST"]] * 3)
 
 
 def trio(lora=True, checkpointing=False):
@@ -144,6 +147,48 @@ def quantised_flux(kind):
                 )
         return model, forward
     return add_lora(model), forward
+
+
+def streamed(model, device, count, **state):
+    """A Placer in `train`, for a model that streams this many blocks."""
+    phases = {"train": {"unet": {"stream_blocks": count, **state}}}
+    placer = Placer({"unet": model}, plan(device, phases=phases))
+    placer.apply("train")
+    return placer
+
+
+def gradients_of(model, forward, device):
+    """Those of one fresh backward pass."""
+    model.zero_grad()
+    loss_of(forward(model, device)).backward()
+    return [p.grad.cpu() for p in model.parameters() if p.grad is not None]
+
+
+def interrupt_at(nth, call, where):
+    """Raise KeyboardInterrupt at the nth line run in a file whose path has one of `where` in it.
+
+    Return whether it came. Backward runs on this thread meanwhile, so that its lines count too.
+    """
+    lines = itertools.count(1)
+
+    def tracer(frame, event, _):
+        if not any(part in frame.f_code.co_filename for part in where):
+            return None
+        # Python takes no signal between the end of a `with` block and its `__exit__`.
+        is_exit = frame.f_code.co_code[frame.f_lasti :][:6:2] == _WITH_EXIT
+        if event == "line" and not is_exit and next(lines) == nth:
+            raise KeyboardInterrupt
+        return tracer
+
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.settrace(tracer)
+        try:
+            call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+    return False
 
 
 def python(*arguments, **options):

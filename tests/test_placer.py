@@ -211,13 +211,15 @@ def test_modules_that_cannot_comply(device):
         Placer({"vae": empty}, Plan.from_flags("hpu:9"))
 
 
-@pytest.mark.parametrize("offloader", ["accelerate", "diffusers"])
+@pytest.mark.parametrize("offloader", ["accelerate", "diffusers", "ai-toolkit"])
 def test_another_offloader_is_named_and_nothing_moves(device, offloader):
     pipe = tiny_pipelines.stable_diffusion()
     add_lora(pipe.unet)
     placer = Placer(pipe, plan(device, LORA))
     if offloader == "accelerate":
         pipe.enable_model_cpu_offload(device=device)
+    elif offloader == "ai-toolkit":
+        pipe.vae._memory_manager = object()  # It marks the models whose layers it offloads so.
     else:
         pipe.vae.enable_group_offload(device, num_blocks_per_group=1)
     before = state_of(placer.components)

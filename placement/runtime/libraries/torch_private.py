@@ -56,6 +56,21 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def remove_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
+    """Take hooks off without their handles, which Ctrl-C can lose. Forward pre-hooks go last."""
+    for hooks in (
+        module._state_dict_pre_hooks,
+        module._load_state_dict_pre_hooks,
+        module._forward_hooks,
+        module._forward_pre_hooks,
+    ):
+        for key, hook in list(hooks.items()):
+            # Torch wraps the hooks on loading.
+            if is_ours(getattr(hook, "hook", hook)):
+                module._forward_hooks_always_called.pop(key, None)
+                del hooks[key]
+
+
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
     """What `module.compile()` has put in the place of its call, hooks included."""
     call: Callable[..., Any] | None = vars(module).get("_compiled_call_impl")

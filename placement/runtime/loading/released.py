@@ -49,18 +49,14 @@ class ReleaseGuard(HookSet):
         holders = [ref.holder for ref in component.refs if id(ref.tensor) in emptied]
         module: nn.Module
         for module in dict.fromkeys([*component.roots, *holders]):
-            self.hook(module, self._refuse)
-            self.keep(module.register_state_dict_pre_hook(self._refuse))
-            self.keep(module.register_load_state_dict_pre_hook(self._refuse))
+            self.hook_every_use(module, self._refuse)
 
     @property
     def is_empty(self) -> bool:
         return not any(record.gone for record in self.records)
 
-    def __reduce__(self) -> Any:
-        """A pickle or a deep copy of the module would have no weights either."""
+    def before_copy(self) -> None:
         self._refuse()
-        return super().__reduce__()
 
     def _refuse(self, *_: Any) -> None:
         if not self.is_empty:

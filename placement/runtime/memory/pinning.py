@@ -73,6 +73,6 @@ class PinnedMemory:
 
     def give_back(self) -> None:
         """Hand the dead blocks back to the system, which torch's cache never does by itself."""
-        if can_pin():
+        if self._cached.total():
             torch_private.empty_host_cache()
-        self._cached.clear()
+            self._cached.clear()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from placement.runtime.libraries import torch_private
 
@@ -27,33 +27,43 @@ class HookSet:
     """
 
     def __init__(self) -> None:
-        self._handles: list[RemovableHandle] = []
+        self._modules: list[weakref.ref[nn.Module]] = []
 
     @classmethod
     def among(cls, hook_sets: Iterable[HookSet]) -> Self | None:
         return next((found for found in hook_sets if isinstance(found, cls)), None)
 
-    def keep(self, handle: RemovableHandle) -> None:
-        """Take a hook off at `close`."""
-        self._handles.append(handle)
+    def will_hook(self, module: nn.Module) -> None:
+        """Call this before a hook goes on, so that `close` finds it whenever Ctrl-C comes."""
+        self._modules.append(weakref.ref(module))
 
     def close(self) -> None:
-        """Remove every hook."""
-        while self._handles:
-            self._handles[-1].remove()
-            self._handles.pop()
+        """Remove every hook, the first one last."""
+        while self._modules:
+            if (module := self._modules[-1]()) is not None:
+                torch_private.remove_hooks(module, lambda h: getattr(h, "owner", None) is self)
+            self._modules.pop()
 
     def hook(self, module: nn.Module, before: Before | None, after: After | None = None) -> None:
         """Run `before` ahead of the module's forward, and `after` on its output.
 
         `after` also runs after an error, but not after Ctrl-C: torch skips it then.
         """
+        self.will_hook(module)
         if before:
-            hook = Hook(self, module, before)
-            self.keep(module.register_forward_pre_hook(hook, prepend=True))
+            module.register_forward_pre_hook(Hook(self, module, before), prepend=True)
         if after:
             hook = Hook(self, module, after, takes_output=True)
-            self.keep(module.register_forward_hook(hook, always_call=True))
+            module.register_forward_hook(hook, always_call=True)
+
+    def hook_every_use(self, module: nn.Module, before: Before) -> None:
+        """Run `before` ahead of the module's forward, `state_dict` and `load_state_dict`."""
+        self.hook(module, before)
+        module.register_state_dict_pre_hook(Hook(self, module, before))
+        module.register_load_state_dict_pre_hook(Hook(self, module, before))
+
+    def before_copy(self) -> None:
+        """One of its modules is about to be pickled or copied deeply."""
 
 
 class Hook:
@@ -74,9 +84,14 @@ class Hook:
 
     def __call__(self, module: nn.Module, *details: Any) -> None:
         output = details[-1:] if self._takes_output else ()
-        _eagerly(self.function, self.module_id, module, *output)
+        eagerly(self._call, module, *output)
+
+    def _call(self, module: nn.Module, *output: Any) -> None:
+        if id(module) == self.module_id:
+            self.function(module, *output)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.owner.before_copy()
         # This takes any arguments and returns `None`. A file with it opens without our package.
         return getattr, (contextlib.nullcontext(), "__exit__")
 
@@ -86,13 +101,12 @@ def hook_sets_on(module: nn.Module) -> list[HookSet]:
     return [hook.owner for hook in hooks if isinstance(hook, Hook) and hook.module_id == id(module)]
 
 
-def _call(function: Callable[..., None], own: int, module: nn.Module, *args: Any) -> None:
-    if id(module) == own:
-        function(module, *args)
+def _call(function: Callable[..., None], *args: Any) -> None:
+    function(*args)
 
 
 # Compiled code must not trace what rebinds its weights. With `fullgraph`, torch quotes the reason.
-_eagerly = torch.compiler.disable(
+eagerly = torch.compiler.disable(
     _call,
     reason="placement's hooks cannot be in a graph. Compile the blocks instead of the whole model, "
     "and apply the phase again afterwards.",

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from placement.runtime.libraries import torch_private
-from placement.runtime.modules.hooks import Hook, HookSet
+from placement.runtime.modules.hooks import HookSet
 
 TokenRows = Callable[[], list[tuple[Any, list[int]]]]
 """Gives each embedding layer, with the rows of it that may change."""
@@ -67,7 +66,7 @@ class StepGuard(HookSet):
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
         for layer, ids in self._rows():
             if id(layer.weight) in learning:
-                self._watch(layer)
+                self.hook_every_use(layer, self._put_rows_back)
                 self._tables.append(_Table(layer.weight, ids, layer.weight.detach().clone()))
         stale = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
         if stale:
@@ -75,12 +74,6 @@ class StepGuard(HookSet):
             self._hidden = stale
         for parameter, _gradient in stale:
             parameter.grad = None
-
-    def _watch(self, layer: nn.Module) -> None:
-        self.hook(layer, self._put_rows_back)
-        hook = Hook(self, layer, self._put_rows_back)
-        self.keep(layer.register_state_dict_pre_hook(hook))
-        self.keep(layer.register_load_state_dict_pre_hook(hook))
 
     def _after_step(self, *_: Any) -> None:
         for parameter, gradient in self._hidden:

@@ -136,8 +136,7 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
     ) -> OffloadSettings | None:
         return OffloadSettings() if state.offload_activations else None
 
-    def open(self, component: ComponentInventory) -> None:
-        component.hook_sets.add(self)
+    def _put_hooks_on(self, component: ComponentInventory) -> None:
         for root in component.roots:
             self.hook(root, self._pre_forward, lambda *_: self.rest())
         logger.debug("%r offloads its activations", component.name)

@@ -47,6 +47,8 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
     ) -> None:
         super().__init__()
         self.settings = settings
+        self._is_whole = False
+        """Whether every hook is on. Ctrl-C may have cut `open` or `close` short."""
         self._served = _identity(selection)
         self._tensors = [tensors for _, tensors in selection]
         """These are held so that no other tensor gets one of their ids."""
@@ -69,15 +71,21 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         """The tensors to keep on the host, given the `requires_grad` that some are about to get."""
         return ()
 
-    @abc.abstractmethod
     def open(self, component: ComponentInventory) -> None:
-        """Put the hooks on."""
+        component.hook_sets.add(self)
+        self._put_hooks_on(component)
+        self._is_whole = True
+
+    @abc.abstractmethod
+    def _put_hooks_on(self, component: ComponentInventory) -> None:
+        """Begin with a pre-hook on a root, by which the set is found again."""
 
     @abc.abstractmethod
     def rest(self) -> None:
         """End any pass that is under way or that an error cut short, and free its device memory."""
 
     def close(self) -> None:
+        self._is_whole = False
         self.rest()
         super().close()
 
@@ -86,7 +94,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         return 0
 
     def serves(self, settings: Settings, selection: Selection) -> bool:
-        return settings == self.settings and _identity(selection) == self._served
+        return self._is_whole and settings == self.settings and _identity(selection) == self._served
 
 
 def _identity(selection: Selection) -> list[tuple[int, set[int]]]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from placement.runtime.libraries import torch_private, wrappers
-from placement.runtime.modules.hooks import After, Before, HookSet
+from placement.runtime.modules.hooks import After, Before, HookSet, eagerly
 
 
 class BlockHooks(HookSet):
@@ -22,21 +22,20 @@ class BlockHooks(HookSet):
 
     def __init__(
         self,
-        block: nn.Module,
+        block: weakref.ref[nn.Module],
         before: Before,
         after: After,
         hook_layers: Callable[[HookSet, nn.Module], None],
     ) -> None:
         super().__init__()
-        self._block = weakref.ref(block)
+        self._block = block
         self._before, self._after, self._hook_layers = before, after, hook_layers
         self._compiled: Callable[..., Any] | None = None
         self._is_whole = False
         """False from when the hooks start to come off until all are on again."""
-        self.refresh()
 
     def refresh(self) -> None:
-        """Follow a block that has been compiled since, or mend the hooks after Ctrl-C."""
+        """Put the hooks on, follow a block that has been compiled since, or mend after Ctrl-C."""
         block = self._block()
         if block is None:
             return
@@ -64,12 +63,18 @@ class BlockHooks(HookSet):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         assert self._compiled is not None
-        block, output = self._block(), None
+        output = None
         try:
-            self._lift()
-            self._before(block)
+            eagerly(self._enter)
             output = self._compiled(*args, **kwargs)
         finally:
-            self.refresh()
-            self._after(block, output)
+            eagerly(self._leave, output)
         return output
+
+    def _enter(self) -> None:
+        self._lift()
+        self._before(self._block())
+
+    def _leave(self, output: Any) -> None:
+        self.refresh()
+        self._after(self._block(), output)

@@ -39,10 +39,9 @@ class CastWatcher:
         self._running: Any = None
 
     def watch(self, hooks: HookSet, layer: nn.Module) -> None:
-        enter = _OutsideGraphs(hooks, layer, self._enter)
-        leave = _OutsideGraphs(hooks, layer, self.forget)
-        hooks.keep(layer.register_forward_pre_hook(enter))
-        hooks.keep(layer.register_forward_hook(leave, prepend=True))
+        hooks.will_hook(layer)
+        layer.register_forward_pre_hook(_OutsideGraphs(hooks, layer, self._enter))
+        layer.register_forward_hook(_OutsideGraphs(hooks, layer, self.forget), prepend=True)
 
     def _enter(self, layer: nn.Module) -> None:
         self._running = layer

@@ -76,6 +76,7 @@ class StreamedBlock:
         self, name: str, module: nn.Module, tensors: list[torch.Tensor], host: HostMemory
     ) -> None:
         self.name = name
+        self.module = weakref.ref(module)
         self.tensors = tensors
         self.wrappers = {id(tensor): tensor for tensor in tensors if subclasses.is_wrapper(tensor)}
         self.nbytes = 0

@@ -119,9 +119,7 @@ class Streamer(OffloadHooks[StreamSettings]):
     ) -> Selection:
         return select_streamed(inventory, component, settings.blocks, learns)
 
-    def open(self, component: ComponentInventory) -> None:
-        component.hook_sets.add(self)
-        modules = {component.module_name(module): module for module in component.modules}
+    def _put_hooks_on(self, component: ComponentInventory) -> None:
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
             self.hook(root, self._pre_model_forward, self._post_model_forward)
@@ -129,7 +127,8 @@ class Streamer(OffloadHooks[StreamSettings]):
         for block in self.blocks:
             steps = (self._pre_forward, self._post_forward, self._hook_layers)
             bound = [functools.partial(step, block) for step in steps]
-            self._block_hooks.append(BlockHooks(modules[block.name], *bound))
+            self._block_hooks.append(BlockHooks(block.module, *bound))
+            self._block_hooks[-1].refresh()
         logger.debug("%r streams %s", component.name, [block.name for block in self.blocks])
 
     def _hook_layers(self, block: StreamedBlock, hooks: HookSet, module: nn.Module) -> None:

@@ -24,7 +24,6 @@ from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
 from placement.runtime.transition.host_buffers import with_host_buffers
 
-RELEASED, READ, UPLOADED, DOWNLOADED = "released", "read", "uploaded", "downloaded"
 _WORTH_MAKING_ROOM = 8 * AMPLE_ROOM
 
 
@@ -103,7 +102,7 @@ class Mover:
         for move in moves:
             empty = [(t, torch.empty(0, dtype=t.dtype, device=CPU)) for t, _ in move.span.members]
             self._rebind(_Rebinding(empty, leaving[move.span], is_gone=True))
-            self.traffic[RELEASED] += move.span.nbytes
+            self.traffic["released"] += move.span.nbytes
         if moves:
             self._host.pinned.give_back()
 
@@ -111,9 +110,9 @@ class Mover:
         self._copies.copy(buffer, move.span.bytes())
         self._rebind(_Rebinding(move.span.views(buffer)))
         if is_accelerator(move.place):
-            self.traffic[UPLOADED] += move.span.nbytes
+            self.traffic["uploaded"] += move.span.nbytes
         elif is_accelerator(move.source):
-            self.traffic[DOWNLOADED] += move.span.nbytes
+            self.traffic["downloaded"] += move.span.nbytes
 
     def _repack(self, span: Span, buffer: torch.Tensor) -> None:
         """Move a span that is on the host to another buffer there."""
@@ -122,7 +121,7 @@ class Mover:
 
     def _finish_refill(self, span: Span, buffer: torch.Tensor, refill: Refill) -> None:
         self._rebind(_Rebinding(span.views(buffer), refill.records[span]))
-        self.traffic[READ] += span.nbytes
+        self.traffic["read"] += span.nbytes
 
     def _unpin(self, spans: list[Span]) -> None:
         """Empty the pinned arenas that streamed weights need the room of."""

@@ -19,7 +19,7 @@ from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.transition.diff import Move, compare
 from placement.runtime.transition.hook_diff import compare_hooks
-from placement.runtime.transition.mover import DOWNLOADED, READ, RELEASED, Mover
+from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.target import Target
 
 
@@ -53,17 +53,13 @@ class Work:
     def carry_out(self, mover: Mover) -> None:
         if logger.isEnabledFor(logging.DEBUG):
             self._log_decisions()
-        closes_hooks = bool(self._hooks.closing)
         # Closed hooks refer to the host's weights, so each is let go of before those move.
         while self._hooks.closing:
             self._hooks.closing.pop(0).close()
         add_guards(self._components, list(self._leaving.values()))
         with self._refill:
             mover.run(self._diff, self._leaving, self._refill)
-        # What is still in torch's cache of pinned blocks by now has found no second use. A plain
-        # return to `train` leaves the cache alone, since the next trip needs the same blocks.
-        if closes_hooks or any(mover.traffic[what] for what in (RELEASED, READ, DOWNLOADED)):
-            self._host.pinned.give_back()
+        self._host.pinned.give_back()
         for component in self._components:
             remove_idle_guards(component)
         for component, kind, offload in self._hooks.opening:

@@ -1,10 +1,12 @@
 """Preset files as people save them, and as they get them wrong."""
 
 import json
+import sysconfig
 from pathlib import Path
 
 import pytest
 import yaml
+from support import ROOT, python
 
 from placement import Plan, PlanError
 
@@ -50,6 +52,22 @@ def test_variants_give_the_clean_files_plan(tmp_path, monkeypatch, name):
     assert Plan.load(f"~/{name}") == Plan.load(STORED)
 
 
+@pytest.mark.parametrize("name", ["run.json", "run.yaml"])
+def test_an_emoji_in_a_name_survives_saving(tmp_path, name):
+    plan = Plan.from_dict(
+        {"description": "🎨", "phases": {"preview 🎨": {"🐱": {"device": "cpu"}}}}
+    )
+    plan.save(tmp_path / name)
+    assert Plan.load(tmp_path / name) == plan
+
+
+def test_presets_are_found_by_a_python_that_was_started_in_the_clone():
+    # With -S the editable install is not seen, as if the package had been installed plainly.
+    code = "from placement import Plan; print(Plan.load('sd15-lora').model)"
+    done = python("-S", "-c", code, cwd=ROOT, env={"PYTHONPATH": sysconfig.get_path("purelib")})
+    assert done.stdout == "sd15\n", done.stderr
+
+
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
 MISTAKES = [
     ("model: sdxl\nflgas: {}", ":2: unknown key 'flgas'. Did you mean 'flags'?"),
@@ -72,6 +90,12 @@ MISTAKES = [
     ("extends: run.yaml", ":1: 'extends' goes round in a cycle: run.yaml -> run.yaml."),
     ("extends: gone.yaml", ":1: there is no file"),
     ("dtypes: {frozen: bf61}", "unknown dtype 'bf61'. Did you mean 'bf16'?"),
+    ("device: gpu", ":1: unknown device 'gpu'. Use 'auto' for whichever GPU there is, or torch's"),
+    ("phases: {a: {vae: {device: 'GPU:0'}}}", "Use 'accelerator' for whichever GPU there is"),
+    ('\ndescription: "\\UFFFFFFFF"', ":2: this \\U escape is no character"),
+    ('description: "\\U00110000"', ":1: this \\U escape is no character"),
+    (f"a: &a {'x' * 150_000}\nb: [{'*a,' * 19_000}]", "past the limit of 1,048,576 characters"),
+    (f"a: &a {{? {'x' * 150_000} : 1}}\nb: [{'*a,' * 9_000}]", "limit of 1,048,576 characters"),
     ("device: cdua:0", ":1: unknown device 'cdua:0'. Did you mean 'cuda'?"),
     (
         "workload: {batch_size: 0}",
@@ -100,7 +124,7 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("content", "message"), MISTAKES)
+@pytest.mark.parametrize(("content", "message"), MISTAKES, ids=lambda value: repr(value[:40]))
 def test_a_mistake_gets_one_line_with_the_file_and_the_cause(tmp_path, content, message):
     file = tmp_path / "run.yaml"
     file.write_bytes(content if isinstance(content, bytes) else content.encode())

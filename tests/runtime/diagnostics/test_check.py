@@ -1,12 +1,13 @@
 """Findings, records and the note on an out-of-memory error."""
 
 import json
+import shutil
 
 import pytest
 import simdev
 import tiny
 import torch
-from support import allocated, nbytes, plan, quantise, step, trio
+from support import allocated, nbytes, plan, quantise, state_of, step, trio
 
 from placement import Placer
 from placement.cli import main
@@ -150,3 +151,29 @@ def test_a_trainer_that_uses_apply_gets_the_same_from_check(run, sim):
     except torch.OutOfMemoryError:
         (finding,) = placer.check()
     assert finding.message.startswith("Out of memory on sim:0 in phase 'train'")
+
+
+def test_a_log_never_costs_a_run_its_state(device, tmp_path):
+    parts, _ = trio()
+    log = tmp_path / "logs" / "memory.jsonl"
+    placer = Placer(parts, plan(device), log=log)
+    placer.apply("train")
+    before = state_of(parts)
+    shutil.rmtree(log.parent)
+    with placer.phase("decode"):
+        pass
+    assert len(log.read_text().splitlines()) == 2 and state_of(parts) == before
+    log.unlink()
+    log.mkdir()
+    with pytest.warns(UserWarning, match="misses records"), placer.phase("decode"):
+        pass
+    assert state_of(parts) == before
+
+
+def test_a_device_that_cannot_say_how_much_is_free(device, monkeypatch):
+    def unsupported(*_):
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", unsupported, raising=False)
+    record = Placer(trio()[0], plan(device)).measure("now")
+    assert record["free_total"] is None and record["allocated"] is not None

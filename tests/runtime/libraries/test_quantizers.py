@@ -3,9 +3,10 @@ import copy
 import narrow
 import pytest
 import torch
-from support import same_bits
+from support import devices_of, on, same_bits
 from torch import nn
 
+from placement import Placer, StateError
 from placement.policy.quantization import LIBRARIES, quantised_bytes
 from placement.runtime.libraries.quantizers.registry import quantize, quantizer_of, shape_of
 
@@ -29,3 +30,18 @@ def test_a_layer_is_quantised_as_its_library_does_it(method):
     assert quantised_bytes(method, (16, 128)) == sum(t.nbytes for t in payload(theirs[0]))
     x = torch.randn(2, 128)
     assert same_bits(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("state", [{}, {"stream_blocks": 2, "trainable": "none"}])
+def test_weights_that_are_packed_for_the_cpu_are_refused_before_anything_moves(device, state):
+    from optimum import quanto
+
+    blocks = [torch.nn.Sequential(torch.nn.Linear(256, 128), torch.nn.GELU()) for _ in range(2)]
+    model = torch.nn.Sequential(torch.nn.LayerNorm(256), torch.nn.Sequential(*blocks)).bfloat16()
+    quanto.quantize(model, weights=quanto.qint4)
+    quanto.freeze(model)
+    if not type(blocks[0][0].weight).__name__.startswith("TinyGemm"):
+        pytest.skip("this release of optimum-quanto has no packing for the CPU")
+    with pytest.raises(StateError, match=r"packed for the CPU.*Quantise it on the device"):
+        Placer({"unet": model}).apply({"unet": on(device, **state)})
+    assert devices_of(model) == {"cpu"}

@@ -202,3 +202,39 @@ def test_fused_attention_is_attention_and_saves_no_scores():
 def test_trees():
     tree = {"a": (torch.ones(1), None), "b": [2]}
     assert private.tree_leaves(private.tree_map_only(torch.Tensor, len, tree)) == [1, None, 2]
+
+
+def test_hooks_are_removed_without_their_handles():
+    module, calls = nn.Linear(1, 1), []
+    for hook in (lambda *_: calls.append("theirs"), print):
+        module.register_forward_pre_hook(hook)
+        module.register_forward_hook(hook, always_call=hook is print)
+        module.register_state_dict_pre_hook(hook)
+        module.register_load_state_dict_pre_hook(hook)
+    private.remove_hooks(module, lambda hook: hook is print)
+    module.load_state_dict(module.state_dict())
+    module(torch.ones(1))
+    assert calls == ["theirs"] * 4 and not module._forward_hooks_always_called
+    assert sum(len(hooks) for key, hooks in vars(module).items() if key.endswith("hooks")) == 4
+
+
+def test_a_compiled_call_takes_the_place_of_the_whole_call():
+    module = nn.Identity()
+    assert private.compiled_call(module) is None
+    module.compile()
+    assert private.compiled_call(module) is not None
+    private.set_compiled_call(module, lambda x: x + 1)
+    assert module(1) == 2
+
+
+def test_an_optimizers_step_hooks():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    optimizer.register_step_pre_hook(print)
+    assert list(private.step_pre_hooks(optimizer)) == [print]
+
+
+def test_the_innermost_saved_tensor_hooks_are_replaced_and_their_owner_pops_ours():
+    with torch.autograd.graph.saved_tensors_hooks(id, id):
+        private.replace_saved_tensor_hooks((len, len))
+        assert private.innermost_saved_tensor_hooks() == (len, len)
+    assert private.innermost_saved_tensor_hooks() is None

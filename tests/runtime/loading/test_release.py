@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import os
@@ -23,6 +24,7 @@ from support import (
 )
 
 from placement import Placer, PlanError, StateError
+from placement.runtime.loading import refill
 
 GONE = {"text_encoder": {"device": "released"}}
 
@@ -266,3 +268,81 @@ def test_what_is_replaced_or_assigned_while_released_is_kept(device, clip, monke
     (bias := model.encoder.layers[0].mlp.fc2.bias).data = torch.ones(16)
     placer.apply({"text_encoder": on(device)})
     assert forward(model, device).isfinite().all() and (bias == 1).all()
+
+
+@pytest.mark.parametrize("keep_vars", [False, True], ids=["buffers", "parameters too"])
+def test_a_loaders_own_tensors_are_never_emptied(device, keep_vars):
+    model, saved = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4).state_dict(keep_vars=keep_vars)
+    expected = {key: value.detach().clone() for key, value in saved.items()}
+    model.load_state_dict(saved, assign=True)
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": lambda: saved})
+    placer.apply({"text_encoder": on(device)})
+    assert saved["running_var"].is_cpu
+    with placer.phase(GONE):
+        assert same_bits(dict(saved), expected) and not model.running_var.numel()
+    assert same_bits({key: value.cpu() for key, value in model.state_dict().items()}, expected)
+
+
+def test_a_quantiser_that_raises_is_no_match(device, monkeypatch):
+    from optimum import quanto
+
+    def changed(tensor):
+        raise AssertionError("it is never called rightly")
+
+    model, forward = quantised_flux("quanto-int8")
+    saved, expected = tiny.build(tiny.flux)[0].state_dict(), forward(model, "cpu")
+    monkeypatch.setattr(quanto, "quantize_weight", changed)
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": lambda: saved})
+    with pytest.warns(UserWarning, match="parked on the host"), placer.phase(GONE):
+        pass
+    assert same_bits(forward(model, "cpu"), expected)
+
+
+def test_an_index_with_the_variant_after_the_format(tmp_path):
+    model, _ = tiny.build(tiny.vae)
+    FORMATS["sharded variant"](model, tmp_path)
+    (index,) = tmp_path.glob("*.index.*")
+    index.rename(tmp_path / "diffusion_pytorch_model.safetensors.fp16.index.json")
+    Placer({"text_encoder": model}, loaders={"text_encoder": tmp_path}).apply(GONE)
+    assert not any(p.numel() for p in model.parameters())
+
+
+def test_a_file_that_is_larger_than_ram(tmp_path):
+    model, size = torch.nn.Embedding.from_pretrained(torch.zeros(4, 4)), 1 << 40
+    header = {
+        "weight": {"dtype": "F32", "shape": [4, 4], "data_offsets": [0, 64]},
+        "other": {"dtype": "U8", "shape": [size], "data_offsets": [64, 64 + size]},
+    }
+    text = json.dumps(header).encode().ljust(256)
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + 256 + 64 + size)  # It takes no room on the disk.
+    with Placer({"text_encoder": model}, loaders={"text_encoder": tmp_path}).phase(GONE):
+        assert not model.weight.numel()
+    (tmp_path / "model.safetensors").unlink()
+    assert same_bits(model.weight.data, torch.zeros(4, 4))
+
+
+def test_a_released_component_cannot_be_pickled_or_copied_without_its_weights(clip, tmp_path):
+    Placer({"text_encoder": clip[0]}, loaders={"text_encoder": clip[2]}).apply(GONE)
+    for make_copy in (copy.deepcopy, lambda model: torch.save(model, tmp_path / "empty.pt")):
+        with pytest.raises(StateError, match="is released"):
+            make_copy(clip[0])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_refill_goes_up_from_pinned_memory_in_pieces(sim, monkeypatch, transposed):
+    monkeypatch.setattr(refill, "_LARGEST_STAGE", 4096, raising=False)
+    saved = torch.nn.Sequential(*(torch.nn.Linear(50, 70) for _ in range(3))).state_dict()
+    model = torch.nn.Sequential(*(torch.nn.Linear(50, 70) for _ in range(3)))
+    model.load_state_dict(saved)
+    model.bfloat16()
+    if transposed:
+        model[1].weight.data = model[1].weight.data.t().contiguous().t()
+    expected = values_of({"text_encoder": model})
+    placer = Placer({"text_encoder": model}, loaders={"text_encoder": lambda: saved})
+    placer.apply(GONE)
+    with simdev.deferred_copies(), simdev.traffic() as seen:
+        placer.apply({"text_encoder": on(sim)})
+    assert seen.h2d_pinned_bytes == seen.h2d_bytes == 2 * 3 * 51 * 70
+    assert same_bits(values_of(placer.components), expected)

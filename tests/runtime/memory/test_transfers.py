@@ -49,3 +49,17 @@ def test_a_batch_of_copies_has_landed_after_its_wait(sim):
         assert host.tolist() == [127, 127]
         batch.wait()
         assert host.tolist() == [5, 6]
+
+
+def test_a_side_stream_is_entered_with_its_own_device_current(sim, monkeypatch):
+    """Leaving a stream's context sets the device that it found, which gives that one a context."""
+    found = []
+
+    class Watched(torch.Stream):
+        def __enter__(self):
+            found.append(torch.accelerator.current_device_index())
+            return super().__enter__()
+
+    monkeypatch.setattr(torch, "Stream", Watched)
+    SideStream(torch.device("sim:1")).upload("block", 1, [(0, pinned(1))])
+    assert found == [1] and torch.accelerator.current_device_index() == 0

@@ -1,5 +1,6 @@
 import copy
 import gc
+from collections import deque
 
 import pytest
 import tiny
@@ -145,3 +146,61 @@ def test_the_state_of_a_scalar_parameter_follows_it(device):
     placer.apply({"adapter": {"device": device}})
     state = optimizer.state[gate[0]]
     assert state["exp_avg"].device == device and state["step"].is_cpu
+
+
+class Boxed:
+    def __init__(self, tensor):
+        self.values, self.itself = tensor, self
+
+
+class Slotted:
+    __slots__ = ("values",)
+
+    def __init__(self, tensor):
+        self.values = tensor
+
+
+class Hoarding(torch.optim.Optimizer):
+    """Keeps its momentum in objects of its own, in attributes, and under a key that is text."""
+
+    def __init__(self, parameters, model):
+        super().__init__(parameters, {})
+        self.model, self.by_parameter, self.history = model, {}, deque(maxlen=2)
+        self.on_the_host = torch.zeros(2)
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            boxed = self.state[p].setdefault("boxed", Boxed(torch.zeros_like(p)))
+            slotted = self.by_parameter.setdefault(p, Slotted(torch.zeros_like(p)))
+            total = self.state.setdefault("total", torch.zeros(1, device=p.device))
+            self.history.append(total.add_(p.grad.sum()).clone())
+            p.sub_(boxed.values.add_(p.grad) + slotted.values.add_(p.grad) + self.history[0])
+
+
+class Wrapping:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.slow = [p.detach().clone() for p in optimizer.param_groups[0]["params"]]
+
+
+def test_whatever_an_attached_object_holds_leaves_the_device_and_comes_back(device):
+    def run(unloads):
+        parts, forward = trio()
+        placer, empty = Placer(parts, plan(device)), allocated()
+        placer.apply("train")
+        optimizer = Hoarding(placer.trainable_parameters(), parts["unet"])
+        wrapper, ema = Wrapping(optimizer), EMAModel(placer.trainable_parameters())
+        ema.backup = [p.detach().clone() for p in placer.trainable_parameters()]
+        placer.attach(wrapper)
+        placer.attach(ema, placer.trainable_parameters())
+        for _ in range(2):
+            step(parts["unet"], forward, device, optimizer)
+            if unloads:
+                with placer.phase("unload"):
+                    assert allocated() == empty and placer.check() == []
+        assert optimizer.on_the_host.is_cpu and wrapper.slow[0].device == device
+        return values_of(parts)
+
+    run(False)
+    assert same_bits(run(True), run(False))

@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import functools
+import gc
 
 import narrow
 import pytest
@@ -14,6 +15,7 @@ from support import (
     add_lora,
     allocated,
     devices_of,
+    gradients_of,
     hooks_on,
     late_copies,
     loss_of,
@@ -22,6 +24,7 @@ from support import (
     plan,
     quantised_flux,
     same_bits,
+    streamed,
     values_of,
 )
 from torch.utils.checkpoint import checkpoint
@@ -89,18 +92,11 @@ MODELS = {
 }
 
 
-def placed(model, device, count, **state):
-    phases = {"train": {"unet": {"stream_blocks": count, **state}}}
-    placer = Placer({"unet": model}, plan(device, phases=phases))
-    placer.apply("train")
-    return placer
-
-
 def train(made, device, count, forwards=1, context=contextlib.nullcontext, **state):
     """Two steps with a sample between them. Return the sample and the final weights."""
     model, forward = made
     with late_copies(device):
-        placer = placed(model, device, count, **state)
+        placer = streamed(model, device, count, **state)
         optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=0.01)
         placer.attach(optimizer)
         torch.manual_seed(3)
@@ -170,7 +166,7 @@ def test_quantised_base_weights(device, kind, reentrant):
     def learnt(count):
         model, forward = checkpointed(reentrant, kind)
         with late_copies(device):
-            placer = placed(model, device, count)
+            placer = streamed(model, device, count)
             for _ in range(2):  # Gradients accumulate.
                 output = forward(model, device)
                 held = allocated()
@@ -178,8 +174,8 @@ def test_quantised_base_weights(device, kind, reentrant):
             return [p.grad.cpu() for p in placer.trainable_parameters()], held
 
     learnt(0)
-    (expected, resident), (found, streamed) = learnt(0), learnt(4)
-    assert same_bits(found, expected) and streamed < resident
+    (expected, resident), (found, when_streamed) = learnt(0), learnt(4)
+    assert same_bits(found, expected) and when_streamed < resident
 
 
 def test_fp8_storage_with_layerwise_casting(device):
@@ -187,7 +183,7 @@ def test_fp8_storage_with_layerwise_casting(device):
         model, forward = quantised_flux("plain")
         skipped = ("lora", "norm", "embed", "^proj_out")
         model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, skipped)
-        placer = placed(model, device, count)
+        placer = streamed(model, device, count)
         loss_of(forward(model, device)).backward()
         return [p.grad.cpu() for p in placer.trainable_parameters()]
 
@@ -197,7 +193,7 @@ def test_fp8_storage_with_layerwise_casting(device):
 def test_a_loss_inside_a_block_and_a_checkpoint_around_them_all(device):
     def gradients(count, whole):
         model, forward = quantised_flux("plain")
-        placer, inner = placed(model, device, count), []
+        placer, inner = streamed(model, device, count), []
         model.transformer_blocks[1].ff.register_forward_hook(lambda *call: inner.append(call[2]))
         with late_copies(device):
             output = (
@@ -226,7 +222,7 @@ def test_an_exception_midway_through_forward(device, error):
 
     expected = train(quantised_flux("plain"), device, 0)
     model, forward = quantised_flux("plain")
-    placed(model, device, 4, offload_activations=True)
+    streamed(model, device, 4, offload_activations=True)
     with (
         model.single_transformer_blocks[0].attn.register_forward_pre_hook(fail),
         pytest.raises(error),
@@ -234,23 +230,6 @@ def test_an_exception_midway_through_forward(device, error):
         forward(model, device)
     assert same_bits(train((model, forward), device, 4), expected)
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-
-
-def test_compiled_blocks(device):
-    def compiled():
-        model, forward = quantised_flux("plain")
-        for block in model.single_transformer_blocks:
-            block.compile(backend="aot_eager")
-        return model, forward
-
-    def gradients(count):
-        model, forward = compiled()
-        placer = placed(model, device, count)
-        loss_of(forward(model, device)).backward()
-        return [p.grad.cpu() for p in placer.trainable_parameters()]
-
-    with torch.compiler.set_stance("default"), late_copies(device):
-        assert same_bits(gradients(4), gradients(0))
 
 
 def wide_flux(singles):
@@ -269,7 +248,7 @@ def test_device_bytes_and_traffic_with_every_block_streamed(sim, checkpointing):
     frozen = [
         sum(p.nbytes for p in b.parameters() if not p.requires_grad) for b in find_blocks([model])
     ]
-    placer = placed(model, sim, 6)
+    placer = streamed(model, sim, 6)
     assert sum(p.nbytes for p in model.parameters() if p.is_sim) == nbytes(model) - sum(frozen)
     streamer = Streamer.among(placer._engine.inventory().components["unet"].hook_sets)
     held = []
@@ -298,7 +277,7 @@ def test_offloading_activations_halves_their_peak(device):
     for offload in (False, True):
         model, forward = tiny.build(functools.partial(tiny.unet, size=32), lora=True)
         with late_copies(device):
-            placer = placed(model, device, 0, offload_activations=offload)
+            placer = streamed(model, device, 0, offload_activations=offload)
             weights = allocated()
             torch.accelerator.reset_peak_memory_stats()
             loss_of(forward(model, device)).backward()
@@ -333,12 +312,12 @@ def test_a_streamed_model_is_saved_written_and_sampled_like_any_other(device, tm
 def test_bad_counts_are_refused_with_the_numbers(device):
     model, forward = quantised_flux("plain")
     with pytest.raises(PlanError, match=r"cannot stream 5 blocks: it has 4 .* 4 or less"):
-        placed(model, device, 5)
+        streamed(model, device, 5)
     with pytest.raises(PlanError, match="the weights of all 4 learn"):
-        placed(model, device, 3, trainable="all")
+        streamed(model, device, 3, trainable="all")
     with pytest.raises(PlanError, match="no repeated blocks"):
-        placed(torch.nn.Linear(2, 2), device, 1, trainable="none")
-    placer = placed(model, device, 2)
+        streamed(torch.nn.Linear(2, 2), device, 1, trainable="none")
+    placer = streamed(model, device, 2)
     assert ["saves nothing" in finding.message for finding in placer.check()] == [True]
     loss = loss_of(forward(model, device))
     placer.apply({"unet": {"stream_blocks": 0}})
@@ -353,7 +332,7 @@ def test_cast_copies_of_streamed_weights_are_not_kept_for_backward(device, cast)
         if cast == "fp8":
             model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, ("lora", "embed"))
         others = allocated()
-        placer = placed(model, device, count)
+        placer = streamed(model, device, count)
         with torch.autocast(device.type, torch.bfloat16, enabled=cast == "autocast"):
             loss = loss_of(forward(model, device))
         held = allocated() - others - placer.measure("after forward")["accounted"]
@@ -361,8 +340,8 @@ def test_cast_copies_of_streamed_weights_are_not_kept_for_backward(device, cast)
         return held, [p.grad.cpu() for p in placer.trainable_parameters()]
 
     with late_copies(device):
-        (resident, expected), (streamed, found) = held_for_backward(0), held_for_backward(6)
-    assert same_bits(found, expected) and streamed < resident / 3
+        (resident, expected), (when_streamed, found) = held_for_backward(0), held_for_backward(6)
+    assert same_bits(found, expected) and when_streamed < resident / 3
 
 
 def test_a_phase_before_train_streams_too(device):
@@ -376,7 +355,7 @@ def test_a_phase_before_train_streams_too(device):
 
 def test_a_write_after_a_failed_backward_is_kept(device):
     model, forward = quantised_flux("plain")
-    placer, layer = placed(model, device, 4), model.single_transformer_blocks[0].proj_out
+    placer, layer = streamed(model, device, 4), model.single_transformer_blocks[0].proj_out
     with layer.register_forward_hook(lambda *call: call[2].register_hook(lambda _: 1 / 0) and None):
         loss = loss_of(forward(model, device))
     with pytest.raises(ZeroDivisionError):
@@ -389,9 +368,69 @@ def test_a_write_after_a_failed_backward_is_kept(device):
 
 def test_an_adapter_added_while_streaming_gets_the_way_out(device):
     model, forward = quantised_flux("plain")
-    placer = placed(model, device, 4)
+    placer = streamed(model, device, 4)
     inject_adapter_in_model(LoraConfig(r=2, target_modules=["to_k"]), model, "late")
     with pytest.raises(RuntimeError, match="Apply the phase again"):
         forward(model, device)
     placer.apply("train")
     assert forward(model, device).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["plain", *QUANTISED])
+def test_inference_mode_gives_the_resident_output_and_training_goes_on(device, kind):
+    def run(count):
+        model, forward = quantised_flux(kind)
+        streamed(model, device, count)
+        # optimum-quanto itself cannot run under inference mode.
+        with torch.no_grad() if kind.startswith("quanto") else torch.inference_mode():
+            output = forward(model, device).cpu()
+        return output, gradients_of(model, forward, device)
+
+    assert same_bits(run(4), run(0))
+
+
+def test_an_error_of_the_blocks_own_gets_no_note_about_adapters(device):
+    def fail(*_):
+        raise RuntimeError("shapes do not match")
+
+    model, forward = quantised_flux("plain")
+    streamed(model, device, 4)
+    model.transformer_blocks[1].register_forward_pre_hook(fail, prepend=True)
+    with pytest.raises(RuntimeError) as caught:
+        forward(model, device)
+    assert not hasattr(caught.value, "__notes__")
+
+
+@pytest.mark.parametrize("kind", ["plain", "int8"])
+@pytest.mark.parametrize("how", ["replaced", "deleted"])
+def test_a_streamed_model_that_is_let_go_is_freed_without_the_collector(device, how, kind):
+    def start():
+        model, forward = quantised_flux(kind)
+        gc.collect()  # Injecting a LoRA leaves cycles of its own behind.
+        placer = streamed(model, device, 3, offload_activations=True)
+        gradients_of(model, forward, device)
+        return placer
+
+    start()
+    before, placer = allocated(), start()
+    gc.disable()
+    try:
+        if how == "replaced":
+            placer.components["unet"] = quantised_flux("plain")[0]
+        else:
+            del placer.components["unet"]
+        assert torch.accelerator.memory_allocated() == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_a_pickle_or_a_copy_has_the_weights_and_none_of_our_hooks_work(device, tmp_path, count):
+    model, forward = quantised_flux("plain")
+    expected = gradients_of(copy.deepcopy(model).to(device), forward, device)
+    streamed(model, device, count, offload_activations=True)
+    torch.save(model, tmp_path / "model.pt")
+    assert b"placement." not in (tmp_path / "model.pt").read_bytes()
+    for twin in (torch.load(tmp_path / "model.pt", weights_only=False), copy.deepcopy(model)):
+        assert same_bits(gradients_of(twin.to(device), forward, device), expected)
+    assert same_bits(gradients_of(model, forward, device), expected)

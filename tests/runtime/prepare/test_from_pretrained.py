@@ -2,6 +2,7 @@ import io
 import shutil
 import sys
 
+import huggingface_hub
 import pytest
 import tiny_pipelines
 import torch
@@ -121,3 +122,67 @@ def test_leaving_the_phase_that_prepared_a_component_keeps_what_prepare_froze(de
         pass
     named = placer.components["unet"].named_parameters()
     assert all(p.requires_grad == ("lora_" in name) for name, p in named)
+
+
+def test_a_lora_network_that_prepare_adds_learns_from_the_first_apply(device, folder):
+    network = torch.nn.Linear(2, 2)
+
+    def add_network(unet):
+        placer.components["lora"] = network
+
+    placer = Placer.from_pretrained(folder, plan(device), prepare={"unet": add_network})
+    placer.apply("train")
+    assert list(map(id, placer.trainable_parameters())) == list(map(id, network.parameters()))
+    assert devices_of(network) == {device.type} and placer.check() == []
+
+
+def test_a_variant_that_no_component_has_is_refused_and_a_mixed_folder_falls_back(tmp_path, folder):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    with pytest.raises(PlanError, match=r"has no variant 'fp16'\. It has no variants"):
+        Placer.from_pretrained(copy, plan("cpu", {}), variant="fp16")
+    tiny_pipelines.sdxl().vae.half().save_pretrained(copy / "vae", variant="fp16")
+    with pytest.raises(PlanError, match=r"has no variant 'pf16'\. It has: fp16"):
+        Placer.from_pretrained(copy, plan("cpu", {}), variant="pf16")
+    parts = Placer.from_pretrained(copy, plan("cpu", {}), variant="fp16").components
+    assert (parts["vae"].dtype, parts["unet"].dtype) == (torch.float16, torch.float32)
+
+
+@pytest.fixture
+def cached(tmp_path, folder, monkeypatch):
+    """The hub's cache with two revisions of a model, and no network. The old one's VAE is zeros."""
+    repository = tmp_path / "models--some--model"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit in (("main", "a" * 40), ("old", "b" * 40)):
+        (repository / "refs" / branch).write_text(commit)
+        snapshot = shutil.copytree(folder, repository / "snapshots" / commit)
+    vae = tiny_pipelines.sdxl().vae.requires_grad_(False)
+    for parameter in vae.parameters():
+        parameter.zero_()
+    vae.save_pretrained(snapshot / "vae")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("revision", [None, "old"])
+def test_a_cached_hub_id_loads_offline(cached, revision):
+    options = {"revision": revision} if revision else {}
+    placer = Placer.from_pretrained("some/model", plan("cpu", {}), **options)
+    placer.apply("decode")
+    expected = tiny_pipelines.sdxl().vae.decoder.conv_in.weight * (revision is None)
+    assert same_bits(placer.components["vae"].decoder.conv_in.weight, expected)
+
+
+def test_every_call_of_the_hub_gets_the_revision_and_the_token(cached, monkeypatch):
+    calls = []
+
+    def watched(function):
+        def call(*arguments, **options):
+            calls.append((function.__name__, options["revision"], options["token"]))
+            return function(*arguments, **options)
+
+        return call
+
+    for name in ("snapshot_download", "list_repo_files"):
+        monkeypatch.setattr(huggingface_hub, name, watched(getattr(huggingface_hub, name)))
+    Placer.from_pretrained("some/model", plan("cpu", {}), revision="old", token="made-up")
+    assert set(calls) == {(n, "old", "made-up") for n in ("snapshot_download", "list_repo_files")}

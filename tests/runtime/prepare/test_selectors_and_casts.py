@@ -1,9 +1,11 @@
+import json
+
 import diffusers
 import pytest
 import tiny
 import torch
 import transformers
-from peft import LoKrConfig, LoraConfig, inject_adapter_in_model
+from peft import LoKrConfig, LoraConfig, get_peft_model, inject_adapter_in_model
 from support import add_lora, on, plan, quantise, state_of, trio
 
 from placement import Placer, Plan, StateError
@@ -104,3 +106,46 @@ def test_buffers_quantised_weights_and_fp32_modules_are_never_cast():
     assert full == ["encoder.block.0.layer.1.DenseReluDense.wo.weight"]
     assert sd3.pos_embed.pos_embed.dtype == packed.weight.dtype == torch.float32
     assert sd3.proj_out.weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+@pytest.mark.parametrize("wrap", [inject_adapter_in_model, lambda c, m: get_peft_model(m, c)])
+def test_lora_includes_the_biases_that_peft_trains(bias, wrap):
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], bias=bias)
+    clip = wrap(config, tiny.build(tiny.clip)[0])
+    expected = {name for name, p in clip.named_parameters() if p.requires_grad}
+    assert any(name.endswith(".bias") for name in expected)
+    assert learning(clip, {"requires_grad": False}) == expected
+    assert learning(clip.requires_grad_(False), {"trainable": "lora"}) == expected
+    placer = Placer({"unet": clip}, plan("cpu"))
+    said = placer.explain().to_dict()["phases"]["train"]["components"]["unet"]
+    assert said["trainable_parameters"] == sum(clip.get_parameter(n).numel() for n in expected)
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, d_kv=4, num_layers=1)
+    return transformers.T5EncoderModel(config)
+
+
+def wan():
+    if not hasattr(diffusers, "WanTransformer3DModel"):
+        pytest.skip("needs a newer diffusers")
+    return diffusers.WanTransformer3DModel(num_attention_heads=1, ffn_dim=8, num_layers=1)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("make", [t5, wan])
+def test_what_stays_in_fp32_is_what_the_models_own_loader_leaves_so(tmp_path, make, dtype):
+    def dtypes(module):
+        return {name: p.dtype for name, p in module.named_parameters()}
+
+    model, chosen = make(), plan("cpu", {}, dtypes={"frozen": dtype})
+    model.save_pretrained(tmp_path / "text_encoder")
+    index = {"text_encoder": [type(model).__module__.split(".")[0], type(model).__name__]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    half = torch.bfloat16 if dtype == "bf16" else torch.float16
+    expected = dtypes(type(model).from_pretrained(tmp_path / "text_encoder", torch_dtype=half))
+    lazy = Placer.from_pretrained(tmp_path, chosen)
+    lazy.apply("cache_text")
+    assert dtypes(lazy.components["text_encoder"]) == expected
+    assert dtypes(Placer({"text_encoder": model}, chosen).components["text_encoder"]) == expected

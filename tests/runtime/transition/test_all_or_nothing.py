@@ -1,14 +1,21 @@
 import itertools
-import sys
 
 import pytest
 import simdev
 import torch
-from support import allocated, late_copies, on, plan, same_bits, state_of, step, values_of
+from support import (
+    allocated,
+    interrupt_at,
+    late_copies,
+    on,
+    plan,
+    same_bits,
+    state_of,
+    step,
+    values_of,
+)
 
 from placement import Placer
-from placement.runtime.memory import transfers
-from placement.runtime.transition import mover, work
 
 
 class Block(torch.nn.Module):
@@ -89,35 +96,15 @@ def test_out_of_memory_at_every_allocation(sim, journey):
     assert failures
 
 
-def interrupt_at(nth, call):
-    """Raise KeyboardInterrupt at the nth line that the moving code runs. Return if it came."""
-    lines = itertools.count(1)
-
-    def tracer(frame, event, _):
-        if frame.f_code.co_filename not in (mover.__file__, transfers.__file__, work.__file__):
-            return None
-        if event == "line" and next(lines) == nth:
-            raise KeyboardInterrupt
-        return tracer
-
-    sys.settrace(tracer)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
-
-
 @pytest.mark.parametrize("journey", JOURNEYS)
 def test_an_interrupt_at_every_line_of_the_mover(device, journey):
     phases, destination = JOURNEYS[journey]
     placer, parts, optimizer = setting(device, phases)
     before = observe(parts, optimizer)
+    where = ("mover.py", "transfers.py", "work.py", "block_hooks.py", "modules/hooks.py")
     with late_copies(device):
         for nth in itertools.count(1):
-            if not interrupt_at(nth, lambda: placer.apply(destination)):
+            if not interrupt_at(nth, lambda: placer.apply(destination), where):
                 break
             after = observe(parts, optimizer)
             assert after[0] == before[0] and same_bits(after[1], before[1]), nth
