@@ -1,6 +1,9 @@
 """Tiny pipelines with random weights, so that the examples run on any machine with no download."""
 
+import json
 import string
+import tempfile
+from pathlib import Path
 
 import diffusers
 import torch
@@ -11,7 +14,11 @@ def tokenizer():
     """One token per letter."""
     letters = [*string.ascii_lowercase, *(f"{c}</w>" for c in string.ascii_lowercase)]
     vocab = {token: i for i, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
-    return transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=16)
+    # Files are the one way in that transformers 4 and 5 have in common.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.json").write_text(json.dumps(vocab))
+        Path(folder, "merges.txt").write_text("#version: 0.2\n")
+        return transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=16)
 
 
 def _clip(cls=transformers.CLIPTextModel):

@@ -86,7 +86,7 @@ def main(argv=None):
         latents = [common.encode_image(pipe.vae, image, args) for image in images]
     with placer.phase("cache_text"):
         options = {"device": args.device, "max_sequence_length": args.text_tokens}
-        texts = [[t.cpu() for t in pipe.encode_prompt(caption, **options)] for caption in captions]
+        texts = [[t.cpu() for t in pipe.encode_prompt(text, None, **options)] for text in captions]
 
     placer.apply("train")
     optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=args.learning_rate)

@@ -4,6 +4,7 @@ import inspect
 import json
 
 import diffusers
+import pytest
 import tiny_pipelines
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -129,14 +130,16 @@ def modules(found, controlnet=False):
 
 def quantise(module, method):
     import bitsandbytes as bnb
-    from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
     kept = getattr(module, "_keep_in_fp32_modules", None) or ()
+    if method == "fp8" and hasattr(module, "base_model"):  # torchao spares none of transformers'.
+        kept = ()
     for path, layer in list(module.named_modules()):
         if type(layer) is not torch.nn.Linear or set(kept) & set(path.split(".")):
             continue
         if method == "fp8":
-            quantize_(layer, Float8WeightOnlyConfig(set_inductor_config=False))
+            torchao = pytest.importorskip("torchao.quantization")
+            torchao.quantize_(layer, torchao.Float8WeightOnlyConfig(set_inductor_config=False))
             continue
         sizes = (layer.in_features, layer.out_features, layer.bias is not None)
         if method == "nf4":

@@ -7,12 +7,15 @@ import itertools
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import narrow
+import pytest
 import simdev
 import tiny
 import torch
+from packaging.version import Version
 from peft import LoraConfig, inject_adapter_in_model
 
 from placement import Placer, Plan
@@ -21,6 +24,13 @@ ROOT = Path(__file__).parent.parent
 LORA = {"train_unet": True, "train_lora": True, "cached_latents": True, "unload_text_encoder": True}
 QUANTISED = ["int8", "nf4", "nf4-nested", "torchao-int8", "torchao-fp8", "quanto-int8"]
 _WITH_EXIT = bytes([dis.opmap["LOAD_CONST"]] * 3)
+
+
+def needs(package, *version):
+    """Skip the rest of a test under a release of a library that lacks what it uses."""
+    wanted = ".".join(map(str, version))
+    if Version(metadata.version(package)) < Version(wanted):
+        pytest.skip(f"needs {package} {wanted}")
 
 
 def trio(lora=True, checkpointing=False):
@@ -111,12 +121,12 @@ def quantise(model, kind):
     """Quantise every linear layer with the real library."""
     import bitsandbytes as bnb
     from optimum import quanto
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     if kind in ("int8", "nf4", "torchao-fp8"):
         narrow.quantise(model, kind.removeprefix("torchao-"))
     elif kind == "torchao-int8":
-        quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
+        torchao = pytest.importorskip("torchao.quantization")
+        torchao.quantize_(model, torchao.Int8WeightOnlyConfig(set_inductor_config=False))
     elif kind == "quanto-int8":
         quanto.quantize(model, weights=quanto.qint8)
         quanto.freeze(model)

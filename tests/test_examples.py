@@ -7,7 +7,7 @@ import train_textual_inversion
 from diffusers import ControlNetModel, DiffusionPipeline
 from PIL import Image
 from safetensors.torch import load_file
-from support import ROOT, python, same_bits
+from support import ROOT, needs, python, same_bits
 
 from placement.cli import main
 
@@ -16,6 +16,7 @@ SHORT = ["--steps", "2", "--sample-steps", "1", "--resolution", "16"]
 
 @pytest.mark.parametrize("pipeline", [tiny_pipelines.stable_diffusion, tiny_pipelines.sdxl])
 def test_the_lora_loads_and_releasing_gives_the_same_bits(device, tmp_path, pipeline):
+    needs("diffusers", 0, 37)  # Older ones ignore `dtype=`, and so start the LoRA in fp32.
     pipeline().save_pretrained(model := tmp_path / "model")
     Image.new("RGBA", (40, 30), "red").save(tmp_path / "a.PNG")
     (tmp_path / "a.txt").write_text("a red thing", encoding="utf-8-sig")
@@ -43,7 +44,7 @@ def test_textual_inversion(device, tmp_path):
     rows = []
     for rate in ("0", "0.01"):  # Each run seeds the new token's row in the same way.
         train_textual_inversion.main([*SHORT, "--output", str(tmp_path), "--learning-rate", rate])
-        rows.append(load_file(tmp_path / "learned_embeds.safetensors")["<style>"])
+        rows.append(load_file(tmp_path / "learned_embeds.safetensors")["<style>"].clone())
     # Each of Adam's two steps moves a value by up to the learning rate.
     assert 0.01 < (rows[1] - rows[0]).abs().max() < 0.021
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "tiny-model")

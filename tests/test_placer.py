@@ -8,7 +8,7 @@ import tiny
 import tiny_pipelines
 import torch
 import transformers
-from support import LORA, add_lora, devices_of, on, plan, state_of, trio
+from support import LORA, add_lora, devices_of, needs, on, plan, state_of, trio
 
 from placement import Placer, Plan, PlanError, StateError, empty_preset
 from placement import get_train_sd_device_state_preset as preset_for
@@ -30,7 +30,9 @@ def test_each_phase_puts_its_components_on_the_device(device, phase):
     Placer(parts, plan(device)).apply(phase)
     for name, module in parts.items():
         assert devices_of(module) == {device.type if name in THERE[phase] else "cpu"}
-        assert {m.training for m in module.modules()} == {(phase, name) == ("train", "unet")}
+        # diffusers 0.32 gives every model the same activation modules.
+        modes = {m.training for m in module.modules() if not isinstance(m, torch.nn.SiLU)}
+        assert modes == {(phase, name) == ("train", "unet")}
 
 
 def test_a_preset_dict_speaks_for_base_weights_and_leaves_lora_learning(device):
@@ -221,6 +223,7 @@ def test_another_offloader_is_named_and_nothing_moves(device, offloader):
     elif offloader == "ai-toolkit":
         pipe.vae._memory_manager = object()  # It marks the models whose layers it offloads so.
     else:
+        needs("diffusers", 0, 33)
         pipe.vae.enable_group_offload(device, num_blocks_per_group=1)
     before = state_of(placer.components)
     with pytest.raises(StateError, match=f"'vae' is placed by {offloader}.*external"):

@@ -24,6 +24,7 @@ from placement.estimate.tables.trace_settings import (
 from placement.policy import model_folder, roles
 from placement.policy.model_folder import ModelSpec
 from placement.policy.plan import Plan, position
+from placement.version import installed
 
 TABLES = Path(__file__).with_name("shipped")
 
@@ -50,13 +51,7 @@ def shipped_table(component: str) -> Table:
 @functools.cache
 def has_channels_last_norm() -> bool:
     """Whether the installed torch has group norm for that layout on a GPU, as 2.14 has."""
-    from importlib import metadata
-
-    try:
-        major, minor = metadata.version("torch").split(".")[:2]
-    except metadata.PackageNotFoundError:
-        return False
-    return (int(major), int(minor)) >= (2, 14)
+    return installed("torch") >= (2, 14)
 
 
 @attrs.frozen(eq=False)

@@ -10,6 +10,7 @@ import torch
 
 from placement.estimate.tables.table import Geometry
 from placement.estimate.tables.trace_settings import Sizes
+from placement.version import installed
 
 Inputs = dict[str, Any]
 
@@ -89,7 +90,10 @@ def _flux_conditions(config: Any, make: InputFactory) -> Inputs:
 def _qwen_conditions(config: Any, make: InputFactory) -> Inputs:
     grid = (1, make.sizes.height // 2, make.sizes.width // 2)
     shapes = [[grid]] * make.sizes.batch
-    return {**_time_and_text(make, config.joint_attention_dim), "img_shapes": shapes}
+    inputs = {**_time_and_text(make, config.joint_attention_dim), "img_shapes": shapes}
+    if installed("diffusers") <= (0, 36):  # Later releases take the lengths from the text itself.
+        inputs["txt_seq_lens"] = [make.sizes.tokens] * make.sizes.batch
+    return inputs
 
 
 def _sd3_geometry(config: Any) -> Geometry:

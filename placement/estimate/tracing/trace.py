@@ -29,6 +29,10 @@ from placement.runtime.libraries import huggingface
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import scan
 from placement.runtime.modules.selectors import LiveParameters
+from placement.version import installed
+
+# Older releases place and stream as well, but lack some of what a trace relies on.
+_TRACEABLE_FROM = {"diffusers": (0, 36), "transformers": (5, 0)}
 
 
 def trace(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes) -> Trace:
@@ -36,7 +40,11 @@ def trace(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: 
     try:
         return record(spec, rows, settings, sizes).summary()
     except Exception as error:
-        raise NotTraced(first_line(error)[:200]) from error
+        cause = first_line(error)[:200]
+        needed = _TRACEABLE_FROM.get(spec.library, ())
+        if installed(spec.library) < needed:
+            cause = f"that needs {spec.library} {needed[0]}.{needed[1]} or later ({cause})"
+        raise NotTraced(cause) from error
 
 
 def record(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes) -> Timeline:
@@ -119,7 +127,9 @@ def _inject_lora(model: nn.Module, weights: Sequence[Row], rank: int, dropout: b
     for weight in weights:
         path = weight.name.removesuffix(".weight")
         wrapper = {2: Linear, 4: Conv2d, 5: Conv3d}[len(weight.shape)]
-        layer = wrapper(model.get_submodule(path), "default", config=config, r=rank)
+        # Up to peft 0.18 a layer takes the settings one by one, and ignores `config`.
+        settings = {"config": config, "r": rank, "lora_dropout": config.lora_dropout}
+        layer = wrapper(model.get_submodule(path), "default", **settings)
         model.set_submodule(path, layer)
 
 

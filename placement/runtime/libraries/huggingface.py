@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
@@ -79,12 +79,17 @@ def match_kernels_to_mode(model: Any) -> None:
             module.training = training
 
 
-def current_keys(root: Any, keys: Iterable[str]) -> dict[str, str]:
+def current_keys(root: Any, keys: Collection[str]) -> dict[str, str]:
     """Map today's name of each checkpoint key to the key, as the model's own loader would."""
     renamed = {key: key for key in keys}
     model: Any = next(filter(is_transformers, root.modules()), None)
     if hasattr(root, "_fix_state_dict_keys_on_load"):
         root._fix_state_dict_keys_on_load(renamed)
+    elif hasattr(root, "_convert_deprecated_attention_blocks"):  # Its name in diffusers 0.32.
+        root._convert_deprecated_attention_blocks(renamed)
+    elif hasattr(model, "_get_key_renaming_mapping"):  # This is transformers 4.
+        patterns = model._checkpoint_conversion_mapping
+        renamed = {new: old for old, new in model._get_key_renaming_mapping(keys, patterns).items()}
     elif model is not None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightRenaming, rename_source_key

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import threading
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -21,7 +22,11 @@ def build(spec: ModelSpec) -> nn.Module:
     try:
         cls: Any = getattr(importlib.import_module(library), name)
     except (ImportError, AttributeError):
-        raise PlanError(f"{quote(library)} has no class {quote(name)}. Upgrade it.") from None
+        package = library.partition(".")[0]
+        installed = f"{package} {metadata.version(package)}"
+        raise PlanError(
+            f"{quote(library)} has no class {quote(name)}. Upgrade from {installed}."
+        ) from None
     try:
         if hasattr(cls, "config_class"):
             model: nn.Module = cls(cls.config_class.from_dict(dict(config)))

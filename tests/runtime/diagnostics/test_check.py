@@ -1,5 +1,6 @@
 """Findings, records and the note on an out-of-memory error."""
 
+import contextlib
 import json
 import shutil
 
@@ -66,7 +67,8 @@ def test_an_optimizer_that_misses_what_learns(run):
 def test_reentrant_checkpointing_with_no_input_that_requires_grad(device):
     clip, forward = tiny.build(tiny.clip, lora=True)
     clip.gradient_checkpointing_enable({"use_reentrant": True})
-    clip.disable_input_require_grads()
+    with contextlib.suppress(AttributeError):  # Only transformers 5 has turned them on.
+        clip.disable_input_require_grads()
     placer = Placer(
         {"text_encoder": clip}, plan(device, {"train_text_encoder": True, "train_lora": True})
     )

@@ -3,7 +3,7 @@ import copy
 import narrow
 import pytest
 import torch
-from support import devices_of, on, same_bits
+from support import devices_of, needs, on, same_bits
 from torch import nn
 
 from placement import Placer, StateError
@@ -22,8 +22,9 @@ def payload(layer):
 def test_a_layer_is_quantised_as_its_library_does_it(method):
     torch.manual_seed(0)
     theirs = nn.Sequential(nn.Linear(128, 16))
-    ours = quantize(copy.deepcopy(theirs[0]), method)
+    plain = copy.deepcopy(theirs[0])
     narrow.quantise(theirs, method)
+    ours = quantize(plain, method)
     assert same_bits(payload(ours), payload(theirs[0]))
     assert quantizer_of(ours.weight).method_of(ours.weight) == method
     assert shape_of(ours.weight) == (16, 128)
@@ -34,14 +35,13 @@ def test_a_layer_is_quantised_as_its_library_does_it(method):
 
 @pytest.mark.parametrize("state", [{}, {"stream_blocks": 2, "trainable": "none"}])
 def test_weights_that_are_packed_for_the_cpu_are_refused_before_anything_moves(device, state):
+    needs("optimum-quanto", 0, 2, 7)
     from optimum import quanto
 
     blocks = [torch.nn.Sequential(torch.nn.Linear(256, 128), torch.nn.GELU()) for _ in range(2)]
     model = torch.nn.Sequential(torch.nn.LayerNorm(256), torch.nn.Sequential(*blocks)).bfloat16()
     quanto.quantize(model, weights=quanto.qint4)
     quanto.freeze(model)
-    if not type(blocks[0][0].weight).__name__.startswith("TinyGemm"):
-        pytest.skip("this release of optimum-quanto has no packing for the CPU")
     with pytest.raises(StateError, match=r"packed for the CPU.*Quantise it on the device"):
         Placer({"unet": model}).apply({"unet": on(device, **state)})
     assert devices_of(model) == {"cpu"}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import quantise
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
@@ -14,9 +15,10 @@ from torch.utils.checkpoint import checkpoint
 import placement
 from placement.runtime.libraries import torch_private as private
 
-# These belong to the standard library, to diffusers, to bitsandbytes and to us.
+# These belong to the standard library, to diffusers, to transformers, to bitsandbytes and to us.
 NOT_TORCH = {"_replace", "_set_gradient_checkpointing", "_fix_state_dict_keys_on_load"}
-NOT_TORCH |= {"_quantize", "_resolved"}
+NOT_TORCH |= {"_quantize", "_resolved", "_convert_deprecated_attention_blocks"}
+NOT_TORCH |= {"_get_key_renaming_mapping", "_checkpoint_conversion_mapping"}
 
 
 def foreign_private_names(source):
@@ -113,9 +115,7 @@ def test_swapping_keeps_the_python_objects():
 
 
 def test_a_wrapper_is_relabelled_and_its_payload_stays(device):
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    quantize_(layer := nn.Linear(8, 4), Int8WeightOnlyConfig(set_inductor_config=False))
+    layer = quantise(nn.Sequential(nn.Linear(8, 4)), "torchao-int8")[0]
     private.set_wrapper_device(layer.weight, device)
     assert (layer.weight.device, layer.weight.shape) == (device, (4, 8))
     assert layer.weight.qdata.is_cpu

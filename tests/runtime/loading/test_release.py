@@ -112,7 +112,7 @@ def test_the_bytes_go_whoever_refers_to_the_module(sim, clip):
 def test_a_released_component_refuses_to_run_or_be_saved(clip):
     model, forward, file = clip
     Placer({"text_encoder": model}, loaders={"text_encoder": file}).apply(GONE)
-    inner = model.final_layer_norm
+    inner = tiny.text_model(model).final_layer_norm
     for use in (lambda: forward(model, "cpu"), model.state_dict, lambda: inner(torch.ones(16))):
         with pytest.raises(StateError, match="'text_encoder' is released"):
             use()
@@ -126,10 +126,10 @@ def test_changed_weights_and_added_tokens_are_parked(device, clip):
     placer = Placer({"text_encoder": model}, loaders={"text_encoder": file})
     placer.apply(GONE)
     placer.apply({"text_encoder": on(device)})
-    model.final_layer_norm.weight.data[3] = 9
+    tiny.text_model(model).final_layer_norm.weight.data[3] = 9
     expected = values_of(placer.components)
     placer.apply(GONE)
-    kept = {name for name, p in model.named_parameters() if p.numel()}
+    kept = {name.removeprefix("text_model.") for name, p in model.named_parameters() if p.numel()}
     assert kept == {"final_layer_norm.weight", "embeddings.token_embedding.weight"}
     placer.apply({"text_encoder": on(device)})
     assert same_bits(values_of(placer.components), expected)
@@ -172,14 +172,15 @@ def test_checkpoints_with_the_key_names_of_older_libraries(make):
     for module in model.modules():
         module._from_deprecated_attn_block = hasattr(module, "to_q")
     old = {
-        "text_model." * (make is tiny.clip) + key.replace("to_q", "query"): value.clone()
+        "text_model." * (make is tiny.clip)
+        + key.removeprefix("text_model.").replace("to_q", "query"): value.clone()
         for key, value in model.state_dict().items()
     }
     Placer({"text_encoder": model}, loaders={"text_encoder": lambda: old}).apply(GONE)
     assert not any(p.numel() for p in model.parameters())
 
 
-KEY = "final_layer_norm.weight"
+KEY = next(key for key in tiny.clip()[0].state_dict() if key.endswith("final_layer_norm.weight"))
 
 
 def rewrite(change):
@@ -264,8 +265,8 @@ def test_what_is_replaced_or_assigned_while_released_is_kept(device, clip, monke
     with torch.device(device):
         placer.apply(GONE)
     monkeypatch.chdir("..")
-    model.final_layer_norm = torch.nn.LayerNorm(16)
-    (bias := model.encoder.layers[0].mlp.fc2.bias).data = torch.ones(16)
+    tiny.text_model(model).final_layer_norm = torch.nn.LayerNorm(16)
+    (bias := tiny.text_model(model).encoder.layers[0].mlp.fc2.bias).data = torch.ones(16)
     placer.apply({"text_encoder": on(device)})
     assert forward(model, device).isfinite().all() and (bias == 1).all()
 

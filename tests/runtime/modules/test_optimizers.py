@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 from diffusers.training_utils import EMAModel
-from support import allocated, late_copies, plan, same_bits, step, trio, values_of
+from support import allocated, late_copies, needs, plan, same_bits, step, trio, values_of
 
 from placement import Placer, PlanError
 
@@ -27,6 +27,7 @@ class Nested(torch.optim.Optimizer):
 
 
 def eight_bit(parameters):
+    needs("bitsandbytes", 0, 50)  # Before that, only a GPU has its kernels.
     import bitsandbytes as bnb
 
     return bnb.optim.AdamW8bit(parameters, min_8bit_size=16)

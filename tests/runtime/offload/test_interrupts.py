@@ -145,7 +145,9 @@ def test_ctrl_c_at_any_line_of_our_hooks(device, checkpointed):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_out_of_memory_at_any_allocation_of_a_step(sim, checkpointed):
-    with streamed_stack(sim, checkpointed) as (step, check):
+    # Autograd's own thread would let go of a failed pass only some time after the error.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, streamed_stack(sim, checkpointed) as (step, check):
         for nth in itertools.count(1):
             with simdev.fail_allocation(nth) as fault, contextlib.suppress(torch.OutOfMemoryError):
                 step()

@@ -20,6 +20,7 @@ from support import (
     late_copies,
     loss_of,
     nbytes,
+    needs,
     on,
     plan,
     quantised_flux,
@@ -117,6 +118,8 @@ def train(made, device, count, forwards=1, context=contextlib.nullcontext, **sta
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_count_of_blocks_gives_the_resident_runs_bits(device, name):
+    if name in ("qwen-image", "wan21-t2v-1.3b"):
+        needs("diffusers", 0, 36)
     model, forward = MODELS[name]()
     expected = train((copy.deepcopy(model), forward), device, 0)
     blocks = len(find_blocks([model]))
@@ -139,9 +142,12 @@ def test_blocks_are_found_from_structure():
 
 def checkpointed(reentrant, kind="plain"):
     model, forward = quantised_flux(kind)
+    if reentrant:
+        needs("diffusers", 0, 33)
+        model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=True))
+    elif reentrant is not None:
+        model.enable_gradient_checkpointing()
     if reentrant is not None:
-        function = functools.partial(checkpoint, use_reentrant=reentrant)
-        model.enable_gradient_checkpointing(function)
         model.x_embedder.register_forward_hook(lambda *call: call[2].requires_grad_())
     return model, forward
 
@@ -179,6 +185,8 @@ def test_quantised_base_weights(device, kind, reentrant):
 
 
 def test_fp8_storage_with_layerwise_casting(device):
+    needs("diffusers", 0, 33)
+
     def run(count):
         model, forward = quantised_flux("plain")
         skipped = ("lora", "norm", "embed", "^proj_out")
@@ -330,6 +338,7 @@ def test_cast_copies_of_streamed_weights_are_not_kept_for_backward(device, cast)
     def held_for_backward(count):
         model, forward = wide_flux(4)
         if cast == "fp8":
+            needs("diffusers", 0, 33)
             model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32, ("lora", "embed"))
         others = allocated()
         placer = streamed(model, device, count)

@@ -6,7 +6,7 @@ import tiny
 import torch
 import transformers
 from peft import LoKrConfig, LoraConfig, get_peft_model, inject_adapter_in_model
-from support import add_lora, on, plan, quantise, state_of, trio
+from support import add_lora, needs, on, plan, quantise, state_of, trio
 
 from placement import Placer, Plan, StateError
 
@@ -22,7 +22,7 @@ def test_lora_means_the_active_adapters_of_any_kind():
     inject_adapter_in_model(config, clip, "idle")
     config = LoKrConfig(r=2, target_modules=["q_proj"], modules_to_save=["final_layer_norm"])
     inject_adapter_in_model(config, clip, "live")
-    for layer in clip.encoder.layers:
+    for layer in tiny.text_model(clip).encoder.layers:
         layer.self_attn.v_proj.set_adapter("live")
     names = learning(clip, {"trainable": "lora"})
     assert names == {name for name, _ in clip.named_parameters() if ".live" in name}
@@ -33,7 +33,7 @@ def test_globs_match_names_from_before_and_after_injection():
     clip = add_lora(tiny.build(tiny.clip)[0], ["q_proj"])
     state = {"trainable": ["*.0.self_attn.q_proj.bias", "embedding"]}
     names = learning(clip, state, token_ids={"text_encoder": [3]})
-    assert names == {
+    assert {name.removeprefix("text_model.") for name in names} == {
         "embeddings.token_embedding.weight",
         "encoder.layers.0.self_attn.q_proj.base_layer.bias",
     }
@@ -128,8 +128,7 @@ def t5():
 
 
 def wan():
-    if not hasattr(diffusers, "WanTransformer3DModel"):
-        pytest.skip("needs a newer diffusers")
+    needs("diffusers", 0, 36)
     return diffusers.WanTransformer3DModel(num_attention_heads=1, ffn_dim=8, num_layers=1)
 
 

@@ -15,6 +15,7 @@ from support import (
     late_copies,
     loss_of,
     nbytes,
+    needs,
     on,
     quantised_flux,
     same_bits,
@@ -112,6 +113,7 @@ def test_a_tie_through_data_across_components_survives(device):
 
 
 def test_memoised_rotary_tables_go_too(device):
+    needs("diffusers", 0, 36)
     model = build(narrow.specs("qwen-image")["transformer"])
     make = InputFactory(Sizes(1, 8, 8, 1, 5), torch.float32, device)
     placer = Placer({"unet": model})
