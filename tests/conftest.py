@@ -25,13 +25,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 REAL = torch.accelerator.is_available()
-CAN_SIMULATE = not REAL and bool(shutil.which("c++") and shutil.which("ninja"))
+HAS_TOOLS = bool(shutil.which("c++") and shutil.which("ninja"))
+# The simulated device is built on the allocator's interface of torch 2.10.
+CAN_SIMULATE = not REAL and HAS_TOOLS and hasattr(torch.accelerator, "get_memory_info")
 if CAN_SIMULATE:
     # The autograd engine counts devices at the first backward pass, so this comes before any test.
     simdev.register()
 elif REAL:
     torch.use_deterministic_algorithms(True, warn_only=True)
-elif os.environ.get("CI"):
+elif os.environ.get("CI") and not HAS_TOOLS:
     raise RuntimeError("the device tests must run in CI, and need a C++ compiler and ninja")
 # bitsandbytes compiles its generic kernels, which takes minutes.
 torch.compiler.set_stance("force_eager")

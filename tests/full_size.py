@@ -9,12 +9,16 @@ import gc
 import json
 
 import narrow
+import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
-from placement import Placer
-from placement.estimate import catalog
+from placement import Placer, Plan
+from placement.estimate import catalog, dry_run
+from placement.estimate.memory import allowance
 from placement.policy.plan import states_of
+from placement.policy.quantization import method_for
+from placement.policy.sources import shipped_presets
 from placement.runtime.modules.build import build_empty
 
 try:
@@ -24,6 +28,8 @@ except ImportError:
 
 BF16, MIB, GIB = torch.bfloat16, 1 << 20, 1 << 30
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+CASES = {name: (name,) for name in shipped_presets()}
+CASES |= {f"flux-lora in {method}": ("flux-lora", method) for method in ("nf4", "int8", "fp8")}
 
 
 def flush():
@@ -83,9 +89,8 @@ def quantise(model, method):
     import bitsandbytes as bnb
 
     if method == "fp8":
-        from torchao.quantization import Float8WeightOnlyConfig, quantize_
-
-        return quantize_(model, Float8WeightOnlyConfig(set_inductor_config=False))
+        torchao = pytest.importorskip("torchao.quantization")
+        return torchao.quantize_(model, torchao.Float8WeightOnlyConfig(set_inductor_config=False))
     for path in [path for path, layer in model.named_modules() if type(layer) is torch.nn.Linear]:
         if path.endswith(".wo"):  # As transformers leaves it.
             continue
@@ -114,6 +119,24 @@ def specs_for(plan):
     return specs
 
 
+def plan_for(name, quantize=None, **overrides):
+    """A shipped preset. The limit on pinning is given, as the null device's pins take no RAM."""
+    workload = overrides.pop("workload", {}) | {"quantize": {"transformer": quantize}}
+    limit = "1 TB" if nullcuda else "auto"
+    return Plan.load(name, workload=workload, pinned_memory=limit, **overrides)
+
+
+def predicted(plan):
+    """Each phase's `memory`, as `placement plan --json` has it."""
+    phases = dry_run.estimate(plan, catalog.find_model(plan))["phases"]
+    return {name: phase["memory"] for name, phase in phases.items()}
+
+
+def allowed(memory):
+    """What torch's allocator may reserve on a card that the phase just fits."""
+    return memory["peak"] + memory["allowance"] - allowance.CONTEXT - allowance.WORKSPACE
+
+
 def noise(*shape, dtype=BF16):
     return torch.randn(*shape, device="cuda", dtype=dtype)
 
@@ -138,8 +161,8 @@ class Run:
         self.placer.attach(self.optimizer)
 
     def _set_up(self, name, module, state):
-        if name in self.workload.quantize:
-            quantise(module, self.workload.quantize[name])
+        if method := method_for(self.workload.quantize, name):
+            quantise(module, method)
         if "lora" in state.trainable:
             config = LoraConfig(r=self.workload.lora_rank, target_modules=ATTENTION)
             inject_adapter_in_model(config, module)

@@ -40,6 +40,7 @@ from placement.policy.plan import (
 )
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import RELEASED, States, Workload
+from placement.policy.units import GIB, format_size
 
 
 @attrs.frozen
@@ -64,11 +65,12 @@ def estimate(
     layouts = lay_out(plan, model, workload, phases)
     parked = {s.share for layout in layouts.values() for s in layout.shares if s.place == HOST}
     notes = [*notes_of(plan), *_notes(plan, layouts), *_assumptions(plan, model)]
-    results = {}
+    results, gaps = {}, {}
     for name, layout in layouts.items():
         tally = Tally(plan, workload, layout, parked)
         memory = tally.add_up(PhaseActivations(model, workload, layout))
         notes += tally.notes
+        gaps[name] = tally.gaps if memory["peak"] is not None else 0
         over = list(_excesses(memory, budgets, tally.usage))
         results[name] = PhaseResult(
             components={key: _describe(component) for key, component in layout.components.items()},
@@ -77,6 +79,8 @@ def estimate(
             fits=False if over else _fits_if_known(memory, budgets),
             over=over,
         )
+    if model.gpu:
+        notes += _on_fragmentation(results, gaps)
     for name, reasons in train_reasons(plan, model.tables).items():
         results["train"]["components"][name]["reasons"] = reasons
     verdicts = {phase["fits"] for phase in results.values()}
@@ -106,6 +110,22 @@ def _excesses(
         if budget is not None and need > budget and holders:
             ((largest, size),) = holders.most_common(1)
             yield Excess(budget=side, by=need - budget, largest=largest, largest_bytes=size)
+
+
+def _on_fragmentation(results: Mapping[str, PhaseResult], gaps: Mapping[str, int]) -> list[str]:
+    """A note on the phases that lose most to it, or that would fit without it."""
+    names = []
+    for name, phase in results.items():
+        over = [excess["by"] for excess in phase["over"] if excess["budget"] == "device"]
+        if gaps[name] >= GIB or (over and over[0] <= gaps[name]):
+            names.append(name)
+    if not names:
+        return []
+    most = format_size(max(gaps[name] for name in names))
+    return [
+        f"In {', '.join(names)}, up to {most} of the allowance is for fragmentation that "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True mostly avoids, on Linux."
+    ]
 
 
 def _fits_if_known(memory: Memory, budgets: Budgets) -> bool | None:

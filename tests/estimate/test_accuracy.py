@@ -70,17 +70,15 @@ def test_published_gpu_peaks_are_within_5_percent(model, workload, checkpointing
 
 def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, monkeypatch):
     # The simulated device has no context or fragmentation, so only the error is allowed for.
-    monkeypatch.setattr(tally, "allowance", lambda peak, activations: peak * 3 // 100)
+    monkeypatch.setattr(tally, "allowance", lambda gaps: 0)
     uncached = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", uncached)
     model = catalog.find_model(plan)
     budget, kinds = fit.fit(plan, model, dry_run.Budgets(2**40)).needs.device, set()
     while (fitted := fit.fit(plan, model, dry_run.Budgets(budget))).fits:
         kinds |= {change.what.split()[0] for change in fitted.changes}
-        with simdev.capacity(allocated() + budget):
-            assert (
-                max(workout.Workout("flux1-dev", found, fitted.plan, sim).run().peaks.values())
-                <= budget
-            )
+        with simdev.capacity(allocated() + budget * 103 // 100):
+            peaks = workout.Workout("flux1-dev", found, fitted.plan, sim).run().peaks
+        assert max(peaks.values()) <= budget * 1.03
         budget = budget * 3 // 4
     assert kinds >= {"Cache", "Split", "Checkpoint", "Stream", "Quantise"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from placement.estimate.catalog import Model
+from placement.estimate.memory import allowance
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
@@ -27,6 +28,8 @@ class PhaseActivations:
         self._batch = workload.batch_size or 1
         self._on_device = [c for c in phase.components.values() if c.place == ACCELERATOR]
         self.notes: list[str] = []
+        self.gaps = 0
+        """The most that any of the calls so far leaves unused in the allocator."""
 
     @property
     def is_training(self) -> bool:
@@ -140,6 +143,12 @@ class PhaseActivations:
                 "0. Its activations may differ."
             )
         usage = trace.offloaded if component.state.offload_activations else trace.resident
+        if component.role == "vae":
+            gaps = allowance.gaps_in_vae(usage, sizes)
+        else:
+            learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
+            gaps = allowance.gaps_in_network(usage, learning)
+        self.gaps = max(self.gaps, gaps)
         buffers = buffer_bytes(list(component.streamed.values()))
         return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
 

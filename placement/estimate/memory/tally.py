@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from placement.estimate.memory import optimizers
 from placement.estimate.memory.activations import PhaseActivations
+from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ELSEWHERE, PhaseLayout, ShareInPhase, place_of
 from placement.estimate.memory.weights import Share
 from placement.estimate.result import Memory
@@ -15,12 +16,6 @@ from placement.estimate.tables.trace_settings import NotTraced
 from placement.policy.plan import Plan
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import EXTERNAL, RELEASED, Workload
-from placement.policy.units import GIB, MIB
-
-
-def allowance(peak: int, activations: int) -> int:
-    """A rule of thumb for the context, fragmentation and kernel workspaces, in that order."""
-    return 768 * MIB + peak // 20 + min(activations // 4, 2 * GIB)
 
 
 class Tally:
@@ -39,6 +34,8 @@ class Tally:
         self.notes: list[str] = []
         self._on_device: Counter[str] = Counter()
         self._slack = 0
+        self.gaps = 0
+        """The part of the allowance that grows with the run. All of it is for fragmentation."""
         self._optimizer_step = 0
 
     def add_up(self, activations: PhaseActivations) -> Memory:
@@ -74,7 +71,8 @@ class Tally:
         peak = self.usage[ACCELERATOR].total()
         memory["activations"] = extra + self._slack
         memory["peak"] = peak
-        memory["allowance"] = allowance(peak, extra)
+        self.gaps += activations.gaps
+        memory["allowance"] = allowance(self.gaps)
 
     def _add_share(self, found: ShareInPhase) -> None:
         weights, learners, place = found.share.weights, found.optimised, found.place
@@ -94,6 +92,8 @@ class Tally:
             self._count(HOST, label, weights.adapter_bytes - learners.adapter_bytes)
         if place == ACCELERATOR:
             self._slack += weights.slack
+            resident = 1 - found.streamed / max(weights.nbytes, 1)
+            self.gaps += int(weights.gaps * resident / 2)  # Smaller tensors fill about half.
         if learners.weights and place != EXTERNAL:
             if place in (HOST, RELEASED):
                 self._count(home, label, learners.nbytes, "weights")
@@ -111,6 +111,8 @@ class Tally:
         if home != ACCELERATOR:
             return
         self._slack += learners.slack * (1 + cost.tensors)
+        # Beside their state: gradients, autocast's copies and the step's temporaries.
+        self.gaps += learners.gaps * (3 + cost.tensors)
         self._on_device["fresh gradients"] += size
         self._optimizer_step += cost.step
         states = [self._phase.components[name].state for name in found.share.holders]

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from placement.estimate.memory.allowance import gap_beside
 from placement.estimate.tables.lora import as_default_adapter
 from placement.estimate.tables.parameters import TableParameters
 from placement.estimate.tables.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
@@ -44,6 +45,13 @@ class Weight(NamedTuple):
         return self.numel * self.itemsize
 
     @property
+    def payload_bytes(self) -> int:
+        """Its largest allocation. A quantised weight's scales have one of their own."""
+        if self.itemsize > 1:
+            return self.nbytes
+        return min(self.nbytes, self.numel if self.nbytes >= self.numel else self.numel // 2)
+
+    @property
     def is_adapter(self) -> bool:
         return self.row.kind in (ADAPTER, INACTIVE_ADAPTER)
 
@@ -73,6 +81,11 @@ class WeightSet:
             if weight.row.kind == LINEAR and weight.itemsize == 1:
                 slack += 2 * GRANULE  # Its scales and its code table are allocations of their own.
         return slack
+
+    @functools.cached_property
+    def gaps(self) -> int:
+        """What the allocator reserves beside them."""
+        return sum(gap_beside(weight.payload_bytes) for weight in self.weights)
 
     @functools.cached_property
     def by_block(self) -> Counter[int]:

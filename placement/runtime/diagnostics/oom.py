@@ -11,9 +11,10 @@ import torch
 
 from placement.policy.roles import role_of
 from placement.policy.streaming import BUFFERS
-from placement.policy.units import format_size
+from placement.policy.units import MIB, format_size
 from placement.runtime.diagnostics import records
 from placement.runtime.libraries import huggingface
+from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.inventory import (
@@ -29,6 +30,7 @@ from placement.runtime.offload.streamer import Streamer
 OUT_OF_MEMORY = "Out of memory"
 """How the note on an error begins."""
 
+_FRAGMENTED_FROM = 256 * MIB
 _KINDS = {GRADIENT: "gradients", OPTIMIZER: "optimizer", QUANTISATION: "quantisation state"}
 
 
@@ -52,6 +54,11 @@ def memory_note(
     rest = records.unaccounted(inventory, device)
     if device != CPU:
         lines.append(f"  not accounted for (activations, batches, caches): {format_size(rest)}")
+    if device.type == "cuda" and (gaps := devices.fragmented(device)) >= _FRAGMENTED_FROM:
+        lines.append(
+            f"  free, but in gaps between tensors: {format_size(gaps)}. On Linux, "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True avoids most of that"
+        )
     if found:
         lines.append("Largest tensors:")
     for component, ref, nbytes in sorted(found, key=lambda allocation: -allocation.nbytes)[:10]:

@@ -74,6 +74,11 @@ def requested(device: torch.device) -> int:
     return stats.get("requested_bytes.all.current") or stats.get("allocated_bytes.all.current", 0)
 
 
+def fragmented(device: torch.device) -> int:
+    """The free bytes that lie between tensors, and that the allocator cannot give back."""
+    return _stats(device).get("inactive_split_bytes.all.current", 0)
+
+
 def trim_cache(device: torch.device) -> None:
     """Empty the allocator's cache if it holds a whole free segment. The call is slow."""
     stats = _stats(device)

@@ -1,0 +1,48 @@
+"""What a card needs beyond a phase's peak: CUDA's own memory, and the gaps in torch's allocator.
+
+The shares below are fitted to the smallest capacities at which full-size runs succeed under the
+real allocator, which `benchmarks/allowance.py` measures. The context and the workspace are not.
+"""
+
+from __future__ import annotations
+
+from placement.estimate.tables.trace_settings import Sizes, Usage
+from placement.policy.units import MIB
+
+CONTEXT = 512 * MIB
+"""For the CUDA context and the kernels that it loads, which no counter of torch's shows."""
+WORKSPACE = 256 * MIB
+"""For cuDNN's convolutions, which take a slower way if there is less."""
+
+_LEAST_GAPS = 512 * MIB
+_SMALL, _SMALL_SEGMENT = MIB, 2 * MIB
+_MEDIUM, _MEDIUM_SEGMENT = 10 * MIB, 20 * MIB
+
+
+def allowance(gaps: int) -> int:
+    return CONTEXT + WORKSPACE + _LEAST_GAPS + gaps
+
+
+def gap_beside(nbytes: int) -> int:
+    """What the allocator reserves and cannot use, for each lasting tensor of this size.
+
+    It packs small and medium tensors into segments of a fixed size, and rounds up a large one.
+    """
+    if nbytes >= _MEDIUM:
+        return -nbytes % _SMALL_SEGMENT
+    segment = _SMALL_SEGMENT if nbytes <= _SMALL else _MEDIUM_SEGMENT
+    return segment % nbytes // (segment // nbytes) if nbytes else 0
+
+
+def gaps_in_vae(usage: Usage, sizes: Sizes) -> int:
+    """Its maps change size from level to level. A clip's last frames are kept in between them."""
+    return usage.peak * (40 if sizes.frames > 1 else 20) // 100
+
+
+def gaps_in_network(usage: Usage, learning_bytes: int) -> int:
+    """What comes and goes leaves far more gaps than what is kept for backward, and they overlap.
+
+    Gradients and autocast's copies of what learns are left out, as `gap_beside` counts them.
+    """
+    passing = max(0, usage.peak - usage.held - learning_bytes)
+    return max(passing * 35, usage.held * 4) // 100

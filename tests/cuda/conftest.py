@@ -1,0 +1,38 @@
+import full_size
+import pytest
+import torch
+from support import needs
+
+
+@pytest.fixture(autouse=True)
+def fresh_card():
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA: run scripts/test-cuda")
+    # Deterministic mode fills every new tensor, and on the host that would take real RAM.
+    torch.use_deterministic_algorithms(False)
+    full_size.flush()
+
+
+@pytest.fixture
+def null():
+    """For tests that count launches, waits or pins."""
+    if full_size.nullcuda is None:
+        pytest.skip("needs the null device's counters")
+    return full_size.nullcuda
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a full-size run, if this card and these libraries can hold it."""
+
+    def start(plan):
+        phases = full_size.predicted(plan).values()
+        weights = max(memory["host"] for memory in phases)  # They are all built on the device.
+        need = max(weights, *(memory["peak"] + memory["allowance"] for memory in phases))
+        if need > torch.cuda.mem_get_info()[1]:
+            pytest.skip(f"needs a card of {need / full_size.GIB:.0f} GiB")
+        if plan.model.startswith(("qwen", "wan")):
+            needs("diffusers", 0, 36)
+        return full_size.Run(plan, tmp_path)
+
+    return start

@@ -1,0 +1,107 @@
+"""The shipped presets at their real sizes, under CUDA's own allocators."""
+
+import json
+
+import full_size
+import pytest
+import torch
+from full_size import GIB, MIB, allowed, plan_for, predicted
+
+from placement import Plan
+from placement.cli import main
+from placement.estimate import catalog, dry_run, fit
+
+
+@pytest.mark.parametrize("case", full_size.CASES)
+def test_each_phase_has_its_peak_and_runs_in_its_allowance(start, case):
+    plan = plan_for(*full_size.CASES[case])
+    run, said = start(plan), predicted(plan)
+    for phase in plan.phases:
+        with run.entered(phase):
+            peak, capacity = run.peak(phase), allowed(said[phase])
+            error = said[phase]["peak"] - peak
+            assert abs(error) <= max(0.03 * peak, 0.15 * GIB), (phase, error / GIB)
+            if capacity - GIB > peak and full_size.nullcuda:
+                assert not run.runs_in(phase, capacity - GIB), phase
+            assert run.runs_in(phase, capacity), phase
+
+
+@pytest.mark.parametrize("host", [32, 16, 8])
+def test_the_plan_that_fit_gives_for_12_gb_runs_from_end_to_end(start, host):
+    plan = Plan.load("flux-lora")
+    fitted = fit.fit(plan, catalog.find_model(plan), dry_run.Budgets(12 * GIB, host * GIB))
+    assert fitted.fits
+    data = fitted.plan.to_dict() | {"pinned_memory": "1 TB"}
+    # Quantised zeros are not zero bytes, so the null device could not prove their release.
+    for state in data["phases"]["train"].values() if fitted.is_lossy else ():
+        if state.get("device") == "released":
+            state["device"] = "cpu"
+    run = start(Plan.from_dict(data))
+    with full_size.capacity(12 * GIB - 768 * MIB):
+        for phase in (*fitted.plan.phases, "train"):
+            with run.entered(phase):
+                getattr(run, phase)()
+
+
+def test_a_trip_to_decode_and_back_takes_few_launches_and_waits_and_no_more_memory(start, null):
+    run = start(plan_for("flux-lora"))
+    for steps in (0, 1):  # Before the first step, only the LoRA makes room for the fingerprints.
+        for _ in range(steps):
+            run.step()
+        with run.placer.phase("decode"):
+            pass
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        with null.counting() as seen, run.placer.phase("decode"):
+            pass
+        assert seen.kernels < 10_000 and seen.syncs <= 6 and seen.d2h_bytes < 400 * MIB
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] <= before + 4 * MIB
+
+
+@pytest.mark.parametrize("preset", ["flux-lora", "flux-lora-12gb"])
+def test_what_is_pinned_is_what_host_says(start, null, preset):
+    plan, before = plan_for(preset), null.state.pinned_bytes
+    run, said = start(plan), predicted(plan)
+    run.step()
+    for phase in ("cache_text", "unload", "train", "cache_text", "train"):
+        run.placer.apply(phase)
+        if phase != "cache_text":
+            assert null.state.pinned_bytes - before == pytest.approx(said[phase]["host"], rel=0.05)
+
+
+@pytest.mark.parametrize("preset", ["wan-lora", "sdxl-lora"])
+def test_offloaded_activations_pin_what_host_says_and_give_it_back(start, null, preset):
+    workload = {"gradient_checkpointing": preset == "wan-lora"}
+    offload = {"train": {"unet": {"offload_activations": True}}}
+    plan, before = plan_for(preset, workload=workload, phases=offload), null.state.pinned_bytes
+    run, said = start(plan), predicted(plan)
+    stored = said["train"]["host"] - predicted(plan_for(preset, workload=workload))["train"]["host"]
+    idle = null.state.pinned_bytes
+    with null.settings(lag=True):
+        run.train()
+        assert null.state.pinned_bytes - idle == pytest.approx(stored, rel=0.05)
+        run.placer.apply("unload")
+    assert null.state.pinned_bytes - before == pytest.approx(said["unload"]["host"], rel=0.05)
+
+
+def test_the_allocators_remainders_are_no_leak(start, tmp_path):
+    run = start(plan_for("sd35-lora"))
+    stats = torch.cuda.memory_stats()
+    assert stats["allocated_bytes.all.current"] - stats["requested_bytes.all.current"] > 256 * MIB
+    assert run.placer.check() == []
+    (tmp_path / "log").write_text(json.dumps(run.placer.measure("train")))
+    assert main(["audit", str(tmp_path / "log")]) == 0
+
+
+def test_running_out_by_fragmentation_names_expandable_segments(start):
+    plan = plan_for("wan-lora")
+    run, said = start(plan), predicted(plan)
+    notes = dry_run.estimate(plan, catalog.find_model(plan))["notes"]
+    assert any("expandable_segments" in note and "decode" in note for note in notes)
+    with (
+        pytest.raises(torch.OutOfMemoryError) as caught,
+        run.placer.phase("decode"),
+        full_size.capacity(said["decode"]["peak"] + 256 * MIB),
+    ):
+        run.decode()
+    assert "expandable_segments" in caught.value.__notes__[0]
