@@ -27,12 +27,12 @@ def start(tmp_path):
 
     def start(plan):
         phases = full_size.predicted(plan).values()
+        if plan.model.startswith(("qwen", "wan")) or any(m["peak"] is None for m in phases):
+            needs("diffusers", 0, 36)
         weights = max(memory["host"] for memory in phases)  # They are all built on the device.
         need = max(weights, *(memory["peak"] + memory["allowance"] for memory in phases))
         if need > torch.cuda.mem_get_info()[1]:
             pytest.skip(f"needs a card of {need / full_size.GIB:.0f} GiB")
-        if plan.model.startswith(("qwen", "wan")):
-            needs("diffusers", 0, 36)
         return full_size.Run(plan, tmp_path)
 
     return start

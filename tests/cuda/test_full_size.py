@@ -10,6 +10,11 @@ from full_size import GIB, MIB, allowed, plan_for, predicted
 from placement import Plan
 from placement.cli import main
 from placement.estimate import catalog, dry_run, fit
+from placement.estimate.memory import allowance
+
+# A real GPU has workspaces too, and older libraries allocate otherwise. There, an estimate must
+# only be high enough.
+IS_AS_FITTED = full_size.nullcuda is not None and torch.__version__ >= "2.14"
 
 
 @pytest.mark.parametrize("case", full_size.CASES)
@@ -19,10 +24,13 @@ def test_each_phase_has_its_peak_and_runs_in_its_allowance(start, case):
     for phase in plan.phases:
         with run.entered(phase):
             peak, capacity = run.peak(phase), allowed(said[phase])
-            error = said[phase]["peak"] - peak
-            assert abs(error) <= max(0.03 * peak, 0.15 * GIB), (phase, error / GIB)
-            if capacity - GIB > peak and full_size.nullcuda:
-                assert not run.runs_in(phase, capacity - GIB), phase
+            error, tolerance = said[phase]["peak"] - peak, max(0.03 * peak, 0.15 * GIB)
+            assert error >= -tolerance, (phase, error / GIB)
+            if not IS_AS_FITTED:
+                assert run.runs_in(phase, capacity + allowance.WORKSPACE), phase
+                continue
+            assert error <= tolerance, (phase, error / GIB)
+            assert capacity - GIB <= peak or not run.runs_in(phase, capacity - GIB), phase
             assert run.runs_in(phase, capacity), phase
 
 
@@ -37,7 +45,7 @@ def test_the_plan_that_fit_gives_for_12_gb_runs_from_end_to_end(start, host):
         if state.get("device") == "released":
             state["device"] = "cpu"
     run = start(Plan.from_dict(data))
-    with full_size.capacity(12 * GIB - 768 * MIB):
+    with full_size.capacity(12 * GIB - allowance.CONTEXT - allowance.WORKSPACE):
         for phase in (*fitted.plan.phases, "train"):
             with run.entered(phase):
                 getattr(run, phase)()

@@ -15,6 +15,7 @@ from support import (
     QUANTISED,
     devices_of,
     loss_of,
+    needs,
     on,
     plan,
     quantised_flux,
@@ -164,6 +165,8 @@ def test_a_transition_that_runs_out_of_memory_is_rolled_back():
     ],
 )
 def test_the_examples(tmp_path, example, result):
+    if example is train_flux_streamed:
+        needs("diffusers", 0, 36)  # Its older scheduler looks its step up by value.
     example.main(["--steps", "2", "--sample-steps", "2", "--output", str(tmp_path)])
     AcceleratorState._reset_state(True)
     assert (tmp_path / result).is_file() and list(tmp_path.glob("sample-*.png"))

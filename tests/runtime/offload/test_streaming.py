@@ -421,11 +421,11 @@ def test_a_streamed_model_that_is_let_go_is_freed_without_the_collector(device, 
         return placer
 
     start()
-    before, placer = allocated(), start()
+    before, other, placer = allocated(), quantised_flux("plain")[0], start()
     gc.disable()
     try:
         if how == "replaced":
-            placer.components["unet"] = quantised_flux("plain")[0]
+            placer.components["unet"] = other
         else:
             del placer.components["unet"]
         assert torch.accelerator.memory_allocated() == before
