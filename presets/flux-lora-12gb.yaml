@@ -1,5 +1,5 @@
-# From `placement fit flux-lora --budget 12GiB --host-budget 32GiB`. The trainer must pass loaders or
-# use Placer.from_pretrained, and sample in the phases cache_text, denoise and decode, in turn.
+# The trainer must pass loaders or use Placer.from_pretrained, and sample in the phases cache_text,
+# denoise and decode, in turn.
 version: 1
 extends: flux-lora-24gb
 description: FLUX.1-dev LoRA on a 12 GB card with 32 GB of RAM

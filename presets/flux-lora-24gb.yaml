@@ -1,5 +1,5 @@
-# From `placement fit flux-lora --budget 24GiB --host-budget 32GiB`. The trainer must pass loaders or
-# use Placer.from_pretrained, and sample in the phases cache_text, denoise and decode, in turn.
+# The trainer must pass loaders or use Placer.from_pretrained, and sample in the phases cache_text,
+# denoise and decode, in turn.
 version: 1
 extends: flux-lora
 description: FLUX.1-dev LoRA on a 24 GB card with 32 GB of RAM

@@ -48,7 +48,6 @@ def shipped_table(component: str) -> Table:
     return Table.from_json(shipped_spec(component), data)
 
 
-@functools.cache
 def has_channels_last_norm() -> bool:
     """Whether the installed torch has group norm for that layout on a GPU, as 2.14 has."""
     return installed("torch") >= (2, 14)

@@ -142,6 +142,26 @@ def test_a_budget_names_the_phase_the_excess_and_what_is_largest():
     assert dry_run(budgets=Budgets(24 * GIB), model=None)["fits"] is None
 
 
+@pytest.mark.parametrize(
+    ("dtype", "method", "gib"),
+    [("bf16", "none", 8.87), ("fp16", "none", 10.75), ("bf16", "fp8", 4.56), ("bf16", "nf4", 4.02)],
+)
+def test_t5s_wo_layers_are_fp32_under_fp16_alone_and_never_4_bit(dtype, method, gib):
+    workload = {"quantize": {"text_encoder_2": method}}
+    phases = dict.fromkeys(("cache_latents", "cache_text", "sample", "denoise", "decode"))
+    chosen = Plan.load("flux-lora", dtypes={"frozen": dtype}, workload=workload, phases=phases)
+    train = estimate(chosen, catalog.find_model(chosen))["phases"]["train"]
+    assert train["components"]["text_encoder_2"]["weight_bytes"] / GIB == pytest.approx(gib, 0.002)
+
+
+@pytest.mark.parametrize(("torch_version", "gib"), [((), 3.5), ((2, 13), 3.5), ((2, 14), 2.5)])
+def test_decoding_is_sized_for_the_installed_torch(monkeypatch, torch_version, gib):
+    monkeypatch.setattr(catalog, "installed", lambda package: torch_version)
+    chosen = Plan.load("sdxl-lora")
+    decode = estimate(chosen, catalog.find_model(chosen))["phases"]["decode"]
+    assert decode["memory"]["activations"] / GIB == pytest.approx(gib, 0.002)
+
+
 def fitted(preset, device, host=None, **overrides):
     chosen = Plan.load(preset, **overrides)
     return fit.fit(
@@ -155,8 +175,9 @@ def fitted(preset, device, host=None, **overrides):
         ("sdxl-lora", 24, None, []),
         ("sdxl-lora", 8, None, ["Split"]),
         ("flux-lora", 80, 16, ["Keep"]),
-        ("flux-lora", 12, 32, ["Release", "Split", "Stream", "Stream"]),
-        ("flux-lora", 12, 16, ["Release", "Split", "Stream", "Quantise", "Quantise"]),
+        ("flux-lora", 12, 32, ["Split", "Stream"]),
+        ("flux-lora", 10, 28, ["Release", "Split", "Stream", "Stream"]),
+        ("flux-lora", 12, 16, ["Release", "Split", "Stream", "Quantise"]),
     ],
 )
 def test_fit_makes_only_the_changes_that_are_needed(preset, device, host, changes):
