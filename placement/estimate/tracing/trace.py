@@ -41,8 +41,8 @@ def trace(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: 
         return record(spec, rows, settings, sizes).summary()
     except Exception as error:
         cause = first_line(error)[:200]
-        needed = _TRACEABLE_FROM.get(spec.library, ())
-        if installed(spec.library) < needed:
+        needed = _TRACEABLE_FROM.get(spec.library, (0, 0))
+        if spec.library in _TRACEABLE_FROM and installed(spec.library) < needed:
             cause = f"that needs {spec.library} {needed[0]}.{needed[1]} or later ({cause})"
         raise NotTraced(cause) from error
 

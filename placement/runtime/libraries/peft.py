@@ -39,7 +39,8 @@ def trained_biases(modules: Iterable[nn.Module]) -> set[int]:
     """The ids of the model's own biases that an active adapter's `bias` setting makes learn."""
     found: set[int] = set()
     for model in modules:
-        for adapter, config in vars(model).get("peft_config", {}).items():
+        configs = vars(model).get("peft_config")
+        for adapter, config in configs.items() if isinstance(configs, dict) else ():
             setting = getattr(config, "bias", "none")
             if setting != "none":
                 found.update(map(id, _biases(model, adapter, setting)))

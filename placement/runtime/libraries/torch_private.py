@@ -8,7 +8,9 @@ that no other file uses one.
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
+import traceback
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -83,6 +85,13 @@ def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> Non
 
 def step_pre_hooks(optimizer: torch.optim.Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_step_pre_hooks.values()
+
+
+def steps_under_way(optimizer: torch.optim.Optimizer) -> int:
+    """How many of its hooked `step` methods are running. A subclass's may call its parent's."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    hooked = (frame for frame in frames if "profile_hook_step" in frame.f_code.co_qualname)
+    return sum(frame.f_locals.get("self") is optimizer for frame in hooked)
 
 
 # Tensors and storages.

@@ -30,15 +30,27 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+class _Ignored(list[str]):
+    """The names for DDP to ignore. A copy of the module does not stream, and gets none of ours."""
+
+    def __init__(self, own: Iterable[str], ours: Iterable[str]) -> None:
+        self._own = list(own)
+        super().__init__([*self._own, *ours])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._own,)
+
+
 def hide_from_ddp(root: nn.Module, tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
-    """DDP refuses a module with parameters on two devices, unless it is told to ignore some.
+    """DDP refuses a module with tensors on two devices, unless it is told to ignore some.
 
     Return a function that undoes this, and that does not keep the module alive.
     """
     hidden, attribute = {id(tensor) for tensor in tensors}, torch_private.DDP_IGNORED
-    names = [name for name, parameter in root.named_parameters() if id(parameter) in hidden]
+    named = [*root.named_parameters(), *root.named_buffers()]
     own = vars(root).get(attribute)
-    vars(root)[attribute] = [*getattr(root, attribute, ()), *names]
+    names = [name for name, tensor in named if id(tensor) in hidden]
+    vars(root)[attribute] = _Ignored(getattr(root, attribute, ()), names)
 
     reference = weakref.ref(root)
 

@@ -49,7 +49,7 @@ class ReleaseGuard(HookSet):
         holders = [ref.holder for ref in component.refs if id(ref.tensor) in emptied]
         module: nn.Module
         for module in dict.fromkeys([*component.roots, *holders]):
-            self.hook_every_use(module, self._refuse)
+            self.hook_every_use(module, self._refuse, self._refuse)
 
     @property
     def is_empty(self) -> bool:

@@ -91,10 +91,10 @@ class HostMemory:
         found = self.locate(tensor)
         return found is not None and (found.is_pinned or found.for_streaming)
 
-    def gives_way(self, tensor: torch.Tensor) -> bool:
+    def gives_way(self, tensor: torch.Tensor, is_streamed: bool = False) -> bool:
         """Whether it is in a pinned arena that streamed weights may take the place of."""
         found = self.locate(tensor)
-        return found is not None and found.is_pinned and not found.for_streaming
+        return found is not None and found.is_pinned and not (is_streamed and found.for_streaming)
 
     def unpin_copies(self) -> None:
         for copy in list(self.copies.values()):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from placement.runtime.libraries import peft, torch_private, wrappers
-from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers
+from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, is_payload
 from placement.runtime.memory import spans
 from placement.runtime.modules.inventory import (
     ATTRIBUTE,
@@ -105,7 +105,7 @@ def frozen_by_block(
 
 def _is_part_of_a_weight(ref: TensorRef) -> bool:
     if ref.kind == BUFFER:
-        return has_payload_in_buffers(ref.holder)
+        return is_payload(ref.holder, ref.tensor)
     # bitsandbytes' int8 layers note their last input's outliers there.
     return ref.kind in (WEIGHT, QUANTISATION) and ref.key != "state.idx"
 

@@ -56,11 +56,11 @@ class HookSet:
             hook = Hook(self, module, after, takes_output=True)
             module.register_forward_hook(hook, always_call=True)
 
-    def hook_every_use(self, module: nn.Module, before: Before) -> None:
-        """Run `before` ahead of the module's forward, `state_dict` and `load_state_dict`."""
+    def hook_every_use(self, module: nn.Module, before: Before, before_load: Before) -> None:
+        """Run `before` ahead of forward and `state_dict`, and the other ahead of a load."""
         self.hook(module, before)
         module.register_state_dict_pre_hook(Hook(self, module, before))
-        module.register_load_state_dict_pre_hook(Hook(self, module, before))
+        module.register_load_state_dict_pre_hook(Hook(self, module, before_load))
 
     def before_copy(self) -> None:
         """One of its modules is about to be pickled or copied deeply."""

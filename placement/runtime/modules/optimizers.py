@@ -87,13 +87,14 @@ class TrackedOptimizers:
         optimizers, emas = ComponentInventory("optimizer"), ComponentInventory("ema")
         seen = {id(thing) for thing in (*self.optimizers, *self._wrappers, *self.emas)}
         for optimizer in self.optimizers:
-            seen |= {id(optimizer.state), id(optimizer.param_groups)}
+            seen.add(id(optimizer.state))
             seen.update(map(id, _parameters_of(optimizer)))
             optimizers.others += self._state(optimizer, seen)
         for ema, parameters in self.emas.items():
             seen.update(map(id, parameters))
             for index, pair in enumerate(zip(ema.shadow_params, parameters, strict=False)):
                 emas.others += _tensors_held(ema, f"shadow_params.{index}", *pair, seen)
+        seen.update(id(ref.tensor) for ref in (*optimizers.others, *emas.others))
         holders = [(optimizers, o, _parameters_of(o)) for o in (*self.optimizers, *self._wrappers)]
         holders += [(emas, ema, parameters) for ema, parameters in self.emas.items()]
         of_components: set[int] | None = None
@@ -106,7 +107,7 @@ class TrackedOptimizers:
 
     def _state(self, optimizer: torch.optim.Optimizer, seen: set[int]) -> Iterator[TensorRef]:
         index = 0
-        for number, group in enumerate(optimizer.param_groups):
+        for group in optimizer.param_groups:
             on_device = group.get("fused") or group.get("capturable")
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter)
@@ -116,15 +117,9 @@ class TrackedOptimizers:
                     if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):
                         yield ref
                 index += 1
-            first = next(iter(group["params"]), None)
-            for key in sorted(group.keys() - {"params"}, key=str):
-                name = f"param_groups.{number}.{key}"
-                for ref in _tensors_held(optimizer, name, group[key], first, seen):
-                    if not self._is_at_home(ref.tensor):
-                        yield ref
 
     def _attributes(self, holder: Any, seen: set[int]) -> Iterator[TensorRef]:
-        """What it keeps anywhere else, and has put on a device."""
+        """What it keeps anywhere else, as in its `param_groups`, and has put on a device."""
         fields = _fields(holder)
         if isinstance(holder, torch.optim.Optimizer) and holder in self.optimizers:
             fields["state"] = {k: v for k, v in holder.state.items() if not torch.is_tensor(k)}

@@ -20,14 +20,14 @@ def states_of_preset(plan: Plan, preset: Any, components: Mapping[str, Any]) -> 
     """As `states_of`, for a preset dict in which a component may have a list of states."""
     given = preset.items() if isinstance(preset, Mapping) else ()
     lists = {key: value for key, value in given if isinstance(value, list | tuple)}
-    if not lists:
+    if not lists or any(str(key).lower() in roles.ATTACHED for key in lists):  # Those are refused.
         return states_of(plan, preset, components)
     # This also checks the lists' keys.
     states = states_of(plan, {**preset, **dict.fromkeys(lists)}, components)
     own: dict[_Element, dict[str, Any]] = {}
     for key, entries in lists.items():
         for element, entry in zip(_elements(key, len(entries), components), entries, strict=False):
-            own.setdefault(element, dict.fromkeys(lists))[key] = entry
+            own.setdefault(element, dict.fromkeys(lists))[key] = {} if entry is None else entry
     for name in dict.fromkeys(name for name, _ in own):
         each = [
             states_of(plan, {**preset, **own[name, index]}, components).get(name, State())

@@ -30,6 +30,8 @@ class StepGuard(HookSet):
 
     A step that raises skips the second hook. So for the length of a step the tables' layers have
     hooks too, and the rows go back before a table is next run, saved, loaded, moved or stepped.
+    Those hooks cannot tell a failed step from one that is running its closure, so they keep the
+    copies, unless the table is being loaded anew.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, rows: TokenRows) -> None:
@@ -58,7 +60,10 @@ class StepGuard(HookSet):
         """Finish what a failed step left undone. A `zero_grad` since then counts for all."""
         if self._hidden and not self._is_not_zeroed():
             self._hidden = []
-        self._after_step()
+        self._finish()
+
+    def before_copy(self) -> None:
+        self._put_rows_back()
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.mend()
@@ -66,7 +71,7 @@ class StepGuard(HookSet):
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
         for layer, ids in self._rows():
             if id(layer.weight) in learning:
-                self.hook_every_use(layer, self._put_rows_back)
+                self.hook_every_use(layer, self._put_rows_back, self._let_go_of_rows)
                 self._tables.append(_Table(layer.weight, ids, layer.weight.detach().clone()))
         stale = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
         if stale:
@@ -75,21 +80,29 @@ class StepGuard(HookSet):
         for parameter, _gradient in stale:
             parameter.grad = None
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        is_pending = self._tables or self._hidden
+        if is_pending and torch_private.steps_under_way(optimizer) <= 1:
+            self._finish()
+
+    def _finish(self) -> None:
         for parameter, gradient in self._hidden:
             if parameter.grad is None:
                 parameter.grad = gradient
         self._hidden = []
-        self._put_rows_back()
+        self._let_go_of_rows()
         self.close()
+
+    def _let_go_of_rows(self, *_: Any) -> None:
+        self._put_rows_back()
+        self._tables = []
 
     def _put_rows_back(self, *_: Any) -> None:
         """Doing this again, after an error midway, does no harm."""
         for weight, ids, before in self._tables:
-            now = weight.detach()[: len(before)]
+            now = weight.data[: len(before)]
             before[ids] = now[ids].to(before)
             now.copy_(before)
-        self._tables = []
 
 
 def _gradient_watcher(parameters: list[torch.Tensor]) -> Callable[[], bool]:

@@ -18,6 +18,8 @@ class BlockHooks(HookSet):
     `block.compile()` compiles the block's hooks with it, and `fullgraph` then refuses ours. So this
     takes the place of the compiled call, and does their work outside it, with the hooks lifted.
     They are back between calls, since a compiled caller goes past a block's own compiled call.
+
+    Only the block keeps it alive, through those hooks or that call.
     """
 
     def __init__(
@@ -42,10 +44,11 @@ class BlockHooks(HookSet):
         call = torch_private.compiled_call(block)
         if self._is_whole and (call is None or call is self):
             return
-        self._lift()
+        self._is_whole = False
         if call is not None and call is not self:
             self._compiled = call
             torch_private.set_compiled_call(block, self)
+        self._lift()
         self.hook(block, self._before, self._after)
         if call is None and wrappers.wrapped(block) is None:
             self._hook_layers(self, block)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import enum
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -91,7 +92,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._casts = cast_copies.CastWatcher()
         self._first_node = 0
         """The number of the first autograd node that the running block can have made."""
-        self._block_hooks: list[BlockHooks] = []
+        self._block_hooks = weakref.WeakSet[BlockHooks]()
         self._show_to_ddp: list[Callable[[], None]] = []
 
     @classmethod
@@ -127,8 +128,9 @@ class Streamer(OffloadHooks[StreamSettings]):
         for block in self.blocks:
             steps = (self._pre_forward, self._post_forward, self._hook_layers)
             bound = [functools.partial(step, block) for step in steps]
-            self._block_hooks.append(BlockHooks(block.module, *bound))
-            self._block_hooks[-1].refresh()
+            hooks = BlockHooks(block.module, *bound)
+            self._block_hooks.add(hooks)
+            hooks.refresh()
         logger.debug("%r streams %s", component.name, [block.name for block in self.blocks])
 
     def _hook_layers(self, block: StreamedBlock, hooks: HookSet, module: nn.Module) -> None:
@@ -146,16 +148,16 @@ class Streamer(OffloadHooks[StreamSettings]):
         # A block that is bound now has been out in the open since an error, for anyone to write.
         self._unbind(trusts_marks=False)
         self._end_pass()
-        for hooks in self._block_hooks:
+        for hooks in list(self._block_hooks) if self.state is not Pass.CLOSED else ():
             hooks.refresh()
 
     def close(self) -> None:
         self.state = Pass.CLOSED
         for undo in self._show_to_ddp:
             undo()
-        while self._block_hooks:
-            self._block_hooks[-1].close()
-            self._block_hooks.pop()
+        for hooks in list(self._block_hooks):
+            hooks.close()
+            self._block_hooks.discard(hooks)
         self.rest()
         for block in self.blocks:
             block.let_go()
@@ -311,9 +313,9 @@ class Streamer(OffloadHooks[StreamSettings]):
 
 def _explain_failure(block: StreamedBlock, module: nn.Module) -> None:
     error = sys.exception()
-    strays = [p for p in module.parameters() if p.is_cpu and not block.has(p)]
+    strays = [t for t in (*module.parameters(), *module.buffers()) if t.is_cpu and not block.has(t)]
     if isinstance(error, RuntimeError) and strays and not devices.is_out_of_memory(error):
         error.add_note(
-            "This streamed block has parameters on the host that it did not have when "
+            "This streamed block has tensors on the host that it did not have when "
             "streaming began, such as a new adapter's. Apply the phase again to place them."
         )

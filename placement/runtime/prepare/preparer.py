@@ -14,7 +14,7 @@ from placement.policy.state import RELEASED, State
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import BUFFER, ComponentInventory, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
 from placement.runtime.prepare import dtypes, pretrained
@@ -59,9 +59,6 @@ class Preparer:
             for name, component in inventory.components.items():
                 if all(root in self._done for root in component.roots):
                     continue
-                source = self._verifier.sources.get(name)
-                if source and callable(source.loader) and not inventory.is_released(component):
-                    _give_buffers_objects_of_their_own(inventory, component)
                 if name in lazy and any(ref.tensor.is_meta for ref in component.parameters):
                     pretrained.start_released(component, self._verifier.sources[name], wanted)
                 elif not inventory.is_released(component):
@@ -104,23 +101,6 @@ class Preparer:
                 if state.stream_blocks and name not in unprepared:
                     learns = learning["train"] | learning[phase]
                     select_streamed(inventory, component, state.stream_blocks, learns)
-
-
-def _give_buffers_objects_of_their_own(inventory: Inventory, component: ComponentInventory) -> None:
-    """After `load_state_dict(assign=True)`, a module's buffers are the state dict's own tensors.
-
-    Moving or releasing them would do the same to a loader that returns that dict.
-    """
-    refs = [ref for each in inventory.components.values() for ref in each.refs]
-    elsewhere = {id(ref.tensor) for ref in refs if ref.kind != BUFFER or ref.key not in ref.slots}
-    own = {
-        id(ref.tensor): ref.tensor.detach()
-        for ref in component.others
-        if id(ref.tensor) not in elsewhere and not ref.tensor.requires_grad
-    }
-    for ref in refs:
-        if id(ref.tensor) in own:
-            ref.slots[ref.key] = own[id(ref.tensor)]
 
 
 def _finish_quantising(component: ComponentInventory) -> None:

@@ -115,7 +115,11 @@ def compare(inventory: Inventory, target: Target, host: HostMemory) -> Diff:
         holders = _holders(inventory)
         every = _spans_in_order(inventory, holders)
         if _lacks_pinned_room(every, target, host):
-            diff.unpinned = [span for span in every if host.gives_way(span.first)]
+            diff.unpinned = [
+                span
+                for span in every
+                if host.gives_way(span.first, id(span.first) in target.streamed)
+            ]
             due |= {id(span.first) for span in diff.unpinned} & target.streamed
         diff.moves = _moves(inventory, target, holders, every, due, host)
     return diff

@@ -19,6 +19,7 @@ from placement.policy.rules import HOST
 from placement.policy.state import State
 from placement.policy.units import format_size
 from placement.runtime.libraries import wrappers
+from placement.runtime.loading.own_buffers import unshare_buffers
 from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.host import HostMemory
@@ -213,6 +214,9 @@ class Engine:
         """The inventory, once every pass has ended and every cache of device memory is empty."""
         self.attached.mend_failed_steps()
         saved_tensors.remove_all()
+        for name, source in self._verifier.sources.items():
+            if callable(source.loader):
+                unshare_buffers(modules_in(self._components.get(name)), source.loader)
         inventory = self.inventory()
         for component in inventory.components.values():
             for hooks in kinds.running(component).values():

@@ -238,3 +238,18 @@ def test_the_innermost_saved_tensor_hooks_are_replaced_and_their_owner_pops_ours
         private.replace_saved_tensor_hooks((len, len))
         assert private.innermost_saved_tensor_hooks() == (len, len)
     assert private.innermost_saved_tensor_hooks() is None
+
+
+def test_the_steps_that_are_under_way_are_counted():
+    class Child(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    parameters, counts = list(nn.Linear(1, 1).parameters()), []
+    other, optimizer = torch.optim.SGD(parameters), Child(parameters)
+    for asked in (optimizer, other):
+        optimizer.register_step_pre_hook(
+            lambda *_, o=asked: counts.append(private.steps_under_way(o))
+        )
+    optimizer.step()
+    assert counts == [1, 0, 2, 0]

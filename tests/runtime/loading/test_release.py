@@ -275,10 +275,11 @@ def test_what_is_replaced_or_assigned_while_released_is_kept(device, clip, monke
 def test_a_loaders_own_tensors_are_never_emptied(device, keep_vars):
     model, saved = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4).state_dict(keep_vars=keep_vars)
     expected = {key: value.detach().clone() for key, value in saved.items()}
-    model.load_state_dict(saved, assign=True)
     placer = Placer({"text_encoder": model}, loaders={"text_encoder": lambda: saved})
+    model.load_state_dict(saved, assign=True)
+    model.register_buffer("own", own := torch.ones(2), persistent=False)
     placer.apply({"text_encoder": on(device)})
-    assert saved["running_var"].is_cpu
+    assert saved["running_var"].is_cpu and model.own is own
     with placer.phase(GONE):
         assert same_bits(dict(saved), expected) and not model.running_var.numel()
     assert same_bits({key: value.cpu() for key, value in model.state_dict().items()}, expected)

@@ -81,3 +81,12 @@ def test_the_setting_as_people_type_it(tmp_path, typed, stored):
 def test_a_bad_setting_is_refused(typed):
     with pytest.raises(PlanError, match="auto or false"):
         Plan.from_dict({"pinned_memory": typed})
+
+
+def test_what_streamed_earlier_gives_way_to_what_streams_now(sim):
+    parts = {name: quantised_flux("plain")[0] for name in ("text_encoder", "unet")}
+    placer = Placer(parts, plan(sim, pinned_memory="480 KiB"))
+    for name, other in (("text_encoder", "unet"), ("unet", "text_encoder")):
+        state = {"device": "accelerator", "stream_blocks": 4, "trainable": "lora"}
+        placer.apply({name: state, other: {"device": "cpu"}})
+        assert all(p.is_pinned() for p in parts[name].parameters() if p.is_cpu)

@@ -205,3 +205,17 @@ def test_whatever_an_attached_object_holds_leaves_the_device_and_comes_back(devi
 
     run(False)
     assert same_bits(run(True), run(False))
+
+
+def test_with_one_of_two_components_parked_each_tensor_is_where_it_is_needed(device):
+    parts = {"text_encoder": torch.nn.Linear(2, 2), "unet": torch.nn.Linear(2, 2)}
+    placer = Placer(parts)
+    placer.apply({name: {"device": str(device), "trainable": "all"} for name in parts})
+    parameters = placer.trainable_parameters()
+    optimizer, ema = Nested(parameters), EMAModel(parameters)
+    placer.attach(optimizer)
+    placer.attach(ema, parameters)
+    optimizer.param_groups[0]["scale"] = torch.ones(1, device=device)
+    placer.apply({"text_encoder": {"device": "cpu"}})
+    assert [shadow.device for shadow in ema.shadow_params] == [p.device for p in parameters]
+    assert optimizer.param_groups[0]["scale"].device == device

@@ -36,6 +36,15 @@ def test_each_module_gets_its_own_state(device, given):
     assert state_of(named) == before
 
 
+def test_none_leaves_its_module_as_it_is_and_an_optimizer_takes_no_list(device):
+    modules = encoders()
+    placer = Placer({"text_encoder": modules})
+    placer.apply({"text_encoder": [None, on(device)]})
+    assert list(map(devices_of, modules)) == [{"cpu"}, {device.type}]
+    with pytest.raises(PlanError, match="must be a mapping"):
+        placer.apply({"optimizer": [on("cpu")]})
+
+
 def test_a_list_in_a_phase_block_keeps_grad_mode_on_if_one_element_trains():
     with Placer({"text_encoder": encoders()}).phase({"text_encoder": [{}, {"training": True}]}):
         assert torch.is_grad_enabled()

@@ -65,6 +65,33 @@ def test_ctrl_c_at_any_line_of_a_step(device):
     assert nth > 50
 
 
+class Decaying(torch.optim.AdamW):
+    def step(self, closure=None):
+        super().step(closure)
+        self.param_groups[0]["params"][0].data.mul_(0.9)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, Decaying])
+def test_a_step_with_a_closure_and_a_step_that_calls_its_parents(device, kind):
+    placer, clip, _ = inversion(device)
+    placer.attach(optimizer := kind(placer.trainable_parameters(), lr=0.1))
+    before = table_of(clip)
+    for _ in range(2):
+        optimizer.step(lambda: loss_of(clip[1](clip[0], device)).backward())
+        assert changed_rows(clip, before) == [5] and hooks_on(clip[0]) == 0
+
+
+def test_a_model_that_is_pickled_after_a_failed_step_has_its_rows_back(sim, tmp_path):
+    _, clip, optimizer = inversion(sim)
+    before = table_of(clip)
+    step(*clip, sim, optimizer, zero=False)
+    with simdev.fail_allocation(3), pytest.raises(torch.OutOfMemoryError):
+        optimizer.step()
+    torch.save(clip[0].get_input_embeddings(), tmp_path / "table.pt")
+    saved = torch.load(tmp_path / "table.pt", "cpu", weights_only=False)
+    assert (saved.weight != before).any(1).nonzero().flatten().tolist() == [5]
+
+
 def fail(*_):
     raise KeyboardInterrupt
 

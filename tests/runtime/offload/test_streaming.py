@@ -418,6 +418,7 @@ def test_a_streamed_model_that_is_let_go_is_freed_without_the_collector(device, 
         gc.collect()  # Injecting a LoRA leaves cycles of its own behind.
         placer = streamed(model, device, 3, offload_activations=True)
         gradients_of(model, forward, device)
+        forward(model, device)  # Its last blocks now wait on the device for a backward.
         return placer
 
     start()
@@ -442,4 +443,5 @@ def test_a_pickle_or_a_copy_has_the_weights_and_none_of_our_hooks_work(device, t
     assert b"placement." not in (tmp_path / "model.pt").read_bytes()
     for twin in (torch.load(tmp_path / "model.pt", weights_only=False), copy.deepcopy(model)):
         assert same_bits(gradients_of(twin.to(device), forward, device), expected)
+        assert not getattr(twin, "_ddp_params_and_buffers_to_ignore", None)
     assert same_bits(gradients_of(model, forward, device), expected)

@@ -133,8 +133,10 @@ class Packed(nn.Module):
         packed = torch.randint(-128, 128, (64, 64), dtype=torch.int8)
         self.register_buffer("packed", packed, persistent=False)
         self.register_buffer("scales", torch.rand(64, 1) / 500, persistent=False)
+        self.register_buffer("calls", torch.zeros(4, dtype=torch.int32))
 
     def forward(self, x):
+        self.calls.data.add_(1)
         return _Product.apply(x, self)
 
 
@@ -143,13 +145,16 @@ def test_a_payload_in_buffers_streams_and_a_batch_norms_buffers_stay(device, che
     model = Model(Packed, checkpointed)
     assert same_bits(trained(model, device, 8), trained(Model(Packed, checkpointed), device, 0))
     on_host = {name.rpartition(".")[2] for name, b in model.named_buffers() if b.is_cpu}
-    assert on_host == {"packed", "scales"}
+    assert on_host == {"packed"}
+    assert set(model._ddp_params_and_buffers_to_ignore) == {
+        f"blocks.{index}.layer.packed" for index in range(8)
+    }
 
 
 def test_a_payload_in_buffers_saves_its_bytes_and_never_comes_down(sim):
     model, before = Model(Packed), allocated()
     placer = streamed(model, sim, 8, trainable=["first.*"])
-    resident = 64 * 64 * 4 + 512 + 8 * 3 * 512  # The first layer, and the batch norms.
+    resident = 64 * 64 * 4 + 512 + 8 * 5 * 512  # The first layer, and the other buffers.
     assert allocated() - before == resident and placer.check() == []
     with simdev.traffic() as seen:
         run(model, sim).sum().backward()

@@ -148,3 +148,9 @@ def test_what_stays_in_fp32_is_what_the_models_own_loader_leaves_so(tmp_path, ma
     lazy.apply("cache_text")
     assert dtypes(lazy.components["text_encoder"]) == expected
     assert dtypes(Placer({"text_encoder": model}, chosen).components["text_encoder"]) == expected
+
+
+def test_a_peft_config_that_is_not_pefts():
+    layer = torch.nn.Linear(2, 2)
+    layer.peft_config = None
+    assert learning(layer, {"requires_grad": False}) == set()

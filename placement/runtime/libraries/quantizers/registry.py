@@ -12,6 +12,7 @@ from placement.runtime.libraries.quantizers.wrapped import AnyWrapper, Quanto, T
 
 # The first that owns a weight has it, so the most general comes last.
 QUANTIZERS: tuple[Quantizer, ...] = (Bitsandbytes(), Torchao(), Quanto(), AnyWrapper())
+_SMALLEST_PAYLOAD = 256
 
 
 def quantizer_of(weight: torch.Tensor | None) -> Quantizer | None:
@@ -27,17 +28,20 @@ def is_quantised(tensor: torch.Tensor) -> bool:
     return tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def has_payload_in_buffers(layer: nn.Module) -> bool:
-    """Whether a layer's buffers are its quantised weight, as in ai-toolkit's and GPTQ's layers.
+def is_payload(layer: nn.Module, buffer: torch.Tensor | None) -> bool:
+    """Whether a buffer is packed data in the place of a `weight`, as in ai-toolkit's layers.
 
-    Such a layer has packed data where its `weight` would be. Counters, indices and masks are not
-    that: they are scalars, int64 or bool.
+    A forward may write a buffer and leave no trace, so statistics and counters must never pass for
+    that. They are floating-point, int64, bool or small.
     """
-    buffers = torch_private.own_buffers(layer)
-    if not buffers or torch_private.own_parameters(layer).get("weight") is not None:
+    if buffer is None or torch_private.own_parameters(layer).get("weight") is not None:
         return False
-    found = (buffer for buffer in buffers.values() if buffer is not None and buffer.ndim)
-    return any(b.dtype not in (torch.int64, torch.bool) and is_quantised(b) for b in found)
+    is_packed = is_quantised(buffer) and buffer.dtype not in (torch.int64, torch.bool)
+    return is_packed and buffer.nbytes >= _SMALLEST_PAYLOAD
+
+
+def has_payload_in_buffers(layer: nn.Module) -> bool:
+    return any(is_payload(layer, buffer) for buffer in torch_private.own_buffers(layer).values())
 
 
 def shape_of(weight: torch.Tensor) -> tuple[int, ...]:
