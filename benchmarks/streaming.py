@@ -11,6 +11,7 @@ import torch
 from support import add_lora, late_copies, loss_of
 
 from placement import Placer
+from placement.runtime.offload.streamer import Streamer
 
 
 def placed(**state):
@@ -94,7 +95,9 @@ def hook_cost(base, device):
     """The host's time in the hooks, less the calls that queue the copies."""
     model, spent = copy.deepcopy(base), [0.0]
     placed(stream_blocks=57)(model, device)
-    (streamer,) = Placer({"unet": model})._engine.inventory().components["unet"].hook_sets
+    hook_sets = Placer({"unet": model})._engine.inventory().components["unet"].hook_sets
+    streamer = Streamer.among(hook_sets)
+    blocks = [block.module() for block in streamer.blocks]
 
     def timed(function, sign):
         def call(*args):
@@ -105,9 +108,9 @@ def hook_cost(base, device):
         return call
 
     streamer._uploads.upload = timed(streamer._uploads.upload, -1)
-    for block in streamer.blocks:
-        block.module.forward = lambda: None
-    step_through = timed(lambda: [block.module() for block in streamer.blocks], 1)
+    for block in blocks:
+        block.forward = lambda: None
+    step_through = timed(lambda: [block() for block in blocks], 1)
     for _ in range(20):
         streamer._pre_model_forward()
         step_through()

@@ -21,7 +21,7 @@ from placement.estimate.memory.weights import (
 )
 from placement.estimate.tables.parameters import WeightSettings, parameters_of
 from placement.estimate.tables.table import Table
-from placement.policy import intent, quantization, roles
+from placement.policy import quantization, roles
 from placement.policy.parameters import most_demanding, select, unmatched_globs
 from placement.policy.phases import train_states
 from placement.policy.plan import Plan
@@ -159,7 +159,7 @@ class _Phase:
         shares = []
         for share in self._weights.shares:
             holder = components[share.holders[0]]
-            streamed = [share.weights.frozen_in(i, self._requiring_grad) for i in holder.streamed]
+            streamed = share.weights.frozen_in(holder.streamed, self._requiring_grad)
             shares.append(
                 ShareInPhase(
                     share=share,
@@ -175,8 +175,9 @@ class _Phase:
     def _place_of_share(self, share: Share) -> str:
         """A holder that no phase has placed wants the share to stay where it is."""
         place = place_of(self._plan, share.place)
-        for states in (self._train, intent.updated(self._train, self._own)):
-            devices = [states.get(name, State()).device for name in share.holders]
+        trained = [self._train.get(name, State()).device for name in share.holders]
+        own = [self._own.get(name, State()).device for name in share.holders]
+        for devices in (trained, [new or old for new, old in zip(own, trained, strict=True)]):
             place = _one_place(place_of(self._plan, device or place) for device in devices)
         return place
 
@@ -222,7 +223,7 @@ class _Phase:
     ) -> dict[int, int]:
         if weights is None or not state.stream_blocks:
             return {}
-        sizes = [weights.frozen_in(i, self._requiring_grad) for i in range(weights.table.blocks)]
+        sizes = weights.frozen_in(range(weights.table.blocks), self._requiring_grad)
         try:
             chosen = choose_blocks(name, state.stream_blocks, sizes)
         except PlanError as error:

@@ -94,9 +94,10 @@ class WeightSet:
             sizes[weight.row.block] += weight.nbytes
         return sizes
 
-    def frozen_in(self, block: int, requiring_grad: Keys) -> int:
-        """The bytes that streaming a block would keep on the host."""
-        return self.by_block[block] - self.among(requiring_grad).by_block[block]
+    def frozen_in(self, blocks: Iterable[int], requiring_grad: Keys) -> list[int]:
+        """The bytes that streaming each of these blocks would keep on the host."""
+        learning = self.among(requiring_grad).by_block
+        return [self.by_block[block] - learning[block] for block in blocks]
 
 
 class ComponentWeights(WeightSet):
