@@ -109,12 +109,12 @@ def hook_cost(base, device):
 
     streamer._uploads.upload = timed(streamer._uploads.upload, -1)
     for block in blocks:
-        block.forward = lambda: None
+        block.forward = lambda: ()
     step_through = timed(lambda: [block() for block in blocks], 1)
     for _ in range(20):
-        streamer._pre_model_forward()
+        streamer._pre_model_forward(model)
         step_through()
-        streamer._post_model_forward(None)
+        streamer._post_model_forward(model, None)
     return spent[0] / 20 / len(streamer.blocks)
 
 
