@@ -10,6 +10,7 @@ from support import (
     allocated,
     gradients_of,
     late_copies,
+    needs,
     quantise,
     same_bits,
     streamed,
@@ -103,6 +104,8 @@ def test_a_layer_that_writes_its_own_weight(device, write, checkpointed):
 
 
 def test_a_lora_on_torchs_attention_which_merges_in_every_forward(device):
+    needs("peft", 0, 22)  # In 0.18, merely listing its modules replaces its Parameters.
+
     def make():
         model = Model(lambda: nn.MultiheadAttention(64, 2))
         for block in model.blocks:
