@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import tiny_pipelines
 import torch
 from diffusers import DDPMScheduler
 from PIL import Image, ImageDraw, ImageOps
@@ -14,13 +15,15 @@ from placement import Plan
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 
 
-def parser(doc, name):
+def parser(doc, name, tiny="sd"):
     found = argparse.ArgumentParser(description=doc.partition("\n")[0])
+    found.set_defaults(tiny=tiny)
     add = found.add_argument
     add("--model", help="a diffusers folder or hub id (default: a tiny random pipeline)")
     add("--images", type=Path, help="images, each with a .txt caption (default: drawn shapes)")
     add("--output", type=Path, default=Path("output", name))
     add("--resolution", type=int, help="default: 512, or 32 for the tiny pipeline")
+    add("--text-tokens", type=positive, help="per caption, where the model lets you choose")
     add("--steps", type=positive, default=20)
     add("--sample-steps", type=positive, default=8)
     add("--learning-rate", type=float, default=1e-4)
@@ -35,14 +38,15 @@ def positive(text):
     return int(text)
 
 
-def parse(found, argv, tiny_pipeline):
+def parse(found, argv):
     """Fill in the defaults that depend on each other and on the machine."""
     args = found.parse_args(argv)
     args.output.mkdir(parents=True, exist_ok=True)
     args.resolution = args.resolution or (512 if args.model else 32)
     if args.model is None:
         args.model = str(args.output / "tiny-model")
-        tiny_pipeline().save_pretrained(args.model)
+        args.text_tokens = args.text_tokens or 16
+        tiny_pipelines.BY_NAME[args.tiny]().save_pretrained(args.model)
     if args.device == "auto":
         args.device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     args.device = torch.device(args.device)
@@ -53,7 +57,10 @@ def parse(found, argv, tiny_pipeline):
 
 def load_plan(preset, args, **overrides):
     workload = {
+        "apply": True,
         "resolution": args.resolution,
+        "frames": 1,
+        "text_tokens": args.text_tokens,
         "autocast": "none" if args.precision == "fp32" else "bf16",
     }
     dtypes = {"frozen": args.precision}
@@ -129,4 +136,5 @@ def save_sample(pipe, prompt, args, step, **options):
         result = pipe(
             prompt, num_inference_steps=args.sample_steps, generator=generator, **size, **options
         )
-    result.images[0].save(args.output / f"sample-{step}.png")
+    image = result.frames[0][0] if hasattr(result, "frames") else result.images[0]
+    image.save(args.output / f"sample-{step}.png")

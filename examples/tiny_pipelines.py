@@ -114,3 +114,23 @@ def flux():
         tokenizer_2=tokenizer(),
         transformer=transformer,
     )
+
+
+def wan():
+    """With two experts, as Wan 2.2 has."""
+    torch.manual_seed(0)
+    umt5 = transformers.UMT5Config(vocab_size=54, d_model=32, d_ff=64, d_kv=8, num_layers=2)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 24, "ffn_dim": 192, "num_layers": 6}
+    sizes |= {"text_dim": 32, "freq_dim": 32, "rope_max_seq_len": 32}
+    return diffusers.WanPipeline(
+        tokenizer=tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(umt5).eval(),
+        vae=diffusers.AutoencoderKLWan(base_dim=4, num_res_blocks=1),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        transformer=diffusers.WanTransformer3DModel(**sizes),
+        transformer_2=diffusers.WanTransformer3DModel(**sizes),
+        boundary_ratio=0.6,
+    )
+
+
+BY_NAME = {"sd": stable_diffusion, "sdxl": sdxl, "flux": flux, "wan": wan}

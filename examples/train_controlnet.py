@@ -1,7 +1,6 @@
 """Train a ControlNet that colours grey images, against a frozen Stable Diffusion 1.x UNet."""
 
 import common
-import tiny_pipelines
 import torch
 from diffusers import ControlNetModel, StableDiffusionControlNetPipeline, StableDiffusionPipeline
 from tqdm.auto import trange
@@ -10,7 +9,7 @@ from placement import Placer
 
 
 def main(argv=None):
-    args = common.parse(common.parser(__doc__, "controlnet"), argv, tiny_pipelines.stable_diffusion)
+    args = common.parse(common.parser(__doc__, "controlnet"), argv)
     base = StableDiffusionPipeline.from_pretrained(args.model, safety_checker=None)
     # The image is halved once per level of the VAE, to arrive at the size of the latents.
     levels = (16, 32, 96, 256)[: len(base.vae.config.block_out_channels)]
@@ -18,8 +17,6 @@ def main(argv=None):
     pipe = StableDiffusionControlNetPipeline(
         **base.components, controlnet=controlnet, requires_safety_checker=False
     )
-    pipe.unet.enable_gradient_checkpointing()
-    controlnet.enable_gradient_checkpointing()
 
     placer = Placer(pipe, common.load_plan("sdxl-controlnet", args))
     captions, images = zip(*common.examples(args), strict=True)

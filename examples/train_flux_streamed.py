@@ -1,11 +1,13 @@
 """Train a FLUX LoRA with streamed blocks, under accelerate, with checkpoints to resume from.
 
+Unlike train_lora.py, it writes its plan by hand.
+
 accelerate launch examples/train_flux_streamed.py --steps 10
 accelerate launch examples/train_flux_streamed.py --steps 20 --resume
 """
 
 import common
-import tiny_pipelines
+import families
 import torch
 from accelerate import Accelerator
 from diffusers import FluxPipeline
@@ -18,79 +20,32 @@ from placement import Placer
 def add_lora(transformer):
     torch.manual_seed(0)
     transformer.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=common.ATTENTION))
-    transformer.enable_gradient_checkpointing()
-
-
-def flow_loss(model, latents, text, seed, device):
-    generator = torch.Generator().manual_seed(seed)
-    _, channels, height, width = latents.shape
-    clean = FluxPipeline._pack_latents(latents, 1, channels, height, width).to(device)
-    noise = torch.randn(clean.shape, generator=generator).to(device)
-    time = torch.randn(1, generator=generator).sigmoid().to(device)
-    embeddings, pooled, text_ids = (tensor.to(device) for tensor in text)
-    image_ids = FluxPipeline._prepare_latent_image_ids(
-        1, height // 2, width // 2, device, torch.float32
-    )
-    prediction = model(
-        hidden_states=torch.lerp(clean, noise, time),
-        encoder_hidden_states=embeddings,
-        pooled_projections=pooled,
-        timestep=time,
-        img_ids=image_ids,
-        txt_ids=text_ids,
-        guidance=torch.ones(1, device=device),
-        return_dict=False,
-    )[0]
-    return torch.nn.functional.mse_loss(prediction.float(), noise - clean)
-
-
-def sample(placer, pipe, text, args, step):
-    """Denoise, then decode: the transformer and the VAE are never on the card together."""
-    side, vae = args.resolution, pipe.vae
-    # A pipeline takes its device from its modules, so this one has only the transformer.
-    only = {name: None for name in pipe.components if name not in ("transformer", "scheduler")}
-    denoiser = FluxPipeline(**pipe.components | only)
-    denoiser.vae_scale_factor = pipe.vae_scale_factor
-    with placer.phase("denoise"), common.autocast(args):
-        packed = denoiser(
-            prompt_embeds=text[0].to(args.device),
-            pooled_prompt_embeds=text[1].to(args.device),
-            height=side,
-            width=side,
-            num_inference_steps=args.sample_steps,
-            generator=torch.Generator().manual_seed(0),
-            output_type="latent",
-        ).images
-    with placer.phase("decode"):
-        latents = pipe._unpack_latents(packed, side, side, pipe.vae_scale_factor)
-        latents = latents / vae.config.scaling_factor + vae.config.shift_factor
-        image = vae.decode(latents.to(vae.dtype)).sample
-    pipe.image_processor.postprocess(image)[0].save(args.output / f"sample-{step}.png")
 
 
 def main(argv=None):
-    parser = common.parser(__doc__, "flux-streamed")
+    parser = common.parser(__doc__, "flux-streamed", tiny="flux")
     parser.add_argument("--stream-blocks", type=int, default=5, help="`placement fit` finds this")
-    parser.add_argument("--text-tokens", type=int, default=512)
     parser.add_argument("--resume", action="store_true")
     accelerator = Accelerator()
     with accelerator.main_process_first():
-        args = common.parse(parser, argv, tiny_pipelines.flux)
+        args = common.parse(parser, argv)
+    args.text_tokens = args.text_tokens or families.Flux.text_tokens
 
     train = {"text_encoder": {"device": "released"}, "unet": {"stream_blocks": args.stream_blocks}}
-    plan = common.load_plan("flux-lora", args, phases={"train": train, "sample": None})
+    sample = {role: {"device": "on_demand"} for role in ("text_encoder", "unet", "vae")}
+    plan = common.load_plan("flux-lora", args, phases={"train": train, "sample": sample})
     placer = Placer.from_pretrained(args.model, plan, prepare={"transformer": add_lora})
     pipe = FluxPipeline.from_pretrained(args.model, **placer.components)
+    flux = families.Flux(pipe, args)
     captions, images = zip(*common.examples(args), strict=True)
     with placer.phase("cache_latents"):
-        latents = [common.encode_image(pipe.vae, image, args) for image in images]
+        latents = [flux.encode_image(image) for image in images]
     with placer.phase("cache_text"):
-        options = {"device": args.device, "max_sequence_length": args.text_tokens}
-        texts = [[t.cpu() for t in pipe.encode_prompt(text, None, **options)] for text in captions]
+        texts = [flux.encode_caption(caption) for caption in captions]
 
     placer.apply("train")
     optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=args.learning_rate)
-    model, optimizer = accelerator.prepare(
+    flux.transformer, optimizer = accelerator.prepare(
         pipe.transformer, optimizer, device_placement=[False, True]
     )
     placer.attach(optimizer)
@@ -109,13 +64,12 @@ def main(argv=None):
     for step in trange(done + 1, args.steps + 1, desc="training", disable=quiet):
         seed = step * accelerator.num_processes + accelerator.process_index
         index = seed % len(latents)
-        with common.autocast(args):
-            loss = flow_loss(model, latents[index], texts[index], seed, args.device)
-        accelerator.backward(loss)
+        accelerator.backward(flux.loss(latents[index], texts[index], seed))
         optimizer.step()
         optimizer.zero_grad()
         if step == args.steps // 2 and accelerator.is_main_process:
-            sample(placer, pipe, texts[0], args, step)
+            with placer.phase("sample"):
+                common.save_sample(pipe, captions[0], args, step, **flux.sample_options)
 
     accelerator.save_state(state)
     if accelerator.is_main_process:

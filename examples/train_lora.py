@@ -1,107 +1,85 @@
-"""Train a LoRA on a Stable Diffusion 1.x, 2.x or XL pipeline.
+"""Train a LoRA on whatever card there is. No line of this script is about memory.
 
-python examples/train_lora.py                    # a tiny pipeline, on any machine
-python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 1000 --release
+python examples/train_lora.py --tiny flux        # a tiny random pipeline, on any machine
+python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 1000 --budget 8GB
+
+It knows Stable Diffusion 1.x, 2.x, XL and 3, FLUX.1, Qwen-Image and Wan.
 """
 
+import logging
 import sys
 
 import common
+import families
 import tiny_pipelines
 import torch
 from diffusers import DiffusionPipeline
 from peft import LoraConfig, get_peft_model_state_dict
 from tqdm.auto import trange
 
-from placement import PlacementError, Placer
+import placement
 
 
-def add_lora(unet):
+def add_lora(denoiser):
     torch.manual_seed(0)
-    unet.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=common.ATTENTION))
-    unet.enable_gradient_checkpointing()
-
-
-def load(args):
-    """The usual way: the whole pipeline in RAM, then a Placer over it."""
-    pipe = DiffusionPipeline.from_pretrained(args.model, dtype=args.dtype)
-    require_unet(pipe.components)
-    add_lora(pipe.unet)
-    return pipe, Placer(pipe, common.load_plan("sd15-lora", args), log=args.output / "memory.jsonl")
-
-
-def load_lazily(args):
-    """Each component is read when first needed, and the encoders leave RAM after use."""
-    phases = {"train": {"text_encoder": {"device": "released"}}}
-    plan = common.load_plan("sd15-lora", args, phases=phases)
-    log = args.output / "memory.jsonl"
-    placer = Placer.from_pretrained(args.model, plan, prepare={"unet": add_lora}, log=log)
-    return DiffusionPipeline.from_pretrained(args.model, **placer.components), placer
-
-
-def require_unet(components):
-    if "unet" not in components:
-        sys.exit(
-            "This example trains UNet pipelines. For FLUX, see examples/train_flux_streamed.py."
-        )
-
-
-def encode_caption(pipe, caption, args):
-    options = {"num_images_per_prompt": 1, "do_classifier_free_guidance": False}
-    encoded = pipe.encode_prompt(prompt=caption, device=args.device, **options)
-    return encoded[0].cpu(), encoded[2].cpu() if len(encoded) == 4 else None
-
-
-def conditions(text, pooled, args):
-    found = {"encoder_hidden_states": text.to(args.device)}
-    if pooled is not None:  # SDXL also takes the pooled text, the image's size and its crop.
-        size = [args.resolution] * 2
-        time_ids = torch.tensor([[*size, 0, 0, *size]], device=args.device)
-        found["added_cond_kwargs"] = {"text_embeds": pooled.to(args.device), "time_ids": time_ids}
-    return found
+    denoiser.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=common.ATTENTION))
 
 
 def main(argv=None):
     parser = common.parser(__doc__, "lora")
-    parser.add_argument("--release", action="store_true", help="load lazily; free the encoders")
-    args = common.parse(parser, argv, tiny_pipelines.stable_diffusion)
-    captions = [caption for caption, _ in common.examples(args)]
-    pipe, placer = (load_lazily if args.release else load)(args)
-    if getattr(pipe, "safety_checker", None) is not None:
-        # No phase places it, and it cannot run on the host beside a pipeline on a device.
-        pipe.safety_checker = placer.components["safety_checker"] = None
+    parser.add_argument("--tiny", choices=tiny_pipelines.BY_NAME, default="sd")
+    parser.add_argument("--budget", help="the card's memory, such as 8GB (default: all of it)")
+    parser.add_argument("--host-budget", help="the RAM to use (default: most of it)")
+    args = common.parse(parser, argv)
+    kind, names = families.find(args.model)
+    args.text_tokens = args.text_tokens or kind.text_tokens
+    denoisers = [name for name in ("unet", "transformer", "transformer_2") if name in names]
+    left_out = {"safety_checker": None} if "safety_checker" in names else {}
 
+    plan = placement.fit(common.load_plan(kind.preset, args), args.budget, args.host_budget)
+    placer = placement.Placer.from_pretrained(
+        args.model,
+        plan,
+        prepare=dict.fromkeys(denoisers, add_lora),
+        components=left_out,
+        log=args.output / "memory.jsonl",
+    )
+    pipe = DiffusionPipeline.from_pretrained(args.model, **placer.components, **left_out)
+    family = kind(pipe, args)
+
+    captions = [caption for caption, _ in common.examples(args)]
     with placer.phase("cache_latents"):
-        latents = [common.encode_image(pipe.vae, image, args) for _, image in common.examples(args)]
+        latents = [family.encode_image(image) for _, image in common.examples(args)]
     with placer.phase("cache_text"):
-        texts = [encode_caption(pipe, caption, args) for caption in captions]
+        texts = [family.encode_caption(caption) for caption in captions]
 
     placer.apply("train")
     optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=args.learning_rate)
     placer.attach(optimizer)
-    noising = common.Noising(pipe, args)
     for step in (progress := trange(1, args.steps + 1, desc="training")):
-        noisy, timestep, target = noising(latents[step % len(latents)])
-        with common.autocast(args):
-            prediction = pipe.unet(noisy, timestep, **conditions(*texts[step % len(texts)], args))
-        loss = torch.nn.functional.mse_loss(prediction.sample.float(), target)
+        loss = family.loss(latents[step % len(latents)], texts[step % len(texts)], step)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        progress.set_postfix(loss=f"{loss.item():.4f}")
+        loss = loss.item()
+        progress.set_postfix(loss=f"{loss:.4f}")
         if step in (args.steps // 2, args.steps):
             with placer.phase("sample"):
-                common.save_sample(pipe, captions[0], args, step)
+                common.save_sample(pipe, captions[0], args, step, **family.sample_options)
 
     for finding in placer.check():
         print(finding)
-    placer.apply("unload")
-    pipe.save_lora_weights(args.output, unet_lora_layers=get_peft_model_state_dict(pipe.unet))
+    for name in denoisers:
+        layers = get_peft_model_state_dict(placer.components[name])
+        file = f"pytorch_lora_weights{name.removeprefix(denoisers[0])}.safetensors"
+        pipe.save_lora_weights(args.output, layers, weight_name=file)
     print(f"Saved the LoRA, samples and a memory log in {args.output}")
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("placement").setLevel(logging.INFO)
     try:
         main()
-    except (PlacementError, OSError) as error:
+    except (placement.PlacementError, OSError) as error:
         sys.exit(str(error))

@@ -1,7 +1,6 @@
 """Learn one new token on a Stable Diffusion 1.x pipeline, leaving every other token as it is."""
 
 import common
-import tiny_pipelines
 import torch
 from diffusers import StableDiffusionPipeline
 from safetensors.torch import save_file
@@ -14,12 +13,10 @@ TOKEN = "<style>"
 
 def main(argv=None):
     parser = common.parser(__doc__, "textual-inversion")
-    args = common.parse(parser, argv, tiny_pipelines.stable_diffusion)
+    args = common.parse(parser, argv)
     pipe = StableDiffusionPipeline.from_pretrained(args.model, safety_checker=None)
     pipe.tokenizer.add_tokens(TOKEN)
     pipe.text_encoder.resize_token_embeddings(len(pipe.tokenizer), mean_resizing=False)
-    pipe.unet.enable_gradient_checkpointing()
-    pipe.text_encoder.gradient_checkpointing_enable({"use_reentrant": False})
     token = pipe.tokenizer.convert_tokens_to_ids(TOKEN)
 
     plan = common.load_plan("sd15-textual-inversion", args)

@@ -7,6 +7,7 @@ from placement.policy.plan import Plan
 from placement.policy.rules import empty_preset, get_train_sd_device_state_preset
 
 if TYPE_CHECKING:
+    from placement.fitting import fit
     from placement.placer import Placer
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "PlanError",
     "StateError",
     "empty_preset",
+    "fit",
     "get_train_sd_device_state_preset",
 ]
 
@@ -26,4 +28,8 @@ def __getattr__(name: str) -> object:
         from placement.placer import Placer
 
         return Placer
+    if name == "fit":
+        from placement.fitting import fit
+
+        return fit
     raise AttributeError(f"module 'placement' has no attribute {name!r}")

@@ -20,7 +20,7 @@ from placement.policy import sources
 from placement.policy.formats import files, schema
 from placement.policy.plan import Plan, position
 from placement.policy.sources import Document
-from placement.policy.units import format_size, parse_size
+from placement.policy.units import parse_size
 from placement.report import page, preset, terminal, words
 
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
@@ -152,11 +152,7 @@ def _fit(arguments: argparse.Namespace) -> int:
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     found = fit.fit(plan, catalog.find_model(plan, _tell), budgets)
     if not found.fits:
-        _tell(
-            f"Nothing fits. The smallest budgets that would: {format_size(found.needs.device)} on "
-            f"the device, with {format_size(found.needs.host)} on the host"
-            + (", after quantising." if found.is_lossy else ".")
-        )
+        _tell(f"Nothing fits. {found.smallest_budgets}")
         for line in words.verdict(found.result)[1:]:
             _tell(f"At best, {line}")
         return NOT_FITTING

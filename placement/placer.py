@@ -14,10 +14,18 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError, quote, unknown
-from placement.policy import intent, roles
+from placement.policy import intent
 from placement.policy.model_folder import Hub
-from placement.policy.phases import overlay_state
-from placement.policy.plan import Plan, mistyped_phases, overlay_of, pinned_limit, states_of
+from placement.policy.plan import (
+    Plan,
+    mistyped_phases,
+    overlay_of,
+    pinned_limit,
+    roles_of,
+    states_of,
+    written_state,
+)
+from placement.policy.roles import MEMBERS
 from placement.policy.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
@@ -112,7 +120,7 @@ class Placer:
         self._plan = plan or Plan()
         for warning in mistyped_phases(self._plan):
             warnings.warn(warning, stacklevel=3)
-        self._components = Components(components, self._take_in)
+        self._components = Components(components, roles_of(self._plan), self._take_in)
         sources = {**lazy, **_sources(loaders, self._components)}
         device = devices.resolve(self._plan.device)
         verifier = ReleaseVerifier(sources, device)
@@ -175,8 +183,9 @@ class Placer:
 
     def trainable_parameters(self, name: str | None = None) -> list[nn.Parameter]:
         """What now requires grad where a state has set that: all of it, or one name's part."""
+        roles = self._components.roles
         if name is not None and roles.is_stranger(name, self._components):
-            raise PlanError(unknown("component", name, [*self._components, *roles.MEMBERS]))
+            raise PlanError(unknown("component", name, [*self._components, *MEMBERS]))
         found: dict[int, Any] = {}
         components, states = by_element(self._engine.inventory().components, self._engine.intent)
         for key, component in components.items():
@@ -192,7 +201,7 @@ class Placer:
         engine.enter({}, engine.intent, engine.label, self._lazy.unprepared, "attach")
 
     def close(self) -> None:
-        """Park what streams, take off this Placer's hooks, and free its copies on the host.
+        """Park what streams or is on demand, take off this Placer's hooks, and free its copies.
 
         A released component keeps the hooks that refuse its use. Closing twice does no harm.
         """
@@ -244,8 +253,7 @@ class Placer:
         self._preparer.take_in(self._engine.inventory(), self._lazy.names, self._lazy.unprepared)
 
     def _is_external(self, name: str) -> bool:
-        state = overlay_state(overlay_of(self._plan, "train"), name)
-        return state is not None and state.device == EXTERNAL
+        return written_state(self._plan, "train", name).device == EXTERNAL
 
     def _states(self, phase: Phase) -> dict[str, State]:
         if isinstance(phase, str) and not self._has_plan:
@@ -304,7 +312,7 @@ class Placer:
 
 def _sources(loaders: Mapping[str, Loader], components: Components) -> dict[str, WeightSource]:
     for name, loader in loaders.items():
-        if roles.is_stranger(name, components):
+        if components.roles.is_stranger(name, components):
             raise PlanError(unknown("component", name, components, " in loaders"))
         if not (callable(loader) or isinstance(loader, str | os.PathLike)):
             raise PlanError(f"loaders[{name!r}] must be a path or a callable.")

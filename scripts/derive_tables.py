@@ -65,6 +65,7 @@ def plans(family, components):
     for more in ({"lora_dropout": 0.1}, {"quantize": {"text_encoder": "int8"}}):
         yield {"flags": LORA, "dtypes": MIXED | {"vae": "fp32"}, "workload": usual | more}
     yield {"flags": {**LORA, "train_text_encoder": True}, "dtypes": MIXED, "workload": usual}
+    yield {"flags": LORA, "dtypes": MIXED, "workload": usual | {"vae_tiling": True}}
     # What an ai-toolkit job gives.
     for method in ("none", "fp8", "nf4"):
         workload = {"lora_targets": "all-linear", "gradient_checkpointing": True}
@@ -123,6 +124,11 @@ def fill(table, calls, stored):
     # In this order, a video VAE's short clips come before the long ones that are built on them.
     for key, asked in sorted(calls.items()):
         usual, settings = max(asked.items(), key=lambda call: call[0])
+        if settings.tiling:
+            for sizes in asked:
+                found = trace(table.spec, table.rows, settings, sizes)
+                table.traces[trace_key(settings, sizes)] = found
+            continue
         checked = (usual, other_sizes(table, settings, usual))
         direct = {sizes: trace(table.spec, table.rows, settings, sizes) for sizes in checked}
         entry = dict(stored.get(key) or derive.derive(table, settings, usual))

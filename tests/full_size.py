@@ -16,8 +16,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from placement import Placer, Plan
 from placement.estimate import catalog, dry_run
 from placement.estimate.memory import allowance
-from placement.policy.plan import states_of
-from placement.policy.quantization import method_for
+from placement.policy.plan import quantisation_of, states_of
 from placement.policy.sources import shipped_presets
 from placement.runtime.modules.build import build_empty
 
@@ -161,7 +160,7 @@ class Run:
         self.placer.attach(self.optimizer)
 
     def _set_up(self, name, module, state):
-        if method := method_for(self.workload.quantize, name):
+        if method := quantisation_of(self.plan, name):
             quantise(module, method)
         if "lora" in state.trainable:
             config = LoraConfig(r=self.workload.lora_rank, target_modules=ATTENTION)

@@ -20,7 +20,7 @@ _CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
 _CLIP |= {"num_attention_heads": 2, "projection_dim": 64, "vocab_size": 1000}
 _T5 = {"d_model": 128, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 8000}
 _VAE = {"block_out_channels": [8, 16, 32, 32], "norm_num_groups": 8, "layers_per_block": 1}
-_VAE |= {"shift_factor": 0.0}
+_VAE |= {"shift_factor": 0.0, "sample_size": 32}
 _UNET = {"cross_attention_dim": 64, "norm_num_groups": 8, "layers_per_block": 1}
 _XL = {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 112}
 _SD3 = {"num_layers": 6, "num_attention_heads": 2, "caption_projection_dim": 128}
@@ -30,7 +30,7 @@ _ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
 NARROWED = {
     **dict.fromkeys(("clip-l", "clip-l-projection", "clip-g"), _CLIP),
     **dict.fromkeys(("t5-xxl", "umt5-xxl"), _T5),
-    **dict.fromkeys(("vae-4", "vae-16"), _VAE),
+    **dict.fromkeys(("sd15-vae", "vae-4", "vae-16"), _VAE),
     **{name: {"base_dim": 8, "num_res_blocks": 1} for name in ("qwen-image-vae", "wan-vae")},
     "qwen2.5-vl-7b": {
         "text_config": {

@@ -29,7 +29,7 @@ def surface(cls):
 
 def test_names_and_signatures():
     assert {name for name in placement.__all__ if getattr(placement, name)} == {
-        *("Placer", "Plan", "empty_preset", "get_train_sd_device_state_preset"),
+        *("Placer", "Plan", "empty_preset", "fit", "get_train_sd_device_state_preset"),
         *("PlacementError", "PlanError", "StateError"),
     }
     assert placement.PlanError.__bases__ == (placement.PlacementError, ValueError)
@@ -39,6 +39,7 @@ def test_names_and_signatures():
         "train_lora=False, train_adapter=False, train_embedding=False, train_refiner=False, *, "
         "train_decorator=False, unload_text_encoder=False, require_grads=True)"
     )
+    assert described(placement.fit) == "(plan, budget=None, host_budget=None)"
     assert surface(Plan) == {
         *("from_flags(device='auto', **flags)", "load(name_or_path, **overrides)"),
         *("from_dict(mapping)", "to_dict()", "save(path)"),

@@ -24,6 +24,7 @@ from accelerate.state import AcceleratorState
 from support import allocated
 from torch.utils._pytree import tree_map_only
 
+import placement
 from placement import Placer
 from placement.policy.plan import amended
 
@@ -214,7 +215,7 @@ class Workout:
 
 EXAMPLES = {
     "LoRA on SD": (train_lora, "sd15", []),
-    "LoRA on SDXL, released": (train_lora, "sdxl", ["--release"]),
+    "LoRA on SDXL": (train_lora, "sdxl", []),
     "ControlNet": (train_controlnet, "sd15", []),
     "textual inversion": (train_textual_inversion, "sd15", []),
     "streamed FLUX": (train_flux_streamed, "flux1-dev", ["--text-tokens", str(narrow.TOKENS)]),
@@ -264,7 +265,7 @@ def run_example(name, folder, device):
     arguments = ["--model", folder / "model", "--output", folder / "output", "--device", device]
     arguments += ["--steps", 4, "--sample-steps", 2, "--resolution", 64, "--precision", "fp32"]
     with stays, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(example, "Placer", Watched)
+        patch.setattr(example if hasattr(example, "Placer") else placement, "Placer", Watched)
         patch.setattr(common, "load_plan", load_plan)
         example.main([*map(str, arguments), *more])
     AcceleratorState._reset_state(True)

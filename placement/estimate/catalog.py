@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from placement.estimate.tables.trace_settings import (
     TraceSettings,
     trace_key,
 )
-from placement.policy import model_folder, roles
+from placement.policy import model_folder
 from placement.policy.model_folder import ModelSpec
-from placement.policy.plan import Plan, position
+from placement.policy.plan import Plan, position, roles_of
+from placement.policy.roles import DENOISERS, Roles
 from placement.version import installed
 
 TABLES = Path(__file__).with_name("shipped")
@@ -67,6 +68,9 @@ class Model:
     """Whether the device runs a GPU's kernels."""
     is_live: bool = False
     """Whether the tables were read off a Placer's modules."""
+    roles: Roles = attrs.field(factory=Roles)
+    guessed: Collection[str] = ()
+    """The denoisers that only the plan's `roles` name, and that are sized as the model's own."""
     channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
@@ -119,12 +123,12 @@ def is_gpu(device: str) -> bool:
 
 
 def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
-    """The plan's model, with the ControlNet and the refiner that its flags add."""
-    flags, families = plan.flags, contents()["families"]
+    """The plan's model, with the ControlNet, the refiner and the denoisers that the plan adds."""
+    flags, families, roles = plan.flags, contents()["families"], roles_of(plan)
     tables: dict[str, Table | None]
     if plan.model is None:
         tables = dict.fromkeys(("vae", "unet", "text_encoder", "adapter", "refiner_unet"))
-        return Model(tables)
+        return Model(tables | dict.fromkeys(dict(roles.declared)), roles=roles)
     family = families.get(plan.model.lower())
     if family:
         tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
@@ -144,4 +148,7 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
             tables["adapter"] = None
     if flags.train_refiner and not roles.addressed("refiner_unet", tables):
         tables["refiner_unet"] = shipped_table(families["sdxl-refiner"]["unet"])
-    return Model(tables, progress, is_gpu(plan.device))
+    guessed = [name for name, role in roles.declared if role in DENOISERS and name not in tables]
+    for name in guessed:  # Such as a teacher, which the trainer loads by itself.
+        tables[name] = tables.get("unet") or tables.get("transformer")
+    return Model(tables, progress, is_gpu(plan.device), roles=roles, guessed=guessed)

@@ -10,15 +10,15 @@ import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model
-from placement.estimate.memory.activations import PhaseActivations
 from placement.estimate.memory.layout import (
     ELSEWHERE,
+    RUNNING,
     ComponentInPhase,
     PhaseLayout,
     lay_out,
 )
-from placement.estimate.memory.tally import Tally
-from placement.estimate.memory.weights import Weight
+from placement.estimate.memory.tally import add_up_phase
+from placement.estimate.memory.weights import Share, Weight
 from placement.estimate.result import (
     ComponentResult,
     Excess,
@@ -29,17 +29,18 @@ from placement.estimate.result import (
     WorkloadResult,
     device_need,
 )
-from placement.policy import roles, streaming
+from placement.policy import streaming
 from placement.policy.plan import (
     Plan,
     check_names,
     mistyped_phases,
     notes_of,
+    roles_of,
     states_of,
     train_reasons,
 )
 from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import RELEASED, States, Workload
+from placement.policy.state import ON_DEMAND, RELEASED, States, Workload
 from placement.policy.units import GIB, format_size
 
 
@@ -63,12 +64,13 @@ def estimate(
     workload = workloads.complete(plan, model)
     phases = phases or {name: states_of(plan, name, model.tables) for name in plan.phases}
     layouts = lay_out(plan, model, workload, phases)
-    parked = {s.share for layout in layouts.values() for s in layout.shares if s.place == HOST}
+    parked = {share for layout in layouts.values() for share in _parked_in(layout)}
     notes = [*notes_of(plan), *_notes(plan, layouts), *_assumptions(plan, model)]
+    notes += _on_tiling(model, workload)
     results, gaps = {}, {}
     for name, layout in layouts.items():
-        tally = Tally(plan, workload, layout, parked)
-        memory = tally.add_up(PhaseActivations(model, workload, layout))
+        tally = add_up_phase(plan, model, workload, layout, parked)
+        memory = tally.memory
         notes += tally.notes
         gaps[name] = tally.gaps if memory["peak"] is not None else 0
         over = list(_excesses(memory, budgets, tally.usage))
@@ -96,6 +98,20 @@ def estimate(
         host_budget=budgets.host,
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
+
+
+def _parked_in(layout: PhaseLayout) -> Iterator[Share]:
+    for found in layout.shares:
+        waits = layout.components[found.share.holders[0]].state.waits
+        if found.place == HOST or (found.place, waits) == (ON_DEMAND, HOST):
+            yield found.share
+
+
+def _on_tiling(model: Model, workload: Workload) -> Iterator[str]:
+    for name in model.roles.addressed("vae", model.tables) if workload.vae_tiling else ():
+        table = model.tables[name]
+        if table and table.geometry.tile and not workloads.is_tiled(workload, table.geometry):
+            yield f"Tiling saves nothing here: {name!r} takes up to {table.geometry.tile} px whole."
 
 
 def _excesses(
@@ -153,7 +169,7 @@ def _describe(component: ComponentInPhase) -> ComponentResult:
         parameters=weights.base_count if weights else None,
         trainable_parameters=learners.count if learners else None,
         weight_bytes=weights.nbytes if weights else None,
-        stream_blocks=(state.stream_blocks or 0) if component.place == ACCELERATOR else 0,
+        stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
         blocks=weights.table.blocks if weights else None,
         stream_saved_bytes=sum(streamed) - streaming.buffer_bytes(streamed) if weights else None,
         stream_bytes_per_step=passes * sum(streamed) if weights else None,
@@ -172,7 +188,7 @@ def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
     if plan.model is None and not any(component.weights for component in train.values()):
         yield "The plan names no model, so sizes are not known. Give one with --model."
     for key in plan.workload.quantize:
-        if not roles.addressed(key, train):
+        if not roles_of(plan).addressed(key, train):
             yield f"workload.quantize names {key!r}, which this model does not have."
     if plan.flags.train_refiner and "refiner_unet" in train and "transformer" in train:
         yield "The refiner is sized as SDXL's, which does not go with this model."
@@ -197,6 +213,8 @@ def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
 
 def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
     """What is taken for granted about weights that cannot be measured."""
+    for name in model.guessed:
+        yield f"The model has no {name!r}, so that is sized as its own denoiser."
     predicted = [name for name, table in model.tables.items() if table and not table.is_prepared]
     if model.is_live:
         for name in predicted:

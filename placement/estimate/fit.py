@@ -14,13 +14,13 @@ from placement.errors import PlanError
 from placement.estimate import remedies
 from placement.estimate.catalog import Model
 from placement.estimate.dry_run import Budgets, estimate
+from placement.estimate.memory.layout import RUNNING
 from placement.estimate.remedies import Remedy, Streaming
 from placement.estimate.result import Result, largest_needs
 from placement.log import logger
 from placement.policy.formats import schema
 from placement.policy.plan import Plan, amended
-from placement.policy.rules import ACCELERATOR
-from placement.policy.units import GIB, MIB
+from placement.policy.units import GIB, MIB, format_size
 
 
 @attrs.frozen
@@ -50,6 +50,14 @@ class Fit:
         device, host = largest_needs(self.result)
         return Budgets(_round_up(device), _round_up(host))
 
+    @property
+    def smallest_budgets(self) -> str:
+        """A sentence for when this is the nearest that any plan comes."""
+        device, host = format_size(self.needs.device), format_size(self.needs.host)
+        ending = ", after changes that alter the results." if self.is_lossy else "."
+        sizes = f"{device} on the device, with {host} on the host"
+        return f"The smallest budgets that would: {sizes}{ending}"
+
 
 def _round_up(size: int) -> int:
     unit = GIB / 100 if size >= GIB else MIB / 10
@@ -60,19 +68,26 @@ def _is_known(result: Result) -> bool:
     return not any(None in phase["memory"].values() for phase in result["phases"].values())
 
 
-def fit(plan: Plan, model: Model, budgets: Budgets) -> Fit:
+def fit(plan: Plan, model: Model, budgets: Budgets, may_ask_trainer: bool = True) -> Fit:
     """The plan that fits, or else the one that comes nearest."""
+
+    def is_allowed(changes: Sequence[Remedy]) -> bool:
+        return may_ask_trainer or not any(change.duty for change in changes)
+
+    # A plan that says `quantize` without `apply` is of a trainer that quantises in its own way.
+    if plan.workload.apply is None and not plan.workload.quantize:
+        plan = amended(plan, {"workload": {"apply": True}})
     start = estimate(plan, model, budgets)
     if not _is_known(start):
         raise PlanError(" ".join(["cannot fit a plan whose memory is not known.", *start["notes"]]))
     search = _Search(plan, model, budgets)
-    lossless = list(remedies.lossless(plan, start))
-    for quantisation, residence, count in itertools.product(
-        remedies.quantisations(plan, start),
-        remedies.residences(plan, start),
+    lossless = [change for change in remedies.lossless(plan, start) if is_allowed([change])]
+    for lossy, residence, count in itertools.product(
+        remedies.lossy(plan, model, start),
+        filter(is_allowed, remedies.residences(plan, start)),
         range(len(lossless) + 1),
     ):
-        if found := search.attempt([*lossless[:count], *residence, *quantisation]):
+        if found := search.attempt([*lossless[:count], *residence, *lossy]):
             return search.polish(found)
     return min(search.tried, key=search.distance)
 
@@ -131,7 +146,7 @@ class _Search:
     def _lighten_train(self, found: Fit, index: int, streaming: Streaming) -> Fit:
         component = found.result["phases"]["train"]["components"][streaming.name]
         count = component["stream_blocks"]
-        if component["device"] != ACCELERATOR:
+        if component["device"] not in RUNNING:
             return found
         lighter = self._fewest(found, index, count, lambda fewer: streaming.change(count, fewer))
         return lighter if lighter.fits else found

@@ -24,7 +24,7 @@ def live_model(
 ) -> Model:
     """`unprepared` components are still to get their LoRA and casts, as the workload says."""
     tables = describe_live(inventory, unprepared, homes)
-    return Model(tables, gpu=is_gpu(device.type), is_live=True)
+    return Model(tables, gpu=is_gpu(device.type), is_live=True, roles=inventory.roles)
 
 
 def estimate_without_plan(
@@ -36,7 +36,7 @@ def estimate_without_plan(
     states = {"train": dict(intent)}
     for phase in plan.phases[1:]:
         standard = phases.standard_states(plan.flags, phase, "lora" in names)
-        states[phase] = phases.resolve(standard, {}, names, intent)
+        states[phase] = phases.resolve(roles.Roles(), standard, {}, names, intent)
     result = estimate(plan, model, phases=states)
     for component in result["phases"]["train"]["components"].values():
         keys = [

@@ -7,15 +7,19 @@ from typing import Any
 
 import attrs
 
-from placement.estimate.result import ComponentResult, Result
-from placement.policy import roles
+from placement.estimate import workloads
+from placement.estimate.catalog import Model
+from placement.estimate.memory.layout import RUNNING
+from placement.estimate.result import Result
 from placement.policy.formats import schema
-from placement.policy.phases import overlay_state
-from placement.policy.plan import Plan, overlay_of
+from placement.policy.plan import Plan, overlay_of, roles_of, written_state
 from placement.policy.quantization import FP8, LIBRARIES, NF4
+from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import RELEASED
+from placement.policy.state import ON_DEMAND, RELEASED
 from placement.policy.streaming import BUFFERS
+
+_EXPERTS = ("transformer", "transformer_2")
 
 
 @attrs.frozen
@@ -67,46 +71,75 @@ class Streaming:
 
 def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
     """The changes that leave a run's results as they are, the cheapest first."""
-    train = start["phases"]["train"]["components"]
-    yield from _caching(plan, train)
-    if {"sample", "cache_text", "denoise", "decode"} <= set(plan.phases):
-        duty = "sample in the phases cache_text, denoise and decode, in turn"
-        yield Remedy("Split sampling", duty, {"phases": {"sample": None}})
+    yield from _caching(plan, start)
+    yield from _sampling_on_demand(plan, start)
     yield from _parking_the_optimizer(plan, start)
     if not plan.workload.gradient_checkpointing:
         data = {"workload": {"gradient_checkpointing": True}}
-        yield Remedy("Checkpoint gradients", "turn checkpointing on in the model", data)
+        yield Remedy("Checkpoint gradients", _duty(plan, "turn checkpointing on"), data)
+    yield from _experts_in_turn(start)
     yield from _streaming(plan, start)
+    train = start["phases"]["train"]["components"]
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
     if training:
         yield Remedy("Offload activations", None, {"phases": {"train": training}})
 
 
-def _caching(plan: Plan, train: Mapping[str, ComponentResult]) -> Iterator[Remedy]:
+def _duty(plan: Plan, duty: str) -> str | None:
+    """What the workload says is the trainer's to do, unless the Placer applies it."""
+    return None if plan.workload.apply else duty
+
+
+def _caching(plan: Plan, start: Result) -> Iterator[Remedy]:
+    train, roles = start["phases"]["train"]["components"], roles_of(plan)
+
     def is_frozen(role: str) -> bool:
         members = roles.addressed(role, train)
         return bool(members) and not any(train[name]["trainable_parameters"] for name in members)
 
-    def is_resident(role: str) -> bool:
-        return any(train[name]["device"] == ACCELERATOR for name in roles.addressed(role, train))
+    def runs(role: str) -> bool:
+        return any(train[name]["device"] in RUNNING for name in roles.addressed(role, train))
 
     for role, flag, things, phase in (
         ("vae", "cached_latents", "latents", "cache_latents"),
         ("text_encoder", "unload_text_encoder", "text embeddings", "cache_text"),
     ):
-        if is_frozen(role) and is_resident(role) and phase in plan.phases:
+        if is_frozen(role) and runs(role) and phase in plan.phases:
             duty = f"compute them once, in the phase {phase}"
             yield Remedy(f"Cache the {things}", duty, {"flags": {flag: True}})
     if is_frozen("text_encoder") and "cache_text" in plan.phases:
         encoders = ["text_encoder", *roles.addressed("text_encoder", overlay_of(plan, "train"))]
+        caching = "compute the text embeddings once, in the phase cache_text"
         yield Remedy(
             "Release the text encoders when they are not in use",
-            "pass loaders, or use Placer.from_pretrained",
+            caching if runs("text_encoder") else None,
             {
                 "flags": {"unload_text_encoder": True},
                 "phases": {"train": {key: {"device": RELEASED} for key in encoders}},
             },
         )
+
+
+def _sampling_on_demand(plan: Plan, start: Result) -> Iterator[Remedy]:
+    """A LoRA network runs inside its host, and so stays."""
+    phases = {}
+    for phase in ("sample", "denoise"):
+        components = start["phases"][phase]["components"] if phase in plan.phases else {}
+        names = [name for name in components if roles_of(plan).of(name) not in (None, "lora")]
+        running = [name for name in names if components[name]["device"] in RUNNING]
+        if len(running) > 1 and any(_device(start, phase, name) != ON_DEMAND for name in running):
+            phases[phase] = {name: {"device": ON_DEMAND} for name in running}
+    for phase, states in phases.items():
+        what = f"{phase.capitalize()} with each component on demand"
+        yield Remedy(what, None, {}, beneath={"phases": {phase: states}})
+
+
+def _experts_in_turn(start: Result) -> Iterator[Remedy]:
+    """A step calls only one of the two. A teacher is no expert: it is called in every step."""
+    train = start["phases"]["train"]["components"]
+    if all(name in train and train[name]["device"] == ACCELERATOR for name in _EXPERTS):
+        states = {name: {"device": ON_DEMAND} for name in _EXPERTS}
+        yield Remedy("Let the two experts take turns", None, {"phases": {"train": states}})
 
 
 def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
@@ -126,38 +159,35 @@ def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
 
 def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
     """Every block of each frozen denoiser and encoder, the largest component first."""
-    train = start["phases"]["train"]["components"]
+    train, roles = start["phases"]["train"]["components"], roles_of(plan)
     for name in sorted(train, key=lambda name: -(train[name]["weight_bytes"] or 0)):
         blocks = train[name]["blocks"] or 0
-        is_large = roles.role_of(name) in (*roles.DENOISERS, "text_encoder")
+        is_large = roles.of(name) in (*DENOISERS, "text_encoder")
         is_frozen = train[name]["trainable"] in ("none", "lora", "embedding", ["lora", "embedding"])
         if not (is_large and is_frozen and blocks > BUFFERS):
             continue
         # A role's key would address its other members, which have other numbers of blocks.
         others = [other for other in roles.addressed(name, train) if other != name]
         counts = {other: train[other]["stream_blocks"] for other in others}
-        there = [phase for phase in plan.phases[1:] if _device(start, phase, name) == ACCELERATOR]
-        with_own_count = [phase for phase in there if _has_own_count(plan, phase, name)]
+        there = [phase for phase in plan.phases[1:] if _device(start, phase, name) in RUNNING]
+        with_own_count = [
+            p for p in there if written_state(plan, p, name).stream_blocks is not None
+        ]
         yield Streaming(name, blocks, counts, there, with_own_count).change(blocks)
-
-
-def _has_own_count(plan: Plan, phase: str, name: str) -> bool:
-    state = overlay_state(overlay_of(plan, phase), name)
-    return state is not None and state.stream_blocks is not None
 
 
 def residences(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
     """Parking as planned, and then none for the denoiser, which spares the host its copy."""
     yield []
     train = start["phases"]["train"]["components"]
-    large = [name for name in train if roles.role_of(name) in (*roles.DENOISERS, "adapter")]
+    large = [name for name in train if roles_of(plan).of(name) in (*DENOISERS, "adapter")]
     names = [name for name in large if _device(start, "train", name) == ACCELERATOR]
     phases = {
         phase: {name: {"device": ACCELERATOR} for name in names}
         for phase in plan.phases
-        if any(_device(start, phase, name) == HOST for name in names)
+        if phase in ("sample", "denoise") or any(_device(start, phase, n) == HOST for n in names)
     }
-    if phases and start["host_budget"]:
+    if names and phases and start["host_budget"]:
         what = f"Keep {', '.join(names)} on the device in every phase"
         yield [Remedy(what, "load with Placer.from_pretrained", {"phases": phases})]
 
@@ -166,9 +196,28 @@ def _device(result: Result, phase: str, name: str) -> object:
     return result["phases"][phase]["components"][name]["device"]
 
 
-def quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
-    """No quantisation, and then ever more of it. This alone changes a run's results."""
-    train = start["phases"]["train"]["components"]
+def lossy(plan: Plan, model: Model, start: Result) -> Iterator[list[Remedy]]:
+    """The changes that alter a run's results: none, and then ever more. Tiling alters least."""
+    tiling = _tiling(plan, model)
+    for quantisation in _quantisations(plan, start):
+        yield quantisation
+        if tiling:
+            yield [tiling, *quantisation]
+
+
+def _tiling(plan: Plan, model: Model) -> Remedy | None:
+    vaes = [model.tables[name] for name in model.roles.addressed("vae", model.tables)]
+    tiled = attrs.evolve(workloads.complete(plan, model), vae_tiling=True)
+    would_tile = all(table and workloads.is_tiled(tiled, table.geometry) for table in vaes)
+    if plan.workload.vae_tiling or not (vaes and would_tile):
+        return None
+    data = {"workload": {"vae_tiling": True}}
+    duty = _duty(plan, "call its enable_tiling()")
+    return Remedy("Tile the VAE, which changes the results", duty, data, lossy=True)
+
+
+def _quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
+    train, roles = start["phases"]["train"]["components"], roles_of(plan)
 
     def quantise(role: str, method: str) -> list[Remedy]:
         members = roles.addressed(role, train)
@@ -178,14 +227,13 @@ def quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
             return []
         what = f"Quantise {', '.join(members)} to {method}, which changes the results"
         data = {"workload": {"quantize": dict.fromkeys(members, method)}}
-        return [
-            Remedy(what, f"quantise the linear layers with {LIBRARIES[method]}", data, lossy=True)
-        ]
+        duty = _duty(plan, f"quantise the linear layers with {LIBRARIES[method]}")
+        return [Remedy(what, duty, data, lossy=True)]
 
     yield []
     for text, denoiser in ((FP8, None), (FP8, FP8), (NF4, FP8), (NF4, NF4)):
         changes = quantise("text_encoder", text)
-        for role in roles.DENOISERS if denoiser else ():
+        for role in DENOISERS if denoiser else ():
             changes += quantise(role, str(denoiser))
         if changes:
             yield changes

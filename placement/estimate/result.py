@@ -56,6 +56,7 @@ class PhaseResult(TypedDict):
 class WorkloadResult(TypedDict):
     """The plan's workload, with its defaults filled in."""
 
+    apply: bool
     resolution: list[int] | None
     frames: int
     batch_size: int
@@ -66,6 +67,7 @@ class WorkloadResult(TypedDict):
     optimizer: str
     ema: bool
     gradient_checkpointing: bool
+    vae_tiling: bool
     autocast: str | None
     quantize: dict[str, str]
     processes: int

@@ -7,11 +7,11 @@ import attrs
 from placement.estimate.catalog import Model
 from placement.estimate.tables.table import Geometry
 from placement.estimate.tables.trace_settings import NotTraced, Sizes
-from placement.policy import roles
 from placement.policy.plan import Plan, position
 from placement.policy.state import Workload
 
 _DEFAULTS = Workload(
+    apply=False,
     frames=1,
     batch_size=1,
     lora_rank=16,
@@ -19,6 +19,7 @@ _DEFAULTS = Workload(
     optimizer="adamw",
     ema=False,
     gradient_checkpointing=False,
+    vae_tiling=False,
     processes=1,
 )
 # With no VAE among the components, the latents are those of nearly every model.
@@ -26,7 +27,7 @@ _DEFAULT_VAE = Geometry(scale=8, frame_scale=4)
 
 
 def _geometry_of(model: Model, role: str) -> Geometry | None:
-    tables = (model.tables[name] for name in roles.addressed(role, model.tables))
+    tables = (model.tables[name] for name in model.roles.addressed(role, model.tables))
     return next((table.geometry for table in tables if table), None)
 
 
@@ -47,6 +48,13 @@ def complete(plan: Plan, model: Model) -> Workload:
     )
     _check(plan, workload, denoiser, vae)
     return workload
+
+
+def is_tiled(workload: Workload, vae: Geometry) -> bool:
+    """Whether a VAE really cuts this workload's images into tiles."""
+    if not workload.vae_tiling or vae.tile is None:
+        return False
+    return max(workload.resolution or (0,)) > vae.tile
 
 
 def latent_sizes(model: Model, workload: Workload) -> Sizes:

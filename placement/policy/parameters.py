@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, S
 from typing import Protocol, TypeVar
 
 from placement.errors import quote, unknown
-from placement.policy.roles import lookup, role_of
+from placement.policy.roles import Roles
 from placement.policy.state import SELECTORS, State
 
 Key = int
@@ -136,7 +136,10 @@ def trainability(
 
 
 def find_empty_selector(
-    components: Mapping[str, Parameters], states: Mapping[str, State], excused: Collection[str] = ()
+    roles: Roles,
+    components: Mapping[str, Parameters],
+    states: Mapping[str, State],
+    excused: Collection[str] = (),
 ) -> tuple[str, str] | None:
     """A component and a selector of its state that matches nothing, if there is such a pair.
 
@@ -147,7 +150,7 @@ def find_empty_selector(
     for name, state in states.items():
         if name in components or name in excused:
             for selector in state.selectors:
-                askers.setdefault((role_of(name) or name, selector), []).append(name)
+                askers.setdefault((roles.of(name) or name, selector), []).append(name)
     for (_, selector), names in askers.items():
         if not any(name in excused or select(components[name], [selector]) for name in names):
             return names[0], selector
@@ -179,6 +182,7 @@ def find_quantised_learner(
 
 
 def wanted_dtypes(
+    roles: Roles,
     dtypes: Mapping[str, str],
     components: Mapping[str, Parameters],
     phases: Iterable[Mapping[str, State]],
@@ -195,7 +199,7 @@ def wanted_dtypes(
                 trainable |= parameters.keys
     wanted: dict[Key, str] = {}
     for name, parameters in components.items():
-        frozen_dtype = lookup(dtypes, name) or dtypes.get("frozen")
+        frozen_dtype = roles.lookup(dtypes, name) or dtypes.get("frozen")
         wanted = casts(parameters, trainable, frozen_dtype, dtypes.get("trainable")) | wanted
     return wanted
 

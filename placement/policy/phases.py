@@ -8,17 +8,16 @@ from typing import Any
 
 import attrs
 
-from placement.policy.roles import DENOISERS, keys_for, role_of
+from placement.policy.roles import DENOISERS, MODULE_ROLES, Roles
 from placement.policy.rules import ACCELERATOR, HOST, Flags, decide
-from placement.policy.state import EXTERNAL, RELEASED, State
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State
 
 Overlay = Mapping[str, Mapping[str, Any]]
 
-_MODULE_ROLES = ("vae", "unet", "text_encoder", "adapter", "refiner_unet", "lora")
 _ON_ACCELERATOR = {
     "cache_latents": ("vae",),
     "cache_text": ("text_encoder",),
-    "sample": _MODULE_ROLES,
+    "sample": MODULE_ROLES,
     "denoise": (*DENOISERS, "adapter", "lora"),
     "decode": ("vae",),
     "unload": (),
@@ -77,20 +76,21 @@ def standard_states(flags: Flags, phase: str, outside_lora: bool) -> dict[str, S
         there = (*there, "lora")
     return {
         role: State(device=ACCELERATOR if role in there else HOST, training=False)
-        for role in _MODULE_ROLES
+        for role in MODULE_ROLES
     }
 
 
-def overlay_state(overlay: Overlay, name: str) -> State | None:
+def overlay_state(roles: Roles, overlay: Overlay, name: str) -> State | None:
     """What an overlay says of a component, by its role and then by its name."""
     state = None
-    for key in keys_for(name):
+    for key in roles.keys_for(name):
         if overlay.get(key) is not None:
             state = State(**overlay[key]).over(state or State())
     return state
 
 
 def resolve(
+    roles: Roles,
     standard: Mapping[str, State],
     overlay: Overlay,
     names: Collection[str],
@@ -99,15 +99,19 @@ def resolve(
     """The state of each addressed component, with what it takes over from `train`."""
     states = {}
     for name in names:
-        base, given = standard.get(role_of(name) or name), overlay_state(overlay, name)
+        base, given = standard.get(roles.of(name) or name), overlay_state(roles, overlay, name)
         trained = train.get(name, State())
         if base is None and given is None and trained.device != EXTERNAL:
             continue
         if base and base.device == HOST and trained.device == RELEASED:
             base = attrs.evolve(base, device=RELEASED)
+        if base and base.device == ACCELERATOR and trained.device == ON_DEMAND:
+            base = attrs.evolve(base, device=ON_DEMAND)
         defaults = State(stream_blocks=trained.stream_blocks or 0, offload_activations=False)
         state = (given or State()).over((base or State()).over(defaults))
         if EXTERNAL in (trained.device, state.device):
             state = attrs.evolve(state, device=EXTERNAL, stream_blocks=0)
+        if state.device == ON_DEMAND:
+            state = attrs.evolve(state, waits=RELEASED if trained.device == RELEASED else HOST)
         states[name] = state
     return states

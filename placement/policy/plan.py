@@ -14,10 +14,11 @@ import attrs
 import yaml
 
 from placement.errors import PlanError, nearest, quote, unknown
-from placement.policy import phases, roles, sources
+from placement.policy import phases, quantization, sources
 from placement.policy.formats import schema
 from placement.policy.formats.position import Position
 from placement.policy.formats.values import Text, component_context
+from placement.policy.roles import ATTACHED, MEMBERS, Roles
 from placement.policy.rules import HOST, Flags
 from placement.policy.sources import Document
 from placement.policy.state import EXTERNAL, RELEASED, State, Workload
@@ -140,6 +141,28 @@ def notes_of(plan: Plan) -> tuple[str, ...]:
     return plan._document.notes
 
 
+def roles_of(plan: Plan) -> Roles:
+    return Roles(tuple(plan._document.data.get("roles", {}).items()))
+
+
+def quantisation_of(plan: Plan, name: str) -> str | None:
+    return quantization.method_for(roles_of(plan), plan.workload.quantize, name)
+
+
+def flagged_states(plan: Plan, phase: str, names: Collection[str]) -> dict[str, State]:
+    """Each role's state in a phase from the flags alone, for a run with these components."""
+    return phases.standard_states(plan.flags, phase, _has_outside_lora(plan, names))
+
+
+def _has_outside_lora(plan: Plan, names: Collection[str]) -> bool:
+    return bool(roles_of(plan).addressed("lora", names))
+
+
+def written_state(plan: Plan, phase: str, name: str) -> State:
+    """What the plan's own `phases` say of a component, without what the flags give."""
+    return phases.overlay_state(roles_of(plan), overlay_of(plan, phase), name) or State()
+
+
 def pinned_limit(plan: Plan) -> int | None:
     """`pinned_memory` in bytes, or `None` for `auto`."""
     value = plan._document.data.get("pinned_memory", "auto")
@@ -165,23 +188,23 @@ def states_of(
     plan: Plan, phase: str | Mapping[str, Any], names: Collection[str]
 ) -> dict[str, State]:
     """The state of each addressed component, in a named phase or under a preset dict."""
-    everything = [*names, *roles.ATTACHED]
+    everything, roles = [*names, *ATTACHED], roles_of(plan)
     if isinstance(phase, str) and (known := plan._resolved.get((phase, *names))) is not None:
         return dict(known)
     train = {} if phase == "train" else states_of(plan, "train", names)
     if not isinstance(phase, str):
         preset = schema.parse_phase(phase, Position())
         for key in preset:
-            _require_known(key, names, Position() / key)
-        return phases.resolve({}, preset, everything, train)
+            _require_known(plan, key, names, Position() / key)
+        return phases.resolve(roles, {}, preset, everything, train)
     if phase not in plan.phases:
         if phase in schema.PHASE_NAMES:
             raise PlanError(f"this plan has no phase {phase!r}. It has {', '.join(plan.phases)}.")
         raise PlanError(unknown("phase", phase, plan.phases))
-    standard = phases.standard_states(plan.flags, phase, "lora" in names)
+    standard = flagged_states(plan, phase, names)
     if phase == "unload":
         standard = dict.fromkeys(_placed_by_name(plan, names), State(device=HOST)) | standard
-    states = phases.resolve(standard, overlay_of(plan, phase), everything, train)
+    states = phases.resolve(roles, standard, overlay_of(plan, phase), everything, train)
     plan._resolved[phase, *names] = states
     return dict(states)
 
@@ -191,16 +214,16 @@ def _placed_by_name(plan: Plan, names: Collection[str]) -> Iterator[str]:
     for phase in plan.phases:
         for name, state in overlay_of(plan, phase).items():
             is_placed = state.get("device") not in (None, EXTERNAL)
-            if is_placed and name in names and roles.role_of(name) is None:
+            if is_placed and name in names and roles_of(plan).of(name) is None:
                 yield name
 
 
 def train_reasons(plan: Plan, names: Collection[str]) -> dict[str, dict[str, str]]:
     """For each component, the rule or the line of the file that decided each key in `train`."""
-    rules = phases.train_states(plan.flags, "lora" in names)[1]
-    reasons = {}
+    rules = phases.train_states(plan.flags, _has_outside_lora(plan, names))[1]
+    reasons, roles = {}, roles_of(plan)
     for name in names:
-        why = dict(rules.get(roles.role_of(name) or "", {}))
+        why = dict(rules.get(roles.of(name) or "", {}))
         for key in roles.keys_for(name):
             for setting in overlay_of(plan, "train").get(key, {}):
                 origin = plan._document.origins.get(("phases", "train", key, setting))
@@ -213,12 +236,14 @@ def train_reasons(plan: Plan, names: Collection[str]) -> dict[str, dict[str, str
 def check_names(plan: Plan, names: Collection[str]) -> None:
     """Refuse names that address nothing, and learning where there is nothing to learn."""
     for at in _component_keys(plan):
-        _require_known(str(at.path[-1]), names, at)
+        _require_known(plan, str(at.path[-1]), names, at)
+    _refuse_mistyped_roles(plan, names)
+    roles = roles_of(plan)
     present = ", ".join(names) or "none"
     for phase in plan.phases:
-        standard = phases.standard_states(plan.flags, phase, "lora" in names)
-        overlay = overlay_of(plan, phase)
-        for key, state in phases.resolve(standard, overlay, [*standard, *overlay], {}).items():
+        standard, overlay = flagged_states(plan, phase, names), overlay_of(plan, phase)
+        by_key = phases.resolve(roles, standard, overlay, [*standard, *overlay], {})
+        for key, state in by_key.items():
             asked = key in standard or State(**overlay[key]).learns
             if state.learns and asked and not roles.addressed(key, names):
                 flag = f"train_{key.removesuffix('_unet')}"
@@ -234,6 +259,23 @@ def check_names(plan: Plan, names: Collection[str]) -> None:
                 )
 
 
+def cannot_tile(plan: Plan, name: str, class_name: str) -> PlanError:
+    return position(plan, "workload", "vae_tiling").error(
+        f"{name!r} ({class_name}) cannot tile. Remove workload.vae_tiling, and lower the "
+        "resolution if it does not fit."
+    )
+
+
+def _refuse_mistyped_roles(plan: Plan, names: Collection[str]) -> None:
+    """`roles` may name what a model lacks, since one preset serves a whole family."""
+    roles = roles_of(plan)
+    without_role = [name for name in names if roles.of(name) is None]
+    for name, _ in roles.declared:
+        if name not in names and nearest(name, without_role, cutoff=0.8):
+            message = unknown("component", name, without_role, " in 'roles'")
+            raise position(plan, "roles", name).error(message)
+
+
 def _component_keys(plan: Plan) -> Iterator[Position]:
     for key in plan.dtypes:
         if key not in ("frozen", "trainable"):
@@ -245,6 +287,6 @@ def _component_keys(plan: Plan) -> Iterator[Position]:
             yield position(plan, "phases", phase, key)
 
 
-def _require_known(key: str, names: Collection[str], at: Position) -> None:
-    if roles.is_stranger(key, names):
-        raise at.error(unknown("component", key, [*names, *roles.MEMBERS], component_context(at)))
+def _require_known(plan: Plan, key: str, names: Collection[str], at: Position) -> None:
+    if roles_of(plan).is_stranger(key, names):
+        raise at.error(unknown("component", key, [*names, *MEMBERS], component_context(at)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from placement.policy.roles import lookup
+from placement.policy.roles import Roles
 
 INT8, FP8, NF4 = "int8", "fp8", "nf4"
 NONE = "none"
@@ -21,9 +21,9 @@ _SCALE_BYTES = 4
 _NF4_BLOCK = 64
 
 
-def method_for(quantize: Mapping[str, str], name: str) -> str | None:
+def method_for(roles: Roles, quantize: Mapping[str, str], name: str) -> str | None:
     """How `workload.quantize` has a component quantised, if it has."""
-    method = lookup(quantize, name)
+    method = roles.lookup(quantize, name)
     return None if method == NONE else method
 
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
+import attrs
+
 T = TypeVar("T")
 
 MEMBERS = {
@@ -21,31 +23,41 @@ MEMBERS = {
 }
 DENOISERS = ("unet", "refiner_unet")
 ATTACHED = ("optimizer", "ema")
+MODULE_ROLES = tuple(role for role in MEMBERS if role not in ATTACHED)
 
 _ROLES = {member: role for role, members in MEMBERS.items() for member in members}
 KNOWN_NAMES = tuple(_ROLES)
 
 
 @functools.lru_cache(maxsize=256)
-def role_of(name: str) -> str | None:
+def usual_role(name: str) -> str | None:
+    """The role that a name has in a plan that declares none for it."""
     return "text_encoder" if re.fullmatch(r"text_encoder_\d+", name) else _ROLES.get(name)
 
 
-def keys_for(name: str) -> tuple[str, ...]:
-    """The keys that address a component, the most specific last."""
-    role = role_of(name)
-    return (name,) if role in (None, name) else (str(role), name)
+@attrs.frozen
+class Roles:
+    """The role of every component under one plan."""
 
+    declared: tuple[tuple[str, str], ...] = ()
+    """The plan's `roles`, as pairs of a name and a role."""
 
-def addressed(key: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if key in keys_for(name)]
+    def of(self, name: str) -> str | None:
+        return dict(self.declared).get(name) or usual_role(name)
 
+    def keys_for(self, name: str) -> tuple[str, ...]:
+        """The keys that address a component, the most specific last."""
+        role = self.of(name)
+        return (name,) if role in (None, name) else (str(role), name)
 
-def is_stranger(key: str, names: Collection[str]) -> bool:
-    """Whether a key is neither a role, a member of one, nor a component that is present."""
-    return role_of(key) is None and key not in names
+    def addressed(self, key: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if key in self.keys_for(name)]
 
+    def is_stranger(self, key: str, names: Collection[str]) -> bool:
+        """Whether a key is neither a role, a member of one, nor a component that is present."""
+        return self.of(key) is None and key not in names
 
-def lookup(settings: Mapping[str, T], name: str) -> T | None:
-    """The setting given for a component by its name, or else by its role."""
-    return next((settings[key] for key in reversed(keys_for(name)) if key in settings), None)
+    def lookup(self, settings: Mapping[str, T], name: str) -> T | None:
+        """The setting given for a component by its name, or else by its role."""
+        keys = reversed(self.keys_for(name))
+        return next((settings[key] for key in keys if key in settings), None)

@@ -10,6 +10,7 @@ import attrs
 
 RELEASED = "released"
 EXTERNAL = "external"
+ON_DEMAND = "on_demand"
 SELECTORS = ("none", "all", "lora", "embedding")
 
 
@@ -30,6 +31,8 @@ class State:
     """What one phase asks of one component. `None` means that it stays as it is."""
 
     device: str | None = None
+    waits: str | None = None
+    """If it is on demand: where it is between calls, `cpu` or `released`. No file sets this."""
     training: bool | None = None
     trainable: tuple[str, ...] | None = attrs.field(default=None, converter=_as_tuple)
     requires_grad: bool | None = None
@@ -95,6 +98,7 @@ _KEYS = tuple(key for key in attrs.fields_dict(State) if key != "elements")
 class Workload:
     """The run, as far as its memory goes. `None` means that the plan does not say."""
 
+    apply: bool | None = None
     resolution: tuple[int, int] | None = attrs.field(default=None, converter=_as_pair)
     frames: int | None = None
     batch_size: int | None = None
@@ -105,6 +109,7 @@ class Workload:
     optimizer: str | None = None
     ema: bool | None = None
     gradient_checkpointing: bool | None = None
+    vae_tiling: bool | None = None
     autocast: str | None = None
     quantize: Mapping[str, str] = attrs.field(factory=dict, converter=_as_proxy)
     processes: int | None = None

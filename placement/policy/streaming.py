@@ -1,4 +1,4 @@
-"""Which blocks of a component are streamed. The dry run and the Placer share this choice."""
+"""Which weights of a component only visit the device. The dry run and the Placer share this."""
 
 from __future__ import annotations
 
@@ -33,6 +33,11 @@ def choose_blocks(name: str, count: int, frozen_bytes: Sequence[int]) -> list[in
             f"Set stream_blocks to {len(usable)} or less."
         )
     return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]
+
+
+def is_small_part(learning_bytes: int, all_bytes: int) -> bool:
+    """Whether what learns in an on-demand component is little enough to stay on the device."""
+    return learning_bytes * 10 <= all_bytes
 
 
 def buffer_bytes(streamed: Sequence[int]) -> int:

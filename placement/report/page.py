@@ -25,6 +25,7 @@ border:0;border-bottom:1px solid #e3e7ee;white-space:nowrap}
 .placement .wrap{white-space:normal;min-width:200px}
 .placement .number{text-align:right;font-variant-numeric:tabular-nums}
 .placement td.device{background:#dbeafe}
+.placement td.visiting{background:linear-gradient(100deg,#dbeafe 50%,#fff 50%)}
 .placement td.learning{background:#1d4ed8;color:#fff}
 .placement td.released{color:#6b7280;font-style:italic}
 .placement .track{width:100%;min-width:220px}
@@ -40,6 +41,7 @@ border:0;border-bottom:1px solid #e3e7ee;white-space:nowrap}
 .placement .fits{border-color:#15803d;background:#ecfdf3}
 .placement .over{border-color:#b91c1c;background:#fef2f2}
 """
+_CELL_KINDS = {"accelerator": "device", "on_demand": "visiting", "released": "released"}
 
 
 def _escape(value: object) -> str:
@@ -113,7 +115,7 @@ def _memory(result: Result) -> str:
 
 def _grid(result: Result) -> str:
     def cell(component: ComponentResult) -> str:
-        kind = {"accelerator": "device", "released": "released"}.get(component["device"] or "", "")
+        kind = _CELL_KINDS.get(component["device"] or "", "")
         if component["training"] and component["trainable"] not in (None, "none"):
             kind = "learning"
         return _cell(", ".join(words.cell(component)).replace("*", ""), kind)

@@ -18,6 +18,7 @@ from placement.report.words import printable
 _GLYPHS = dict(zip(words.STACK, "#+=*.", strict=True))
 _COLOURS = dict(zip(words.STACK, ("blue", "yellow", "magenta", "green", "dim"), strict=True))
 _FIGURES: Final = ("weights", "gradients", "optimizer", "activations", "peak", "allowance", "host")
+_PLACE_COLOURS = {"GPU": "green", "visits": "cyan"}
 _MAX_COLUMN = 20
 
 
@@ -90,7 +91,7 @@ def _grid(result: Result, width: int) -> Iterator[Table]:
         for index, phase in enumerate(phases):
             row = [cells[name][index] for name in group]
             styled = [
-                Text("\n".join(map(printable, c)), "green" if c[0][:3] == "GPU" else "")
+                Text("\n".join(map(printable, c)), _PLACE_COLOURS.get(c[0].split()[0], ""))
                 for c in row
             ]
             table.add_row(_text(phase), *styled)

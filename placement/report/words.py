@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Final
 
 from placement.estimate.result import ComponentResult, Result
-from placement.policy.roles import addressed
+from placement.policy.roles import Roles
 from placement.policy.units import format_size
 
 STACK: Final = ("weights", "gradients", "optimizer", "activations", "allowance")
 """What a phase's bar is made of, from left to right."""
+_PLACES = {"accelerator": "GPU", "on_demand": "visits"}
 
 
 def printable(value: object) -> str:
@@ -20,7 +21,7 @@ def printable(value: object) -> str:
 def place(component: ComponentResult) -> str:
     if component["device"] is None:
         return "stays"
-    return "GPU" if component["device"] == "accelerator" else component["device"]
+    return _PLACES.get(component["device"], component["device"])
 
 
 def selectors(component: ComponentResult) -> str:
@@ -61,10 +62,12 @@ def subtitle(result: Result) -> str:
     if workload["ema"]:
         parts.append("EMA")
     parts.append("checkpointing" if workload["gradient_checkpointing"] else "no checkpointing")
+    if workload["vae_tiling"]:
+        parts.append("tiled VAE")
     if workload["autocast"]:
         parts.append(f"{workload['autocast']} autocast")
     for key, method in workload["quantize"].items():
-        if addressed(key, train):
+        if Roles().addressed(key, train):
             parts.append(f"{key} in {method}")
     if workload["processes"] > 1:
         parts.append(f"{workload['processes']} processes")
@@ -103,6 +106,13 @@ def streaming(result: Result) -> list[str]:
     for name, phase in result["phases"].items():
         for thing, device in phase["attached"].items():
             lines[name, len(lines)] = f"In {name}, the {thing}'s state is on {device}."
+    phases = result["phases"].items()
+    visited = [n for n, p in phases if "visits" in map(place, p["components"].values())]
+    if visited:
+        lines["", 0] = (
+            f"In {', '.join(visited)}, what visits is on demand: it is on the device from when it "
+            "is called until another is."
+        )
     return list(lines.values())
 
 

@@ -6,34 +6,50 @@ import attrs
 
 from placement.estimate.catalog import Model
 from placement.estimate.memory import allowance
-from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
+from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
-from placement.estimate.workloads import latent_sizes
+from placement.estimate.workloads import is_tiled, latent_sizes
 from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR
-from placement.policy.state import EXTERNAL, Workload
+from placement.policy.state import EXTERNAL, ON_DEMAND, Workload
 from placement.policy.streaming import buffer_bytes
+
+
+def visitor_sets(phase: PhaseLayout) -> list[frozenset[str]]:
+    """The on-demand components that are on the device together, at one time or another."""
+    running = [c for c in phase.components.values() if c.place in RUNNING]
+    visitors = [c for c in running if c.place == ON_DEMAND]
+    staying = set()
+    if any(component.trains for component in running):
+        # These feed a denoiser, and stay for their backward. Denoisers are taken to take turns.
+        feeding = [c for c in visitors if c.role not in DENOISERS]
+        staying = {c.name for c in feeding if c.learns or c.state.training}
+    return list(dict.fromkeys(frozenset({c.name, *staying}) for c in visitors)) or [frozenset()]
 
 
 class PhaseActivations:
     """Adds up the calls that a trainer is taken to make in one phase.
 
     A phase runs whatever it has on the device, one component after another. Each call's bytes come
-    from a trace, and what a reader should know about a trace is added to `notes`.
+    from a trace, and what a reader should know about a trace is added to `notes`. Of the
+    on-demand components, only the calls of these `visitors` count.
     """
 
-    def __init__(self, model: Model, workload: Workload, phase: PhaseLayout) -> None:
+    def __init__(
+        self, model: Model, workload: Workload, phase: PhaseLayout, visitors: frozenset[str]
+    ) -> None:
         self._model, self._workload, self._phase = model, workload, phase
         self._batch = workload.batch_size or 1
-        self._on_device = [c for c in phase.components.values() if c.place == ACCELERATOR]
+        self._running = [c for c in phase.components.values() if c.place in RUNNING]
+        self._on_device = [c for c in self._running if c.place == ACCELERATOR or c.name in visitors]
         self.notes: list[str] = []
         self.gaps = 0
         """The most that any of the calls so far leaves unused in the allocator."""
 
     @property
     def is_training(self) -> bool:
-        return any(component.trains for component in self._on_device)
+        return any(component.trains for component in self._running)
 
     def usage(self) -> Usage:
         """The phase's peak, with the gradients that exist by then and the streaming buffers."""
@@ -55,7 +71,9 @@ class PhaseActivations:
 
     def _inference(self, vae_task: str, batch: int, autocast: bool) -> Usage:
         calls = [self._text(c, "infer", batch, autocast) for c in self._with_role("text_encoder")]
-        calls += [self._denoise(c, "infer") for c in self._with_role(*DENOISERS)]
+        # A ControlNet is traced together with its UNet, whichever of the two is visiting.
+        beside = self._running if any(map(_is_controlnet, self._on_device)) else self._on_device
+        calls += [self._denoise(c, "infer") for c in beside if c.role in DENOISERS]
         calls += [self._vae(c, vae_task, batch, autocast) for c in self._with_role("vae")]
         return Usage(max((call.peak for call in calls), default=0))
 
@@ -66,15 +84,20 @@ class PhaseActivations:
         frozen = [self._vae(vae, "encode", self._batch, autocast=False) for vae in vaes]
         frozen += [self._text(c, "infer", self._batch, False) for c in encoders if not c.learns]
         texts = [self._text(c, "train", self._batch, True) for c in encoders if c.learns]
-        denoisers = self._with_role(*DENOISERS)
-        stepped = [c for c in denoisers if c.state.training or c.learns] or denoisers
-        steps = [self._denoise(c, "train", text_learns=bool(texts)) for c in stepped]
+        denoisers = [c for c in self._running if c.role in DENOISERS]
+        stepped = [c.name for c in denoisers if c.state.training or c.learns]
+        steps = []
+        for denoiser in self._with_role(*DENOISERS):
+            if denoiser.name in stepped or not stepped:
+                steps.append(self._denoise(denoiser, "train", self._batch, bool(texts)))
+            else:  # A teacher.
+                frozen.append(self._denoise(denoiser, "infer", self._batch))
 
         peaks = [call.peak for call in frozen]
         held_by_texts = sum(text.held for text in texts)
         peaks += [held_by_texts + step.peak for step in steps]
         # The encoders' backward comes last, when every other gradient exists.
-        others = [c for c in self._phase.components.values() if c.role != "text_encoder"]
+        others = [c for c in self._on_device if c.role != "text_encoder"]
         gradients = sum(c.learners.gradient_bytes for c in others if c.learners)
         peaks.append(gradients + sum(text.peak for text in texts))
         host = sum(text.host for text in texts) + max((step.host for step in steps), default=0)
@@ -91,14 +114,23 @@ class PhaseActivations:
     def _vae(self, vae: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
         sizes = latent_sizes(self._model, self._workload)._replace(batch=batch)
         settings = self._settings(vae, task, autocast)
+        if is_tiled(self._workload, _weights(vae).table.geometry):
+            settings = attrs.evolve(settings, tiling=True)
         if task == "decode" and not _weights(vae).table.geometry.video:
             # An image decoder's maps are channels-last from its attention on, so its norms matter.
             settings = attrs.evolve(settings, channels_last_norm=self._model.channels_last_norm)
         return self._call(vae, settings, sizes)
 
-    def _denoise(self, denoiser: ComponentInPhase, task: str, text_learns: bool = False) -> Usage:
+    def _denoise(
+        self,
+        denoiser: ComponentInPhase,
+        task: str,
+        batch: int | None = None,
+        text_learns: bool = False,
+    ) -> Usage:
+        """With no `batch`, it makes one guided sample."""
         settings = attrs.evolve(self._settings(denoiser, task, True), text_learns=text_learns)
-        for controlnet in filter(_is_controlnet, self._on_device):
+        for controlnet in filter(_is_controlnet, self._running):
             if denoiser.role == "unet":
                 precision = "half" if _weights(controlnet).base_itemsize == 2 else "full"
                 settings = attrs.evolve(
@@ -106,7 +138,7 @@ class PhaseActivations:
                 )
         geometry = _weights(denoiser).table.geometry
         sizes = latent_sizes(self._model, self._workload)._replace(
-            batch=self._batch if task == "train" else geometry.guided_batch,
+            batch=batch or geometry.guided_batch,
             tokens=(self._workload.text_tokens or geometry.tokens or 1) + geometry.extra_tokens,
         )
         return self._call(denoiser, settings, sizes)

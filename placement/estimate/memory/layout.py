@@ -21,16 +21,17 @@ from placement.estimate.memory.weights import (
 )
 from placement.estimate.tables.parameters import WeightSettings, parameters_of
 from placement.estimate.tables.table import Table
-from placement.policy import quantization, roles
 from placement.policy.parameters import most_demanding, select, unmatched_globs
-from placement.policy.phases import train_states
-from placement.policy.plan import Plan
+from placement.policy.plan import Plan, flagged_states, quantisation_of, roles_of
+from placement.policy.roles import ATTACHED
 from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import EXTERNAL, RELEASED, State, States, Workload
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
 from placement.policy.streaming import choose_blocks
 
 ELSEWHERE = "elsewhere"
 """The place of what is on another card than the plan's."""
+RUNNING = (ACCELERATOR, ON_DEMAND)
+"""The places of the components that a phase runs."""
 
 
 @attrs.frozen(kw_only=True)
@@ -38,10 +39,11 @@ class ComponentInPhase:
     """`weights` and `learners` are `None` where its size is not known."""
 
     name: str
+    role: str | None
     state: State
     """The phase's state over that of `train`, with `requires_grad` put as a selector."""
     place: str
-    """`accelerator`, `cpu`, `released`, `external` or `elsewhere`."""
+    """`accelerator`, `on_demand`, `cpu`, `released`, `external` or `elsewhere`."""
     weights: ComponentWeights | None
     learners: WeightSet | None
     streamed: Mapping[int, int]
@@ -50,17 +52,16 @@ class ComponentInPhase:
     """Whether this phase runs it with gradients."""
 
     @property
-    def role(self) -> str | None:
-        return roles.role_of(self.name)
-
-    @property
     def learns(self) -> bool:
         return bool(self.state.selectors if self.learners is None else self.learners.weights)
 
 
 @attrs.frozen(kw_only=True)
 class ShareInPhase:
+    """A share, or for an on-demand component the part of it that stays or the part that visits."""
+
     share: Share
+    weights: WeightSet
     place: str
     optimised: WeightSet
     """The part that has gradients and optimizer state."""
@@ -80,7 +81,7 @@ class PhaseLayout:
 
 
 def place_of(plan: Plan, device: str) -> str:
-    if device in (HOST, RELEASED, EXTERNAL, ACCELERATOR, ELSEWHERE):
+    if device in (HOST, RELEASED, EXTERNAL, ACCELERATOR, ON_DEMAND, ELSEWHERE):
         return device
     index, own_index = (name.partition(":")[2] or "0" for name in (device, plan.device))
     return ACCELERATOR if index == own_index else ELSEWHERE
@@ -97,7 +98,9 @@ def lay_out(
             if not table.is_prepared:
                 settings = _weight_settings(plan, workload, name, table, phases)
             parameters[name] = parameters_of(name, table, settings)
-    weights = weigh(parameters, plan.dtypes, [trainability_of(s) for s in phases.values()])
+    learning = [trainability_of(states) for states in phases.values()]
+    weights = weigh(model.roles, parameters, plan.dtypes, learning)
+    refusals.check_tiling(plan, model)
     refusals.check_learning(plan, model, weights, phases)
     return {
         name: _Phase(plan, model, weights, name, phases["train"], states).lay_out()
@@ -109,7 +112,7 @@ def _weight_settings(
     plan: Plan, workload: Workload, name: str, table: Table, phases: Mapping[str, States]
 ) -> WeightSettings:
     """A component is taken to have a LoRA if a selector needs one, or the flags train one."""
-    plain = WeightSettings(quantize=quantization.method_for(workload.quantize, name))
+    plain = WeightSettings(quantize=quantisation_of(plan, name))
     with_lora = attrs.evolve(plain, lora=workload.lora_targets or (), rank=workload.lora_rank or 1)
     selectors = {s for states in phases.values() for s in states.get(name, State()).selectors}
     if "lora" in selectors or _keeps_flagged_lora(plan, name, phases["train"]):
@@ -133,7 +136,7 @@ def _a_glob_needs_lora(
 
 def _keeps_flagged_lora(plan: Plan, name: str, train: States) -> bool:
     """Whether the flags give it a LoRA, which `requires_grad` in `train` leaves learning."""
-    flagged = train_states(plan.flags, "lora" in train)[0].get(roles.role_of(name) or "", State())
+    flagged = flagged_states(plan, "train", train).get(roles_of(plan).of(name) or "", State())
     return "lora" in flagged.selectors and train.get(name, State()).requires_grad is not None
 
 
@@ -159,18 +162,29 @@ class _Phase:
         shares = []
         for share in self._weights.shares:
             holder = components[share.holders[0]]
-            streamed = share.weights.frozen_in(holder.streamed, self._requiring_grad)
-            shares.append(
-                ShareInPhase(
+            for weights, place in self._parts_of(share, holder):
+                found = ShareInPhase(
                     share=share,
-                    place=self._place_of_share(share),
-                    optimised=share.weights.among(self._optimised),
-                    streamed=sum(streamed),
+                    weights=weights,
+                    place=place,
+                    optimised=weights.among(self._optimised),
+                    streamed=sum(weights.frozen_in(holder.streamed, self._requiring_grad)),
                 )
-            )
-        named = {name: self._own.get(name, State()).device for name in roles.ATTACHED}
+                shares.append(found)
+        named = {name: self._own.get(name, State()).device for name in ATTACHED}
         attached = {name: device for name, device in named.items() if device}
         return PhaseLayout(name=self._name, components=components, shares=shares, attached=attached)
+
+    def _parts_of(self, share: Share, holder: ComponentInPhase) -> list[tuple[WeightSet, str]]:
+        place = self._place_of_share(share)
+        if place != ON_DEMAND:
+            return [(share.weights, place)]
+        if len(share.holders) > 1 or holder.weights is None:  # What is shared never leaves.
+            return [(share.weights, ACCELERATOR)]
+        first = () if holder.state.waits == RELEASED else holder.weights.table.first
+        under_ddp = (self._plan.workload.processes or 1) > 1
+        staying, moving = share.weights.split_for_visits(first, self._requiring_grad, under_ddp)
+        return [(staying, ACCELERATOR), (moving, ON_DEMAND)]
 
     def _place_of_share(self, share: Share) -> str:
         """A holder that no phase has placed wants the share to stay where it is."""
@@ -201,11 +215,12 @@ class _Phase:
         learns = bool(state.selectors or (learners and learners.weights))
         return ComponentInPhase(
             name=name,
+            role=self._model.roles.of(name),
             state=state,
             place=place,
             weights=weights,
             learners=learners,
-            streamed=self._streamed(name, state, weights) if place == ACCELERATOR else {},
+            streamed=self._streamed(name, state, weights) if place in RUNNING else {},
             trains=learns and bool(state.training or own.learns or self._name == "train"),
         )
 

@@ -10,9 +10,8 @@ from placement.estimate.catalog import Model
 from placement.estimate.memory.weights import ModelWeights, Trainability, trainability_of
 from placement.estimate.tables.lora import NAMED_TARGETS, lora_layers
 from placement.policy import parameters as rules
-from placement.policy import roles
 from placement.policy.formats.position import Position
-from placement.policy.plan import Plan, position
+from placement.policy.plan import Plan, cannot_tile, position, roles_of
 from placement.policy.state import State
 
 
@@ -28,7 +27,7 @@ def check_learning(
         stuck, empty = _faults(weights, trainability_of(states), excused)
         if stuck and weights.parameters[stuck[0]].settings.quantize:
             name, parameter = stuck
-            paths = [("workload", "quantize", key) for key in roles.keys_for(name)]
+            paths = [("workload", "quantize", key) for key in model.roles.keys_for(name)]
             raise _written_at(plan, paths).error(
                 f"{name}: {quote(parameter)} would be quantised, and so cannot learn. Train a "
                 "LoRA, or take the component out of workload.quantize."
@@ -41,9 +40,18 @@ def check_learning(
             raise setting(plan, phase, name, "trainable").error(message)
 
 
+def check_tiling(plan: Plan, model: Model) -> None:
+    if not plan.workload.vae_tiling or model.is_live:
+        return
+    for name in model.roles.addressed("vae", model.tables):
+        table = model.tables[name]
+        if table and table.spec and table.geometry.tile is None:
+            raise cannot_tile(plan, name, table.spec.class_name)
+
+
 def setting(plan: Plan, phase: str, name: str, key: str) -> Position:
     """Where the plan sets this key for a component: in the phase, or else in `train`."""
-    addresses = roles.keys_for(name)
+    addresses = roles_of(plan).keys_for(name)
     return _written_at(plan, [("phases", p, a, key) for p in ("train", phase) for a in addresses])
 
 
@@ -59,7 +67,7 @@ def _faults(
 ) -> tuple[tuple[str, str] | None, tuple[str, str] | None]:
     parameters, states = weights.parameters, dict(phase)
     stuck = rules.find_quantised_learner(parameters, rules.trainability(parameters, states))
-    return stuck, rules.find_empty_selector(parameters, states, excused)
+    return stuck, rules.find_empty_selector(weights.roles, parameters, states, excused)
 
 
 @functools.lru_cache(maxsize=16)

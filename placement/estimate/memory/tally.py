@@ -3,39 +3,77 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
+from placement.estimate.catalog import Model
 from placement.estimate.memory import optimizers
-from placement.estimate.memory.activations import PhaseActivations
+from placement.estimate.memory.activations import PhaseActivations, visitor_sets
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ELSEWHERE, PhaseLayout, ShareInPhase, place_of
 from placement.estimate.memory.weights import Share
-from placement.estimate.result import Memory
+from placement.estimate.result import Memory, device_need
 from placement.estimate.tables.table import TOKENS
 from placement.estimate.tables.trace_settings import NotTraced
 from placement.policy.plan import Plan
 from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import EXTERNAL, RELEASED, Workload
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, Workload
 
 
-class Tally:
-    """The running totals of one phase. Make one per phase, and call `add_up` once.
+class PhaseMemory(NamedTuple):
+    memory: Memory
+    usage: Mapping[str, Counter[str]]
+    """What takes the memory of each side, by a label that a person can read."""
+    gaps: int
+    """The part of the allowance that grows with the run. All of it is for fragmentation."""
+    notes: list[str]
+
+
+def add_up_phase(
+    plan: Plan, model: Model, workload: Workload, phase: PhaseLayout, parked: Collection[Share]
+) -> PhaseMemory:
+    """On-demand components take turns, so each figure is that of the turn in which it is largest.
 
     `parked` has the shares that some phase puts on the host. Their frozen weights keep a copy
     there while they are on the device.
     """
+    turns = []
+    for visitors in visitor_sets(phase):
+        tally = _Tally(plan, workload, phase, parked, visitors)
+        memory = tally.add_up(PhaseActivations(model, workload, phase, visitors))
+        turns.append(PhaseMemory(memory, tally.usage, tally.gaps, tally.notes))
+    # A turn whose peak is not known makes the phase's unknown.
+    highest = max(turns, key=lambda t: (t.memory["peak"] is None, t.usage[ACCELERATOR].total()))
+    on_host = max(turns, key=lambda turn: turn.usage[HOST].total())
+    memory, gaps = highest.memory.copy(), highest.gaps
+    if (peak := memory["peak"]) is not None:
+        need = max(device_need(turn.memory) or 0 for turn in turns)
+        memory["allowance"] = need - peak
+        gaps = need - peak - allowance(0)
+    if memory["host"] is not None:
+        memory["host"] = on_host.usage[HOST].total()
+    usage = {ACCELERATOR: highest.usage[ACCELERATOR], HOST: on_host.usage[HOST]}
+    return PhaseMemory(memory, usage, gaps, [note for turn in turns for note in turn.notes])
+
+
+class _Tally:
+    """The running totals of a phase while these `visitors` are on the device. It is used once."""
 
     def __init__(
-        self, plan: Plan, workload: Workload, phase: PhaseLayout, parked: Collection[Share]
+        self,
+        plan: Plan,
+        workload: Workload,
+        phase: PhaseLayout,
+        parked: Collection[Share],
+        visitors: frozenset[str],
     ) -> None:
         self._plan, self._workload, self._phase, self._parked = plan, workload, phase, parked
+        self._visitors = visitors
         self.usage: dict[str, Counter[str]] = {ACCELERATOR: Counter(), HOST: Counter()}
-        """What takes the memory of each side, by a label that a person can read."""
         self.notes: list[str] = []
         self._on_device: Counter[str] = Counter()
         self._slack = 0
         self.gaps = 0
-        """The part of the allowance that grows with the run. All of it is for fragmentation."""
         self._optimizer_step = 0
 
     def add_up(self, activations: PhaseActivations) -> Memory:
@@ -75,8 +113,11 @@ class Tally:
         memory["allowance"] = allowance(self.gaps)
 
     def _add_share(self, found: ShareInPhase) -> None:
-        weights, learners, place = found.share.weights, found.optimised, found.place
-        label = f"{found.share.holders[0]} weights"
+        weights, learners, place = found.weights, found.optimised, found.place
+        holder = self._phase.components[found.share.holders[0]]
+        if place == ON_DEMAND:
+            place = ACCELERATOR if holder.name in self._visitors else holder.state.waits or HOST
+        label = f"{holder.name} weights"
         under_ddp = (self._workload.processes or 1) > 1
         # Where the learners are. They are never released, and under DDP they never leave.
         home = place
@@ -105,15 +146,19 @@ class Tally:
         cost = optimizers.cost(self._workload.optimizer or "adamw", learners)
         buckets = size if under_ddp else 0
         self._count(home, "gradients", size + buckets, "gradients")
-        self._count(self._place_of("optimizer", home), "optimizer", cost.state, "optimizer")
+        holder = self._phase.components[found.share.holders[0]]
+        # A visitor brings its optimizer state only to be trained.
+        beside = HOST if found.place == ON_DEMAND and not holder.trains else home
+        self._count(self._place_of("optimizer", beside), "optimizer", cost.state, "optimizer")
         if self._workload.ema:
-            self._count(self._place_of("ema", home), "ema", size, "optimizer")
+            self._count(self._place_of("ema", beside), "ema", size, "optimizer")
         if home != ACCELERATOR:
             return
         self._slack += learners.slack * (1 + cost.tensors)
         # Beside their state: gradients, autocast's copies and the step's temporaries.
         self.gaps += learners.gaps * (3 + cost.tensors)
-        self._on_device["fresh gradients"] += size
+        if holder.place != ON_DEMAND or holder.name in self._visitors:
+            self._on_device["fresh gradients"] += size
         self._optimizer_step += cost.step
         states = [self._phase.components[name].state for name in found.share.holders]
         if any("embedding" in state.selectors for state in states):

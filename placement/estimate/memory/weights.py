@@ -20,8 +20,10 @@ from placement.estimate.tables.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, L
 from placement.policy import parameters as rules
 from placement.policy.parameters import Key
 from placement.policy.quantization import quantised_bytes
+from placement.policy.roles import Roles
 from placement.policy.rules import HOST
 from placement.policy.state import SELECTORS, State
+from placement.policy.streaming import is_small_part
 from placement.policy.units import DTYPE_BYTES
 
 # CUDA's allocator hands out multiples of this.
@@ -66,11 +68,27 @@ class WeightSet:
         self.gradient_bytes = sum(weight.gradient_bytes for weight in self.weights)
         self.adapter_bytes = sum(weight.nbytes for weight in self.weights if weight.is_adapter)
         self._subsets: dict[Keys, WeightSet] = {}
+        self.split_for_visits = functools.cache(self._split_for_visits)
 
     def among(self, keys: Keys) -> WeightSet:
         if keys not in self._subsets:
             self._subsets[keys] = WeightSet(w for w in self.weights if w.key in keys)
         return self._subsets[keys]
+
+    def _split_for_visits(
+        self, first: tuple[str, ...], requiring_grad: Keys, under_ddp: bool
+    ) -> tuple[WeightSet, WeightSet]:
+        """Of an on-demand component: what stays on the device, and what comes and goes."""
+        learners = self.among(requiring_grad)
+        learning = learners.nbytes - learners.adapter_bytes
+        learners_stay = under_ddp or is_small_part(learning, self.nbytes - self.adapter_bytes)
+        staying: list[Weight] = []
+        moving: list[Weight] = []
+        for weight in self.weights:
+            stays = weight.is_adapter or weight.row.name in first
+            stays |= learners_stay and weight.key in requiring_grad
+            (staying if stays else moving).append(weight)
+        return WeightSet(staying), WeightSet(moving)
 
     @functools.cached_property
     def slack(self) -> int:
@@ -163,12 +181,14 @@ class ModelWeights:
 
     def __init__(
         self,
+        roles: Roles,
         parameters: Mapping[str, TableParameters],
         dtypes: Mapping[str, str],
         phases: Iterable[Trainability],
     ) -> None:
+        self.roles = roles
         self.parameters = parameters
-        wanted = rules.wanted_dtypes(dtypes, parameters, map(dict, phases))
+        wanted = rules.wanted_dtypes(roles, dtypes, parameters, map(dict, phases))
         self.components = {name: ComponentWeights(own, wanted) for name, own in parameters.items()}
         self.shares = _shares(self.components)
         self.requiring_grad = functools.cache(self._requiring_grad)
@@ -227,17 +247,19 @@ def trainability_of(states: Mapping[str, State]) -> Trainability:
 
 
 def weigh(
+    roles: Roles,
     parameters: Mapping[str, TableParameters],
     dtypes: Mapping[str, str],
     phases: Sequence[Trainability],
 ) -> ModelWeights:
-    return _weigh(tuple(parameters.items()), tuple(dtypes.items()), frozenset(phases))
+    return _weigh(roles, tuple(parameters.items()), tuple(dtypes.items()), frozenset(phases))
 
 
 @functools.lru_cache(maxsize=16)
 def _weigh(
+    roles: Roles,
     parameters: tuple[tuple[str, TableParameters], ...],
     dtypes: tuple[tuple[str, str], ...],
     phases: frozenset[Trainability],
 ) -> ModelWeights:
-    return ModelWeights(dict(parameters), dict(dtypes), phases)
+    return ModelWeights(roles, dict(parameters), dict(dtypes), phases)

@@ -78,6 +78,8 @@ class Geometry:
     """The tokens that a pipeline adds to the caption's."""
     guided_batch: int = 1
     """How many samples go through a denoiser at once for one guided image."""
+    tile: int | None = None
+    """If a VAE can tile: the longest side, in pixels, that it still takes whole."""
 
 
 @attrs.frozen(eq=False)
@@ -89,6 +91,8 @@ class Table:
     rows: Sequence[Row]
     blocks: int
     geometry: Geometry
+    first: tuple[str, ...]
+    """The name of the first parameter of each of its modules."""
     polynomials: dict[str, Any] = attrs.field(factory=dict)
     """Only shipped tables have these. See `polynomials.py`."""
     traces: dict[str, Trace] = attrs.field(factory=dict)
@@ -111,6 +115,7 @@ class Table:
         return {
             "blocks": self.blocks,
             "geometry": attrs.asdict(self.geometry),
+            "first": self.first,
             "aliases": {row.name: row.aliases for row in self.rows if row.aliases},
             "rows": [[*key, members] for key, members in groups.items()],
             "polynomials": self.polynomials,
@@ -130,4 +135,5 @@ class Table:
                 )
         traces = {key: Trace.from_json(trace) for key, trace in data["traces"].items()}
         geometry = Geometry(**data["geometry"])
-        return cls(spec, rows, data["blocks"], geometry, data["polynomials"], traces)
+        first = tuple(data["first"])
+        return cls(spec, rows, data["blocks"], geometry, first, data["polynomials"], traces)

@@ -34,6 +34,8 @@ class TraceSettings:
     """A GPU fuses RMSNorm, and the CPU does not."""
     channels_last_norm: bool = False
     """Whether a GPU's group norm takes a channels-last input as it is, instead of a copy."""
+    tiling: bool = False
+    """Whether a VAE tiles. The number of tiles is no polynomial, so only direct traces have it."""
 
     @property
     def key(self) -> str:

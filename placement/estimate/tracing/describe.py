@@ -46,7 +46,8 @@ def describe(spec: ModelSpec) -> Table:
         model = build(spec)
     component = scan("", [model])
     rows = _rows(Inventory({"": component}, {}, {}), component)
-    return Table(spec, sorted(rows.values()), len(find_blocks([model])), geometry(model))
+    blocks = len(find_blocks([model]))
+    return Table(spec, sorted(rows.values()), blocks, geometry(model), _first_names(component))
 
 
 def describe_live(
@@ -59,19 +60,25 @@ def describe_live(
     memory = _Memory.of(inventory)
     tables = {}
     for name, component in inventory.components.items():
-        root: Any = component.roots[0]
-        root = root.get_base_model() if hasattr(root, "get_base_model") else root
+        root = peft.base_model(component.roots[0])
         tables[name] = Table(
             _spec_of(root) if len(component.roots) == 1 else None,
             _live_rows(inventory, component, memory, homes.get(name)),
             len(find_blocks(component.roots)),
             geometry(root),
+            _first_names(component),
             is_prepared=name not in unprepared,
             lora=_lora_layers(root),
             rank=max(peft.ranks(component.modules), default=None),
             quantize=_quantisation(component),
         )
     return tables
+
+
+def _first_names(component: ComponentInventory) -> tuple[str, ...]:
+    firsts = {id(next(root.parameters(), None)) for root in component.roots}
+    paths = {id(ref.tensor): ref for ref in reversed(component.parameters)}
+    return tuple(original_name(component.path(paths[key])) for key in paths if key in firsts)
 
 
 def _spec_of(root: Any) -> ModelSpec | None:

@@ -10,6 +10,7 @@ import torch
 
 from placement.estimate.tables.table import Geometry
 from placement.estimate.tables.trace_settings import Sizes
+from placement.runtime.libraries import huggingface
 from placement.version import installed
 
 Inputs = dict[str, Any]
@@ -145,6 +146,13 @@ def denoiser_spec(model: object) -> DenoiserSpec | None:
     return None
 
 
+def _tile(model: Any) -> int | None:
+    if not huggingface.can_tile(model):
+        return None
+    sides = [getattr(model, f"tile_sample_min_{key}", None) for key in ("size", "height", "width")]
+    return min((side for side in sides if isinstance(side, int)), default=0)
+
+
 def geometry(model: Any) -> Geometry:
     config: Any = getattr(model, "config", None)
     if denoiser := denoiser_spec(model):
@@ -152,10 +160,11 @@ def geometry(model: Any) -> Geometry:
     if hasattr(model, "decode") and hasattr(config, "temperal_downsample"):
         steps = config.temperal_downsample
         scale = 2 ** len(steps) * (config.get("patch_size") or 1)
-        return Geometry(scale=scale, frame_scale=2 ** sum(steps), video=True)
+        return Geometry(scale=scale, frame_scale=2 ** sum(steps), video=True, tile=_tile(model))
     if hasattr(model, "decode") and hasattr(config, "block_out_channels"):
-        return Geometry(scale=2 ** (len(config.block_out_channels) - 1))
+        return Geometry(scale=2 ** (len(config.block_out_channels) - 1), tile=_tile(model))
     return Geometry(
+        tile=_tile(model),
         tokens=getattr(config, "max_position_embeddings", None),
         extra_tokens=_TEMPLATE_TOKENS.get(type(model).__name__, 0),
     )

@@ -57,11 +57,16 @@ def _control(
 
 
 def encode_text(model: Any, make: InputFactory, context: Context) -> tuple[torch.Tensor, object]:
-    ids = torch.zeros((make.sizes.batch, make.sizes.tokens), dtype=torch.long, device=make.device)
+    batch, config = make.sizes.batch, model.config
+    if model.main_input_name == "pixel_values":  # An image encoder that was given this role.
+        inputs = {"pixel_values": make(batch, 3, config.image_size, config.image_size)}
+    else:
+        shape = (batch, make.sizes.tokens)
+        inputs = {"input_ids": torch.zeros(shape, dtype=torch.long, device=make.device)}
     # Pipelines take an inner layer's output from every encoder but T5's kind.
-    every_layer = not hasattr(model.config, "d_ff")
+    every_layer = not hasattr(config, "d_ff")
     with context():
-        output = model(input_ids=ids, output_hidden_states=every_layer)
+        output = model(**inputs, output_hidden_states=every_layer)
     hidden = output.hidden_states[-1] if every_layer else output.last_hidden_state
     return hidden.float().square().mean(), hidden
 

@@ -153,6 +153,8 @@ def _cast_and_freeze(
 
 def _set_mode(model: Any, settings: TraceSettings) -> None:
     model.train(settings.task == "train")
+    if settings.tiling:
+        model.enable_tiling()
     if not settings.checkpointing:
         return
 

@@ -23,9 +23,9 @@ from placement.policy.formats.values import (
     Text,
     as_mapping,
 )
-from placement.policy.roles import ATTACHED
+from placement.policy.roles import ATTACHED, KNOWN_NAMES, MEMBERS, MODULE_ROLES
 from placement.policy.rules import ACCELERATOR
-from placement.policy.state import EXTERNAL, RELEASED, SELECTORS
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, SELECTORS
 from placement.policy.units import DTYPE_NAMES
 
 VERSION = 1
@@ -40,6 +40,11 @@ _AUTOCAST = Choice(
 )
 _QUANTIZER = Choice(
     "quantisation", (*quantization.LIBRARIES, quantization.NONE), {"float8": quantization.FP8}
+)
+_ROLE = Choice(
+    "role",
+    MODULE_ROLES,
+    {"transformer": "unet", "controlnet": "adapter", "refiner": "refiner_unet"},
 )
 
 FLAGS = Section(
@@ -59,6 +64,7 @@ FLAGS = Section(
 WORKLOAD = Section(
     "key",
     {
+        "apply": (Boolean(), "The Placer quantises, checkpoints and tiles as is said here."),
         "resolution": (Resolution(), "Pixels: one number, [height, width] or WIDTHxHEIGHT."),
         "frames": (Integer(1, 4096), "Frames per clip, for video models."),
         "batch_size": (Integer(1, 4096), "Samples per step on one device."),
@@ -72,6 +78,7 @@ WORKLOAD = Section(
         "optimizer": (Choice("optimizer", OPTIMIZERS, {"adam": "adamw"}), "The optimizer."),
         "ema": (Boolean(), "A moving average of what learns is kept."),
         "gradient_checkpointing": (Boolean(), "Blocks are recomputed in backward."),
+        "vae_tiling": (Boolean(), "The VAE works on a large image tile by tile."),
         "autocast": (_AUTOCAST, "The dtype of the trainer's autocast."),
         "quantize": (PerComponent(_QUANTIZER), "Components whose linear layers are quantised."),
         "processes": (Integer(1, 65536), "DDP ranks. Estimates are for one of them."),
@@ -81,7 +88,10 @@ WORKLOAD = Section(
 _STATE = Section(
     "key",
     {
-        "device": (Device((ACCELERATOR, RELEASED, EXTERNAL)), "Where the component lives."),
+        "device": (
+            Device((ACCELERATOR, ON_DEMAND, RELEASED, EXTERNAL)),
+            "Where the component lives.",
+        ),
         "training": (Boolean(), "Train mode, or eval mode."),
         "trainable": (Names("selector", SELECTORS), "The exact set of parameters that learn."),
         "requires_grad": (Boolean(), "Whether the base weights learn. PEFT adapters stay."),
@@ -89,8 +99,12 @@ _STATE = Section(
         "offload_activations": (Boolean(), "What backward needs waits on the host."),
     },
 )
+_ATTACHED_DEVICE = Device(
+    (ACCELERATOR, EXTERNAL),
+    {ON_DEMAND: "Only a module is called. Remove it to let the state follow, or write cpu."},
+)
 _ATTACHED_STATE = Section(
-    "key", {"device": (Device((ACCELERATOR, EXTERNAL)), "Where the state waits in this phase.")}
+    "key", {"device": (_ATTACHED_DEVICE, "Where the state waits in this phase.")}
 )
 PHASE = PerComponent(_STATE, dict.fromkeys(ATTACHED, _ATTACHED_STATE))
 
@@ -103,12 +117,13 @@ DOCUMENT = Section(
         "model": (Text(), "A shipped architecture, a diffusers folder or a hub id."),
         "device": (Device(("auto",)), "The device that `accelerator` stands for."),
         "pinned_memory": (PinnedMemory(), "The most RAM that is pinned: auto, a size or false."),
+        "roles": (Named(_ROLE, KNOWN_NAMES), "The role of each component with a name of its own."),
         "flags": (FLAGS, "What is trained and cached. They give the seven standard phases."),
         "dtypes": (
             PerComponent(DTYPE, {"frozen": DTYPE, "trainable": DTYPE}),
             "Casts made once. A component's name or role overrides `frozen`.",
         ),
-        "workload": (WORKLOAD, "Describes the run, for estimates. Nothing here is applied."),
+        "workload": (WORKLOAD, "Describes the run, for estimates and for `apply`."),
         "phases": (Named(PHASE, PHASE_NAMES), "States laid over what the flags give."),
     },
 )
@@ -133,6 +148,11 @@ def parse_document(value: Any, at: Position) -> dict[str, Any]:
     document = DOCUMENT.parse(value, at)
     for name, phase in (document.get("phases") or {}).items():
         _refuse_two_trainabilities(phase or {}, at / "phases" / name)
+    for name, role in (document.get("roles") or {}).items():
+        if name.lower() in MEMBERS and role not in (None, name):
+            raise (at / "roles" / name).error(
+                f"{name!r} is a role itself, and cannot be given another. Rename the component."
+            )
     return document
 
 

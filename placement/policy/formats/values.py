@@ -13,7 +13,7 @@ import attrs
 
 from placement.errors import PlanError, nearest, quote, unknown
 from placement.policy.formats.position import Position
-from placement.policy.roles import KNOWN_NAMES, role_of
+from placement.policy.roles import KNOWN_NAMES, usual_role
 from placement.policy.units import KIB, parse_size
 
 Json = dict[str, Any]
@@ -136,11 +136,16 @@ class Device:
     """A torch device, or one of `words`."""
 
     words: tuple[str, ...]
+    refusals: Mapping[str, str] = attrs.field(factory=dict)
+    """Words that are devices elsewhere, each with what to write here instead."""
 
     def parse(self, value: Any, at: Position) -> str:
         text = str(value).strip().lower()
-        if text in self.words:
-            return text
+        word = re.sub("[ -]", "_", text)
+        if word in self.words:
+            return word
+        if word in self.refusals:
+            raise at.error(f"{at.name} cannot be {word}. {self.refusals[word]}")
         types = list(_DEVICE_TYPES)
         # A custom backend exists only in a process that has already imported torch.
         torch = sys.modules.get("torch")
@@ -282,7 +287,7 @@ class PerComponent:
 
     def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
         name = key.lower()
-        if name in self.special or role_of(name):
+        if name in self.special or usual_role(name):
             return name, self.special.get(name, self.kind)
         valid = (*self.special, *KNOWN_NAMES)
         match = nearest(key, valid, cutoff=0.85)

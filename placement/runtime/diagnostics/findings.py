@@ -16,7 +16,7 @@ from placement.policy.units import format_size
 from placement.runtime.diagnostics import records
 from placement.runtime.diagnostics.sharing import Disputes
 from placement.runtime.libraries import huggingface, peft, torch_private
-from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, is_quantised
+from placement.runtime.libraries.quantizers.registry import has_quantised_weights, is_quantised
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.memory.pinning import can_pin
@@ -187,9 +187,13 @@ def workload(
         if state.training and {said.gradient_checkpointing, is_on} == {True, False}:
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
-        method = quantization.method_for(said.quantize, name)
-        if method and not _has_quantised_weights(component):
+        method = quantization.method_for(inventory.roles, said.quantize, name)
+        if method and not has_quantised_weights(component.modules):
             texts.append(f"quantize says {method}, but it is not quantised")
+        is_tiled = any(getattr(root, "use_tiling", False) for root in component.roots)
+        if inventory.roles.of(name) == "vae" and {said.vae_tiling, is_tiled} == {True, False}:
+            word = "on" if is_tiled else "off"
+            texts.append(f"vae_tiling is {not is_tiled}, but it is turned {word}")
         for text in texts:
             yield Finding("workload", name, f"{name}: workload.{text}.")
         if streamer := Streamer.among(component.hook_sets):
@@ -202,11 +206,6 @@ def workload(
             yield Finding("workload", "optimizer", text)
     if attached.emas and said.ema is False:
         yield Finding("workload", "ema", "workload.ema is false, but an EMA is attached.")
-
-
-def _has_quantised_weights(component: ComponentInventory) -> bool:
-    in_parameters = any(is_quantised(ref.tensor) for ref in component.parameters)
-    return in_parameters or any(map(has_payload_in_buffers, component.modules))
 
 
 def _streaming(component: ComponentInventory, streamer: Streamer) -> Iterator[str]:

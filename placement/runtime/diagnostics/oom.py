@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from placement.policy.roles import role_of
 from placement.policy.streaming import BUFFERS
 from placement.policy.units import MIB, format_size
 from placement.runtime.diagnostics import records
@@ -92,7 +91,8 @@ def _on_weights(inventory: Inventory, totals: Mapping[str, int], phase: str) -> 
     components = inventory.components
     training = any(root.training for component in components.values() for root in component.roots)
     for name, size in totals.items():
-        component, role, where = components.get(name), role_of(name), f"phases.{phase}.{name}"
+        component, role = components.get(name), inventory.roles.of(name)
+        where = f"phases.{phase}.{name}"
         if component is None and training and name == "optimizer":
             yield _Advice(size * 3 // 4, "use an 8-bit optimizer")
         elif component is None:
@@ -106,7 +106,7 @@ def _on_weights(inventory: Inventory, totals: Mapping[str, int], phase: str) -> 
             yield _Advice(saved, f"set {where}.stream_blocks to {len(frozen)}")
     sizes = [size for name, size in totals.items() if name in components]
     if not training and len(sizes) > 1:
-        text = "use the phases cache_text, denoise and decode in turn"
+        text = f"set each component's device to on_demand in phases.{phase}"
         yield _Advice(sum(sizes) - max(sizes), text)
 
 
@@ -119,7 +119,7 @@ def _frozen_on_device_by_block(component: ComponentInventory) -> list[int]:
 
 def _on_activations(inventory: Inventory, rest: int, phase: str) -> Iterator[_Advice]:
     for name, component in inventory.components.items():
-        if not component.roots[0].training or role_of(name) == "text_encoder":
+        if not component.roots[0].training or inventory.roles.of(name) == "text_encoder":
             continue
         if huggingface.is_checkpointed(component.modules) is False:
             yield _Advice(rest, f"turn on gradient checkpointing in {name}")

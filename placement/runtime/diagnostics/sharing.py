@@ -40,7 +40,7 @@ def find_disputes(
     _over_modes(found, components, states)
     wishes: dict[int, bool] = {}
     for name, component in components.items():
-        for key, learns in selectors.trainability({name: component}, states, [name]).items():
+        for key, learns in selectors.trainability_alone(component, states[name]).items():
             if wishes.setdefault(key, learns) != learns:
                 found.switches.add(key)
     return found

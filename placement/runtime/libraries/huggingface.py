@@ -1,9 +1,10 @@
-"""diffusers and transformers: embeddings, memos, checkpointing, kernels and old key names."""
+"""diffusers and transformers: embeddings, memos, switches, kernels and old key names."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -53,6 +54,44 @@ def is_checkpointed(modules: Iterable[nn.Module]) -> bool | None:
 
 def _has_switch(module: nn.Module) -> bool:
     return "gradient_checkpointing" in vars(module)
+
+
+def can_checkpoint(model: Any) -> bool:
+    flags = ("_supports_gradient_checkpointing", "supports_gradient_checkpointing")
+    return any(getattr(model, flag, False) for flag in flags)
+
+
+def turn_on_checkpointing(model: Any) -> None:
+    """Not reentrant, as that would cut the gradient wherever the inputs are frozen."""
+    if hasattr(model, "enable_gradient_checkpointing"):
+        model.enable_gradient_checkpointing()
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def can_tile(vae: Any) -> bool:
+    """Every VAE inherits `enable_tiling`, and it raises in those that have no flag for it."""
+    return hasattr(vae, "enable_tiling") and hasattr(vae, "use_tiling")
+
+
+class _QuantisedByUs:
+    """Stands where both libraries keep the quantiser that loaded a model, and PEFT looks for it.
+
+    It is none of theirs, so `save_pretrained` refuses the model, which could not be loaded again.
+    """
+
+    is_compileable = False
+
+    def __init__(self, library: str) -> None:
+        self.quantization_config = SimpleNamespace(quant_method=library)
+
+    def get_state_dict_and_metadata(self, *_: Any, **__: Any) -> tuple[None, dict[str, str]]:
+        """transformers asks this before it saves a model's adapter alone."""
+        return None, {}
+
+
+def mark_quantised(model: Any, library: str) -> None:
+    model.hf_quantizer = _QuantisedByUs(library)
 
 
 def is_reentrant(modules: Iterable[nn.Module]) -> bool:

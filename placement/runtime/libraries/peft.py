@@ -59,6 +59,23 @@ def _biases(model: nn.Module, adapter: str, setting: str) -> list[nn.Parameter]:
     return [base.bias for base in bases if getattr(base, "bias", None) is not None]
 
 
+def base_model(root: Any) -> Any:
+    """The model inside a `PeftModel`, or else the module itself."""
+    return root.get_base_model() if hasattr(root, "get_base_model") else root
+
+
+def wrappers_around(modules: Iterable[nn.Module], layers: Iterable[nn.Module]) -> list[nn.Module]:
+    wrapped = set(layers)
+    wrappers = filter(is_adapter_layer, modules)
+    return [wrapper for wrapper in wrappers if getattr(wrapper, "base_layer", None) in wrapped]
+
+
+def is_plain_lora(wrapper: nn.Module) -> bool:
+    from peft.tuners.lora import Linear
+
+    return type(wrapper) is Linear
+
+
 def mergeable_layers(block: nn.Module) -> list[nn.Module]:
     """The layers that may merge or unmerge an adapter, as a disabled one does in its forward."""
     return [layer for layer in block.modules() if hasattr(type(layer), "unmerge")]

@@ -140,7 +140,7 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 def set_wrapper_device(wrapper: torch.Tensor, device: torch.device) -> None:
     """Make a wrapper subclass report `device`. Its payload is not touched."""
     with torch._C.DisableTorchFunctionSubclass():
-        wrapper.data = torch.Tensor._make_wrapper_subclass(
+        shell = torch.Tensor._make_wrapper_subclass(
             type(wrapper),
             wrapper.shape,
             strides=wrapper.stride(),
@@ -148,6 +148,10 @@ def set_wrapper_device(wrapper: torch.Tensor, device: torch.device) -> None:
             dtype=wrapper.dtype,
             device=device,
         )
+        if wrapper.is_meta:  # `.data =` cannot leave that device.
+            swap_contents(wrapper, shell)
+        else:
+            wrapper.data = shell
 
 
 def empty_host_cache() -> None:
@@ -163,6 +167,11 @@ def empty_host_cache() -> None:
 def in_backward() -> bool:
     """Whether a backward pass is running. It is true in a checkpoint's recomputation too."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_retains_graph() -> bool:
+    """Whether the running backward pass was told to keep its graph for another."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

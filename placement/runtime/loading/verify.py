@@ -15,6 +15,7 @@ from placement.errors import PlanError, StateError, first_line
 from placement.log import logger
 from placement.policy.units import format_size
 from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.runtime.loading.origin import folder_of
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.loading.weight_files import StoredWeights
@@ -65,31 +66,43 @@ class ReleaseVerifier:
 
     def __init__(self, sources: Mapping[str, WeightSource], accelerator: torch.device) -> None:
         self.sources = sources
+        """The loaders that were given."""
+        self.quantised_on: dict[str, torch.device] = {}
+        """Where we quantise a component as it loads. Its proofs are tried there first."""
+        self._origins: WeakKeyDictionary[Any, WeightSource] = WeakKeyDictionary()
         self._accelerator = accelerator
         self._proofs: WeakKeyDictionary[Any, dict[str, _Proof]] = WeakKeyDictionary()
 
-    def require_source(self, name: str) -> WeightSource:
-        if name not in self.sources:
+    def require_source(self, component: ComponentInventory) -> WeightSource:
+        """Its loader, or else the folder that it came from."""
+        name, root = component.name, component.roots[0]
+        if name in self.sources:
+            return self.sources[name]
+        is_new = root not in self._origins and len(component.roots) == 1
+        if is_new and (folder := folder_of(root, name)):
+            self._origins[root] = WeightSource(name, folder)
+        if root not in self._origins:
             raise PlanError(
                 f"{name!r} is released, but nothing could refill it. Pass "
                 f"loaders={{{name!r}: path}} to the Placer, or use Placer.from_pretrained."
             )
-        return self.sources[name]
+        return self._origins[root]
 
     def verify(
         self, component: ComponentInventory, spans: list[Span], host: HostMemory
     ) -> list[ReleasedSpan]:
         """A record for each of a component's spans that its loader gives back."""
-        source = self.require_source(component.name)
+        source = self.require_source(component)
         checkpoint = _open(source, component)
         keys = KeyMatcher(component, checkpoint)
         # Emptying a tensor that the loader itself holds would destroy what is to refill it.
         spans = [s for s in spans if checkpoint.held.isdisjoint(id(t) for t, _ in s.members)]
         prints = _fingerprints(spans, host)
         parts = _parts_by_weight(component, spans)
+        first = self.quantised_on.get(component.name, CPU)
         ways = [
             Way(via, device)
-            for device in dict.fromkeys((CPU, self._accelerator))
+            for device in dict.fromkeys((first, CPU, self._accelerator))
             for via in (None, torch.bfloat16, torch.float16)
         ]
         records: dict[Span, ReleasedSpan] = {}

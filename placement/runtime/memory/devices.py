@@ -102,6 +102,14 @@ def counters(device: torch.device) -> dict[str, object]:
     }
 
 
+def total(device: torch.device) -> int | None:
+    """All of its memory, whatever is in use."""
+    if device.type == "mps":
+        return int(torch.mps.recommended_max_memory())
+    known = _free_and_total(device)
+    return None if known is None else known[1]
+
+
 def _free_and_total(device: torch.device) -> list[int] | None:
     """Some Intel GPUs cannot say. Before torch 2.10, the call is in the device's own module."""
     try:

@@ -49,8 +49,13 @@ class FingerprintBatch(Generic[Key]):
         """Whose each of the sums is."""
         self._sums: list[torch.Tensor] = []
 
-    def add(self, buffers: Mapping[Key, torch.Tensor], room: int = 0) -> None:
-        """Queue byte tensors, using up to `room` bytes beyond the 4 MiB that are always allowed."""
+    def add(
+        self, buffers: Mapping[Key, torch.Tensor], room: int = 0, is_tight: bool = False
+    ) -> None:
+        """Queue byte tensors, using up to `room` bytes beyond the 4 MiB that are always allowed.
+
+        If memory `is_tight`, the scratch is no larger than the largest of them needs.
+        """
         keys_by_device: dict[torch.device, list[Key]] = {}
         for key, buffer in buffers.items():
             if buffer.numel():
@@ -58,7 +63,8 @@ class FingerprintBatch(Generic[Key]):
         owners, sums = [], []
         for device, keys in keys_by_device.items():
             own = [buffers[key] for key in keys]
-            scratch = _Scratch(device, sum(map(len, own)), room, self._download)
+            words = max(map(_count_words, own)) if is_tight else sum(map(len, own))
+            scratch = _Scratch(device, words, room, self._download)
             owners += [keys[index] for index in scratch.add_up(own)]
             sums += scratch.downloads
         self._keys += buffers
@@ -67,9 +73,9 @@ class FingerprintBatch(Generic[Key]):
 
     def add_if_room(self, buffers: Mapping[Key, torch.Tensor], room: int = 0) -> bool:
         """As `add`, but false if a device has no memory for even the smallest scratch."""
-        for attempt in dict.fromkeys((room, 0)):
+        for attempt in dict.fromkeys(((room, False), (0, False), (0, True))):
             try:
-                self.add(buffers, attempt)
+                self.add(buffers, *attempt)
                 return True
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -94,7 +100,7 @@ class FingerprintBatch(Generic[Key]):
 
 
 class _Scratch:
-    """The working memory for the fingerprints of `nbytes` on one device. It is used once.
+    """The working memory on one device, for up to `most` words at a time. It is used once.
 
     Sums collect on the device, and go to `download` in one piece when there is no room for more.
     """
@@ -102,12 +108,12 @@ class _Scratch:
     def __init__(
         self,
         device: torch.device,
-        nbytes: int,
+        most: int,
         room: int,
         download: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
         def words(limit: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-            return torch.empty(min(limit, max(nbytes, 1)), dtype=dtype, device=device)
+            return torch.empty(min(limit, max(most, 1)), dtype=dtype, device=device)
 
         extra_rows = min(max(room, 0), AMPLE_ROOM) // (8 * _ROW)
         self._chunk = _PRODUCTS + extra_rows * _ROW
@@ -159,6 +165,10 @@ class _Scratch:
     def _flush(self) -> None:
         self.downloads.append(self._download(self._sums[: self._used]))
         self._used = 0
+
+
+def _count_words(buffer: torch.Tensor) -> int:
+    return len(buffer) if len(buffer) % 4 else len(buffer) // 4
 
 
 def _as_words(buffer: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from placement.errors import PlanError, quote
-from placement.policy.roles import ATTACHED
+from placement.policy.roles import ATTACHED, Roles
 
 
 def modules_in(value: Any) -> list[nn.Module]:
@@ -23,7 +23,7 @@ class Components(MutableMapping[str, Any]):
     `take_in` checks and casts what is set later. If it refuses, the mapping is as it was.
     """
 
-    def __init__(self, given: Any, take_in: Callable[[], None]) -> None:
+    def __init__(self, given: Any, roles: Roles, take_in: Callable[[], None]) -> None:
         given = given if isinstance(given, Mapping) else getattr(given, "components", given)
         if not isinstance(given, Mapping):
             raise PlanError(
@@ -31,6 +31,7 @@ class Components(MutableMapping[str, Any]):
                 f"not {type(given).__name__}."
             )
         self._items = {_checked(name): item for name, item in given.items() if modules_in(item)}
+        self.roles = roles
         self._take_in = take_in
 
     def __getitem__(self, name: str) -> Any:

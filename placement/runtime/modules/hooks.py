@@ -96,9 +96,13 @@ class Hook:
         return getattr, (contextlib.nullcontext(), "__exit__")
 
 
-def hook_sets_on(module: nn.Module) -> list[HookSet]:
+def own_pre_hooks(module: nn.Module) -> list[Hook]:
     hooks = torch_private.forward_pre_hooks(module)
-    return [hook.owner for hook in hooks if isinstance(hook, Hook) and hook.module_id == id(module)]
+    return [hook for hook in hooks if isinstance(hook, Hook) and hook.module_id == id(module)]
+
+
+def hook_sets_on(module: nn.Module) -> list[HookSet]:
+    return [hook.owner for hook in own_pre_hooks(module)]
 
 
 def _call(function: Callable[..., None], *args: Any) -> None:

@@ -10,6 +10,7 @@ import attrs
 import torch
 from torch import nn
 
+from placement.policy.roles import Roles
 from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import is_quantisation_state
 from placement.runtime.libraries.torch_private import MODULE_FIELDS
@@ -195,6 +196,7 @@ class Inventory:
     attached: dict[str, ComponentInventory]
     released: dict[int, Any]
     """The record of each released tensor, by the tensor's id."""
+    roles: Roles = attrs.field(factory=Roles)
 
     def everything(self) -> Iterator[ComponentInventory]:
         yield from self.components.values()

@@ -11,7 +11,7 @@ from placement.policy.parameters import Key
 from placement.policy.state import State
 from placement.runtime.libraries import huggingface, peft
 from placement.runtime.libraries.quantizers.registry import is_quantised
-from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.state_lists import by_element
 
 
@@ -79,15 +79,13 @@ def parameters_of(components: Mapping[str, ComponentInventory]) -> dict[str, Liv
 
 
 def trainability(
-    components: Mapping[str, ComponentInventory],
-    states: Mapping[str, State],
-    excused: Collection[str] = (),
+    inventory: Inventory, states: Mapping[str, State], excused: Collection[str] = ()
 ) -> dict[Key, bool]:
     """`requires_grad` for each parameter that the states speak of, by its id.
 
     What cannot be so is refused, except that an `excused` component's selectors need no match.
     """
-    components, states = by_element(components, states)
+    components, states = by_element(inventory.components, states)
     excused = {key for key, part in components.items() if part.name in excused} | set(excused)
     parameters = parameters_of(components)
     learns = rules.trainability(parameters, states)
@@ -96,7 +94,13 @@ def trainability(
             f"{'.'.join(stuck)} is quantised or not floating-point, and cannot learn. Train a "
             "LoRA, or name the parameters that learn in 'trainable'."
         )
-    if empty := rules.find_empty_selector(parameters, states, excused):
+    if empty := rules.find_empty_selector(inventory.roles, parameters, states, excused):
         name, selector = empty
         raise PlanError(rules.describe_empty_selector(name, parameters[name], selector))
     return learns
+
+
+def trainability_alone(component: ComponentInventory, state: State) -> dict[Key, bool]:
+    """The same for one component, whatever others ask. Its selectors need no match."""
+    name = component.name
+    return trainability(Inventory({name: component}, {}, {}), {name: state}, excused=[name])

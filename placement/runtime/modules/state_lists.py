@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement.errors import PlanError
-from placement.policy import roles
 from placement.policy.plan import Plan, states_of
-from placement.policy.state import EXTERNAL, RELEASED, State
-from placement.runtime.modules.components import modules_in
+from placement.policy.roles import ATTACHED
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State
+from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import ComponentInventory, scan
 
 _Element = tuple[str, int]
 """A component's name, and the index of one of its modules."""
 
 
-def states_of_preset(plan: Plan, preset: Any, components: Mapping[str, Any]) -> dict[str, State]:
+def states_of_preset(plan: Plan, preset: Any, components: Components) -> dict[str, State]:
     """As `states_of`, for a preset dict in which a component may have a list of states."""
     given = preset.items() if isinstance(preset, Mapping) else ()
     lists = {key: value for key, value in given if isinstance(value, list | tuple)}
-    if not lists or any(str(key).lower() in roles.ATTACHED for key in lists):  # Those are refused.
+    if not lists or any(str(key).lower() in ATTACHED for key in lists):  # Those are refused.
         return states_of(plan, preset, components)
     # This also checks the lists' keys.
     states = states_of(plan, {**preset, **dict.fromkeys(lists)}, components)
@@ -38,8 +38,9 @@ def states_of_preset(plan: Plan, preset: Any, components: Mapping[str, Any]) -> 
     return states
 
 
-def _elements(key: str, count: int, components: Mapping[str, Any]) -> list[_Element]:
+def _elements(key: str, count: int, components: Components) -> list[_Element]:
     """The modules of the component of this name, or else those of every member of the role."""
+    roles = components.roles
     members = sorted(roles.addressed(key.lower(), components) or roles.addressed(key, components))
     found: list[_Element] = []
     for names in ([name for name in members if name == key], members):
@@ -57,11 +58,11 @@ def _elements(key: str, count: int, components: Mapping[str, Any]) -> list[_Elem
 def _refuse_what_needs_the_whole(name: str, state: State) -> None:
     offloads = {(each.stream_blocks, each.offload_activations) for each in state.elements}
     devices = {each.device for each in state.elements}
-    needs_one_device = state.stream_blocks or devices & {RELEASED, EXTERNAL}
+    needs_one_device = state.stream_blocks or devices & {ON_DEMAND, RELEASED, EXTERNAL}
     if len(offloads) > 1 or (len(devices) > 1 and needs_one_device):
         raise PlanError(
-            f"the modules of {name!r} stream, offload, are released or are external only as a "
-            f"whole. Make each a component of its own, as {name!r} and '{name}_2'."
+            f"the modules of {name!r} stream, offload, or are on demand, released or external "
+            f"only as a whole. Make each a component of its own, as {name!r} and '{name}_2'."
         )
 
 

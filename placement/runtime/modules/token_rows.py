@@ -7,21 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement.errors import PlanError, quote, unknown
-from placement.policy import roles
 from placement.runtime.libraries import huggingface, wrappers
-from placement.runtime.modules.components import modules_in
+from placement.runtime.modules.components import Components, modules_in
 
 
 class TokenIds:
     """The `token_ids` argument, checked. The tables are looked up anew, as they may be resized."""
 
-    def __init__(self, given: Mapping[str, Any] | None, components: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any] | None, components: Components) -> None:
         self._components = components
         self._ids: dict[str, list[int]] = {}
         if not isinstance(given or {}, Mapping):
             raise PlanError("token_ids must be a mapping, such as {'text_encoder': [49408]}.")
         for key, ids in (given or {}).items():
-            if roles.is_stranger(key, components):
+            if components.roles.is_stranger(key, components):
                 raise PlanError(unknown("component", key, components, " in token_ids"))
             try:
                 self._ids[key] = sorted({operator.index(row) for row in ids})
@@ -32,7 +31,7 @@ class TokenIds:
 
     def rows(self, name: str) -> list[tuple[Any, list[int]]]:
         """Each embedding layer of a component, with its rows."""
-        ids = roles.lookup(self._ids, name)
+        ids = self._components.roles.lookup(self._ids, name)
         if ids is None:
             return []
         roots = map(wrappers.unwrapped, modules_in(self._components[name]))
@@ -44,7 +43,7 @@ class TokenIds:
 
     def require(self, name: str) -> None:
         """Refuse the `embedding` selector unless its rows are given and exist."""
-        if roles.lookup(self._ids, name) is None:
+        if self._components.roles.lookup(self._ids, name) is None:
             raise PlanError(
                 f"the embeddings of {name!r} learn, but no rows are given. Pass "
                 f"token_ids={{{name!r}: [...]}} to the Placer."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import attrs
 import torch
@@ -38,6 +38,10 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
     and are never opened again. A new kind is a subclass that is listed in `kinds.py`.
     """
 
+    goes_first: ClassVar[bool] = False
+    """Whether its pre-hooks must run before all others of ours. It is then put on again whenever
+    anything else about its component changes."""
+
     def __init__(
         self,
         component: ComponentInventory,
@@ -47,7 +51,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
     ) -> None:
         super().__init__()
         self.settings = settings
-        self._is_whole = False
+        self.is_open = False
         """Whether every hook is on. Ctrl-C may have cut `open` or `close` short."""
         self._served = _identity(selection)
         self._tensors = [tensors for _, tensors in selection]
@@ -74,7 +78,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
     def open(self, component: ComponentInventory) -> None:
         component.hook_sets.add(self)
         self._put_hooks_on(component)
-        self._is_whole = True
+        self.is_open = True
 
     @abc.abstractmethod
     def _put_hooks_on(self, component: ComponentInventory) -> None:
@@ -85,7 +89,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         """End any pass that is under way or that an error cut short, and free its device memory."""
 
     def close(self) -> None:
-        self._is_whole = False
+        self.is_open = False
         self.rest()
         super().close()
 
@@ -94,7 +98,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         return 0
 
     def serves(self, settings: Settings, selection: Selection) -> bool:
-        return self._is_whole and settings == self.settings and _identity(selection) == self._served
+        return self.is_open and settings == self.settings and _identity(selection) == self._served
 
 
 def _identity(selection: Selection) -> list[tuple[int, set[int]]]:

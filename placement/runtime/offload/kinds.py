@@ -7,19 +7,32 @@ from typing import Any
 import torch
 
 from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.offload.activations import ActivationOffload
 from placement.runtime.offload.base import OffloadHooks
+from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.offload.streamer import Streamer
 
 Kind = type[OffloadHooks[Any]]
 
-KINDS: tuple[Kind, ...] = (Streamer, ActivationOffload)
-"""In the order in which they are opened."""
+KINDS: tuple[Kind, ...] = (Streamer, ActivationOffload, OnDemand)
+"""In the order in which they are opened. The last one's pre-hooks run first."""
 
 
 def running(component: ComponentInventory) -> dict[Kind, OffloadHooks[Any]]:
     found = {kind: kind.among(component.hook_sets) for kind in KINDS}
     return {kind: hooks for kind, hooks in found.items() if hooks is not None}
+
+
+def rest(component: ComponentInventory) -> None:
+    """End its passes, and empty its caches of device memory, so that it can be moved."""
+    for hooks in running(component).values():
+        hooks.rest()
+    if guard := StepGuard.among(component.hook_sets):  # Its optimizer may be gone.
+        guard.mend()
+    # Memoised tables hold device memory, and may have been made under inference mode.
+    for clear in component.memos:
+        clear()
 
 
 def home_of(component: ComponentInventory) -> torch.device | None:

@@ -1,10 +1,15 @@
-"""Which tensors of a component are streamed."""
+"""Which tensors of a component are streamed, and which stay while it waits on demand."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from placement.policy.streaming import choose_blocks
+import torch
+
+from placement.policy.state import State
+from placement.policy.streaming import choose_blocks, is_small_part
+from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.blocks import frozen_by_block
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload.base import Selection
@@ -16,3 +21,42 @@ def select_streamed(
     blocks = frozen_by_block(inventory, component, learns)
     chosen = choose_blocks(component.name, count, [len(tensors) for _, tensors in blocks])
     return [blocks[index] for index in chosen]
+
+
+def first_weights(component: ComponentInventory) -> set[int]:
+    """The ids of the tensors of each root's first parameter, which tells a pipeline its device."""
+    firsts = {id(next(root.parameters(), None)) for root in component.roots}
+    return _with_their_parts(component, firsts - {id(None)})
+
+
+def staying_on_device(
+    inventory: Inventory, component: ComponentInventory, learns: Mapping[int, bool], intent: State
+) -> set[int]:
+    """The ids of the tensors that never leave: adapters, a few learners, and what is shared."""
+    sizes, learning = {}, set()
+    for ref in component.parameters:
+        key, record = id(ref.tensor), inventory.released.get(id(ref.tensor))
+        if key not in component.adapters:
+            sizes[key] = record.span.nbytes if record else ref.tensor.nbytes
+            if learns.get(key, ref.tensor.requires_grad):
+                learning.add(key)
+    staying = set(component.adapters)
+    # `requires_grad` is on by default, and says nothing until a state has spoken of it.
+    may_be_synced = intent.sets_trainability and wrappers.process_group_is_active()
+    if may_be_synced or is_small_part(sum(sizes[key] for key in learning), sum(sizes.values())):
+        staying |= learning
+    others = [other for other in inventory.components.values() if other is not component]
+    held = {_memory_of(ref.tensor) for other in others for ref in other.refs}
+    shared = {id(ref.tensor) for ref in component.refs if _memory_of(ref.tensor) in held}
+    return _with_their_parts(component, staying) | shared
+
+
+def _with_their_parts(component: ComponentInventory, weights: set[int]) -> set[int]:
+    """With their gradients, payloads and quantisation state."""
+    return weights | {id(ref.tensor) for ref in component.others if id(ref.owner) in weights}
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    if has_bytes(tensor) and tensor.numel():
+        return torch_private.storage_id(tensor.untyped_storage())
+    return id(tensor)

@@ -175,7 +175,8 @@ class Streamer(OffloadHooks[StreamSettings]):
     # The passes. Checkpointing runs forwards again inside backward, so those hooks ask autograd.
 
     def _pre_model_forward(self, root: nn.Module) -> None:
-        if in_backward():
+        # An earlier pre-hook of this same call may have replaced these hooks.
+        if in_backward() or self.state is Pass.CLOSED:
             return
         self.rest()
         self._order.begin_forward()

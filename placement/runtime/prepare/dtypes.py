@@ -9,7 +9,7 @@ import torch
 from placement.log import logger
 from placement.policy import parameters as rules
 from placement.policy.parameters import Key
-from placement.policy.plan import Plan, states_of
+from placement.policy.plan import Plan, roles_of, states_of
 from placement.policy.state import State
 from placement.policy.units import DTYPE_NAMES
 from placement.runtime.libraries import torch_private
@@ -24,7 +24,7 @@ def wanted_dtypes(
     """The dtype of each parameter that the plan casts, by its id."""
     phases = [states_of(plan, phase, components) for phase in plan.phases]
     parameters = parameters_of(components)
-    wanted = rules.wanted_dtypes(plan.dtypes, parameters, phases)
+    wanted = rules.wanted_dtypes(roles_of(plan), plan.dtypes, parameters, phases)
     for name in parameters.keys() & unprepared:
         selectors = [s for states in phases for s in states.get(name, State()).selectors]
         globs = rules.unmatched_globs(parameters[name], selectors)

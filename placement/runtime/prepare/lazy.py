@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from placement.log import logger
 from placement.policy.phases import Overlay, overlay_state
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
+from placement.runtime.modules.components import Components
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import keep_released
 
@@ -31,7 +32,7 @@ class LazyComponents:
     def __init__(
         self,
         engine: Engine,
-        components: MutableMapping[str, Any],
+        components: Components,
         names: Collection[str],
         prepare: Mapping[str, Prepare],
     ) -> None:
@@ -54,7 +55,8 @@ class LazyComponents:
         """
         found = set()
         for name in states.keys() & self.names:
-            is_asked_for = (overlay_state(overlay, name) or State()).device is not None
+            written = overlay_state(self._components.roles, overlay, name)
+            is_asked_for = (written or State()).device is not None
             if states[name].device == HOST and not (is_asked_for or states[name].learns):
                 found.add(name)
         return found

@@ -1,32 +1,37 @@
-"""Taking components in: the checks and the casts that are made once."""
+"""Taking components in: the checks, the casts and the workload, each once."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
 
-from placement.policy.plan import Plan, check_names, states_of
+from placement.policy.plan import Plan, check_names, quantisation_of, states_of
 from placement.policy.state import RELEASED, State
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
+from placement.runtime.memory.devices import CPU
 from placement.runtime.modules import selectors
-from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
-from placement.runtime.prepare import dtypes, pretrained
-from placement.runtime.transition.engine import Engine, plain_mode
+from placement.runtime.prepare import dtypes, quantize, switches
+from placement.runtime.prepare.empty import EmptyComponent
+from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import place_of, refuse_managed
+from placement.runtime.transition.work import plain_mode
+
+_HAVE_QUANTISING_KERNELS = ("cuda", "xpu")
 
 
 class Preparer:
-    """Checks the plan against the components, and casts each of them exactly once.
+    """Checks the plan against the components, and prepares each of them exactly once.
 
-    Nothing is cast until every check has passed. It keeps modules weakly, and remembers the dtypes
-    that it left them in, so that `check()` can tell when someone has cast one again.
+    Nothing is changed until every check has passed. It keeps modules weakly, and remembers the
+    dtypes that it left them in, so that `check()` can tell when someone has cast one again.
     """
 
     def __init__(
@@ -51,49 +56,83 @@ class Preparer:
 
         `lazy` ones were built empty. `unprepared` ones are taken in again after their `prepare`.
         """
+        new = {
+            name: component
+            for name, component in inventory.components.items()
+            if not all(root in self._done for root in component.roots)
+        }
         wanted: Mapping[int, torch.dtype] = {}
+        due: list[switches.Switch] = []
         if self._plan is not None:
-            self._check_plan(self._plan, inventory, unprepared)
+            learning = self._check_plan(self._plan, inventory, unprepared)
+            due = self._check_workload(self._plan, inventory, new.values(), learning)
             wanted = dtypes.wanted_dtypes(self._plan, inventory.components, unprepared)
         with plain_mode():
-            for name, component in inventory.components.items():
-                if all(root in self._done for root in component.roots):
-                    continue
+            for name, component in new.items():
                 if name in lazy and any(ref.tensor.is_meta for ref in component.parameters):
-                    pretrained.start_released(component, self._verifier.sources[name], wanted)
+                    empty = EmptyComponent(component, self._verifier.sources[name])
+                    empty.cast(wanted)
+                    self._quantise(inventory, component)
+                    empty.release(self._quantising_device(name))
                 elif not inventory.is_released(component):
                     _finish_quantising(component)
                     dtypes.cast(component, wanted)
+                    self._quantise(inventory, component)
                 if name not in unprepared:
-                    self._mark_done(component)
+                    self._mark_done(scan(name, component.given))
+        for turn_on in due:
+            turn_on()
+
+    def _method_for(self, name: str) -> str | None:
+        """How we are to quantise a component, if we are."""
+        if self._plan is None or not self._plan.workload.apply:
+            return None
+        return quantisation_of(self._plan, name)
+
+    def _quantise(self, inventory: Inventory, component: ComponentInventory) -> None:
+        if method := self._method_for(component.name):
+            # It may share layers with a component that has just been quantised.
+            quantize.quantise(inventory, scan(component.name, component.given), method)
+
+    def _quantising_device(self, name: str) -> torch.device:
+        """Where a component is quantised as it loads. The host would take minutes over it."""
+        device = self._engine.accelerator
+        if not self._method_for(name) or device.type not in _HAVE_QUANTISING_KERNELS:
+            return CPU
+        self._verifier.quantised_on[name] = device
+        return device
 
     def _mark_done(self, component: ComponentInventory) -> None:
         self._done.update(component.roots)
         for ref in component.parameters:
-            # `start_released` has replaced the tensors that the inventory found.
-            self.dtypes.setdefault(ref.holder, {})[ref.key] = ref.slots[ref.key].dtype
+            self.dtypes.setdefault(ref.holder, {})[ref.key] = ref.tensor.dtype
 
-    def check_states(self, states: Mapping[str, State]) -> None:
+    def check_states(self, states: Mapping[str, State], inventory: Inventory | None = None) -> None:
         """Refuse states that need a loader or token ids that were not given."""
         for name, state in states.items():
-            if state.device == RELEASED and name not in self._verifier.sources:
-                inventory = self._engine.inventory()  # Another Placer may have released it.
-                if not inventory.is_released(inventory.components[name]):
-                    self._verifier.require_source(name)
+            is_released = state.device == RELEASED or state.waits == RELEASED
+            if is_released and name not in self._verifier.sources:
+                inventory = inventory or self._engine.inventory()
+                component = inventory.components[name]
+                # Another Placer may have released it.
+                if not inventory.is_released(component):
+                    self._verifier.require_source(component)
             if "embedding" in state.selectors:
                 self._tokens.require(name)
 
-    def _check_plan(self, plan: Plan, inventory: Inventory, unprepared: Collection[str]) -> None:
-        """Raise now what any phase of the plan would raise later."""
+    def _check_plan(
+        self, plan: Plan, inventory: Inventory, unprepared: Collection[str]
+    ) -> set[int]:
+        """Raise now what any phase would raise later. Return the ids of what learns in any."""
         components = inventory.components
         check_names(plan, components)
         phases = {phase: states_of(plan, phase, components) for phase in plan.phases}
         learning = {
-            phase: selectors.trainability(components, states, unprepared)
+            phase: selectors.trainability(inventory, states, unprepared)
             for phase, states in phases.items()
         }
         for phase, states in phases.items():
-            self.check_states(states)
+            self.check_states(states, inventory)
             for name, component in components.items():
                 state = states.get(name, State())
                 if place_of(state, self._engine.accelerator) is not None:
@@ -101,6 +140,26 @@ class Preparer:
                 if state.stream_blocks and name not in unprepared:
                     learns = learning["train"] | learning[phase]
                     select_streamed(inventory, component, state.stream_blocks, learns)
+        return {key for learns in learning.values() for key in learns if learns[key]}
+
+    def _check_workload(
+        self,
+        plan: Plan,
+        inventory: Inventory,
+        new: Iterable[ComponentInventory],
+        learning: Collection[int],
+    ) -> list[switches.Switch]:
+        """Refuse what `workload.apply` cannot do. Return the switches that it will turn on."""
+        if not plan.workload.apply:
+            return []
+        phases = [states_of(plan, phase, inventory.components) for phase in plan.phases]
+        due = []
+        for component in new:
+            if method := self._method_for(component.name):
+                quantize.check(inventory, component, method, learning)
+            own = [states.get(component.name, State()) for states in phases]
+            due += switches.to_turn_on(plan, component, own)
+        return due
 
 
 def _finish_quantising(component: ComponentInventory) -> None:

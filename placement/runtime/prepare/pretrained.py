@@ -1,26 +1,20 @@
-"""Components that start out released, and are loaded when a phase first needs them."""
+"""Building the components of a folder or a hub id with no weights, and finding their files."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
-import torch
 from torch import nn
 
-from placement.errors import PlanError, StateError, first_line, quote
+from placement.errors import PlanError, first_line, quote
 from placement.log import logger
 from placement.policy import model_folder
 from placement.policy.formats.files import read_json
 from placement.policy.model_folder import Hub
-from placement.runtime.libraries import huggingface
-from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
-from placement.runtime.loading.released import ReleasedSpan, add_guards
+from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.loading.weight_files import preferred_weights, variants_in, weight_names
-from placement.runtime.memory import spans
-from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.build import build_empty
-from placement.runtime.modules.inventory import BUFFER, ComponentInventory, scan
 
 
 def build_components(
@@ -92,36 +86,3 @@ def _wanted(
             shards = read_json(index).get("weight_map", {}).values()
             patterns += [f"{name}/{shard}" for shard in set(shards)]
     return patterns
-
-
-def start_released(
-    component: ComponentInventory, source: WeightSource, dtypes: Mapping[int, torch.dtype]
-) -> None:
-    """Replace the meta parameters by released ones, in the plan's dtypes or else the file's."""
-    checkpoint = source.open()
-    keys = KeyMatcher(component, checkpoint)
-    kept = {fp16: huggingface.kept_in_fp32(component.roots[0], fp16) for fp16 in (False, True)}
-    dtypes_of_others = {dtypes.get(id(ref.tensor)) for ref in component.parameters}
-    records: dict[int, ReleasedSpan] = {}
-    buffers = [ref for ref in component.others if ref.kind == BUFFER and keys.find(ref)]
-    for ref in (*component.parameters, *buffers):
-        old = ref.tensor
-        if id(old) not in records:
-            key = keys.require(ref)
-            entry = checkpoint.entries[key]
-            if entry.shape != tuple(old.shape):
-                raise StateError(f"{entry.source}: {key!r} does not fit the component's config.")
-            is_fp16 = entry.dtype == torch.float16 or torch.float16 in dtypes_of_others
-            as_built = ref.kind == BUFFER or kept[is_fp16](component.path(ref))
-            dtype = dtypes.get(id(old), old.dtype if as_built else entry.dtype)
-            new = torch.empty(0, dtype=dtype, device=CPU)
-            if ref.kind != BUFFER:
-                new = nn.Parameter(new, old.requires_grad)
-                vars(new).update(vars(old))
-            layout = spans.Layout.of(torch.empty(old.shape, dtype=dtype, device="meta"))
-            span = spans.Span([(new, layout)], old.numel() * dtype.itemsize)
-            recipe = Recipe(source, ref._replace(tensor=new), key)
-            records[id(old)] = ReleasedSpan(span, recipe, new, layout, None, gone=True)
-        ref.slots[ref.key] = records[id(old)].leaf
-    fresh = scan(component.name, component.roots)
-    add_guards([fresh], list(records.values()))

@@ -20,6 +20,7 @@ from placement.runtime.modules.inventory import (
     Inventory,
     TensorRef,
 )
+from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.transition.target import Target
 
 _Holders = dict[int, tuple[ComponentInventory, TensorRef]]
@@ -167,6 +168,8 @@ def _moves(
         streamed = place == CPU and not target.streamed.isdisjoint(keys)
         if streamed or devices.is_accelerator(place):
             _refuse_packed_for_cpu(component, ref)
+        # Nor is a refill worth pinning, unless it is to go up again and again.
+        goes_up_often = streamed or (component.name, OnDemand) in target.offloads
         if place != source or leaves_arena or streamed:
             move = Move(
                 span=span,
@@ -175,7 +178,7 @@ def _moves(
                 source=source,
                 place=place,
                 frozen=_is_frozen(component, ref, target),
-                loose=loose,
+                loose=loose or (source == RELEASED_DEVICE and not goes_up_often),
                 streamed=streamed,
             )
             moves.append(move)

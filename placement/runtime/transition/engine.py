@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 import traceback
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch.profiler import record_function
@@ -16,17 +13,15 @@ from placement.errors import first_line
 from placement.log import logger
 from placement.policy.intent import updated
 from placement.policy.rules import HOST
-from placement.policy.state import State
-from placement.policy.units import format_size
+from placement.policy.state import RELEASED, State
 from placement.runtime.libraries import wrappers
 from placement.runtime.loading.own_buffers import unshare_buffers
 from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.host import HostMemory
-from placement.runtime.modules.components import modules_in
+from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
-from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.offload import kinds, saved_tensors
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
@@ -35,17 +30,11 @@ from placement.runtime.transition.request import Request, from_states, keep_load
 from placement.runtime.transition.resolve import resolve
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
-from placement.runtime.transition.work import Work
+from placement.runtime.transition.visits import Visits
+from placement.runtime.transition.work import Work, plain_mode
 
 _RequestBuilder = Callable[[Inventory], Request]
 """A request is good for one inventory only, so a transition takes that first."""
-
-
-@contextlib.contextmanager
-def plain_mode() -> Iterator[None]:
-    """Tensors made under `inference_mode` would break the next training step."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 class Engine:
@@ -60,7 +49,7 @@ class Engine:
 
     def __init__(
         self,
-        components: Mapping[str, Any],
+        components: Components,
         accelerator: torch.device,
         verifier: ReleaseVerifier,
         is_external: Callable[[str], bool],
@@ -80,13 +69,15 @@ class Engine:
         self._on_error = on_error
         self._mover = Mover(self.host)
         self._synced = SyncedParameters()
+        self._visits = Visits(self.inventory, self.resolve, self.host, verifier)
         self._pending_rollback: Snapshot | None = None
         """Set while a rollback is unfinished. The next transition completes it."""
 
     def inventory(self) -> Inventory:
         components = {name: scan(name, modules_in(item)) for name, item in self._components.items()}
         attached = self.attached.scan(components.values())
-        return Inventory(components, attached, released_tensors(components.values()))
+        released = released_tensors(components.values())
+        return Inventory(components, attached, released, self._components.roles)
 
     def resolve(self, inventory: Inventory, request: Request) -> Target:
         return resolve(inventory, request, self._synced, self.accelerator)
@@ -126,16 +117,14 @@ class Engine:
         self._run(build, saved.label, unprepared, f"back to {saved.label}")
 
     def close(self, unprepared: Collection[str]) -> None:
-        """Park what streams, and leave no hook but the guards of released components."""
-        states = {
-            name: State(
-                device=None if kinds.home_of(component) is None else HOST,
-                stream_blocks=0,
-                offload_activations=False,
-            )
-            for name, component in self.inventory().components.items()
-            if kinds.running(component)
-        }
+        """Park what only visits, and leave no hook but the guards of released components."""
+        inventory, states = self.inventory(), {}
+        for name, component in inventory.components.items():
+            device = None
+            if kinds.home_of(component) is not None:
+                device = RELEASED if inventory.is_released(component) else HOST
+            if kinds.running(component):
+                states[name] = State(device=device, stream_blocks=0, offload_activations=False)
         self.enter(states, updated(self.intent, states), "closed", unprepared)
         self.attached.clear()
         self.host.copies.clear()
@@ -149,12 +138,11 @@ class Engine:
     ) -> None:
         started = time.perf_counter()
         with record_function(f"placement.transition {title}"), plain_mode():
-            traffic = self._transition(build, label, unprepared)
-        logger.info("%s: %s, in %.3f s", title, _summary(traffic), time.perf_counter() - started)
+            summary = self._transition(build, label, unprepared)
+        logger.info("%s: %s, in %.3f s", title, summary, time.perf_counter() - started)
 
-    def _transition(
-        self, build: _RequestBuilder, label: str, unprepared: Collection[str]
-    ) -> Counter[str]:
+    def _transition(self, build: _RequestBuilder, label: str, unprepared: Collection[str]) -> str:
+        """Return a summary of what moved."""
         inventory = self._at_rest()
         request = build(inventory)
         if self._pending_rollback:
@@ -162,17 +150,17 @@ class Engine:
         self._synced.note(inventory, self.intent)
         work = self._work(inventory, request)
         if not (work or self._pending_rollback):
-            self._arrive(request.intent, label)
-            return Counter()
+            self._arrive(inventory, request.intent, label)
+            return "nothing moved"
         before = self._snapshot(inventory, unprepared)
         try:
             work.carry_out(self._mover)
-            self._arrive(request.intent, label)
+            self._arrive(inventory, request.intent, label)
         except BaseException as error:
             del work, inventory  # They hold memory that the way back may need.
             self.roll_back(before, error, failed_label=label)
             raise
-        return self._mover.traffic
+        return self._mover.summary()
 
     def roll_back(
         self, before: Snapshot, error: BaseException, failed_label: str | None = None
@@ -188,7 +176,7 @@ class Engine:
             with record_function("placement.transition roll back"), plain_mode():
                 inventory = self._at_rest()
                 self._work(inventory, self._request_for(before, inventory)).carry_out(self._mover)
-            self._pending_rollback = None
+            self._arrive(inventory, before.intent, before.label)
         except BaseException as second:
             self._mover.settle()
             error.add_note(
@@ -196,13 +184,14 @@ class Engine:
                 f"Misplaced: {self._describe_misplaced(before)}. The next transition mends it."
             )
         else:
-            cause, traffic = type(error).__name__, _summary(self._mover.traffic)
+            cause, traffic = type(error).__name__, self._mover.summary()
             logger.info("roll back to %r after %s: %s", before.label, cause, traffic)
 
     def _work(self, inventory: Inventory, request: Request) -> Work:
         return Work(inventory, self.resolve(inventory, request), self.host, self._verifier)
 
-    def _arrive(self, intent: Mapping[str, State], label: str) -> None:
+    def _arrive(self, inventory: Inventory, intent: Mapping[str, State], label: str) -> None:
+        self._visits.adopt(inventory, intent)
         self.intent, self.label, self._pending_rollback = intent, label, None
 
     def _snapshot(self, inventory: Inventory, unprepared: Collection[str]) -> Snapshot:
@@ -219,13 +208,7 @@ class Engine:
                 unshare_buffers(modules_in(self._components.get(name)), source.loader)
         inventory = self.inventory()
         for component in inventory.components.values():
-            for hooks in kinds.running(component).values():
-                hooks.rest()
-            if guard := StepGuard.among(component.hook_sets):  # Its optimizer may be gone.
-                guard.mend()
-            # Memoised tables hold device memory, and may have been made under inference mode.
-            for clear in component.memos:
-                clear()
+            kinds.rest(component)
             if component.manager:
                 wrappers.reshard(component.modules)
         # Autocast's cached casts hold device memory too, and lose their graph under `no_grad`.
@@ -243,8 +226,3 @@ class Engine:
             if (wrong := misplaced(inventory, component, target))
         ]
         return "; ".join(found) or "no tensor"
-
-
-def _summary(traffic: Counter[str]) -> str:
-    parts = [f"{format_size(size)} {what}" for what, size in traffic.items() if size]
-    return ", ".join(parts) or "nothing moved"

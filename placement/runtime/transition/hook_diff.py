@@ -37,13 +37,17 @@ def compare_hooks(inventory: Inventory, target: Target, diff: Diff) -> HookDiff:
     """Hooks stay on if they serve the target, and none of the tensors that they upload moves."""
     found = HookDiff()
     repacked = {move.component.name for move in diff.moves if move.streamed}
+    changed = {move.component.name for move in diff.moves}
     for name, component in inventory.components.items():
         running = kinds.running(component)
         for kind in KINDS:
             hooks, wanted = running.get(kind), target.offloads.get((name, kind))
             is_repacked = wanted and wanted.selection and name in repacked
-            if hooks and wanted and not is_repacked and hooks.serves(*wanted):
+            is_overtaken = kind.goes_first and name in changed
+            if hooks and wanted and not (is_repacked or is_overtaken) and hooks.serves(*wanted):
                 continue
+            if hooks or wanted:
+                changed.add(name)
             if hooks:
                 found.closing.append(hooks)
             if wanted:

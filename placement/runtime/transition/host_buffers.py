@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from placement.runtime.memory.devices import RELEASED_DEVICE
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.transition.diff import Move
 
@@ -25,8 +24,7 @@ def with_host_buffers(moves: list[Move], host: HostMemory) -> Iterator[tuple[Mov
     """Each move with a new buffer. That is allocated only when it is asked for."""
     groups: dict[_ArenaGroup, list[Move]] = {}
     for move in moves:
-        is_loose = move.loose or (move.source == RELEASED_DEVICE and not move.streamed)
-        group = _ArenaGroup(is_loose, move.streamed, move.component.name, move.frozen)
+        group = _ArenaGroup(move.loose, move.streamed, move.component.name, move.frozen)
         groups.setdefault(group, []).append(move)
     for group, members in groups.items():
         sizes = [move.span.nbytes for move in members]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
+from placement.policy.units import format_size
 from placement.runtime.libraries import huggingface, subclasses, torch_private
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
@@ -79,6 +80,10 @@ class Mover:
         self.settle()
         _mend_tensors(diff)
         _flip_switches(diff)
+
+    def summary(self) -> str:
+        parts = [f"{format_size(size)} {what}" for what, size in self.traffic.items() if size]
+        return ", ".join(parts) or "nothing moved"
 
     def settle(self) -> None:
         """Finish the span that was being rebound, and wait for every copy."""

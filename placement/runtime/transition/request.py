@@ -9,7 +9,7 @@ import torch
 
 from placement.errors import StateError
 from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import EXTERNAL, RELEASED, State
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
@@ -17,6 +17,7 @@ from placement.runtime.modules.inventory import ComponentInventory, Inventory, T
 from placement.runtime.modules.state_lists import by_element
 from placement.runtime.offload.base import OffloadSettings
 from placement.runtime.offload.kinds import KINDS, Kind
+from placement.runtime.offload.on_demand import OnDemand
 
 Places = dict[int, torch.device]
 
@@ -58,10 +59,13 @@ def ask(places: Places, name: str, refs: Iterable[TensorRef], place: torch.devic
 
 
 def place_of(state: State, accelerator: torch.device) -> torch.device | None:
-    """Where a state puts its component, or `None` if it leaves it where it is."""
+    """Where a state puts its component, or `None` if it leaves it where it is.
+
+    One that is on demand counts as on the device. `resolve` then takes off what waits elsewhere.
+    """
     if state.device is None or state.device == EXTERNAL:
         return None
-    named = {ACCELERATOR: accelerator, **_OFF_DEVICE}
+    named = {ACCELERATOR: accelerator, ON_DEMAND: accelerator, **_OFF_DEVICE}
     return named.get(state.device) or devices.resolve(state.device)
 
 
@@ -73,7 +77,7 @@ def from_states(
     excused: Collection[str] = (),
 ) -> Request:
     """The selectors of an `excused` component need not match anything."""
-    request = Request(intent, learns=selectors.trainability(inventory.components, states, excused))
+    request = Request(intent, learns=selectors.trainability(inventory, states, excused))
     for name in inventory.components.keys() & states:
         component, state = inventory.components[name], states[name]
         for kind in KINDS:
@@ -88,7 +92,7 @@ def from_states(
             staying.append(component)
         else:
             refuse_managed(component)
-            _ask_for_component(request.places, inventory, component, place)
+            ask_for_component(request.places, inventory, component, place)
         if state.training is not None:
             for module in component.modules:  # One that is shared trains if either says so.
                 request.modes[id(module)] = state.training or request.modes.get(id(module), False)
@@ -114,7 +118,12 @@ def as_intended(
         name: attrs.evolve(state, device=None) if components[name].manager else state
         for name, state in states.items()
     }
-    return from_states(inventory, lenient, intent, accelerator, excused=components)
+    request = from_states(inventory, lenient, intent, accelerator, excused=components)
+    for name, component in components.items():
+        # The intent, unlike a phase's own states, cannot say whether the phase trains it.
+        if request.offloads.get((name, OnDemand)) and OnDemand.among(component.hook_sets):
+            del request.offloads[name, OnDemand]
+    return request
 
 
 def keep_released(
@@ -147,7 +156,7 @@ def refuse_managed(component: ComponentInventory) -> None:
         )
 
 
-def _ask_for_component(
+def ask_for_component(
     places: Places, inventory: Inventory, component: ComponentInventory, place: torch.device
 ) -> None:
     if place == RELEASED_DEVICE and inventory.is_released(component):

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
 from placement.policy.state import EXTERNAL, State
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
-from placement.runtime.modules.inventory import Inventory
+from placement.runtime.memory.spans import has_bytes
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload import kinds
 from placement.runtime.offload.kinds import KINDS, Kind
+from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
+from placement.runtime.offload.selection import first_weights, staying_on_device
+from placement.runtime.offload.streamer import Streamer, StreamSettings
 from placement.runtime.transition.ddp import SyncedParameters
-from placement.runtime.transition.request import Places, Request, ask, place_of, refuse_managed
+from placement.runtime.transition.request import (
+    Places,
+    Request,
+    ask,
+    ask_for_component,
+    place_of,
+    refuse_managed,
+)
 from placement.runtime.transition.target import Offload, Target
 
 
@@ -21,19 +33,30 @@ def resolve(
     inventory: Inventory, request: Request, synced: SyncedParameters, accelerator: torch.device
 ) -> Target:
     """Each step overrides those before it."""
-    offloads = _offloads(inventory, request)
+    waiting = _waiting(inventory, request)
+    offloads = _offloads(inventory, request, waiting)
     selections = [offload.selection for offload in offloads.values()]
     streamed = frozenset(id(t) for chosen in selections for _, tensors in chosen for t in tensors)
 
-    # 1. What was requested. Streamed weights count as on the device, so "stays" means there.
+    # 1. What was requested. Weights that only visit count as on the device, so "stays" means there.
     places = _homes(inventory, offloads) | request.places
     # 2. Streamed weights wait on the host.
     places |= dict.fromkeys(streamed, CPU)
-    # 3. What DDP may be syncing does not move at all.
+    # 3. An on-demand component waits off the device, unless it has been called.
+    without_state: Places = {}
+    if_unproved: Places = {}
+    for settings, away, firsts in waiting.values():
+        if not settings.is_here:
+            places |= away
+            if_unproved |= dict.fromkeys(firsts, settings.home)
+        elif not settings.trains:
+            without_state |= away
+    # 4. What DDP may be syncing does not move at all.
     immovable = synced.places(inventory)
     places |= immovable
-    # 4. Optimizer state goes where the phase says, or else where its parameter is going.
-    places |= _attached(inventory, request.intent, places, immovable, accelerator)
+    # 5. Optimizer state goes where the phase says, or else where its parameter is going.
+    followed = places | without_state | immovable
+    places |= _attached(inventory, request.intent, followed, immovable, accelerator)
 
     return Target(
         intent=MappingProxyType(dict(request.intent)),
@@ -42,16 +65,58 @@ def resolve(
         modes=MappingProxyType(dict(request.modes)),
         offloads=MappingProxyType(offloads),
         streamed=streamed,
+        if_unproved=MappingProxyType(if_unproved),
     )
 
 
-def _offloads(inventory: Inventory, request: Request) -> dict[tuple[str, Kind], Offload]:
-    """Each kind is as requested, or else as it is now. Its tensors are always chosen afresh."""
+class _Waiting(NamedTuple):
+    """One on-demand component."""
+
+    settings: OnDemandSettings
+    away: Places
+    """Where its tensors are between visits, except those that stay on the device."""
+    firsts: set[int]
+    """The tensors of its first parameter. They stay, unless they can be released."""
+
+
+def _settings(request: Request, component: ComponentInventory, kind: Kind) -> Any:
+    """Each kind is as requested, or else as it is now."""
+    hooks = kind.among(component.hook_sets)
+    return request.offloads.get((component.name, kind), hooks.settings if hooks else None)
+
+
+def _waiting(inventory: Inventory, request: Request) -> dict[str, _Waiting]:
+    """The on-demand components. One that has nothing to send away is simply on the device."""
+    found = {}
+    for name, component in inventory.components.items():
+        settings = _settings(request, component, OnDemand)
+        if settings is None:
+            continue
+        away: Places = {}
+        off_device = RELEASED_DEVICE if settings.waits_released else CPU
+        ask_for_component(away, inventory, component, off_device)
+        intent = request.intent.get(name, State())
+        staying = staying_on_device(inventory, component, request.learns, intent)
+        firsts = first_weights(component)
+        staying |= {key for key in firsts if away.get(key) == CPU}
+        # A wrapper has no bytes of its own, and goes on showing the device.
+        staying |= firsts & {id(ref.tensor) for ref in component.refs if not has_bytes(ref.tensor)}
+        if away := {key: place for key, place in away.items() if key not in staying}:
+            found[name] = _Waiting(settings, away, firsts)
+    return found
+
+
+def _offloads(
+    inventory: Inventory, request: Request, waiting: Mapping[str, _Waiting]
+) -> dict[tuple[str, Kind], Offload]:
+    """The tensors of each kind are always chosen afresh."""
     offloads = {}
     for name, component in inventory.components.items():
-        present = {kind: hooks.settings for kind, hooks in kinds.running(component).items()}
-        for kind in KINDS:
-            settings = request.offloads.get((name, kind), present.get(kind))
+        wanted = {kind: _settings(request, component, kind) for kind in KINDS} | {OnDemand: None}
+        if name in waiting:
+            wanted[OnDemand] = waiting[name].settings
+            wanted[Streamer] = _streaming_of(waiting[name].settings)
+        for kind, settings in wanted.items():
             if settings is None:
                 continue
             if settings.home is not None:
@@ -61,8 +126,15 @@ def _offloads(inventory: Inventory, request: Request) -> dict[tuple[str, Kind], 
     return offloads
 
 
+def _streaming_of(settings: OnDemandSettings) -> StreamSettings | None:
+    """Blocks that wait on the host keep their streamer between visits, and its learnt order."""
+    if not settings.stream_blocks or (settings.waits_released and not settings.is_here):
+        return None
+    return StreamSettings(home=settings.home, blocks=settings.stream_blocks)
+
+
 def _homes(inventory: Inventory, offloads: Mapping[tuple[str, Kind], Offload]) -> Places:
-    """The whole of each component that streams now, or is about to, on the device it runs on."""
+    """The whole of each component whose weights only visit, or are about to, on its device."""
     homes = {name: kinds.home_of(component) for name, component in inventory.components.items()}
     for (name, _), offload in offloads.items():
         homes[name] = offload.settings.home or homes[name]

@@ -102,8 +102,8 @@ class Snapshot:
                 learns[id(ref.tensor)] = recorded.requires_grad
         if len(learns) == len(component.parameters):
             return learns
-        name = component.name
-        return selectors.trainability({name: component}, self.intent, excused=[name]) | learns
+        state = self.intent.get(component.name, State())
+        return selectors.trainability_alone(component, state) | learns
 
     def _ask_for_places(
         self, places: Places, component: ComponentInventory, whole: _ComponentState | None

@@ -35,3 +35,5 @@ class Target:
     """Every set of offload hooks that is to be on, by component and kind."""
     streamed: frozenset[int]
     """The tensors that those hooks upload, and that must therefore lie in pinned arenas."""
+    if_unproved: Mapping[int, torch.device]
+    """Where a tensor goes that cannot be released after all, if that is not the host."""

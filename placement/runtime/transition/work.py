@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import Counter
+from collections.abc import Iterator
 
 import attrs
+import torch
 
 from placement.log import logger
 from placement.policy.units import format_size
@@ -23,6 +26,13 @@ from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.target import Target
 
 
+@contextlib.contextmanager
+def plain_mode() -> Iterator[None]:
+    """Tensors made under `inference_mode` would break the next training step."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Work:
     """What separates an inventory from a target. It is false if they agree.
 
@@ -38,24 +48,28 @@ class Work:
         self._diff = compare(inventory, target, host)
         self._hooks = compare_hooks(inventory, target, self._diff)
         self._leaving = _verify_releases(self._diff.moves, verifier, host)
-        self._diff.moves = [self._parked_if_unproved(move) for move in self._diff.moves]
+        self._diff.moves = list(self._keeping_the_unproved(target))
         returning = [move.span for move in self._diff.moves if move.source == RELEASED_DEVICE]
         self._refill = Refill([inventory.released[id(span.first)] for span in returning], host)
 
     def __bool__(self) -> bool:
         return bool(self._diff or self._hooks)
 
-    def _parked_if_unproved(self, move: Move) -> Move:
-        if move.place == RELEASED_DEVICE and move.span not in self._leaving:
-            return attrs.evolve(move, place=CPU)
-        return move
+    def _keeping_the_unproved(self, target: Target) -> Iterator[Move]:
+        for move in self._diff.moves:
+            if move.place != RELEASED_DEVICE or move.span in self._leaving:
+                yield move
+                continue
+            place = target.if_unproved.get(id(move.span.first), CPU)
+            if place == CPU or place != move.source:
+                yield attrs.evolve(move, place=place)
 
     def carry_out(self, mover: Mover) -> None:
         if logger.isEnabledFor(logging.DEBUG):
             self._log_decisions()
         # Closed hooks refer to the host's weights, so each is let go of before those move.
         while self._hooks.closing:
-            self._hooks.closing.pop(0).close()
+            self._hooks.closing.pop().close()
         add_guards(self._components, list(self._leaving.values()))
         with self._refill:
             mover.run(self._diff, self._leaving, self._refill)

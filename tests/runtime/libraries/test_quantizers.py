@@ -8,7 +8,7 @@ from torch import nn
 
 from placement import Placer, StateError
 from placement.policy.quantization import LIBRARIES, quantised_bytes
-from placement.runtime.libraries.quantizers.registry import quantize, quantizer_of, shape_of
+from placement.runtime.libraries.quantizers.registry import quantizer_for, quantizer_of, shape_of
 
 
 def payload(layer):
@@ -24,7 +24,7 @@ def test_a_layer_is_quantised_as_its_library_does_it(method):
     theirs = nn.Sequential(nn.Linear(128, 16))
     plain = copy.deepcopy(theirs[0])
     narrow.quantise(theirs, method)
-    ours = quantize(plain, method)
+    ours = quantizer_for(method).quantize(plain, method)
     assert same_bits(payload(ours), payload(theirs[0]))
     assert quantizer_of(ours.weight).method_of(ours.weight) == method
     assert shape_of(ours.weight) == (16, 128)

@@ -157,6 +157,14 @@ def test_the_callback_comes_after_a_backward_unless_it_fails(fails):
     assert events == ["last gradient"] + ["end"] * (not fails)
 
 
+@pytest.mark.parametrize("retains", [False, True])
+def test_a_backward_says_whether_it_retains_its_graph(retains):
+    seen, y = [], torch.ones(1, requires_grad=True) * 2
+    y.register_hook(lambda _: seen.append(private.backward_retains_graph()))
+    y.backward(retain_graph=retains)
+    assert seen == [retains]
+
+
 def test_autograd_numbers_its_nodes_in_order():
     older = torch.ones(1, requires_grad=True).sin()
     mark = private.next_node_number()

@@ -24,10 +24,10 @@ def on_both_ranks(parameters):
     return own
 
 
-def ddp(phases, stream=0):
+def ddp(phases, **state):
     parts, _ = trio()
     parts["unet"], forward = quantised_flux("plain")
-    placer = Placer(parts, plan(DEVICE, phases={"train": {"unet": {"stream_blocks": stream}}}))
+    placer = Placer(parts, plan(DEVICE, phases={"train": {"unet": state}}))
     placer.apply("train")
     model = placer.components["unet"] = torch.nn.parallel.DistributedDataParallel(parts["unet"])
     optimizer = torch.optim.AdamW(placer.trainable_parameters())
@@ -46,7 +46,8 @@ def ddp(phases, stream=0):
 def rank_zero_samples_alone():
     expected = ddp([])
     assert same_bits(ddp(["decode"]), expected)
-    assert same_bits(ddp(["decode"], stream=4), expected)
+    assert same_bits(ddp(["decode"], stream_blocks=4), expected)
+    assert same_bits(ddp(["decode"], device="on_demand", stream_blocks=4), expected)
 
 
 def with_accelerate(folder):

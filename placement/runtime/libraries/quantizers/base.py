@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,11 +16,30 @@ Pairs = list[tuple[torch.Tensor, torch.Tensor | None]]
 """Each live tensor of a weight, with the value that a checkpoint gives for it, if it gives one."""
 
 
+_PIECES = 32
+_SMALLEST_PIECE = 1 << 16
+
+
+def in_pieces(
+    value: torch.Tensor, quantise: Callable[[torch.Tensor], Sequence[torch.Tensor]]
+) -> list[torch.Tensor]:
+    """Quantise a few rows at a time, where each row's result depends on that row alone.
+
+    A quantiser's temporaries are several times the size of what it is given.
+    """
+    count = max(1, min(_PIECES, value.numel() // _SMALLEST_PIECE))
+    results = [quantise(piece) for piece in value.chunk(count)]
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
 class Quantizer(abc.ABC):
     """One library's way of storing weights. It holds no state, and imports its library late."""
 
     methods: ClassVar[tuple[str, ...]] = ()
     """The values of `workload.quantize` that `quantize` carries out."""
+
+    library: ClassVar[str] = ""
+    """What those need to import, which is also the name of our extra that installs it."""
 
     bypasses_saved_tensor_hooks: ClassVar[bool] = False
     """Whether backward reads the weight without autograd having saved it. See `backward_node`."""
@@ -45,6 +64,14 @@ class Quantizer(abc.ABC):
     def quantize(self, layer: nn.Linear, method: str) -> nn.Module:
         """Quantise a linear layer where it lies. Return the layer to use in its place."""
         raise NotImplementedError(f"{type(self).__name__} does not quantise to {method}")
+
+    def tell_peft(self, model: Any, method: str) -> None:
+        """Make PEFT give a model that we quantised the wrappers that suit its layers."""
+        raise NotImplementedError
+
+    def convert_lora(self, wrapper: Any, method: str) -> None:
+        """Turn a LoRA's wrapper into the one that it would be if it had been injected now."""
+        raise NotImplementedError
 
     def is_packed(self, weight: Any) -> bool:
         """Whether the weight is in a form that can neither learn nor be cast."""

@@ -10,7 +10,10 @@ import torch
 from torch import nn
 
 from placement.policy.quantization import INT8, NF4
-from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read
+from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read, in_pieces
+
+# Inputs this large are multiplied in 16 bits. It is the default in diffusers and transformers.
+_OUTLIERS_FROM = 6.0
 
 
 def _is_a(weight: object, class_name: str) -> bool:
@@ -26,6 +29,7 @@ def _is_4bit(weight: object) -> bool:
 
 class Bitsandbytes(Quantizer):
     methods = (INT8, NF4)
+    library = "bitsandbytes"
     bypasses_saved_tensor_hooks = True
 
     def owns(self, weight: torch.Tensor) -> bool:
@@ -64,15 +68,25 @@ class Bitsandbytes(Quantizer):
         values = layer.weight.detach()
         if method == NF4:
             options = {"quant_type": "nf4", "compress_statistics": False}
-            new = bnb.nn.Linear4bit(*sizes, device="meta", **options)
+            new = bnb.nn.Linear4bit(*sizes, values.dtype, device="meta", **options)
             new.weight = bnb.nn.Params4bit(values, requires_grad=False, module=new, **options)
         else:
-            new = bnb.nn.Linear8bitLt(*sizes, device="meta", has_fp16_weights=False)
+            new = bnb.nn.Linear8bitLt(
+                *sizes, has_fp16_weights=False, threshold=_OUTLIERS_FROM, device="meta"
+            )
             new.weight = bnb.nn.Int8Params(values, requires_grad=False, has_fp16_weights=False)
         new.bias = layer.bias
         self.finish(new.weight)
         quantised: nn.Module = new.train(layer.training)
         return quantised
+
+    def tell_peft(self, model: Any, method: str) -> None:
+        setattr(model, "is_loaded_in_4bit" if method == NF4 else "is_loaded_in_8bit", True)
+
+    def convert_lora(self, wrapper: Any, method: str) -> None:
+        from peft.tuners.lora import bnb
+
+        wrapper.__class__ = bnb.Linear4bit if method == NF4 else bnb.Linear8bitLt
 
     def reproduce(
         self, layer: Any, key: str, weight: Any, value: torch.Tensor | None, read: Read
@@ -118,7 +132,9 @@ def _reproduce_int8(layer: Any, weight: Any, value: torch.Tensor, read: Read) ->
     scales = weight.SCB if weight.SCB is not None else layer.state.SCB
     if value.dtype == torch.int8:
         return [(weight, value), (scales, read("SCB"))]
-    data, fresh_scales, _ = functional.int8_vectorwise_quant(value.contiguous().half())
+    data, fresh_scales = in_pieces(
+        value, lambda rows: functional.int8_vectorwise_quant(rows.contiguous().half())[:2]
+    )
     return [(weight, data), (scales, fresh_scales)]
 
 
@@ -132,13 +148,7 @@ def _reproduce_4bit(weight: Any, value: torch.Tensor, read: Read) -> Pairs:
         saved = {part: found for part in parts if (found := read(f"weight.{part}")) is not None}
         data, fresh = value, functional.QuantState.from_dict(saved, value.device)
     else:
-        data, fresh = functional.quantize_4bit(
-            value.to(state.dtype).contiguous(),
-            blocksize=state.blocksize,
-            compress_statistics=state.nested,
-            quant_type=state.quant_type,
-            quant_storage=weight.dtype,
-        )
+        data, fresh = _quantise_4bit(value, state, weight.dtype)
     pairs = [(weight, data), (state.absmax, fresh.absmax), (state.code, fresh.code)]
     if state.nested and fresh.nested:
         pairs += [
@@ -147,3 +157,27 @@ def _reproduce_4bit(weight: Any, value: torch.Tensor, read: Read) -> Pairs:
             (state.state2.code, fresh.state2.code),
         ]
     return pairs
+
+
+def _quantise_4bit(value: torch.Tensor, like: Any, storage: torch.dtype) -> tuple[Any, Any]:
+    """The packed data, and a state that has its tensors."""
+    from bitsandbytes import functional
+
+    states = []
+
+    def quantise(part: torch.Tensor) -> list[torch.Tensor]:
+        data, state = functional.quantize_4bit(
+            part.to(like.dtype).contiguous(),
+            blocksize=like.blocksize,
+            compress_statistics=like.nested,
+            quant_type=like.quant_type,
+            quant_storage=storage,
+        )
+        states.append(state)
+        return [data, state.absmax]
+
+    # Nested scales depend on the mean of them all.
+    if like.nested or value.numel() % like.blocksize:
+        return quantise(value)[0], states[0]
+    data, states[0].absmax = in_pieces(value.reshape(-1, like.blocksize), quantise)
+    return data, states[0]

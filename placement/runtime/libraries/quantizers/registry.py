@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
@@ -54,7 +56,15 @@ def is_quantisation_state(value: object) -> bool:
     return any(quantizer.is_state(value) for quantizer in QUANTIZERS)
 
 
-def quantize(layer: nn.Linear, method: str) -> nn.Module:
-    """Quantise a layer as a value of `workload.quantize` says. Return the layer to use."""
-    quantizer = next(quantizer for quantizer in QUANTIZERS if method in quantizer.methods)
-    return quantizer.quantize(layer, method)
+def has_quantised_weights(modules: Iterable[nn.Module]) -> bool:
+    for module in modules:
+        parameters = torch_private.own_parameters(module).values()
+        is_packed = any(is_quantised(weight) for weight in parameters if weight is not None)
+        if is_packed or has_payload_in_buffers(module):
+            return True
+    return False
+
+
+def quantizer_for(method: str) -> Quantizer:
+    """The one that carries out a value of `workload.quantize`."""
+    return next(quantizer for quantizer in QUANTIZERS if method in quantizer.methods)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from placement.policy.quantization import FP8
-from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read
+from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read, in_pieces
 from placement.runtime.libraries.subclasses import is_wrapper, payload
 
 
@@ -43,17 +45,52 @@ class AnyWrapper(Quantizer):
         return None
 
 
+_BY_ROW = ["qdata", "scale"]
+
+
+def _fp8_config() -> Callable[[], Any]:
+    """What makes torchao's settings. PEFT calls it to quantise again after a merge."""
+    from torchao.quantization import Float8WeightOnlyConfig
+
+    return functools.partial(Float8WeightOnlyConfig, set_inductor_config=False)
+
+
 class Torchao(AnyWrapper):
     methods = (FP8,)
+    library = "torchao"
 
     def owns(self, weight: torch.Tensor) -> bool:
         return type(weight).__name__ in ("Int8Tensor", "Float8Tensor") and is_wrapper(weight)
 
     def quantize(self, layer: nn.Linear, method: str) -> nn.Module:
-        from torchao.quantization import Float8WeightOnlyConfig, quantize_
+        from torchao.quantization import quantize_
 
-        quantize_(layer, Float8WeightOnlyConfig(set_inductor_config=False))
+        layer.weight.requires_grad_(False)
+        quantize_(layer, _fp8_config()())
         return layer
+
+    def tell_peft(self, model: Any, method: str) -> None:
+        model.hf_quantizer.quantization_config.get_apply_tensor_subclass = _fp8_config()
+
+    def convert_lora(self, wrapper: Any, method: str) -> None:
+        from peft.tuners.lora.torchao import TorchaoLoraLinear
+
+        wrapper.__class__ = TorchaoLoraLinear
+        wrapper.get_apply_tensor_subclass = _fp8_config()
+
+    def reproduce(
+        self, layer: Any, key: str, weight: Any, value: torch.Tensor | None, read: Read
+    ) -> Pairs:
+        is_by_row = list(weight.block_size) == [1, weight.shape[-1]]
+        parts = dict(payload(weight))
+        if value is None or is_wrapper(value) or not is_by_row or list(parts) != _BY_ROW:
+            return super().reproduce(layer, key, weight, value, read)
+
+        def quantise(rows: torch.Tensor) -> list[torch.Tensor]:
+            made = self.quantize_like(layer, weight, rows.to(weight.dtype))
+            return [getattr(made, name) for name in _BY_ROW]
+
+        return list(zip(parts.values(), in_pieces(value, quantise), strict=True))
 
     def quantize_like(self, layer: Any, weight: Any, value: torch.Tensor) -> Any:
         from torchao.quantization import PerGroup, PerRow, PerTensor

@@ -1,0 +1,88 @@
+"""`placement.fit`: the plan for this machine, with nothing left for the trainer to do."""
+
+from __future__ import annotations
+
+import os
+
+from placement.errors import PlanError, quote
+from placement.estimate import catalog
+from placement.estimate import fit as search
+from placement.estimate.dry_run import Budgets
+from placement.log import logger
+from placement.policy.plan import Plan, amended
+from placement.policy.units import GIB, format_size, parse_size
+from placement.report import words
+
+Size = int | float | str
+
+
+def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None) -> Plan:
+    """Return the plan with the least costly changes that bring it within the budgets.
+
+    A budget is bytes, or text such as "12GB". The defaults come from the total memory of the
+    accelerator and of the machine, so a resumed run gets the same plan. Every change is one that a
+    Placer carries out by itself.
+    """
+    if not isinstance(plan, Plan):
+        raise PlanError(f"fit takes a Plan, not {quote(plan)}. Use Plan.load for a name or a file.")
+    budgets = Budgets(
+        _device_total(plan) if budget is None else _bytes(budget, "budget"),
+        _host_share() if host_budget is None else _bytes(host_budget, "host_budget"),
+    )
+    plan = amended(plan, {"workload": {"apply": True}})
+    model = catalog.find_model(plan, logger.info)
+    found = search.fit(plan, model, budgets, may_ask_trainer=False)
+    if not found.fits:
+        raise PlanError(_nothing_fits(found, search.fit(plan, model, budgets)))
+    logger.info("fit: %d changes make it fit %s", len(found.changes), words.budgets(found.result))
+    for change in found.changes:
+        (logger.warning if change.lossy else logger.info)("fit: %s", change.what)
+    return found.plan
+
+
+def _bytes(size: object, what: str) -> int:
+    if isinstance(size, str):
+        return parse_size(size, what)
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 1024 <= size < 2**60:
+        raise PlanError(f"{what}: {quote(size)} is not a size. Give bytes, or text such as '12GB'.")
+    return int(size)
+
+
+def _device_total(plan: Plan) -> int | None:
+    """With no accelerator, there is no limit but the host's."""
+    from placement.runtime.memory import devices  # This brings in torch.
+
+    device = devices.resolve(plan.device)
+    if device == devices.CPU:
+        return None
+    if (total := devices.total(device)) is None:
+        raise PlanError(f"{device} cannot say how much memory it has. Give fit a budget.")
+    return total
+
+
+def _host_share() -> int:
+    """The system, Python and the data need RAM too, and the ranks on one machine share the rest."""
+    import psutil
+
+    total = int(psutil.virtual_memory().total)
+    kept = min(max(total // 8, 2 * GIB), total // 2)
+    return (total - kept) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def _excess(found: search.Fit) -> int:
+    phases = found.result["phases"].values()
+    return sum(over["by"] for phase in phases for over in phase["over"])
+
+
+def _nothing_fits(nearest: search.Fit, with_help: search.Fit) -> str:
+    lines = [f"nothing fits {words.budgets(nearest.result)}. {nearest.smallest_budgets}"]
+    lines += [f"At best, {line}" for line in words.verdict(nearest.result)[1:]]
+    duties = [f"- {c.what}: {c.duty}." for c in with_help.changes if c.duty]
+    if duties and _excess(with_help) < _excess(nearest):
+        needs = f"{format_size(with_help.needs.device)} and {format_size(with_help.needs.host)}"
+        lines += [f"The trainer could get it down to {needs}, if it did this itself:", *duties]
+    lines.append(
+        "To get lower, train at a smaller resolution, batch size or rank, or use a smaller "
+        "optimizer, and say so in the workload."
+    )
+    return "\n".join(lines)

@@ -1,0 +1,175 @@
+"""The hooks of a component that waits off the device until it is called.
+
+They only watch: for a call, and for a backward that is still to come. The moves are made by
+`transition/visits.py`, which then replaces these hooks by a set for the component's new place.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from placement.errors import StateError
+from placement.policy.state import ON_DEMAND, RELEASED, State
+from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.memory import devices, spans
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.modules.hooks import HookSet, own_pre_hooks
+from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
+
+
+@attrs.frozen(kw_only=True)
+class OnDemandSettings(OffloadSettings):
+    home: torch.device
+    waits_released: bool
+    stream_blocks: int
+    trains: bool
+    """Whether the phase trains it. Only then does optimizer state come along."""
+    is_here: bool
+    """Whether it is on the device now. A snapshot thus records who was visiting."""
+
+
+class _Backward:
+    """The backward of one call. It is in `due` until it has run, or its graph has been dropped.
+
+    Only the graph's nodes keep it alive, through their hooks.
+    """
+
+    def __init__(self, due: weakref.WeakSet[_Backward]) -> None:
+        self._due = due
+        due.add(self)
+
+    def begin(self, _gradients: object) -> None:
+        if not torch_private.backward_retains_graph():
+            torch_private.call_after_backward(lambda: self._due.discard(self))
+
+
+class OnDemand(OffloadHooks[OnDemandSettings]):
+    """Reports each call of one component to `on_call`, and knows whether it may leave.
+
+    While the component is away, every module of it is hooked, so that whichever is reached first
+    brings it. While it is here, only its roots and their children are, which leaves its blocks free
+    to be compiled. `vae.decode` never reaches the root, but it does reach a child.
+    """
+
+    goes_first = True
+
+    def __init__(
+        self,
+        component: ComponentInventory,
+        settings: OnDemandSettings,
+        selection: Selection,
+        host: HostMemory,
+    ) -> None:
+        super().__init__(component, settings, selection, host)
+        self.on_call: Callable[[OnDemand], None] | None = None
+        self._name = component.name
+        self._inner = HookSet()
+        """The hooks below the roots. A component that shares a layer must not find us there."""
+        self._outermost: int | None = None
+        """The id of the module whose call is under way."""
+        self._backward: _Backward | None = None
+        """That call's, once it has made a graph."""
+        self._due = weakref.WeakSet[_Backward]()
+        self._empty_firsts: list[torch.Tensor] = []
+        self._show_to_ddp: list[Callable[[], None]] = []
+        replaced = OnDemand.among(component.hook_sets)
+        if replaced is not None and replaced.settings.is_here:
+            self._due = replaced._due
+
+    @classmethod
+    def settings_for(
+        cls, component: ComponentInventory, state: State, place: torch.device | None
+    ) -> OnDemandSettings | None:
+        hooks = cls.among(component.hook_sets)
+        if state.device is None and hooks is not None:
+            trains = hooks.settings.trains or state.trains
+            blocks = state.stream_blocks or 0
+            return attrs.evolve(hooks.settings, stream_blocks=blocks, trains=trains)
+        if state.device != ON_DEMAND or place is None or not devices.is_accelerator(place):
+            return None
+        return OnDemandSettings(
+            home=place,
+            waits_released=state.waits == RELEASED,
+            stream_blocks=state.stream_blocks or 0,
+            trains=state.trains,
+            is_here=hooks is not None and hooks.settings.is_here,
+        )
+
+    @property
+    def may_leave(self) -> bool:
+        is_needed = self._outermost is not None or len(self._due) > 0
+        return self.is_open and self.settings.is_here and not is_needed
+
+    def _put_hooks_on(self, component: ComponentInventory) -> None:
+        for root in component.roots:
+            if self.settings.is_here:
+                self.hook(root, self._pre_root_forward, self._post_forward)
+                for child in root.children():
+                    self._inner.hook(child, self._pre_forward, self._post_forward)
+            else:
+                self.hook(root, self._come)
+                for module in list(root.modules())[1:]:
+                    self._inner.hook(module, self._come)
+                self._show_device(root)
+            moving = [t for t in (*root.parameters(), *root.buffers()) if not t.requires_grad]
+            self._show_to_ddp.append(wrappers.hide_from_ddp(root, moving))
+
+    def _show_device(self, root: nn.Module) -> None:
+        """A pipeline takes its device from the first parameter, even if that is released."""
+        first = next(root.parameters(), None)
+        if first is not None and spans.has_bytes(first) and not first.numel():
+            self._empty_firsts.append(first)
+            first.data = first.data.to(self.settings.home)
+
+    def rest(self) -> None:
+        self._outermost = self._backward = None
+
+    def close(self) -> None:
+        while self._show_to_ddp:
+            self._show_to_ddp.pop()()
+        for first in self._empty_firsts:
+            if not first.numel():
+                first.data = first.data.cpu()
+        self._inner.close()
+        super().close()
+
+    def _report_call(self) -> None:
+        if self.on_call is None:
+            raise StateError(
+                f"a transition of {self._name!r} was cut short. Apply the phase again."
+            )
+        self.on_call(self)
+
+    def _come(self, module: nn.Module) -> None:
+        before = own_pre_hooks(module)
+        self._report_call()
+        # Torch listed this call's pre-hooks before the component came, so it skips the new ones.
+        for hook in own_pre_hooks(module):
+            if hook not in before:
+                hook(module)
+
+    def _pre_root_forward(self, root: nn.Module) -> None:
+        self.rest()  # Ctrl-C may have cut the last call short.
+        self._pre_forward(root)
+
+    def _pre_forward(self, module: nn.Module) -> None:
+        if self._outermost is None and not torch_private.in_backward():
+            self._report_call()  # Another one may have had to stay when this one came.
+            self._outermost = id(module)
+
+    def _post_forward(self, module: nn.Module, output: Any) -> None:
+        if self._outermost is None:
+            return
+        for tensor in torch_private.tree_leaves(output):
+            if (node := getattr(tensor, "grad_fn", None)) is not None:
+                self._backward = self._backward or _Backward(self._due)
+                node.register_prehook(self._backward.begin)
+        if self._outermost == id(module):
+            self.rest()

@@ -1,0 +1,118 @@
+"""Carrying out `workload.quantize`. This alone replaces Parameters, once, before any phase."""
+
+from __future__ import annotations
+
+import importlib
+from collections import Counter
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from placement.errors import PlanError, first_line, quote
+from placement.log import logger
+from placement.policy.quantization import FP8
+from placement.runtime.libraries import huggingface, peft, torch_private
+from placement.runtime.libraries.quantizers.registry import has_quantised_weights, quantizer_for
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.modules.selectors import LiveParameters
+from placement.runtime.offload import kinds
+
+
+def layers_to_quantise(
+    inventory: Inventory, component: ComponentInventory, method: str
+) -> dict[str, nn.Linear]:
+    """Its plain linear layers, by their weights' names. One that is quantised already has none.
+
+    Adapters, tied weights, and what the model keeps in fp32 stay as they are.
+    """
+    if has_quantised_weights(component.modules):
+        return {}
+    parameters = LiveParameters(component)
+    spared = parameters.adapters.keys() | parameters.kept_in_fp32
+    if method != FP8:  # As in transformers, which spares them from bitsandbytes alone.
+        spared |= parameters.kept_from_fp16
+    slots = {
+        (id(ref.holder), ref.key): id(ref.tensor)
+        for other in inventory.components.values()
+        for ref in other.parameters
+    }
+    spared |= {key for key, count in Counter(slots.values()).items() if count > 1}
+    # torch's attention module reads its layer's weight without calling the layer.
+    attentions = [m for m in component.modules if isinstance(m, nn.MultiheadAttention)]
+    spared |= {id(parameter) for module in attentions for parameter in module.parameters()}
+    return {
+        component.path(ref): ref.holder
+        for ref in component.parameters
+        if ref.key == "weight" and id(ref.tensor) not in spared
+        if type(ref.holder).forward is nn.Linear.forward
+    }
+
+
+def check(
+    inventory: Inventory, component: ComponentInventory, method: str, learning: Collection[int]
+) -> None:
+    """Refuse what cannot be done. `learning` has the ids of what learns in any phase."""
+    name, layers = component.name, layers_to_quantise(inventory, component, method)
+    if not layers:
+        return
+    way_out = "or take the component out of workload.quantize"
+    for path, layer in layers.items():
+        if id(layer.weight) in learning:
+            raise PlanError(
+                f"{name}: {quote(path)} would be quantised, and so cannot learn. Train a LoRA, "
+                f"{way_out}."
+            )
+    if component.manager or kinds.running(component) or inventory.is_released(component):
+        raise PlanError(
+            f"{name!r} cannot be quantised while it is released, or while something else places "
+            f"it. Quantise it before that, {way_out}."
+        )
+    for path, layer in layers.items():
+        is_hooked = torch_private.has_forward_hooks(layer) or torch_private.forward_pre_hooks(layer)
+        if method != FP8 and (is_hooked or "forward" in vars(layer)):
+            raise PlanError(
+                f"{name}: the layer of {quote(path)} has a hook or a replaced forward, which "
+                f"{method} would lose. Add it after the Placer is built, use fp8, {way_out}."
+            )
+    for wrapper in peft.wrappers_around(component.modules, layers.values()):
+        if not peft.is_plain_lora(wrapper):
+            raise PlanError(
+                f"{name!r} has a {type(wrapper).__module__} adapter, and only a LoRA can be "
+                f"quantised under. Inject it in from_pretrained's `prepare`, {way_out}."
+            )
+    library = quantizer_for(method).library
+    try:
+        importlib.import_module(library)
+    except ImportError as error:
+        raise PlanError(
+            f"quantising {name!r} to {method} needs {library} ({first_line(error)}). Install it "
+            f"with: pip install 'diffusion-placement[{library}]'"
+        ) from None
+
+
+def quantise(inventory: Inventory, component: ComponentInventory, method: str) -> None:
+    """Quantise each layer where it lies, be that the meta device. The inventory is then stale."""
+    layers = layers_to_quantise(inventory, component, method)
+    if not layers:
+        return
+    quantizer = quantizer_for(method)
+    wrappers = peft.wrappers_around(component.modules, layers.values())
+    slots: dict[nn.Module | None, list[tuple[nn.Module, str]]] = {}
+    for parent in component.modules:
+        for key, child in torch_private.own_children(parent).items():
+            slots.setdefault(child, []).append((parent, key))
+    for layer in layers.values():
+        plain = layer.weight
+        quantised = quantizer.quantize(layer, method)
+        for parent, key in slots.get(layer, ()):
+            torch_private.own_children(parent)[key] = quantised
+        # The inventory still refers to it, and all the plain weights would add up.
+        plain.data, plain.grad = torch.empty(0, dtype=plain.dtype, device=plain.device), None
+    for wrapper in wrappers:
+        quantizer.convert_lora(wrapper, method)
+    for root in component.roots:
+        model = peft.base_model(root)
+        huggingface.mark_quantised(model, quantizer.library)
+        quantizer.tell_peft(model, method)
+    logger.debug("%r: %d layers are quantised to %s", component.name, len(layers), method)

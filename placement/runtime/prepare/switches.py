@@ -1,0 +1,57 @@
+"""Carrying out the workload's `gradient_checkpointing` and `vae_tiling`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from placement.policy.plan import Plan, cannot_tile, position, roles_of
+from placement.policy.roles import DENOISERS
+from placement.policy.state import State
+from placement.runtime.libraries import huggingface
+from placement.runtime.modules.inventory import ComponentInventory
+
+Switch = Callable[[], None]
+
+
+def to_turn_on(plan: Plan, component: ComponentInventory, states: Sequence[State]) -> list[Switch]:
+    """What is yet to be done to a component that has these states in the plan's phases.
+
+    Nothing is changed here, and what cannot be done is refused.
+    """
+    switches: list[Switch] = []
+    role = roles_of(plan).of(component.name)
+    if plan.workload.gradient_checkpointing:
+        trains = any(state.trains for state in states)
+        switches += _checkpointing(plan, component, role, trains)
+    if plan.workload.vae_tiling and role == "vae":
+        switches += _tiling(plan, component)
+    return switches
+
+
+def _checkpointing(
+    plan: Plan, component: ComponentInventory, role: str | None, trains: bool
+) -> Iterator[Switch]:
+    # A denoiser that is frozen and in eval mode may still carry the gradients of an encoder.
+    if not (trains or role in DENOISERS):
+        return
+    for root in component.roots:
+        if huggingface.is_checkpointed(root.modules()):
+            continue
+        if huggingface.can_checkpoint(root):
+            yield functools.partial(huggingface.turn_on_checkpointing, root)
+        elif trains and role in (*DENOISERS, "text_encoder"):
+            raise position(plan, "workload", "gradient_checkpointing").error(
+                f"{component.name!r} is a {type(root).__name__}, which has no switch for gradient "
+                "checkpointing. Set workload.gradient_checkpointing to false."
+            )
+
+
+def _tiling(plan: Plan, component: ComponentInventory) -> Iterator[Switch]:
+    root: Any
+    for root in component.roots:
+        if not huggingface.can_tile(root):
+            raise cannot_tile(plan, component.name, type(root).__name__)
+        if not root.use_tiling:
+            yield root.enable_tiling
