@@ -17,15 +17,23 @@ MIXED = {"dtypes": {"frozen": "bf16", "trainable": "fp32"}, "workload": {"autoca
 CHECKPOINTED = {"workload": {"gradient_checkpointing": True}}
 STREAMED = {"phases": {"train": {"unet": {"stream_blocks": 6, "offload_activations": True}}}}
 INVERSION = {"flags": {**dict.fromkeys(LORA, False), "train_embedding": True}}
+CONTROLNET = {"flags": {"train_lora": False, "train_adapter": True}}
+UNCACHED = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
+ROLES = ("text_encoder", "unet", "adapter", "vae")
+ON_DEMAND = {"phases": {"sample": {role: {"device": "on_demand"} for role in ROLES}}}
 CASES = {
     **{family: (family, CHECKPOINTED) for family in narrow.FAMILIES},
     "wan21-t2v-1.3b": ("wan21-t2v-1.3b", {"workload": {"frames": 21, "resolution": 32}}),
     "mixed precision": ("flux1-dev", MIXED, CHECKPOINTED),
     "batch": ("sd35-large", {"workload": {"batch_size": 3}}),
     "full": ("sdxl", {"flags": {"train_lora": False}}),
-    "controlnet": ("sdxl", {"flags": {"train_lora": False, "train_adapter": True}}),
+    "controlnet": ("sdxl", CONTROLNET),
     "inversion": ("sd15", INVERSION),
     "streamed": ("flux1-dev", STREAMED),
+    "on demand": ("sd35-medium", ON_DEMAND),
+    "on demand with a ControlNet": ("sd15", CONTROLNET, ON_DEMAND),
+    "on demand in train": ("sdxl", UNCACHED, {"phases": {"train": ON_DEMAND["phases"]["sample"]}}),
+    "tiled": ("sdxl", {"workload": {"apply": True, "vae_tiling": True}}),
 }
 
 
@@ -71,8 +79,7 @@ def test_published_gpu_peaks_are_within_5_percent(model, workload, checkpointing
 def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, monkeypatch):
     # The simulated device has no context or fragmentation, so only the error is allowed for.
     monkeypatch.setattr(tally, "allowance", lambda gaps: 0)
-    uncached = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
-    plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", uncached)
+    plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", UNCACHED)
     model = catalog.find_model(plan)
     budget, kinds = fit.fit(plan, model, dry_run.Budgets(2**40)).needs.device, set()
     while (fitted := fit.fit(plan, model, dry_run.Budgets(budget))).fits:
@@ -81,4 +88,4 @@ def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, mo
             peaks = workout.Workout("flux1-dev", found, fitted.plan, sim).run().peaks
         assert max(peaks.values()) <= budget * 1.03
         budget = budget * 3 // 4
-    assert kinds >= {"Cache", "Split", "Checkpoint", "Stream", "Quantise"}
+    assert kinds >= {"Cache", "Sample", "Checkpoint", "Stream", "Quantise"}

@@ -76,7 +76,7 @@ class Bitsandbytes(Quantizer):
             )
             new.weight = bnb.nn.Int8Params(values, requires_grad=False, has_fp16_weights=False)
         new.bias = layer.bias
-        self.finish(new.weight)
+        new.weight._quantize(values.device)
         quantised: nn.Module = new.train(layer.training)
         return quantised
 
