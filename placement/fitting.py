@@ -34,7 +34,7 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
     found = search.fit(plan, model, budgets, may_ask_trainer=False)
     if not found.fits:
         raise PlanError(_nothing_fits(found, search.fit(plan, model, budgets)))
-    logger.info("fit: %d changes make it fit %s", len(found.changes), words.budgets(found.result))
+    logger.info("fit: changes for %s: %d", words.budgets(found.result), len(found.changes))
     for change in found.changes:
         (logger.warning if change.lossy else logger.info)("fit: %s", change.what)
     return found.plan
@@ -76,7 +76,10 @@ def _excess(found: search.Fit) -> int:
 
 def _nothing_fits(nearest: search.Fit, with_help: search.Fit) -> str:
     lines = [f"nothing fits {words.budgets(nearest.result)}. {nearest.smallest_budgets}"]
-    lines += [f"At best, {line}" for line in words.verdict(nearest.result)[1:]]
+    overs = [(n, over) for n, phase in nearest.result["phases"].items() for over in phase["over"]]
+    overs.sort(key=lambda pair: pair[1]["by"])
+    worst = {over["budget"]: words.excess(name, over) for name, over in overs}
+    lines += [f"At best, {line}" for line in worst.values()]
     duties = [f"- {c.what}: {c.duty}." for c in with_help.changes if c.duty]
     if duties and _excess(with_help) < _excess(nearest):
         needs = f"{format_size(with_help.needs.device)} and {format_size(with_help.needs.host)}"

@@ -6,6 +6,7 @@ so each component is called directly, with the arguments that its pipeline passe
 
 import contextlib
 import gc
+import itertools
 import json
 
 import narrow
@@ -13,7 +14,7 @@ import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
-from placement import Placer, Plan
+from placement import Placer, Plan, fit
 from placement.estimate import catalog, dry_run
 from placement.estimate.memory import allowance
 from placement.policy.plan import quantisation_of, states_of
@@ -29,6 +30,7 @@ BF16, MIB, GIB = torch.bfloat16, 1 << 20, 1 << 30
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 CASES = {name: (name,) for name in shipped_presets()}
 CASES |= {f"flux-lora in {method}": ("flux-lora", method) for method in ("nf4", "int8", "fp8")}
+FITTED = list(itertools.product(("sdxl-lora", "flux-lora", "qwen-image-lora"), (8, 12, 16, 24)))
 
 
 def flush():
@@ -125,6 +127,10 @@ def plan_for(name, quantize=None, **overrides):
     return Plan.load(name, workload=workload, pinned_memory=limit, **overrides)
 
 
+def fitted_plan(name, gib):
+    return fit(plan_for(name), gib * GIB, 64 * GIB)
+
+
 def predicted(plan):
     """Each phase's `memory`, as `placement plan --json` has it."""
     phases = dry_run.estimate(plan, catalog.find_model(plan))["phases"]
@@ -160,12 +166,13 @@ class Run:
         self.placer.attach(self.optimizer)
 
     def _set_up(self, name, module, state):
-        if method := quantisation_of(self.plan, name):
+        by_hand = not self.workload.apply
+        if by_hand and (method := quantisation_of(self.plan, name)):
             quantise(module, method)
         if "lora" in state.trainable:
             config = LoraConfig(r=self.workload.lora_rank, target_modules=ATTENTION)
             inject_adapter_in_model(config, module)
-        if self.workload.gradient_checkpointing and state.training:
+        if by_hand and self.workload.gradient_checkpointing and state.training:
             if hasattr(module, "enable_gradient_checkpointing"):
                 module.enable_gradient_checkpointing()
             else:
@@ -293,6 +300,17 @@ class Run:
     def entered(self, phase):
         """A context for the phase. `train` is where the run already is."""
         return contextlib.nullcontext() if phase == "train" else self.placer.phase(phase)
+
+    def on_a_card(self, gib):
+        """Go from an empty card through every phase, and train again. Return the peak."""
+        self.placer.apply("unload")
+        flush()
+        with capacity(gib * GIB - allowance.CONTEXT - allowance.WORKSPACE):
+            self.placer.apply("train")
+            for phase in (*self.plan.phases, "train"):
+                with self.entered(phase):
+                    getattr(self, phase)()
+        return torch.cuda.max_memory_allocated()
 
     def peak(self, phase):
         """The most that is allocated while the present phase does its work."""

@@ -66,7 +66,9 @@ def test_fit_prints_a_preset_that_fits_or_nothing(run, tmp_path):
     budgets = ["--budget", "12GB", "--host-budget", "32GB"]
     status, output, _ = run("fit", "flux-lora", *budgets)
     (tmp_path / "fitted.yaml").write_text(output)
-    assert status == 0 and "The trainer must" in output and "# - Stream" in output
+    assert status == 0 and "The trainer must" not in output and "# - Stream" in output
+    uncached = run("fit", "flux-lora", "--no-cached-latents", *budgets)[1]
+    assert "# - Cache the latents. The trainer must" in uncached
     assert run("plan", tmp_path / "fitted.yaml", *budgets)[0] == 0
     assert (
         json.loads(run("fit", "flux-lora", *budgets, "--json")[1])["preset"]

@@ -1,3 +1,5 @@
+import cards
+import narrow
 import pytest
 import tiny_pipelines
 import torch
@@ -14,23 +16,54 @@ from placement.cli import main
 SHORT = ["--steps", "2", "--sample-steps", "1", "--resolution", "16"]
 
 
+def lora_in(folder):
+    return {file.name: load_file(file) for file in folder.glob("*.safetensors")}
+
+
 @pytest.mark.parametrize("pipeline", [tiny_pipelines.stable_diffusion, tiny_pipelines.sdxl])
-def test_the_lora_loads_and_releasing_gives_the_same_bits(device, tmp_path, pipeline):
-    needs("diffusers", 0, 37)  # Older ones ignore `dtype=`, and so start the LoRA in fp32.
+def test_a_lora_from_a_folder_of_images_loads_in_diffusers(device, tmp_path, pipeline):
     pipeline().save_pretrained(model := tmp_path / "model")
     Image.new("RGBA", (40, 30), "red").save(tmp_path / "a.PNG")
     (tmp_path / "a.txt").write_text("a red thing", encoding="utf-8-sig")
-    loras = []
-    for name, more in (("whole", []), ("lazy", ["--release"])):
-        paths = ["--model", model, "--images", tmp_path, "--output", tmp_path / name]
-        train_lora.main([*SHORT, *map(str, paths), *more])
-        loras.append(load_file(tmp_path / name / "pytorch_lora_weights.safetensors"))
-        assert main(["audit", str(tmp_path / name / "memory.jsonl")]) == 0
-    assert same_bits(*loras) and any(v.any() for key, v in loras[0].items() if "lora_B" in key)
-    assert len({(tmp_path / name / "sample-1.png").read_bytes() for name in ("whole", "lazy")}) == 1
+    paths = ["--model", model, "--images", tmp_path, "--output", output := tmp_path / "output"]
+    train_lora.main([*SHORT, *map(str, paths)])
+    (lora,) = lora_in(output).values()
+    assert all(tensor.any() for tensor in lora.values()) and (output / "sample-2.png").exists()
+    assert main(["audit", str(output / "memory.jsonl")]) == 0
     pipe = DiffusionPipeline.from_pretrained(model)
-    pipe.load_lora_weights(tmp_path / "whole")
-    assert sum("lora_" in name for name, _ in pipe.unet.named_parameters()) == len(loras[0])
+    pipe.load_lora_weights(output)
+    assert sum("lora_" in name for name, _ in pipe.unet.named_parameters()) == len(lora)
+
+
+@pytest.mark.parametrize("family", ["sd35-medium", "qwen-image", "two experts"])
+def test_the_one_script_trains_the_other_families(device, tmp_path, capsys, family):
+    needs("diffusers", 0, 36)
+    if family == "two experts":
+        pipe = tiny_pipelines.wan()
+    else:
+        pipe = narrow.pipeline(family, narrow.modules(narrow.specs(family)))
+    pipe.save_pretrained(model := tmp_path / "model")
+    options = ["--model", model, "--output", tmp_path, "--steps", 6, "--text-tokens", 40]
+    train_lora.main([*SHORT, *map(str, options), "--precision", "fp32"])
+    loras = lora_in(tmp_path)
+    assert len(loras) == (2 if family == "two experts" else 1)
+    for lora in loras.values():
+        assert any(tensor.any() for key, tensor in lora.items() if "lora_B" in key)
+    assert capsys.readouterr().out.startswith("Saved")  # So `check()` found nothing.
+
+
+def test_the_one_script_runs_on_every_card_that_fit_accepts(sim, tmp_path):
+    needs("diffusers", 0, 36)
+    runs = cards.at_five_budgets("flux1-dev", tmp_path, "--resolution", 64)
+    assert runs[0].plan.to_dict().get("phases") is None and runs[-1].peak < 0.5 * runs[0].peak
+    assert len({run.plan for run in runs}) == 5
+    exact = [
+        run for run in runs if not (run.plan.workload.quantize or run.plan.workload.vae_tiling)
+    ]
+    assert len(exact) >= 4
+    for run in exact:
+        assert same_bits(lora_in(run.output), lora_in(runs[0].output))
+        assert len({(r.output / "sample-2.png").read_bytes() for r in (run, runs[0])}) == 1
 
 
 def test_the_lora_example_runs_with_no_accelerator_and_no_warning_of_ours(tmp_path):

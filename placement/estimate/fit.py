@@ -20,6 +20,7 @@ from placement.estimate.result import Result, largest_needs
 from placement.log import logger
 from placement.policy.formats import schema
 from placement.policy.plan import Plan, amended
+from placement.policy.streaming import BUFFERS
 from placement.policy.units import GIB, MIB, format_size
 
 
@@ -129,8 +130,9 @@ class _Search:
             changes[index] = change(count)
             return self.evaluate(changes)
 
-        fewest = bisect.bisect(range(most), False, key=lambda n: not with_count(n).is_over_device)
-        return with_count(fewest) if fewest < most else found
+        counts = [n for n in range(most) if not 0 < n <= BUFFERS]  # So few would save nothing.
+        at = bisect.bisect(counts, False, key=lambda n: not with_count(n).is_over_device)
+        return with_count(counts[at]) if at < len(counts) else found
 
     def polish(self, found: Fit) -> Fit:
         """Drop what later changes made needless, and stream in `train` only what it needs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from placement.estimate.result import ComponentResult, Result
+from placement.estimate.result import ComponentResult, Excess, Result
 from placement.policy.roles import Roles
 from placement.policy.units import format_size
 
@@ -127,13 +127,16 @@ def verdict(result: Result) -> list[str]:
     if result["fits"] is None:
         return [f"Whether it fits {budgets(result)} is not known."]
     lines = [f"{'Fits' if result['fits'] else 'Does not fit'} {budgets(result)}."]
-    lines += [
-        f"{name} is {format_size(over['by'])} over on the {over['budget']}. Largest there: "
-        f"{over['largest']}, {format_size(over['largest_bytes'])}."
-        for name, phase in result["phases"].items()
-        for over in phase["over"]
-    ]
+    for name, phase in result["phases"].items():
+        lines += [excess(name, over) for over in phase["over"]]
     return lines
+
+
+def excess(phase: str, over: Excess) -> str:
+    return (
+        f"{phase} is {format_size(over['by'])} over on the {over['budget']}. Largest there: "
+        f"{over['largest']}, {format_size(over['largest_bytes'])}."
+    )
 
 
 def count(number: int | None) -> str:

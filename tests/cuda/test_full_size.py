@@ -7,9 +7,9 @@ import pytest
 import torch
 from full_size import GIB, MIB, allowed, plan_for, predicted
 
-from placement import Plan
+from placement import Plan, fit
 from placement.cli import main
-from placement.estimate import catalog, dry_run, fit
+from placement.estimate import catalog, dry_run
 from placement.estimate.memory import allowance
 
 # A real GPU has workspaces too, and older libraries allocate otherwise. There, an estimate must
@@ -34,21 +34,24 @@ def test_each_phase_has_its_peak_and_runs_in_its_allowance(start, case):
             assert run.runs_in(phase, capacity), phase
 
 
-@pytest.mark.parametrize("host", [32, 16, 8])
-def test_the_plan_that_fit_gives_for_12_gb_runs_from_end_to_end(start, host):
-    plan = Plan.load("flux-lora")
-    fitted = fit.fit(plan, catalog.find_model(plan), dry_run.Budgets(12 * GIB, host * GIB))
-    assert fitted.fits
-    data = fitted.plan.to_dict() | {"pinned_memory": "1 TB"}
+@pytest.mark.parametrize(("preset", "gib"), full_size.FITTED)
+def test_the_plan_that_fit_returns_runs_every_phase_on_its_card(start, preset, gib):
+    plan = full_size.fitted_plan(preset, gib)
+    peak = start(plan).on_a_card(gib)
+    assert plan.phases == Plan.load(preset).phases and peak < gib * GIB
+    if IS_AS_FITTED:
+        said = max(memory["peak"] for memory in predicted(plan).values())
+        assert said == pytest.approx(peak, rel=0.03, abs=0.15 * GIB)
+
+
+@pytest.mark.parametrize("host", [16, 8])
+def test_a_plan_that_quantises_for_little_ram_runs_from_end_to_end(start, host):
+    data = fit(plan_for("flux-lora"), 12 * GIB, host * GIB).to_dict()
     # Quantised zeros are not zero bytes, so the null device could not prove their release.
-    for state in data["phases"]["train"].values() if fitted.is_lossy else ():
+    for state in data["phases"]["train"].values():
         if state.get("device") == "released":
             state["device"] = "cpu"
-    run = start(Plan.from_dict(data))
-    with full_size.capacity(12 * GIB - allowance.CONTEXT - allowance.WORKSPACE):
-        for phase in (*fitted.plan.phases, "train"):
-            with run.entered(phase):
-                getattr(run, phase)()
+    assert data["workload"]["quantize"] and start(Plan.from_dict(data)).on_a_card(12) < 12 * GIB
 
 
 def test_a_trip_to_decode_and_back_takes_few_launches_and_waits_and_no_more_memory(start, null):

@@ -173,11 +173,11 @@ def fitted(preset, device, host=None, **overrides):
     ("preset", "device", "host", "changes"),
     [
         ("sdxl-lora", 24, None, []),
-        ("sdxl-lora", 8, None, ["Split"]),
+        ("sdxl-lora", 8, None, ["Sample"]),
         ("flux-lora", 80, 16, ["Keep"]),
-        ("flux-lora", 12, 32, ["Split", "Stream"]),
-        ("flux-lora", 10, 28, ["Release", "Split", "Stream", "Stream"]),
-        ("flux-lora", 12, 16, ["Release", "Split", "Stream", "Quantise"]),
+        ("flux-lora", 12, 32, ["Sample", "Stream"]),
+        ("flux-lora", 10, 28, ["Release", "Sample", "Stream", "Stream"]),
+        ("flux-lora", 12, 16, ["Release", "Sample", "Stream", "Quantise"]),
     ],
 )
 def test_fit_makes_only_the_changes_that_are_needed(preset, device, host, changes):
@@ -206,8 +206,9 @@ def test_the_smallest_budget_does_fit():
 def test_fit_overrides_the_plans_own_counts_and_spares_train_what_only_sampling_needs():
     found = fitted("flux-lora", 12, phases={"denoise": {"transformer": {"stream_blocks": 5}}})
     assert found.fits and not found.is_lossy
-    phases = fitted("flux-lora", 24, phases={"decode": None}).result["phases"]
-    counts = [phases[p]["components"]["transformer"]["stream_blocks"] for p in ("train", "sample")]
+    preview = {name: {"device": "accelerator"} for name in ("transformer", "text_encoder")}
+    phases = fitted("flux-lora", 24, phases={"preview": preview}).result["phases"]
+    counts = [phases[p]["components"]["transformer"]["stream_blocks"] for p in ("train", "preview")]
     assert 0 < counts[0] < counts[1]
 
 

@@ -153,3 +153,33 @@ def test_the_schema_file_is_current_and_strict():
     assert stored == schema.json_schema(), "run: python scripts/write_schema.py"
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"phases": {"train": {"unet": {"devise": "cpu"}}}}, stored)
+
+
+def test_a_declared_role_gives_its_phases_and_the_name_overrides_it_key_by_key():
+    roles = {"image_encoder": "text_encoder", "teacher": "unet"}
+    train = {"unet": {"stream_blocks": 3}, "teacher": {"trainable": "none"}}
+    keys = {"flags": {"train_unet": True, "unload_text_encoder": True}, "phases": {"train": train}}
+    plan = Plan.from_dict({"roles": roles, **keys})
+    names = ["transformer", "text_encoder", *roles]
+    for phase in plan.phases:
+        found = states_of(plan, phase, names)
+        assert found["image_encoder"] == found["text_encoder"]
+        assert found["teacher"].device == found["transformer"].device is not None
+    teacher = states_of(plan, "train", names)["teacher"]
+    assert (teacher.stream_blocks, teacher.learns) == (3, False)
+    assert Plan.from_dict(plan.to_dict()) == plan
+    assert "image_encoder" not in states_of(Plan.from_dict(keys | {"phases": {}}), "sample", names)
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"roles": {"teacher": "unt"}}, "Did you mean 'unet'"),
+        ({"roles": {"teacher": "optimizer"}}, "text_encoder"),
+        ({"roles": {"vae": "unet"}}, "'vae' is"),
+        ({"phases": {"train": {"optimizer": {"device": "on_demand"}}}}, "cpu"),
+    ],
+)
+def test_a_wrong_role_and_an_optimizer_on_demand_name_the_way_out(document, message):
+    with pytest.raises(PlanError, match=message):
+        Plan.from_dict(document)

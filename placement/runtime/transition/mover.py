@@ -205,6 +205,9 @@ class Mover:
         found = batch.read()
         for unchecked, _ in arrivals:
             for span, buffer in unchecked.items():
+                if span not in found:  # The device had no room for the scratch.
+                    found[span] = fingerprints([buffer.cpu()])[0]
+                    self.traffic["downloaded"] += span.nbytes
                 refill.check(span, found[span])
                 self._finish_refill(span, buffer, refill)
         for _, left_on_host in arrivals:
@@ -234,8 +237,7 @@ class Mover:
                 self._host.copies[buffer.untyped_storage()] = copy
             self._copy(move, buffer)
         batch.add_if_room({span: span.bytes() for span in arrivals.left_on_host}, room)
-        if not batch.add_if_room(arrivals.unchecked, room):
-            batch.add(arrivals.unchecked)  # These cannot do without, so this time it raises.
+        batch.add_if_room(arrivals.unchecked, room)
         return arrivals
 
     def _is_own_buffer(self, span: Span) -> bool:

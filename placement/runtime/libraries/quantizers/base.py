@@ -27,9 +27,19 @@ def in_pieces(
 
     A quantiser's temporaries are several times the size of what it is given.
     """
-    count = max(1, min(_PIECES, value.numel() // _SMALLEST_PIECE))
-    results = [quantise(piece) for piece in value.chunk(count)]
-    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+    count = min(_PIECES, value.numel() // _SMALLEST_PIECE)
+    if count < 2:
+        return list(quantise(value))
+    wholes: list[torch.Tensor] = []
+    done = 0
+    for piece in value.chunk(count):
+        for index, part in enumerate(quantise(piece)):
+            per_row = len(part) // len(piece)
+            if not done:
+                wholes.append(part.new_empty(per_row * len(value), *part.shape[1:]))
+            wholes[index].narrow(0, per_row * done, len(part)).copy_(part)
+        done += len(piece)
+    return wholes
 
 
 class Quantizer(abc.ABC):

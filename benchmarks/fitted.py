@@ -1,0 +1,42 @@
+"""The plans that `placement.fit` returns for four cards, each run at full size on its card.
+
+It needs a card that holds all of a model's weights, or the null device: `tests/nullcuda/run`.
+"""
+
+import tempfile
+from pathlib import Path
+
+import harness  # isort: skip
+import full_size
+import torch
+from full_size import GIB
+
+from placement.estimate import catalog, dry_run
+
+
+def row(preset, gib):
+    full_size.flush()
+    plan = full_size.fitted_plan(preset, gib)
+    phases = dry_run.estimate(plan, catalog.find_model(plan))["phases"]
+    sampling = phases["sample"]["components"]
+    streamed = [
+        f"{state['stream_blocks']} of {state['blocks']} in `{name}`"
+        for name, state in sampling.items()
+        if state["stream_blocks"]
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        peak = full_size.Run(plan, Path(folder)).on_a_card(gib)
+    said = [max(phase["memory"][key] for phase in phases.values()) for key in ("peak", "host")]
+    return [
+        f"`{preset}`",
+        f"{gib} GB",
+        "on demand" if sampling["vae"]["device"] == "on_demand" else "resident",
+        ", ".join(streamed) or "none",
+        *(f"{size / GIB:.2f}" for size in (said[0], peak, said[1])),
+    ]
+
+
+if __name__ == "__main__":
+    headers = ["Preset", "Card", "Sampling", "Streamed blocks", "Predicted peak", "Peak", "`host`"]
+    title = f"Fitted plans, in GiB ({torch.cuda.get_device_name()}, torch {torch.__version__})"
+    harness.table(title, headers, (row(*case) for case in full_size.FITTED))

@@ -1,0 +1,97 @@
+"""`placement.fit`. That its plans run within their budgets is in the examples' and CUDA's tests."""
+
+import logging
+import re
+import types
+
+import psutil
+import pytest
+import simdev
+
+from placement import Plan, PlanError, fit
+from placement.estimate import catalog, dry_run
+from placement.policy.units import GIB
+
+UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
+
+
+def fits(plan, device, host=None):
+    budgets = dry_run.Budgets(int(device * GIB), host and host * GIB)
+    return dry_run.estimate(plan, catalog.find_model(plan), budgets)["fits"]
+
+
+def test_a_plan_that_fits_only_gains_apply():
+    assert fit(Plan.load("sdxl-lora"), "24 GB", 64 * GIB) == Plan.load(
+        "sdxl-lora", workload={"apply": True}
+    )
+
+
+@pytest.mark.parametrize(("device", "host"), [(24, 64), (8, 64), (12, 16)])
+def test_it_keeps_every_phase_and_asks_nothing_of_the_trainer(device, host):
+    given = Plan.load("flux-lora", flags=UNCACHED, workload={"gradient_checkpointing": False})
+    if host == 16:  # Encoders that run in every step cannot be released.
+        given = Plan.load("flux-lora")
+    plan = fit(given, device * GIB, host * GIB)
+    assert not fits(given, device, host) and fits(plan, device, host)
+    assert plan.phases == given.phases and plan.flags == given.flags
+    assert plan.workload.apply and plan.workload.gradient_checkpointing
+    assert not any("optimizer" in states for states in plan.to_dict()["phases"].values())
+
+
+def test_it_logs_its_changes_and_warns_of_those_that_alter_results(caplog):
+    caplog.set_level(logging.INFO, "placement")
+    fit(Plan.load("flux-lora"), "12GB", "32GB")
+    assert "Stream" in caplog.text and "WARNING" not in caplog.text
+    fit(Plan.load("flux-lora"), "12GB", "16GB")
+    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    assert warnings == ["fit: Quantise transformer to fp8, which changes the results"]
+
+
+def test_the_defaults_are_the_total_memories_whatever_is_in_use(sim, monkeypatch):
+    ram = types.SimpleNamespace(total=32 * GIB, available=GIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
+    given = Plan.load("flux-lora")
+    with simdev.capacity(12 * GIB):
+        assert fit(given) == fit(given, "12GB", "28GB") != fit(given, "12GB", "32GB")
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+        assert fit(given) == fit(given, "12GB", "14GB") != fit(given, "12GB", "28GB")
+
+
+def test_two_experts_take_turns_before_either_streams():
+    given = Plan.load("wan-lora", roles={"transformer_2": "unet"}, workload={"frames": 81})
+    needs = dry_run.estimate(given, catalog.find_model(given))["phases"]["train"]["memory"]
+    plan = fit(given, needs["peak"] + needs["allowance"] - GIB, "64GB")
+    train = plan.to_dict()["phases"]["train"]
+    assert train["transformer"] == train["transformer_2"] == {"device": "on_demand"}
+
+
+def test_it_tiles_only_if_it_must_and_before_it_quantises():
+    roomy, tight = (fit(Plan.load("qwen-image-lora"), size, "64GB") for size in ("8GB", "5.5GB"))
+    assert not roomy.workload.vae_tiling and tight.workload.vae_tiling
+    assert not tight.workload.quantize
+
+
+def test_when_nothing_fits_the_error_gives_budgets_that_do_and_what_the_trainer_could_do():
+    given = Plan.load("sdxl-lora", flags=UNCACHED)
+    with pytest.raises(PlanError, match="nothing fits") as caught:
+        fit(given, "2GB", "64GB")
+    device, host = re.search(
+        r"would: (.*?) on the device, with (.*?) on", str(caught.value)
+    ).groups()
+    assert fit(given, device, host).workload.apply
+    assert str(caught.value).count("over on the device") == 1
+    assert "Cache the latents: compute them once" in str(caught.value)
+
+
+@pytest.mark.parametrize("budget", [12, 0, -GIB, True, float("nan"), "12", "12 parsecs", [GIB]])
+def test_a_budget_that_is_no_size_is_refused(budget):
+    for key in ("budget", "host_budget"):
+        with pytest.raises(PlanError, match=f"^{key}: "):
+            fit(Plan.load("sd15-lora"), **{"budget": "8GB", key: budget})
+
+
+def test_what_is_no_plan_or_has_no_model_is_refused():
+    with pytest.raises(PlanError, match=r"Use Plan\.load"):
+        fit("flux-lora")
+    with pytest.raises(PlanError, match="model"):
+        fit(Plan.from_flags(train_unet=True), "8GB")
