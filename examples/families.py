@@ -6,8 +6,8 @@ Nothing here is about memory. Noise is drawn on the host, so a run is the same o
 import sys
 
 import common
+import diffusers
 import torch
-from diffusers import DiffusionPipeline
 from torch.nn.functional import mse_loss
 
 
@@ -155,9 +155,12 @@ FAMILIES = {
 
 
 def find(model):
-    """The family of a folder or a hub id, and the names of its components."""
-    index = DiffusionPipeline.load_config(model)
+    """The family of a folder or a hub id, its pipeline's class, and the names of its components.
+
+    `DiffusionPipeline` itself would not do: it ignores the transformers that are passed for Wan.
+    """
+    index = diffusers.DiffusionPipeline.load_config(model)
     if index["_class_name"] not in FAMILIES:
         sys.exit(f"{model} is a {index['_class_name']}. This example knows: {', '.join(FAMILIES)}.")
     names = [name for name, entry in index.items() if isinstance(entry, list) and all(entry)]
-    return FAMILIES[index["_class_name"]], names
+    return FAMILIES[index["_class_name"]], getattr(diffusers, index["_class_name"]), names

@@ -13,7 +13,6 @@ import common
 import families
 import tiny_pipelines
 import torch
-from diffusers import DiffusionPipeline
 from peft import LoraConfig, get_peft_model_state_dict
 from tqdm.auto import trange
 
@@ -31,7 +30,7 @@ def main(argv=None):
     parser.add_argument("--budget", help="the card's memory, such as 8GB (default: all of it)")
     parser.add_argument("--host-budget", help="the RAM to use (default: most of it)")
     args = common.parse(parser, argv)
-    kind, names = families.find(args.model)
+    kind, pipeline_class, names = families.find(args.model)
     args.text_tokens = args.text_tokens or kind.text_tokens
     denoisers = [name for name in ("unet", "transformer", "transformer_2") if name in names]
     left_out = {"safety_checker": None} if "safety_checker" in names else {}
@@ -44,7 +43,7 @@ def main(argv=None):
         components=left_out,
         log=args.output / "memory.jsonl",
     )
-    pipe = DiffusionPipeline.from_pretrained(args.model, **placer.components, **left_out)
+    pipe = pipeline_class.from_pretrained(args.model, **placer.components, **left_out)
     family = kind(pipe, args)
 
     captions = [caption for caption, _ in common.examples(args)]

@@ -90,5 +90,5 @@ def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, mo
         with simdev.capacity(allocated() + budget * 103 // 100):
             peaks = workout.Workout("flux1-dev", found, fitted.plan, sim).run().peaks
         assert max(peaks.values()) <= budget * 1.03
-        budget = budget * 3 // 4
+        budget = budget * 2 // 3
     assert kinds >= {"Cache", "Sample", "Checkpoint", "Stream", "Quantise"}

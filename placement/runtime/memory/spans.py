@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import attrs
 import torch
 
 from placement.runtime.libraries import subclasses, torch_private
+
+
+@contextlib.contextmanager
+def plain_mode() -> Iterator[None]:
+    """Tensors made under `inference_mode` would break the next training step."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Layout(NamedTuple):

@@ -14,6 +14,7 @@ from placement.policy.state import RELEASED, State
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.modules.token_rows import TokenIds
@@ -22,7 +23,6 @@ from placement.runtime.prepare import dtypes, quantize, switches
 from placement.runtime.prepare.empty import EmptyComponent
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import place_of, refuse_managed
-from placement.runtime.transition.work import plain_mode
 
 _HAVE_QUANTISING_KERNELS = ("cuda", "xpu")
 

@@ -19,6 +19,7 @@ from placement.runtime.loading.own_buffers import unshare_buffers
 from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
@@ -31,7 +32,7 @@ from placement.runtime.transition.resolve import resolve
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
 from placement.runtime.transition.visits import Visits
-from placement.runtime.transition.work import Work, plain_mode
+from placement.runtime.transition.work import Work
 
 _RequestBuilder = Callable[[Inventory], Request]
 """A request is good for one inventory only, so a transition takes that first."""
@@ -155,12 +156,13 @@ class Engine:
         before = self._snapshot(inventory, unprepared)
         try:
             work.carry_out(self._mover)
+            summary = self._mover.summary()
             self._arrive(inventory, request.intent, label)
         except BaseException as error:
             del work, inventory  # They hold memory that the way back may need.
             self.roll_back(before, error, failed_label=label)
             raise
-        return self._mover.summary()
+        return summary
 
     def roll_back(
         self, before: Snapshot, error: BaseException, failed_label: str | None = None

@@ -20,13 +20,14 @@ from placement.policy.state import ON_DEMAND, State
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.offload import kinds
 from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
 from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.request import Request
 from placement.runtime.transition.target import Target
-from placement.runtime.transition.work import Work, plain_mode
+from placement.runtime.transition.work import Work
 
 _Wanted = Mapping[str, OnDemandSettings]
 

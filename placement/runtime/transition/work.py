@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterator
 
 import attrs
-import torch
 
 from placement.log import logger
 from placement.policy.units import format_size
@@ -24,13 +22,6 @@ from placement.runtime.transition.diff import Move, compare
 from placement.runtime.transition.hook_diff import compare_hooks
 from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.target import Target
-
-
-@contextlib.contextmanager
-def plain_mode() -> Iterator[None]:
-    """Tensors made under `inference_mode` would break the next training step."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 class Work:

@@ -140,14 +140,16 @@ for method in sys.argv[3:]:
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_loading_needs_the_quantised_size_and_three_tensors(tmp_path):
     pytest.importorskip("torchao")
-    for name, heads in (("small", 1), ("large", 10)):
+    for name, heads in (("small", 1), ("large", 7)):
         spec = narrow.specs("flux1-dev")["transformer"]
         sizes = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": heads}
         spec = spec._replace(config=spec.config | sizes)
         narrow.write_configs(tmp_path / name, {"transformer": spec})
         model = narrow.build(spec).bfloat16()
         model.save_pretrained(tmp_path / name / "transformer")
-    result = python("-c", PEAK, tmp_path / "small", tmp_path / "large", *METHODS)
+    # Unless told not to, glibc keeps up to 64 MiB of what was freed: much, beside a narrow model.
+    env = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    result = python("-c", PEAK, tmp_path / "small", tmp_path / "large", *METHODS, env=env)
     assert result.returncode == 0, result.stderr
     count, largest = model.num_parameters(), max(p.nbytes for p in model.parameters())
     for method, peak in zip(METHODS, map(int, result.stdout.split()), strict=True):

@@ -16,7 +16,7 @@ Pairs = list[tuple[torch.Tensor, torch.Tensor | None]]
 """Each live tensor of a weight, with the value that a checkpoint gives for it, if it gives one."""
 
 
-_PIECES = 32
+_PIECES_ON_A_DEVICE = 32
 _SMALLEST_PIECE = 1 << 16
 
 
@@ -25,9 +25,12 @@ def in_pieces(
 ) -> list[torch.Tensor]:
     """Quantise a few rows at a time, where each row's result depends on that row alone.
 
-    A quantiser's temporaries are several times the size of what it is given.
+    A quantiser's temporaries are several times the size of what it is given. On the host, large
+    ones would also leave holes in the heap. On a device, each piece costs launches.
     """
-    count = min(_PIECES, value.numel() // _SMALLEST_PIECE)
+    count = value.numel() // _SMALLEST_PIECE
+    if not value.is_cpu:
+        count = min(count, _PIECES_ON_A_DEVICE)
     if count < 2:
         return list(quantise(value))
     wholes: list[torch.Tensor] = []
