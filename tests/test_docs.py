@@ -5,10 +5,13 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import families
 import pytest
 import tiny_pipelines
 import torch
+import train_lora
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from support import ROOT, add_lora, devices_of, nbytes, plan, python, same_bits
@@ -74,45 +77,61 @@ def learning(module):
 
 
 def test_readme(device, follow):
-    (names,) = follow("README.md")
-    model, losses = names["model"], names["losses"]
-    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
-    assert sum(block.attn.to_q.base_layer.weight.is_cpu for block in blocks) == 8
-    assert all("lora_" in name for name in learning(model)) and losses[-1] < 0.9 * losses[0]
-    on_host = sum(p.nbytes for p in model.parameters() if p.is_cpu)
-    assert names["weights"]["cpu/torch.float32"] == on_host
+    tiny_pipelines.flux().save_pretrained("model")
+    args = SimpleNamespace(device=device, precision="bf16", resolution=16, text_tokens=8)
+    trainer = {
+        "add_lora": train_lora.add_lora,
+        "encode_image": lambda pipe, image: families.Flux(pipe, args).encode_image(image),
+        "encode_caption": lambda pipe, text: families.Flux(pipe, args).encode_caption(text),
+        "loss_of": lambda pipe, *batch: families.Flux(pipe, args).loss(*batch, 0),
+    }
+    data = {"folder": "model", "size": 16, "images": [torch.ones(1, 3, 16, 16)], "captions": ["a"]}
+    (names,) = follow("README.md", **trainer, **data)
+    learnt = learning(names["pipe"].transformer)
+    assert all("lora_" in name for name in learnt) and names["image"].size == (16, 16)
+    assert any(tensor.any() for name, tensor in learnt.items() if "lora_B" in name)
 
 
-def test_the_readmes_script_streams_on_the_simulated_device(sim, tmp_path):
-    (tmp_path / "train.py").write_text(blocks("README.md", "python")[0][1])
-    result = python("-m", "simdev", "train.py", cwd=tmp_path)
+def test_the_readmes_script_runs_on_the_simulated_device(sim, tmp_path):
+    line = re.search(r"^scripts/simulate (\S+) (.*?) +#", PAGES["README.md"].read_text(), re.M)
+    result = python("-m", "simdev", ROOT / line[1], *line[2].split(), "--steps", 2, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "'sim:0/" in result.stdout and "'cpu/" in result.stdout
+    assert "sim:0/" in (tmp_path / "output" / "lora" / "memory.jsonl").read_text()
 
 
-def test_getting_started_ends_with_the_same_lora_at_every_step(device, follow):
+def test_getting_started_ends_with_the_same_lora_at_every_step_and_on_a_small_card(device, follow):
     loras, samples = [], []
-    for names in follow("getting-started.md"):
+
+    def collect(names):
         if names.pop("optimizer", None) is not None:
             loras.append(learning(names["pipe"].unet))
-        if (sample := names.pop("sample", None)) is not None:
-            samples.append(sample.tobytes())
-    ordinary, placed, small = loras
-    assert same_bits(ordinary, placed) and same_bits(ordinary, small)
+            samples.append(names.pop("sample").tobytes())
+
+    for names in follow("getting-started.md"):
+        collect(names)
     assert names["findings"] == []
-    assert len(samples) == 3 and len(set(samples)) == 1
     saved = load_file("my-lora/pytorch_lora_weights.safetensors")
-    assert len(saved) == len(small) and all(tensor.any() for tensor in saved.values())
+    assert len(saved) == len(loras[0]) and all(tensor.any() for tensor in saved.values())
+    # The tiny UNet has fewer blocks than the real one streams.
+    small = 'Plan.load("small.yaml", phases={"train": {"unet": {"stream_blocks": 8}}})'
+    script = blocks("getting-started.md", "python")[3][1]
+    exec(script.replace("placement.fit(plan)", small), names)
+    collect(names)
+    assert devices_of(names["pipe"].unet) == {device.type, "cpu"}
+    assert len(loras) == 4 and all(same_bits(lora, loras[0]) for lora in loras)
+    assert len(set(samples)) == 1
 
 
-def test_getting_starteds_last_script_runs_under_the_plan_for_a_larger_card(device, follow):
-    *_, names = follow("getting-started.md")
-    lora, sample = learning(names["pipe"].unet), names.pop("sample").tobytes()
-    step_5, step_6 = (code for _, code in blocks("getting-started.md", "python")[3:5])
-    script, changes = re.subn(r"Plan\.load\(.*", 'Plan.load("my-run.yaml")', step_5 + step_6)
-    exec(script, names)
-    assert changes == 1 and same_bits(learning(names["pipe"].unet), lora)
-    assert names["sample"].tobytes() == sample
+def test_on_demand(device, follow):
+    pipe = tiny_pipelines.stable_diffusion()
+    add_lora(pipe.unet)
+    (names,) = follow("on-demand.md", pipe=pipe)
+    assert names["image"].size == (32, 32) and devices_of(pipe.vae) == {"cpu"}
+
+
+def test_fitting(follow):
+    (names,) = follow("fitting.md")
+    assert names["plan"].workload.apply and not names["plan"].workload.quantize
 
 
 def test_loading(device, follow):
@@ -132,7 +151,7 @@ def test_debugging(device, follow):
         ("drift", "unet")
     ]
     listed = set(re.findall(r"`(placement\.\w+(?: [\w ]+)?)`", PAGES["debugging.md"].read_text()))
-    of_offloads = {name for name in listed if re.search(r" (transformer\.|activations)", name)}
+    of_offloads = {name for name in listed if re.search(r" transformer\.|activations|visit", name)}
     assert names["ranges"] == listed - of_offloads
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 import full_size
+import narrow
 import pytest
 import torch
 import train_controlnet
@@ -170,3 +171,21 @@ def test_the_examples(tmp_path, example, result):
     example.main(["--steps", "2", "--sample-steps", "2", "--output", str(tmp_path)])
     AcceleratorState._reset_state(True)
     assert (tmp_path / result).is_file() and list(tmp_path.glob("sample-*.png"))
+
+
+@pytest.mark.parametrize("method", ["fp8", "nf4", "int8"])
+def test_a_lazy_load_quantises_on_the_device_one_tensor_at_a_time(tmp_path, method):
+    if method == "fp8":
+        pytest.importorskip("torchao")
+    spec = narrow.specs("flux1-dev")["transformer"]
+    spec = spec._replace(config=spec.config | {"num_attention_heads": 4})
+    narrow.write_configs(tmp_path, {"transformer": spec})
+    model = narrow.build(spec).bfloat16()
+    model.save_pretrained(tmp_path / "transformer")
+    chosen = plan(CUDA, {}, workload={"apply": True, "quantize": {"unet": method}})
+    before = requested()
+    Placer.from_pretrained(tmp_path, chosen).apply("denoise")
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    quantised = model.num_parameters() * (0.5625 if method == "nf4" else 1)
+    largest = max(parameter.nbytes for parameter in model.parameters())
+    assert quantised + largest <= peak <= quantised + 3 * largest

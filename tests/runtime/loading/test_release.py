@@ -348,3 +348,18 @@ def test_a_refill_goes_up_from_pinned_memory_in_pieces(sim, monkeypatch, transpo
         placer.apply({"text_encoder": on(sim)})
     assert seen.h2d_pinned_bytes == seen.h2d_bytes == 2 * 3 * 51 * 70
     assert same_bits(values_of(placer.components), expected)
+
+
+def test_a_refill_that_fills_the_device_is_checked_on_the_host(sim, clip):
+    model, _, file = clip
+    weights = {key: value.clone() for key, value in model.state_dict().items()}
+    placer, floor = Placer({"text_encoder": model}, loaders={"text_encoder": file}), allocated()
+    placer.apply({"text_encoder": on(sim)})
+    with simdev.capacity(allocated()):
+        with placer.phase(GONE):
+            assert allocated() == floor
+        assert same_bits({key: value.cpu() for key, value in model.state_dict().items()}, weights)
+        placer.apply(GONE)
+        DAMAGE["values"][0](file, weights)
+        with pytest.raises(StateError, match="has other values"):
+            placer.apply({"text_encoder": on(sim)})

@@ -7,10 +7,13 @@ from support import (
     gradients_of,
     hooks_on,
     late_copies,
+    plan,
     quantised_flux,
     same_bits,
     streamed,
 )
+
+from placement import Placer
 
 OPTIONS = {"backend": "aot_eager", "fullgraph": True}
 
@@ -83,3 +86,22 @@ def test_a_whole_graph_of_the_whole_model_is_refused_with_the_way_out(device):
     model.compile(**OPTIONS)
     with pytest.raises(Exception, match="Compile the blocks instead of the whole model"):
         forward(model, device)
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_compiled_blocks_come_and_go_on_demand_with_no_new_graph(device, count):
+    def train(where):
+        model, forward = quantised_flux("plain")
+        in_place(model)
+        other = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        states = {"unet": {"device": where, "stream_blocks": count}, "vae": {"device": where}}
+        Placer({"unet": model, "vae": other}, plan(device, phases={"train": states})).apply("train")
+        found = gradients_of(model, forward, device)
+        with torch.no_grad():
+            other(torch.ones(2, device=device))
+        assert model.proj_out.weight.is_cpu == (where == "on_demand")
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert same_bits(gradients_of(model, forward, device), found)
+        return found
+
+    assert same_bits(train("on_demand"), train("accelerator"))
