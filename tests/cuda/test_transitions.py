@@ -174,7 +174,7 @@ def test_the_examples(tmp_path, example, result):
 
 
 @pytest.mark.parametrize("method", ["fp8", "nf4", "int8"])
-def test_a_lazy_load_quantises_on_the_device_one_tensor_at_a_time(tmp_path, method):
+def test_a_lazy_load_quantises_on_the_device_one_tensor_at_a_time(null, tmp_path, method):
     if method == "fp8":
         pytest.importorskip("torchao")
     spec = narrow.specs("flux1-dev")["transformer"]
@@ -184,8 +184,10 @@ def test_a_lazy_load_quantises_on_the_device_one_tensor_at_a_time(tmp_path, meth
     model.save_pretrained(tmp_path / "transformer")
     chosen = plan(CUDA, {}, workload={"apply": True, "quantize": {"unet": method}})
     before = requested()
-    Placer.from_pretrained(tmp_path, chosen).apply("denoise")
+    with null.counting() as seen:
+        Placer.from_pretrained(tmp_path, chosen).apply("denoise")
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     quantised = model.num_parameters() * (0.5625 if method == "nf4" else 1)
     largest = max(parameter.nbytes for parameter in model.parameters())
-    assert quantised + largest <= peak <= quantised + 3 * largest
+    assert quantised <= peak <= quantised + 3 * largest
+    assert seen.h2d_bytes >= 2 * model.num_parameters()  # So the host quantised nothing.
