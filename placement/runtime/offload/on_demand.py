@@ -56,6 +56,9 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
     While the component is away, every module of it is hooked, so that whichever is reached first
     brings it. While it is here, only its roots and their children are, which leaves its blocks free
     to be compiled. `vae.decode` never reaches the root, but it does reach a child.
+
+    A module that needs no visit is never hooked, because another component may be calling it. Older
+    diffusers has one `SiLU` for all its models, and two experts may share a layer.
     """
 
     goes_first = True
@@ -108,14 +111,20 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         return self.is_open and self.settings.is_here and not is_needed
 
     def _put_hooks_on(self, component: ComponentInventory) -> None:
+        is_here = self.settings.is_here
+        holders = {id(ref.holder) for ref in component.refs if is_here or ref.tensor.is_cpu}
+
+        def needs_visit(module: nn.Module) -> bool:
+            return any(id(each) in holders for each in module.modules())
+
         for root in component.roots:
-            if self.settings.is_here:
+            if is_here:
                 self.hook(root, self._pre_root_forward, self._post_forward)
-                for child in root.children():
+                for child in filter(needs_visit, root.children()):
                     self._inner.hook(child, self._pre_forward, self._post_forward)
             else:
                 self.hook(root, self._come)
-                for module in list(root.modules())[1:]:
+                for module in filter(needs_visit, list(root.modules())[1:]):
                     self._inner.hook(module, self._come)
                 self._show_device(root)
             moving = [t for t in (*root.parameters(), *root.buffers()) if not t.requires_grad]

@@ -287,6 +287,19 @@ def test_one_that_calls_another_stays_meanwhile(visiting):
         assert same_bits(denoise(), expected) and len(decoded) == 1
 
 
+@pytest.mark.parametrize("layer", ["time_proj", "time_embedding"])  # The first has no weights.
+def test_a_layer_that_two_share_brings_neither(sim, layer):
+    (first, forward), (second, _) = tiny.build(tiny.unet), tiny.build(tiny.unet)
+    setattr(second, layer, getattr(first, layer))
+    expected = forward(copy.deepcopy(second).to(sim), sim)
+    parts = {"unet": first, "unet_2": second}
+    with Placer(parts).phase(dict.fromkeys(parts, ON_DEMAND)), torch.no_grad():
+        for called in (first, second) * 2:
+            output = forward(called, sim)
+            assert [is_here(part) for part in parts.values()] == [called is first, called is second]
+    assert same_bits(output, expected)
+
+
 def test_a_write_is_kept_wherever_the_weight_is(visiting):
     _, parts, denoise, decode = visiting
     weight = parts["vae"].decoder.conv_out.weight
