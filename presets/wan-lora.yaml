@@ -1,7 +1,6 @@
 version: 1
 description: Wan 2.1 1.3B video LoRA, on clips of 33 frames
 model: wan21-t2v-1.3b
-roles: {image_encoder: text_encoder}  # The image-to-video models have one.
 flags: {train_unet: true, train_lora: true, cached_latents: true, unload_text_encoder: true}
 dtypes: {frozen: bf16, trainable: fp32}
 workload:
