@@ -54,7 +54,8 @@ class _Proof(NamedTuple):
     stamp: object
     key: str
     way: Way
-    fingerprints: frozenset[Fingerprint]
+    given: frozenset[tuple[int, Fingerprint]]
+    """The id of each tensor that it gave. An alias has the same fingerprint, and is not given."""
 
 
 class ReleaseVerifier:
@@ -146,8 +147,8 @@ class ReleaseVerifier:
         proofs = self._proofs.setdefault(ref.holder, {})
         proof = proofs.get(ref.key)
         if proof and checkpoint.stamp and (proof.stamp, proof.key) == (checkpoint.stamp, key):
-            matched = [leaf for leaf in wanted if wanted[leaf] in proof.fingerprints]
-            if {wanted[leaf] for leaf in matched} == proof.fingerprints:
+            matched = [leaf for leaf in wanted if (id(leaf.tensor), wanted[leaf]) in proof.given]
+            if len(matched) == len(proof.given):
                 return Recipe(source, ref, key, *proof.way), matched
         for way in ways:
             if way.device != CPU and not is_quantised(ref.tensor):
@@ -156,7 +157,7 @@ class ReleaseVerifier:
             values = _values_or_none(recipe, checkpoint)
             given = [leaf for leaf in wanted if id(leaf.tensor) in values]
             if given and all(_gives(values[id(leaf.tensor)], leaf, wanted[leaf]) for leaf in given):
-                prints = frozenset(wanted[leaf] for leaf in given)
+                prints = frozenset((id(leaf.tensor), wanted[leaf]) for leaf in given)
                 proofs[ref.key] = _Proof(checkpoint.stamp, key, way, prints)
                 # The next weight most likely came the same way.
                 ways.insert(0, ways.pop(ways.index(way)))
