@@ -9,7 +9,7 @@ import pytest
 import simdev
 
 from placement import Plan, PlanError, fit
-from placement.estimate import catalog, dry_run
+from placement.estimate import catalog, dry_run, remedies
 from placement.policy.units import GIB
 
 UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
@@ -63,6 +63,17 @@ def test_two_experts_take_turns_before_either_streams():
     plan = fit(given, needs["peak"] + needs["allowance"] - GIB, "64GB")
     train = plan.to_dict()["phases"]["train"]
     assert train["transformer"] == train["transformer_2"] == {"device": "on_demand"}
+
+
+@pytest.mark.parametrize(("optimizer", "is_offered"), [("adamw", True), ("adamw8bit", False)])
+def test_experts_whose_own_weights_learn_take_turns_only_with_the_trainers_help(
+    optimizer, is_offered
+):
+    keys = {"flags": {"train_lora": False}, "workload": {"optimizer": optimizer}}
+    given = Plan.load("wan-lora", roles={"transformer_2": "unet"}, **keys)
+    start = dry_run.estimate(given, catalog.find_model(given))
+    turns = [change for change in remedies.lossless(given, start) if "experts" in change.what]
+    assert [change.duty.startswith("attach") for change in turns] == [True] * is_offered
 
 
 def test_it_tiles_only_if_it_must_and_before_it_quantises():

@@ -20,6 +20,8 @@ from placement.policy.state import ON_DEMAND, RELEASED
 from placement.policy.streaming import BUFFERS
 
 _EXPERTS = ("transformer", "transformer_2")
+_STEP_ON_ONE_DEVICE = ("adamw8bit", "prodigy")
+"""Optimizers whose parameters share some state, and so cannot be partly on the host."""
 
 
 @attrs.frozen
@@ -77,7 +79,7 @@ def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
     if not plan.workload.gradient_checkpointing:
         data = {"workload": {"gradient_checkpointing": True}}
         yield Remedy("Checkpoint gradients", _duty(plan, "turn checkpointing on"), data)
-    yield from _experts_in_turn(start)
+    yield from _experts_in_turn(plan, start)
     yield from _streaming(plan, start)
     train = start["phases"]["train"]["components"]
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
@@ -134,12 +136,18 @@ def _sampling_on_demand(plan: Plan, start: Result) -> Iterator[Remedy]:
         yield Remedy(what, None, {}, beneath={"phases": {phase: states}})
 
 
-def _experts_in_turn(start: Result) -> Iterator[Remedy]:
+def _experts_in_turn(plan: Plan, start: Result) -> Iterator[Remedy]:
     """A step calls only one of the two. A teacher is no expert: it is called in every step."""
     train = start["phases"]["train"]["components"]
-    if all(name in train and train[name]["device"] == ACCELERATOR for name in _EXPERTS):
-        states = {name: {"device": ON_DEMAND} for name in _EXPERTS}
-        yield Remedy("Let the two experts take turns", None, {"phases": {"train": states}})
+    if not all(name in train and train[name]["device"] == ACCELERATOR for name in _EXPERTS):
+        return
+    duty = None
+    if any(train[name]["trainable"] not in ("none", "lora") for name in _EXPERTS):
+        if plan.workload.optimizer in _STEP_ON_ONE_DEVICE:
+            return
+        duty = "attach the optimizer, which then steps the waiting expert on the host"
+    states = {name: {"device": ON_DEMAND} for name in _EXPERTS}
+    yield Remedy("Let the two experts take turns", duty, {"phases": {"train": states}})
 
 
 def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
