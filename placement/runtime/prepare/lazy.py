@@ -15,6 +15,7 @@ from placement.policy.phases import Overlay, overlay_state
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
 from placement.runtime.modules.components import Components
+from placement.runtime.prepare.quantize import guarding_prepare
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import keep_released
 
@@ -92,11 +93,14 @@ class LazyComponents:
     def _load_and_prepare(self, name: str, label: str) -> None:
         self._apply(name, State(device=HOST), label, f"load {name!r}")
         logger.debug("%r goes through its `prepare`", name)
-        with torch.inference_mode(False):
-            result = self._prepare[name](self._components[name])
-        del self._prepare[name]
-        # Setting it, even to the same module, has it checked and cast.
-        self._components[name] = result if isinstance(result, nn.Module) else self._components[name]
+        module = self._components[name]
+        with guarding_prepare(name, module):
+            with torch.inference_mode(False):
+                result = self._prepare[name](module)
+            del self._prepare[name]
+            # Setting it, even to the same module, has it checked and cast.
+            is_replaced = isinstance(result, nn.Module)
+            self._components[name] = result if is_replaced else self._components[name]
         # Trainability that earlier phases asked for could not reach parameters that did not exist.
         earlier = self._engine.intent.get(name, State())
         self._apply(name, State(trainable=earlier.trainable), label, f"prepare {name!r}")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +15,12 @@ from placement.errors import PlanError, first_line, quote
 from placement.log import logger
 from placement.policy.quantization import FP8
 from placement.runtime.libraries import huggingface, peft, torch_private
-from placement.runtime.libraries.quantizers.registry import has_quantised_weights, quantizer_for
+from placement.runtime.libraries.quantizers.registry import (
+    has_quantised_weights,
+    is_quantised,
+    quantizer_for,
+    quantizer_of,
+)
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.selectors import LiveParameters
 from placement.runtime.offload import kinds
@@ -116,3 +123,29 @@ def quantise(inventory: Inventory, component: ComponentInventory, method: str) -
         huggingface.mark_quantised(model, quantizer.library)
         quantizer.tell_peft(model, method)
     logger.debug("%r: %d layers are quantised to %s", component.name, len(layers), method)
+
+
+@contextlib.contextmanager
+def guarding_prepare(name: str, module: nn.Module) -> Iterator[None]:
+    """Around a `prepare`, which may have been written for a model that is not quantised."""
+    packed = {key for key, weight in module.named_parameters() if quantizer_of(weight)}
+    if not packed:
+        yield
+        return
+
+    def refuse_plain(_: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
+        # An int8 layer would take them, and round each value to a whole number.
+        for key in state:
+            if key in packed and not is_quantised(state[key]):
+                raise PlanError(f"{name}: {quote(key)} is quantised, and cannot take plain values.")
+
+    try:
+        with module.register_load_state_dict_pre_hook(refuse_plain):
+            yield
+    except Exception as error:
+        error.add_note(
+            f"{name!r} was quantised as it loaded, before its `prepare`. To load other weights, "
+            f"pass loaders={{{name!r}: path}}. To train a whole layer, as modules_to_save does, "
+            "load the model and add the adapter before you build the Placer."
+        )
+        raise

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import tiny_pipelines
 import torch
-from peft import LoKrConfig, inject_adapter_in_model
+from peft import LoKrConfig, LoraConfig, inject_adapter_in_model
 from support import add_lora, gradients_of, needs, plan, python, same_bits, state_of, trio
 
 from placement import Placer, PlanError
@@ -89,6 +89,34 @@ def test_loading_quantises_as_the_library_does_and_again_after_a_release(sim, tm
     assert said["weight_bytes"] < sum(p.nbytes for p in pipe.transformer.parameters())
     with pytest.raises(ValueError, match="not serializable"):
         transformer.save_pretrained(tmp_path / "saved")
+
+
+def test_a_quantised_encoder_comes_back_from_every_release(sim, tmp_path, method):
+    encoder = tiny.build(tiny.clip)[0].bfloat16()
+    encoder.save_pretrained(tmp_path)
+    expected = by_the_library(encoder, method)
+    phases = {"train": {"text_encoder": {"device": "released"}}}
+    chosen = applying(sim, {}, quantize={"text_encoder": method}, phases=phases)
+    placer = Placer({"text_encoder": encoder}, chosen, loaders={"text_encoder": tmp_path})
+    placer.apply("train")
+    for _ in range(3):  # The later releases use the first one's proof.
+        with placer.phase("cache_text"):
+            encoder(torch.ones(1, 4, dtype=int, device=sim))
+            assert same_bits(payloads(encoder), expected)
+
+
+def test_a_prepare_that_needs_plain_weights_is_told_the_way_out(device, tmp_path, method):
+    pipe = tiny_pipelines.flux()
+    pipe.save_pretrained(tmp_path)
+    config = LoraConfig(target_modules=["to_q"], modules_to_save=["x_embedder"])
+    chosen = applying(device, quantize={"unet": method})
+    for prepare, way_out in (
+        (lambda model: model.load_state_dict(pipe.transformer.state_dict()), "pass loaders="),
+        (lambda model: model.add_adapter(config), "as modules_to_save does"),
+    ):
+        placer = Placer.from_pretrained(tmp_path, chosen, prepare={"transformer": prepare})
+        with pytest.raises(Exception, match=way_out):
+            placer.apply("train")
 
 
 def test_a_lora_from_before_quantising_is_one_from_after(device, method):
