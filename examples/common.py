@@ -22,12 +22,12 @@ def parser(doc, name, tiny="sd"):
     add("--model", help="a diffusers folder or hub id (default: a tiny random pipeline)")
     add("--images", type=Path, help="images, each with a .txt caption (default: drawn shapes)")
     add("--output", type=Path, default=Path("output", name))
-    add("--resolution", type=int, help="default: 512, or 32 for the tiny pipeline")
+    add("--resolution", type=resolution, help="default: 512, or 32 for the tiny pipeline")
     add("--text-tokens", type=positive, help="per caption, where the model lets you choose")
     add("--steps", type=positive, default=20)
     add("--sample-steps", type=positive, default=8)
     add("--learning-rate", type=float, default=1e-4)
-    add("--device", default="auto")
+    add("--device", type=device, default="auto")
     add("--precision", choices=("bf16", "fp32"), help="default: bf16 on an accelerator")
     return found
 
@@ -36,6 +36,21 @@ def positive(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def resolution(text):
+    if positive(text) % 16:
+        raise argparse.ArgumentTypeError("must be a multiple of 16")
+    return int(text)
+
+
+def device(text):
+    if text == "auto":
+        text = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    try:
+        return torch.device(text)
+    except RuntimeError:
+        raise argparse.ArgumentTypeError("must be auto, cpu, or a device such as cuda:0") from None
 
 
 def parse(found, argv):
@@ -47,9 +62,6 @@ def parse(found, argv):
         args.model = str(args.output / "tiny-model")
         args.text_tokens = args.text_tokens or 16
         tiny_pipelines.BY_NAME[args.tiny]().save_pretrained(args.model)
-    if args.device == "auto":
-        args.device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    args.device = torch.device(args.device)
     args.precision = args.precision or ("fp32" if args.device.type == "cpu" else "bf16")
     args.dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     return args

@@ -22,6 +22,7 @@ def lora_in(folder):
 
 @pytest.mark.parametrize("pipeline", [tiny_pipelines.stable_diffusion, tiny_pipelines.sdxl])
 def test_a_lora_from_a_folder_of_images_loads_in_diffusers(device, tmp_path, pipeline):
+    needs("diffusers", 0, 36)  # To trace a checkpointed model, for `fit`.
     pipeline().save_pretrained(model := tmp_path / "model")
     Image.new("RGBA", (40, 30), "red").save(tmp_path / "a.PNG")
     (tmp_path / "a.txt").write_text("a red thing", encoding="utf-8-sig")
@@ -67,10 +68,18 @@ def test_the_one_script_runs_on_every_card_that_fit_accepts(sim, tmp_path):
 
 
 def test_the_lora_example_runs_with_no_accelerator_and_no_warning_of_ours(tmp_path):
+    needs("diffusers", 0, 36)
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     result = python(ROOT / "examples" / "train_lora.py", *SHORT, cwd=tmp_path, env=hidden)
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("Saved") and "placement/" not in result.stderr
+
+
+@pytest.mark.parametrize("option", [("--resolution", "36"), ("--device", "gpu")])
+def test_a_bad_option_is_refused_before_any_work(tmp_path, capsys, option):
+    with pytest.raises(SystemExit):
+        train_lora.main([*option, "--output", str(tmp_path / "output")])
+    assert f"{option[0]}: must be" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
 def test_textual_inversion(device, tmp_path):
