@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
@@ -71,6 +72,14 @@ def remove_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
             if is_ours(getattr(hook, "hook", hook)):
                 module._forward_hooks_always_called.pop(key, None)
                 del hooks[key]
+
+
+def is_being_called(module_id: int) -> bool:
+    """Whether the module with this id is in its call now, on any thread."""
+    tops = sys._current_frames().values()
+    frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
+    calls = (frame for frame in frames if "_call_impl" in frame.f_code.co_name)
+    return any(id(frame.f_locals.get("self")) == module_id for frame in calls)
 
 
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:

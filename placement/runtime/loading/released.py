@@ -62,7 +62,8 @@ class ReleaseGuard(HookSet):
         if not self.is_empty:
             raise StateError(
                 f"{self._name!r} is released, and has no weights. Use it in a phase that puts it "
-                "on a device, such as `with placer.phase('sample'):`."
+                "on a device, such as `with placer.phase('sample'):`. If no phase does, name it "
+                "in the plan's `roles` or `phases`."
             )
 
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.policy.state import ON_DEMAND, RELEASED, State
-from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.libraries import peft, torch_private, wrappers
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.hooks import HookSet, own_pre_hooks
@@ -54,8 +54,9 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
     """Reports each call of one component to `on_call`, and knows whether it may leave.
 
     While the component is away, every module of it is hooked, so that whichever is reached first
-    brings it. While it is here, only its roots and their children are, which leaves its blocks free
-    to be compiled. `vae.decode` never reaches the root, but it does reach a child.
+    brings it. While it is here, only its entrances are, which leaves its blocks free to be
+    compiled. Those are the model, its children (`vae.decode` reaches only them), and any layer by
+    which it has ever come.
 
     A module that needs no visit is never hooked, because another component may be calling it. Older
     diffusers has one `SiLU` for all its models, and two experts may share a layer.
@@ -83,6 +84,9 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         self._empty_firsts: list[torch.Tensor] = []
         self._show_to_ddp: list[Callable[[], None]] = []
         replaced = OnDemand.among(component.hook_sets)
+        self._came_by: weakref.WeakSet[nn.Module] = (
+            replaced._came_by if replaced else weakref.WeakSet()
+        )
         if replaced is not None and replaced.settings.is_here:
             self._due = replaced._due
 
@@ -105,8 +109,9 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
             is_here=hooks is not None and hooks.settings.is_here,
         )
 
-    @property
     def may_leave(self) -> bool:
+        if self._outermost is not None and not torch_private.is_being_called(self._outermost):
+            self.rest()  # Ctrl-C cut that call short.
         is_needed = self._outermost is not None or len(self._due) > 0
         return self.is_open and self.settings.is_here and not is_needed
 
@@ -120,8 +125,8 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         for root in component.roots:
             if is_here:
                 self.hook(root, self._pre_root_forward, self._post_forward)
-                for child in filter(needs_visit, root.children()):
-                    self._inner.hook(child, self._pre_forward, self._post_forward)
+                for module in filter(needs_visit, self._entrances(root)):
+                    self._inner.hook(module, self._pre_forward, self._post_forward)
             else:
                 self.hook(root, self._come)
                 for module in filter(needs_visit, list(root.modules())[1:]):
@@ -129,6 +134,12 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
                 self._show_device(root)
             moving = [t for t in (*root.parameters(), *root.buffers()) if not t.requires_grad]
             self._show_to_ddp.append(wrappers.hide_from_ddp(root, moving))
+
+    def _entrances(self, root: nn.Module) -> list[nn.Module]:
+        """The modules below a root at which a call may begin."""
+        model = peft.base_model(root)
+        found = {model, *model.children(), *root.children(), *self._came_by}
+        return [module for module in list(root.modules())[1:] if module in found]
 
     def _show_device(self, root: nn.Module) -> None:
         """A pipeline takes its device from the first parameter, even if that is released."""
@@ -158,6 +169,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
 
     def _come(self, module: nn.Module) -> None:
         before = own_pre_hooks(module)
+        self._came_by.add(module)
         self._report_call()
         # Torch listed this call's pre-hooks before the component came, so it skips the new ones.
         for hook in own_pre_hooks(module):
@@ -169,9 +181,11 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         self._pre_forward(root)
 
     def _pre_forward(self, module: nn.Module) -> None:
-        if self._outermost is None and not torch_private.in_backward():
+        if self._outermost is not None:
+            return
+        if not torch_private.in_backward():  # A checkpoint's recomputation sends nobody away.
             self._report_call()  # Another one may have had to stay when this one came.
-            self._outermost = id(module)
+        self._outermost = id(module)
 
     def _post_forward(self, module: nn.Module, output: Any) -> None:
         if self._outermost is None:

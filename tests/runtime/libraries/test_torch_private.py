@@ -261,3 +261,14 @@ def test_the_steps_that_are_under_way_are_counted():
         )
     optimizer.step()
     assert counts == [1, 0, 2, 0]
+
+
+def test_a_module_is_being_called_only_inside_its_call():
+    outer, seen = nn.Sequential(nn.Identity(), nn.Identity()), []
+
+    def look(*_):
+        seen.append([private.is_being_called(id(module)) for module in outer.modules()])
+
+    outer[1].register_forward_hook(look)
+    outer(None), look()
+    assert seen == [[True, False, True], [False] * 3]

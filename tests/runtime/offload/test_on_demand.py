@@ -9,6 +9,7 @@ import tiny
 import tiny_pipelines
 import torch
 from diffusers import ControlNetModel, StableDiffusionControlNetPipeline
+from peft import LoraConfig, get_peft_model
 from support import (
     LORA,
     QUANTISED,
@@ -28,6 +29,7 @@ from support import (
     trio,
     values_of,
 )
+from torch.utils.checkpoint import checkpoint
 
 from placement import Placer, Plan, PlanError, StateError
 from placement.cli import main
@@ -269,6 +271,59 @@ def test_it_stays_exactly_as_long_as_a_backward_can_need_it(visiting):
         loss.backward(retain_graph=retains)
         parts["text_encoder"](torch.ones(1, 2, dtype=int, device=unet.device))
         assert is_here(unet) == is_here(vae) == retains
+
+
+@pytest.mark.parametrize("way", ["inside a PeftModel", "a deep layer", "reentrant checkpoint"])
+def test_it_stays_for_its_backward_whichever_way_it_was_entered(sim, way):
+    def gradient(is_placed):
+        parts, forward = trio()
+        unet, vae = parts["unet"], parts["vae"]
+        if way == "inside a PeftModel":
+            config = LoraConfig(target_modules=["conv1"], init_lora_weights=False)
+            parts["vae"] = get_peft_model(vae, config)
+        if is_placed:
+            Placer(parts).apply(dict.fromkeys(parts, ON_DEMAND))
+        else:
+            unet.to(sim), vae.to(sim)
+
+        def run(scale):
+            if way == "a deep layer":
+                output = vae.decoder.conv_in(scale * torch.ones(1, 4, 4, 4, device=sim))
+            else:
+                output = vae.decode(scale * torch.ones(1, 4, 4, 4, device=sim)).sample
+            return loss_of(output) + loss_of(forward(unet, sim))
+
+        scale = torch.ones(1, device=sim, requires_grad=True)
+        is_checkpointed = way == "reentrant checkpoint"
+        (checkpoint(run, scale, use_reentrant=True) if is_checkpointed else run(scale)).backward()
+        if is_placed:
+            parts["text_encoder"](torch.ones(1, 2, dtype=int, device=sim))
+            assert not is_here(unet) and not is_here(vae)
+        return scale.grad.cpu()
+
+    assert same_bits(gradient(True), gradient(False))
+
+
+def test_a_call_that_ctrl_c_cut_short_keeps_nobody_here(visiting):
+    _, parts, denoise, decode = visiting
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with parts["unet"].mid_block.register_forward_hook(interrupt), torch.no_grad():
+        with pytest.raises(KeyboardInterrupt):
+            denoise()
+        decode()
+    assert not is_here(parts["unet"])
+
+
+def test_a_cast_while_it_waits_released_is_refused(device, tmp_path):
+    tiny.build(tiny.vae)[0].half().save_pretrained(tmp_path)
+    vae = tiny.build(tiny.vae)[0].half()
+    phases = {"train": {"vae": {"device": "released"}}, "sample": SAMPLE}
+    placer = Placer({"vae": vae}, plan(device, {}, phases=phases), loaders={"vae": tmp_path})
+    with placer.phase("sample"), pytest.raises(StateError, match=r"cast to torch\.float32.*in RAM"):
+        vae.float().decode(torch.ones(1, 4, 4, 4, device=device))
 
 
 def test_any_layer_brings_its_component(visiting, device):
