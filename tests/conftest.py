@@ -46,15 +46,19 @@ def private_cache():
         yield
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each test starts with no garbage, and no later collection walks the libraries' objects."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def device():
     """The real accelerator if there is one, else the simulated one."""
     if not torch.accelerator.is_available():
         pytest.skip("needs an accelerator, or a C++ compiler and ninja to simulate one")
-    gc.collect()
-    gc.freeze()  # Later collections then skip the libraries' objects, and are quick.
-    yield torch.device(torch.accelerator.current_accelerator().type, 0)
-    gc.unfreeze()
+    return torch.device(torch.accelerator.current_accelerator().type, 0)
 
 
 @pytest.fixture
