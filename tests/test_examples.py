@@ -53,6 +53,7 @@ def test_the_one_script_trains_the_other_families(device, tmp_path, capsys, fami
     assert capsys.readouterr().out.startswith("Saved")  # So `check()` found nothing.
 
 
+@pytest.mark.slow
 def test_the_one_script_runs_on_every_card_that_fit_accepts(sim, tmp_path):
     needs("diffusers", 0, 36)
     runs = cards.at_five_budgets("flux1-dev", tmp_path, "--resolution", 64)

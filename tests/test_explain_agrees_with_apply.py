@@ -103,6 +103,7 @@ def case(flags=LORA, train=None, other=None, dtypes=None, sharing="nothing"):
     return example(flags=flags, sharing=sharing, **parts)
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(flags=FLAGS, train=PHASE, other=PHASE, dtypes=DTYPES, sharing=SHARING)
 @case(train={"unet": BASE_LAYERS}, dtypes={"frozen": "bf16"})

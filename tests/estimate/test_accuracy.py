@@ -53,6 +53,7 @@ def predicted(result, figure):
     return {name: phase["memory"][figure] for name, phase in result["phases"].items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_phase_is_within_3_percent(sim, tmp_path, monkeypatch, case):
     if "on demand" in case:  # Where there is room, a visit takes up to 4 MiB for fingerprints.
@@ -79,6 +80,7 @@ def test_published_gpu_peaks_are_within_5_percent(model, workload, checkpointing
     assert published.predicted_gib(model, workload, checkpointing) == pytest.approx(gib, rel=0.05)
 
 
+@pytest.mark.slow
 def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, monkeypatch):
     # The simulated device has no context or fragmentation, so only the error is allowed for.
     monkeypatch.setattr(tally, "allowance", lambda gaps: 0)

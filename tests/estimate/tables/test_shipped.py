@@ -46,6 +46,7 @@ def test_flags_add_a_controlnet_and_the_refiner():
     assert counts(model="flux1-dev", flags={"train_adapter": True})["adapter"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("component", catalog.contents()["components"])
 def test_each_table_is_derived_and_traced_again(component):
     shipped = catalog.shipped_table(component)

@@ -132,6 +132,7 @@ def streamed_stack(device, checkpointed):
         yield step, check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_ctrl_c_at_any_line_of_our_hooks(device, checkpointed):
     where = ("runtime/offload/", "transfers.py", "modules/hooks.py")

@@ -390,6 +390,7 @@ def test_check_sees_a_waiting_component_that_was_moved(visiting, device):
     assert placer.check() == [] and not is_here(parts["vae"])
 
 
+@pytest.mark.slow
 def test_a_visit_that_fails_anywhere_loses_nothing_and_can_be_made_again(sim, visiting):
     placer, parts, denoise, decode = visiting
     with torch.no_grad():

@@ -165,6 +165,7 @@ for method in sys.argv[3:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_loading_needs_the_quantised_size_and_three_tensors(tmp_path):
     pytest.importorskip("torchao")

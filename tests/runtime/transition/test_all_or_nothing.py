@@ -96,6 +96,7 @@ def test_out_of_memory_at_every_allocation(sim, journey):
     assert failures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("journey", JOURNEYS)
 def test_an_interrupt_at_every_line_of_the_mover(device, journey):
     phases, destination = JOURNEYS[journey]

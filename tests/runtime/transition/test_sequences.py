@@ -135,6 +135,7 @@ class Trainer(RuleBasedStateMachine):
             self.leave()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*parked on the host")
 @pytest.mark.parametrize("streams", [0, 3], ids=["parked", "streamed and released"])
 @pytest.mark.parametrize("copies", [contextlib.nullcontext, simdev.deferred_copies])

@@ -141,6 +141,7 @@ def test_moving_between_two_devices(sim):
         assert same_bits(model[0].weight, expected)
 
 
+@pytest.mark.slow
 def test_a_thousand_trips_grow_nothing(sim):
     parts = {"unet": stack(1, 16), "vae": stack(1, 16)}
     placer = Placer(parts, plan(sim, {"train_unet": True, "cached_latents": True}))
