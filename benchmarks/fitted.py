@@ -3,6 +3,7 @@
 It needs a card that holds all of a model's weights, or the null device: `tests/nullcuda/run`.
 """
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import torch
 from full_size import GIB
 
 from placement.estimate import catalog, dry_run
+
+CASES = itertools.product(("sdxl-lora", "flux-lora", "qwen-image-lora"), (8, 12, 16, 24))
 
 
 def row(preset, gib):
@@ -39,4 +42,4 @@ def row(preset, gib):
 if __name__ == "__main__":
     headers = ["Preset", "Card", "Sampling", "Streamed blocks", "Predicted peak", "Peak", "`host`"]
     title = f"Fitted plans, in GiB ({torch.cuda.get_device_name()}, torch {torch.__version__})"
-    harness.table(title, headers, (row(*case) for case in full_size.FITTED))
+    harness.table(title, headers, (row(*case) for case in CASES))

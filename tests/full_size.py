@@ -6,7 +6,6 @@ so each component is called directly, with the arguments that its pipeline passe
 
 import contextlib
 import gc
-import itertools
 import json
 
 import narrow
@@ -30,7 +29,6 @@ BF16, MIB, GIB = torch.bfloat16, 1 << 20, 1 << 30
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 CASES = {name: (name,) for name in shipped_presets()}
 CASES |= {f"flux-lora in {method}": ("flux-lora", method) for method in ("nf4", "int8", "fp8")}
-FITTED = list(itertools.product(("sdxl-lora", "flux-lora", "qwen-image-lora"), (8, 12, 16, 24)))
 
 
 def flush():

@@ -34,7 +34,11 @@ def test_each_phase_has_its_peak_and_runs_in_its_allowance(start, case):
             assert run.runs_in(phase, capacity), phase
 
 
-@pytest.mark.parametrize(("preset", "gib"), full_size.FITTED)
+# benchmarks/fitted.py runs the cards in between.
+@pytest.mark.parametrize(
+    ("preset", "gib"),
+    [("sdxl-lora", 8), ("flux-lora", 8), ("flux-lora", 24), ("qwen-image-lora", 8)],
+)
 def test_the_plan_that_fit_returns_runs_every_phase_on_its_card(start, preset, gib):
     plan = full_size.fitted_plan(preset, gib)
     peak = start(plan).on_a_card(gib)
