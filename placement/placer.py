@@ -15,7 +15,7 @@ from torch import nn
 
 from placement.errors import PlanError, quote, unknown
 from placement.policy import intent
-from placement.policy.model_folder import Hub
+from placement.policy.formats.model_folder import Hub
 from placement.policy.plan import (
     Plan,
     mistyped_phases,

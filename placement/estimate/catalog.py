@@ -21,8 +21,8 @@ from placement.estimate.tables.trace_settings import (
     TraceSettings,
     trace_key,
 )
-from placement.policy import model_folder
-from placement.policy.model_folder import ModelSpec
+from placement.policy.formats import model_folder
+from placement.policy.formats.model_folder import ModelSpec
 from placement.policy.plan import Plan, position, roles_of
 from placement.policy.roles import DENOISERS, Roles
 from placement.version import installed

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from placement import version
 from placement.estimate.tables.table import Table
 from placement.estimate.tables.trace_settings import Trace
-from placement.policy.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelSpec
 
 T = TypeVar("T")
 

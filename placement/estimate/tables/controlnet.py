@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from placement.policy.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelSpec
 
 
 def controlnet_for(unet: ModelSpec) -> ModelSpec:

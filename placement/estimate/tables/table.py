@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from placement.estimate.tables.trace_settings import Trace
-from placement.policy.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelSpec
 from placement.policy.quantization import FP8
 
 # The kinds of row. A convolution's or a linear layer's bias is `OTHER`.

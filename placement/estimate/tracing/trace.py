@@ -24,7 +24,7 @@ from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear
 from placement.estimate.tracing.recorder import Recorder
 from placement.estimate.tracing.timeline import Timeline
 from placement.policy import parameters as rules
-from placement.policy.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelSpec
 from placement.runtime.libraries import huggingface
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import scan

@@ -9,7 +9,7 @@ from torch import nn
 
 from placement.errors import PlanError
 from placement.policy.formats.files import read_json
-from placement.policy.model_folder import is_hub_id
+from placement.policy.formats.model_folder import is_hub_id
 
 
 def folder_of(model: nn.Module, name: str) -> Path | None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError, first_line, quote
-from placement.policy.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelSpec
 
 
 def build(spec: ModelSpec) -> nn.Module:

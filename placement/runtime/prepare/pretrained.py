@@ -9,9 +9,9 @@ from torch import nn
 
 from placement.errors import PlanError, first_line, quote
 from placement.log import logger
-from placement.policy import model_folder
+from placement.policy.formats import model_folder
 from placement.policy.formats.files import read_json
-from placement.policy.model_folder import Hub
+from placement.policy.formats.model_folder import Hub
 from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.loading.weight_files import preferred_weights, variants_in, weight_names
 from placement.runtime.modules.build import build_empty
