@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from placement.errors import PlanError
-from placement.policy.units import format_size
+from placement.policy.units import GIB, format_size
 
 BUFFERS = 2
 """How many blocks are on the device at once: the one that runs, and the one that comes next."""
@@ -43,6 +43,11 @@ def is_small_part(learning_bytes: int, all_bytes: int) -> bool:
 def buffer_bytes(streamed: Sequence[int]) -> int:
     """The device memory through which blocks of these sizes pass."""
     return min(BUFFERS, len(streamed)) * max(streamed, default=0)
+
+
+def activations_in_flight(offloaded_bytes: int) -> int:
+    """How much of a forward's offloaded activations may be on their way, in either direction."""
+    return min(offloaded_bytes // 16, GIB)
 
 
 def saves_nothing(name: str, streamed: Sequence[int]) -> str | None:

@@ -13,7 +13,7 @@ from placement.estimate.workloads import is_tiled, latent_sizes
 from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR
 from placement.policy.state import EXTERNAL, ON_DEMAND, Workload
-from placement.policy.streaming import buffer_bytes
+from placement.policy.streaming import activations_in_flight, buffer_bytes
 
 
 def visitor_sets(phase: PhaseLayout) -> list[frozenset[str]]:
@@ -182,6 +182,7 @@ class PhaseActivations:
             gaps = allowance.gaps_in_network(usage, learning)
         self.gaps = max(self.gaps, gaps)
         buffers = buffer_bytes(list(component.streamed.values()))
+        buffers += activations_in_flight(usage.host)
         return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
 
 

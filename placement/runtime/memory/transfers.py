@@ -12,6 +12,7 @@ gives the memory to that stream's next kernel as soon as the tensor dies. Five r
    it reads the memory.
 4. The compute stream also waits for the event before the memory is freed, even if nothing read it.
    Otherwise the copy could land in the memory's next owner. So no `record_stream` is needed.
+   With rule 2, this also puts an upload after the download of the same bytes, once that is freed.
 5. The host waits for the event before anyone may read, write or free the host's end of the copy.
 
 `SideStream` keeps all five. The other classes copy on the compute stream, so only the last concerns
@@ -20,7 +21,7 @@ them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -30,12 +31,14 @@ from placement.log import logger
 from placement.runtime.memory.host import HostMemory, aligned
 
 Key = TypeVar("Key")
+Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]
+"""Each a target and its source."""
 
 
 class DeviceBuffer(NamedTuple):
     """The device's end of a copy, and the event after which the copy is done."""
 
-    memory: torch.Tensor
+    tensors: list[torch.Tensor]
     done: torch.Event
 
 
@@ -64,11 +67,11 @@ class SideStream(Generic[Key]):
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.memory.nbytes for buffer in self._buffers.values())
+        return sum(tensor.nbytes for buffer in self._buffers.values() for tensor in buffer.tensors)
 
     def memory(self, key: Key) -> torch.Tensor:
-        """A buffer's memory. No kernel may read it before `wait`."""
-        return self._buffers[key].memory
+        """An upload's memory. No kernel may read it before `wait`."""
+        return self._buffers[key].tensors[0]
 
     def upload(self, key: Key, nbytes: int, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Start to fill a new buffer. Each piece is an offset, and the host bytes that go there."""
@@ -77,16 +80,15 @@ class SideStream(Generic[Key]):
             with torch.inference_mode(False):
                 memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
             copies = [(memory[start : start + len(host)], host) for start, host in pieces]
-            self._start(key, memory, copies)
+            self._start(key, [memory], copies)
 
-    def download(self, key: Key, source: torch.Tensor, host: torch.Tensor) -> None:
-        """Start to copy `source` into `host`, which has the values after `drain`."""
+    def download(self, key: Key, copies: Copies) -> None:
+        """Start these copies to the host, which has the values after `drain`."""
+        logger.debug("downloading %s", key)
         with record_function(f"placement.download {key}"):
-            self._start(key, source, [(host, source)])
+            self._start(key, [source for _, source in copies], copies)
 
-    def _start(
-        self, key: Key, memory: torch.Tensor, copies: list[tuple[torch.Tensor, torch.Tensor]]
-    ) -> None:
+    def _start(self, key: Key, held: list[torch.Tensor], copies: Copies) -> None:
         compute = torch.accelerator.current_stream(self.device)
         self._stream.wait_stream(compute)
         # Leaving a stream's context sets the device that was current. If that were another one,
@@ -97,7 +99,7 @@ class SideStream(Generic[Key]):
                     for target, source in copies:
                         target.copy_(source, non_blocking=True)
                     self._newest = self._stream.record_event()
-                self._buffers[key] = DeviceBuffer(memory, self._newest)
+                self._buffers[key] = DeviceBuffer(held, self._newest)
             except BaseException:
                 # Some copies are queued, and nothing would make anyone wait for them.
                 torch.accelerator.set_stream(compute)
@@ -113,14 +115,17 @@ class SideStream(Generic[Key]):
         self.wait(key)
         del self._buffers[key]
 
+    def free_all(self) -> None:
+        for key in self:
+            self.free(key)
+
     def drain(self) -> None:
         """Make the host wait for every copy, and free every buffer."""
         if self._newest is not None:  # The stream runs in order, so this copy ends last.
             with record_function("placement.wait on the host"):
                 self._newest.synchronize()
             self._newest = None
-        for key in self:
-            self.free(key)
+        self.free_all()
 
 
 class CopyBatch:

@@ -74,4 +74,5 @@ def test_offloaded_activations_have_a_range_for_each_copy(device):
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
     Placer({"unet": model}).apply({"unet": on(device, offload_activations=True)})
     found = ranges(lambda: model(torch.ones(2, 8, device=device)).sum().backward())
-    assert found == {"download activations": 3, "upload activations": 3}  # Each layer's input.
+    # Each layer saves its input.
+    assert found == {"download activations": 3, "upload activations": 3, "wait activations": 6}

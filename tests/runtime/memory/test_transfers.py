@@ -36,7 +36,7 @@ def test_after_a_drain_the_host_may_write_and_the_device_is_free(sim):
 def test_a_download_has_landed_after_a_drain(sim):
     stream, host = SideStream(sim), pinned(0, 0)
     with simdev.deferred_copies():
-        stream.download("saved", torch.tensor([5, 6], dtype=torch.uint8, device=sim), host)
+        stream.download("saved", [(host, torch.tensor([5, 6], dtype=torch.uint8, device=sim))])
         assert host.tolist() == [127, 127]
         stream.drain()
         assert host.tolist() == [5, 6]
