@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from placement.errors import PlanError, quote, unknown
+from placement.errors import PlacementError, PlanError, quote, unknown
 from placement.policy import intent
 from placement.policy.formats.model_folder import Hub
 from placement.policy.plan import (
@@ -42,6 +42,7 @@ from placement.runtime.offload import kinds
 from placement.runtime.prepare import pretrained
 from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
+from placement.runtime.stepping import steppers
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import as_intended, keep_released
 from placement.runtime.transition.snapshot import Snapshot
@@ -162,6 +163,8 @@ class Placer:
             with contextlib.nullcontext() if trains else torch.no_grad():
                 yield
         except BaseException as error:
+            for stepper in steppers.running(self._engine.attached):
+                stepper.tell(error)
             if devices.is_out_of_memory(error):
                 self._annotate(error, self._engine.label)
                 # The traceback holds the activations, and the way back needs their memory.
@@ -198,6 +201,11 @@ class Placer:
         """Make an optimizer's state, or an EMA's, follow its parameters or the phase."""
         engine = self._engine
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
+        try:
+            steppers.check(engine.attached, engine.intent, engine.accelerator)
+        except PlacementError:
+            engine.attached.remove(optimizer)
+            raise
         engine.enter({}, engine.intent, engine.label, self._lazy.unprepared, "attach")
 
     def close(self) -> None:

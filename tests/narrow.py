@@ -5,6 +5,7 @@ import json
 
 import diffusers
 import pytest
+import tiny
 import tiny_pipelines
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -13,6 +14,8 @@ from placement import Placer
 from placement.estimate import catalog
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.lora import ATTENTION
+from placement.estimate.tables.trace_settings import Sizes
+from placement.estimate.tracing.inputs import InputFactory, denoiser_spec
 from placement.policy.plan import states_of
 from placement.runtime.modules.build import build
 
@@ -86,6 +89,46 @@ def specs(family, narrowed=NARROWED):
             spec = catalog.shipped_spec(component)
             found[name] = spec._replace(config=spec.config | narrowed.get(component, {}))
     return found
+
+
+SMALL = {
+    "sdxl-unet": {
+        **NARROWED["sdxl-unet"],
+        "block_out_channels": [8, 16],
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+        "attention_head_dim": 1,
+        "transformer_layers_per_block": 1,
+    },
+    **{
+        name: NARROWED[name] | {"num_layers": 4}
+        for name in ("sd35-medium-transformer", "qwen-image-transformer", "wan21-1.3b-transformer")
+    },
+    "t5-xxl": NARROWED["t5-xxl"],
+}
+
+
+class RandomInputs(InputFactory):
+    def __call__(self, *shape):
+        return tiny.noise(*shape, device=self.device)
+
+
+def denoiser(family, **config):
+    """A family's denoiser, as small as it can be, and its forward."""
+    torch.manual_seed(0)
+    found = specs(family, NARROWED | SMALL)
+    spec = found.get("unet") or found["transformer"]
+    model = build(spec._replace(config=spec.config | config))
+
+    def forward(model, device):
+        make, calls = (
+            RandomInputs(Sizes(1, 4, 4, 1, 5), torch.float32, device),
+            denoiser_spec(model),
+        )
+        latents = make(*calls.latent_shape(model.config, make.sizes))
+        return model(latents, **calls.conditions(model.config, make), return_dict=False)[0]
+
+    return model, forward
 
 
 def write_configs(folder, found):

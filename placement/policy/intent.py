@@ -17,7 +17,7 @@ def updated(intent: States, states: States) -> dict[str, State]:
 
 
 def frozen_for_streaming(plan: Plan, intent: States, states: States) -> dict[str, State]:
-    """Only frozen weights stream, so a phase that comes before `train` freezes as `train` will."""
+    """What streams depends on what learns, so a phase before `train` freezes as `train` will."""
     result = dict(states)
     for name, state in states.items():
         is_settled = state.sets_trainability or intent.get(name, State()).sets_trainability

@@ -101,13 +101,19 @@ def resolve(
     for name in names:
         base, given = standard.get(roles.of(name) or name), overlay_state(roles, overlay, name)
         trained = train.get(name, State())
+        if name == "optimizer" and trained.device == HOST:
+            base = State(device=HOST)
         if base is None and given is None and trained.device != EXTERNAL:
             continue
         if base and base.device == HOST and trained.device == RELEASED:
             base = attrs.evolve(base, device=RELEASED)
         if base and base.device == ACCELERATOR and trained.device == ON_DEMAND:
             base = attrs.evolve(base, device=ON_DEMAND)
-        defaults = State(stream_blocks=trained.stream_blocks or 0, offload_activations=False)
+        defaults = State(
+            stream_blocks=trained.stream_blocks or 0,
+            stream_trainable=bool(trained.stream_trainable),
+            offload_activations=False,
+        )
         state = (given or State()).over((base or State()).over(defaults))
         if EXTERNAL in (trained.device, state.device):
             state = attrs.evolve(state, device=EXTERNAL, stream_blocks=0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -135,6 +135,18 @@ def amended(plan: Plan, data: Mapping[str, Any]) -> Plan:
 
 def position(plan: Plan, *path: str) -> Position:
     return Position(plan._document.origins, path)
+
+
+def setting_at(plan: Plan, phase: str, name: str, key: str) -> Position:
+    """Where the plan sets this key for a component: in the phase, or else in `train`."""
+    addresses = roles_of(plan).keys_for(name)
+    return written_at(plan, [("phases", p, a, key) for p in ("train", phase) for a in addresses])
+
+
+def written_at(plan: Plan, paths: Sequence[tuple[str, ...]]) -> Position:
+    """The last of these keys that the plan's files have."""
+    spots = [position(plan, *path) for path in paths]
+    return next((spot for spot in reversed(spots) if spot.path in spot.origins), spots[-1])
 
 
 def notes_of(plan: Plan) -> tuple[str, ...]:

@@ -37,7 +37,10 @@ class State:
     trainable: tuple[str, ...] | None = attrs.field(default=None, converter=_as_tuple)
     requires_grad: bool | None = None
     stream_blocks: int | None = None
+    stream_trainable: bool | None = None
     offload_activations: bool | None = None
+    step_in_backward: bool | None = None
+    """Only the optimizer has this."""
     elements: tuple[State, ...] = ()
     """For a list of modules that differ, the state of each. The rest is what they agree on."""
 
@@ -108,6 +111,7 @@ class Workload:
     lora_dropout: float | None = None
     optimizer: str | None = None
     ema: bool | None = None
+    gradient_accumulation: int | None = None
     gradient_checkpointing: bool | None = None
     vae_tiling: bool | None = None
     autocast: str | None = None

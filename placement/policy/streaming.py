@@ -11,25 +11,25 @@ BUFFERS = 2
 """How many blocks are on the device at once: the one that runs, and the one that comes next."""
 
 
-def choose_blocks(name: str, count: int, frozen_bytes: Sequence[int]) -> list[int]:
-    """Pick `count` of the blocks, given the bytes of frozen weights in each.
+def choose_blocks(name: str, count: int, sizes: Sequence[int]) -> list[int]:
+    """Pick `count` of the blocks, given the bytes that each could stream.
 
     They are spread evenly, so that the resident blocks between them hide the uploads.
     """
-    if not frozen_bytes:
+    if not sizes:
         raise PlanError(
             f"{name!r} has no repeated blocks, so {count} cannot be streamed. Remove "
             "stream_blocks, and park the whole component in phases that do not need it."
         )
-    usable = [index for index, size in enumerate(frozen_bytes) if size]
+    usable = [index for index, size in enumerate(sizes) if size]
     if not usable:
         raise PlanError(
-            f"{name!r} cannot stream {count} blocks: the weights of all {len(frozen_bytes)} learn, "
-            "and only frozen weights stream. Train a LoRA, or remove stream_blocks."
+            f"{name!r} cannot stream {count} blocks: the weights of all {len(sizes)} learn. "
+            "Add `stream_trainable: true` to stream those too, or remove stream_blocks."
         )
     if count > len(usable):
         raise PlanError(
-            f"{name!r} cannot stream {count} blocks: it has {len(usable)} with frozen weights. "
+            f"{name!r} cannot stream {count} blocks: it has {len(usable)} that can stream. "
             f"Set stream_blocks to {len(usable)} or less."
         )
     return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]

@@ -22,7 +22,7 @@ from placement.estimate.memory.weights import (
 from placement.estimate.tables.parameters import WeightSettings, parameters_of
 from placement.estimate.tables.table import Table
 from placement.policy.parameters import most_demanding, select, unmatched_globs
-from placement.policy.plan import Plan, flagged_states, quantisation_of, roles_of
+from placement.policy.plan import Plan, flagged_states, quantisation_of, roles_of, setting_at
 from placement.policy.roles import ATTACHED
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
@@ -242,6 +242,6 @@ class _Phase:
         try:
             chosen = choose_blocks(name, state.stream_blocks, sizes)
         except PlanError as error:
-            at = refusals.setting(self._plan, self._name, name, "stream_blocks")
+            at = setting_at(self._plan, self._name, name, "stream_blocks")
             raise at.error(str(error)) from None
         return {index: sizes[index] for index in chosen}

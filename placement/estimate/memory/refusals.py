@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from placement.errors import PlanError, quote
 from placement.estimate.catalog import Model
 from placement.estimate.memory.weights import ModelWeights, Trainability, trainability_of
 from placement.estimate.tables.lora import NAMED_TARGETS, lora_layers
 from placement.policy import parameters as rules
-from placement.policy.formats.position import Position
-from placement.policy.plan import Plan, cannot_tile, position, roles_of
+from placement.policy.plan import Plan, cannot_tile, position, setting_at, written_at
 from placement.policy.state import State
 
 
@@ -28,7 +27,7 @@ def check_learning(
         if stuck and weights.parameters[stuck[0]].settings.quantize:
             name, parameter = stuck
             paths = [("workload", "quantize", key) for key in model.roles.keys_for(name)]
-            raise _written_at(plan, paths).error(
+            raise written_at(plan, paths).error(
                 f"{name}: {quote(parameter)} would be quantised, and so cannot learn. Train a "
                 "LoRA, or take the component out of workload.quantize."
             )
@@ -37,7 +36,7 @@ def check_learning(
             if selector == "lora":
                 raise _no_layer(plan, f"lora_targets matches no layer of {name!r}")
             message = rules.describe_empty_selector(name, weights.parameters[name], selector)
-            raise setting(plan, phase, name, "trainable").error(message)
+            raise setting_at(plan, phase, name, "trainable").error(message)
 
 
 def check_tiling(plan: Plan, model: Model) -> None:
@@ -47,18 +46,6 @@ def check_tiling(plan: Plan, model: Model) -> None:
         table = model.tables[name]
         if table and table.spec and table.geometry.tile is None:
             raise cannot_tile(plan, name, table.spec.class_name)
-
-
-def setting(plan: Plan, phase: str, name: str, key: str) -> Position:
-    """Where the plan sets this key for a component: in the phase, or else in `train`."""
-    addresses = roles_of(plan).keys_for(name)
-    return _written_at(plan, [("phases", p, a, key) for p in ("train", phase) for a in addresses])
-
-
-def _written_at(plan: Plan, paths: Sequence[tuple[str, ...]]) -> Position:
-    """The last of these keys that the plan's files have."""
-    spots = [position(plan, *path) for path in paths]
-    return next((spot for spot in reversed(spots) if spot.path in spot.origins), spots[-1])
 
 
 @functools.lru_cache(maxsize=16)

@@ -21,7 +21,7 @@ from placement.policy.quantization import FP8
 from placement.runtime.libraries import peft
 from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of
 from placement.runtime.memory import devices, spans
-from placement.runtime.modules.blocks import find_blocks, frozen_by_block
+from placement.runtime.modules.blocks import find_blocks, streamable_by_block
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import (
     GRADIENT,
@@ -109,7 +109,7 @@ def _quantisation(component: ComponentInventory) -> str | None:
 def _rows(inventory: Inventory, component: ComponentInventory) -> dict[int, Row]:
     """A row for each parameter, buffer and attribute, by the id of its tensor."""
     parameters = LiveParameters(component)
-    blocks = frozen_by_block(inventory, component, dict.fromkeys(parameters.keys, False))
+    blocks = streamable_by_block(inventory, component)
     block_of = {id(t): index for index, (_, tensors) in enumerate(blocks) for t in tensors}
     rows: dict[int, Row] = {}
     for ref in component.refs:

@@ -23,7 +23,7 @@ from placement.policy.formats.values import (
     Text,
     as_mapping,
 )
-from placement.policy.roles import ATTACHED, KNOWN_NAMES, MEMBERS, MODULE_ROLES
+from placement.policy.roles import KNOWN_NAMES, MEMBERS, MODULE_ROLES
 from placement.policy.rules import ACCELERATOR
 from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, SELECTORS
 from placement.policy.units import DTYPE_NAMES
@@ -77,6 +77,7 @@ WORKLOAD = Section(
         "lora_dropout": (Probability(), "Above 0, each LoRA layer keeps a mask for backward."),
         "optimizer": (Choice("optimizer", OPTIMIZERS, {"adam": "adamw"}), "The optimizer."),
         "ema": (Boolean(), "A moving average of what learns is kept."),
+        "gradient_accumulation": (Integer(1, 65536), "Backward passes per optimizer step."),
         "gradient_checkpointing": (Boolean(), "Blocks are recomputed in backward."),
         "vae_tiling": (Boolean(), "The VAE works on a large image tile by tile."),
         "autocast": (_AUTOCAST, "The dtype of the trainer's autocast."),
@@ -96,6 +97,7 @@ _STATE = Section(
         "trainable": (Names("selector", SELECTORS), "The exact set of parameters that learn."),
         "requires_grad": (Boolean(), "Whether the base weights learn. PEFT adapters stay."),
         "stream_blocks": (Integer(0, 10_000), "Blocks that visit the device only as they run."),
+        "stream_trainable": (Boolean(), "Streamed blocks include the weights that learn."),
         "offload_activations": (Boolean(), "What backward needs waits on the host."),
     },
 )
@@ -103,10 +105,15 @@ _ATTACHED_DEVICE = Device(
     (ACCELERATOR, EXTERNAL),
     {ON_DEMAND: "Only a module is called. Remove it to let the state follow, or write cpu."},
 )
-_ATTACHED_STATE = Section(
-    "key", {"device": (_ATTACHED_DEVICE, "Where the state waits in this phase.")}
+_EMA_STATE = Section("key", {"device": (_ATTACHED_DEVICE, "Where the state lives in this phase.")})
+_OPTIMIZER_STATE = Section(
+    "key",
+    {
+        **_EMA_STATE.fields,
+        "step_in_backward": (Boolean(), "Each block is stepped as soon as it has its gradients."),
+    },
 )
-PHASE = PerComponent(_STATE, dict.fromkeys(ATTACHED, _ATTACHED_STATE))
+PHASE = PerComponent(_STATE, {"optimizer": _OPTIMIZER_STATE, "ema": _EMA_STATE})
 
 DOCUMENT = Section(
     "key",

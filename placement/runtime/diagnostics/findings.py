@@ -11,6 +11,7 @@ import torch
 from placement.audit import UNACCOUNTED_FROM
 from placement.policy import quantization
 from placement.policy.state import State, Workload
+from placement.policy.stepping import state_visits, steps_in_backward
 from placement.policy.streaming import saves_nothing
 from placement.policy.units import format_size
 from placement.runtime.diagnostics import records
@@ -124,6 +125,13 @@ def optimizers(
     groups = [group for optimizer in attached.optimizers for group in optimizer.param_groups]
     stepped = {id(parameter) for group in groups for parameter in group["params"]}
     averaged = {id(parameter) for followed in attached.emas.values() for parameter in followed}
+    if not attached.own_optimizers() and (steps_in_backward(intent) or state_visits(intent)):
+        yield Finding(
+            "optimizer",
+            "optimizer",
+            "optimizer: the plan steps it in backward or keeps its state on the host, but none is "
+            "attached, so that saves nothing. Call placer.attach(optimizer).",
+        )
     for name, component in inventory.components.items():
         state = intent.get(name, State())
         if not state.sets_trainability or component.manager:
@@ -133,7 +141,7 @@ def optimizers(
         left_out = [ref for ref in learning if id(ref.tensor) not in stepped]
         stale = [r for r in frozen if r.tensor.grad is not None and id(r.tensor) not in stepped]
         text = None
-        if "embedding" in state.selectors and not attached.guards_a_step:
+        if "embedding" in state.selectors and not attached.own_optimizers():
             text = (
                 "its embeddings learn and no optimizer is attached, so weight decay will change "
                 "every other token. Call placer.attach(optimizer)"
@@ -225,8 +233,9 @@ def _streaming(component: ComponentInventory, streamer: Streamer) -> Iterator[st
         largest = max(staying.values(), key=lambda ref: ref.tensor.nbytes)
         yield (
             f"Streaming moves only {format_size(sum(sizes))} of the blocks of {name!r}, and "
-            f"{format_size(size)} stay on the device, such as {component.path(largest)}. What "
-            "learns, what is shared, and plain buffers and attributes are not streamed."
+            f"{format_size(size)} stay on the device, such as {component.path(largest)}. What is "
+            "shared, plain buffers and attributes are not streamed, nor is what learns without "
+            "stream_trainable."
         )
     pieces = [host for block in streamer.blocks for _, host in block.pieces()]
     pageable = sum(host.nbytes for host in pieces if not host.is_pinned())

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -103,6 +104,31 @@ def steps_under_way(optimizer: torch.optim.Optimizer) -> int:
     return sum(frame.f_locals.get("self") is optimizer for frame in hooked)
 
 
+def no_step_hooks() -> dict[str, Any]:
+    """The attributes in which an optimizer keeps its step hooks, each with none."""
+    return {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> None:
+    """Run its class's `step`, past the hooks and past a scheduler's wrapper."""
+    step: Any = type(optimizer).step
+    if "profile_hook_step" in step.__code__.co_qualname:
+        step = step.__wrapped__
+    step(optimizer)
+
+
+def make_step_hooks_innermost(
+    optimizer: torch.optim.Optimizer, before: RemovableHandle, after: RemovableHandle
+) -> None:
+    """Let these two run closest to the step. Inside a step, their order cannot change."""
+    pre: Any = optimizer._optimizer_step_pre_hooks
+    post: Any = optimizer._optimizer_step_post_hooks
+    is_so = next(reversed(pre)) == before.id and next(iter(post)) == after.id
+    if not (is_so or steps_under_way(optimizer)):
+        pre.move_to_end(before.id)
+        post.move_to_end(after.id, last=False)
+
+
 # Tensors and storages.
 
 
@@ -176,6 +202,24 @@ def empty_host_cache() -> None:
 def in_backward() -> bool:
     """Whether a backward pass is running. It is true in a checkpoint's recomputation too."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_in_nested_backward() -> bool:
+    """Asked as a pass ends: whether it ran inside another, as a reentrant checkpoint's does."""
+    return torch._C._current_autograd_node() is not None
+
+
+def post_accumulate_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    hooks: dict[int, Callable[..., Any]] = parameter._post_accumulate_grad_hooks or {}
+    return hooks.values()
+
+
+def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The parameter that learns of which this is a converted copy, or a view of such a copy."""
+    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
 
 
 def backward_retains_graph() -> bool:

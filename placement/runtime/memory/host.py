@@ -144,12 +144,46 @@ class HostMemory:
             pinned = self.pinned.take(capacity) if can_be_pinned and not is_wasteful else None
             arena = _pageable(used) if pinned is None else pinned
             for start in starts:
-                storage = arena.untyped_storage()[start : start + sizes[done]]
-                self._slices[storage] = Slice(arena, start, pinned is not None, for_streaming)
+                buffer = self.cut(
+                    Slice(arena, start, pinned is not None, for_streaming), sizes[done]
+                )
                 if for_streaming:
                     self._promised = max(0, self._promised - sizes[done])
                 done += 1
-                yield raw_bytes(storage)
+                yield buffer
+
+    def cut(self, place: Slice, size: int) -> torch.Tensor:
+        storage = place.arena.untyped_storage()[place.start : place.start + size]
+        self._slices[storage] = place
+        return raw_bytes(storage)
+
+
+class GrowingArenas:
+    """Lasting buffers whose sizes are learnt one by one, as those of an optimizer's state are.
+
+    Each goes into the first arena that has room. The arenas grow with their total, so that the
+    unused end of the last is a small share of it.
+    """
+
+    def __init__(self, host: HostMemory) -> None:
+        self._host = host
+        self._arenas: list[torch.Tensor] = []
+        self._used: list[int] = []
+
+    def take(self, size: int) -> torch.Tensor:
+        """It is pinned if there is room."""
+        for index, arena in enumerate(self._arenas):
+            start = padded(self._used[index], size)
+            if start + size <= len(arena):
+                self._used[index] = start + size
+                return self._host.cut(Slice(arena, start, True, True), size)
+        wanted = min(max(8 * size, sum(self._used) // 32), _LARGEST_ARENA // 2)
+        pinned = self._host.pinned.take(power_of_two(max(size, wanted)))
+        if pinned is None:
+            return self._host.loose(size)
+        self._arenas.append(pinned)
+        self._used.append(0)
+        return self.take(size)
 
 
 def with_waste(nbytes: int) -> int:

@@ -112,6 +112,14 @@ def _span(run: list[tuple[int, int, int, torch.Tensor]]) -> Span:
     return Span(members, max(entry[1] for entry in run) - start)
 
 
+def relabel(tensor: torch.Tensor, place: torch.device) -> None:
+    """Move a tensor that has no bytes of its own: a wrapper, or a sparse tensor."""
+    if subclasses.is_wrapper(tensor):
+        torch_private.set_wrapper_device(tensor, place)
+    else:
+        tensor.data = tensor.data.to(place)
+
+
 def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """Give a tensor object new contents. Whoever refers to the object sees them."""
     is_leaf_view = torch_private.is_view(tensor) and tensor.is_leaf

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import nn
@@ -69,10 +69,10 @@ def _weight(module: nn.Module) -> int:
     return (own or has_payload_in_buffers(module)) + sum(map(_weight, module.children()))
 
 
-def frozen_by_block(
-    inventory: Inventory, component: ComponentInventory, learns: Mapping[int, bool]
+def streamable_by_block(
+    inventory: Inventory, component: ComponentInventory, staying: Collection[int] = ()
 ) -> list[tuple[nn.Module, list[torch.Tensor]]]:
-    """Each block, with the frozen weights and quantisation state that it alone uses.
+    """Each block, with the weights and quantisation state that it alone uses, less `staying`.
 
     Adapters stay on the device, since they may start to learn. So does what forward writes to:
     buffers, unless they are a quantised layer's payload, and weights that PEFT keeps merging into.
@@ -87,7 +87,7 @@ def frozen_by_block(
                 users.setdefault(id(ref.tensor), set()).add(index)
     # A pipeline takes a model's first parameter for its device.
     resident = {id(next(root.parameters(), None)) for root in component.roots}
-    resident |= component.adapters.keys()
+    resident |= {*component.adapters, *staying}
     for layer in filter(peft.replaces_weights_every_forward, component.modules):
         resident.update(map(id, layer.parameters()))
     found: list[dict[int, torch.Tensor]] = [{} for _ in blocks]
@@ -97,7 +97,7 @@ def frozen_by_block(
         if index is None or not _is_part_of_a_weight(ref):
             continue
         shared = len(users[id(ref.tensor)]) > 1 or len(users.get(id(weight), ())) > 1
-        if not (shared or id(weight) in resident or learns.get(id(weight), weight.requires_grad)):
+        if not (shared or id(weight) in resident):
             found[index][id(ref.tensor)] = ref.tensor
     _keep_aliases_together(inventory, component, found)
     return [(block, list(tensors.values())) for block, tensors in zip(blocks, found, strict=True)]

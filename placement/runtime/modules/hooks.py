@@ -59,8 +59,14 @@ class HookSet:
     def hook_every_use(self, module: nn.Module, before: Before, before_load: Before) -> None:
         """Run `before` ahead of forward and `state_dict`, and the other ahead of a load."""
         self.hook(module, before)
+        self.hook_saving_and_loading(module, before, before_load)
+
+    def hook_saving_and_loading(
+        self, module: nn.Module, before: Before, before_load: Before | None = None
+    ) -> None:
+        self.will_hook(module)
         module.register_state_dict_pre_hook(Hook(self, module, before))
-        module.register_load_state_dict_pre_hook(Hook(self, module, before_load))
+        module.register_load_state_dict_pre_hook(Hook(self, module, before_load or before))
 
     def before_copy(self) -> None:
         """One of its modules is about to be pickled or copied deeply."""
@@ -94,6 +100,33 @@ class Hook:
         self.owner.before_copy()
         # This takes any arguments and returns `None`. A file with it opens without our package.
         return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+class OutsideGraphs(Hook):
+    """A hook that is not worth a break in a compiled graph."""
+
+    def __call__(self, module: nn.Module, *details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._call(module, *(details[-1:] if self._takes_output else ()))
+
+
+class WeakHook:
+    """A method as a hook on a parameter. It keeps neither its object nor its arguments alive."""
+
+    __torch_unserializable__ = True
+    """Saving the parameter then leaves it out with no warning."""
+
+    def __init__(self, method: Callable[..., None], *first: Any) -> None:
+        self._method = weakref.WeakMethod(method)
+        self._first = [weakref.ref(argument) for argument in first]
+
+    @property
+    def owner(self) -> Any:
+        return getattr(self._method(), "__self__", None)
+
+    def __call__(self, tensor: torch.Tensor) -> None:
+        if (method := self._method()) is not None:
+            method(*(argument() for argument in self._first), tensor)
 
 
 def own_pre_hooks(module: nn.Module) -> list[Hook]:

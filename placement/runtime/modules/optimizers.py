@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -67,10 +67,19 @@ class TrackedOptimizers:
             )
         self.emas[thing] = followed
 
-    @property
-    def guards_a_step(self) -> bool:
-        """False if nothing is attached, or if other Placers have attached all of it since."""
-        return any(StepGuard.on(optimizer) is own for optimizer, own in self.optimizers.items())
+    def remove(self, thing: Any) -> None:
+        """Undo the `add` of an optimizer."""
+        if (optimizer := wrappers.inner_optimizer(thing)) is not None:
+            self.optimizers.pop(optimizer).detach()
+            for wrapper in self.wrappers_of(optimizer):
+                del self._wrappers[wrapper]
+
+    def own_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Those that no other Placer has attached since."""
+        return [each for each, guard in self.optimizers.items() if StepGuard.on(each) is guard]
+
+    def wrappers_of(self, optimizer: torch.optim.Optimizer) -> list[Any]:
+        return [each for each in self._wrappers if wrappers.inner_optimizer(each) is optimizer]
 
     def mend_failed_steps(self) -> None:
         for guard in self.optimizers.values():
@@ -88,14 +97,14 @@ class TrackedOptimizers:
         seen = {id(thing) for thing in (*self.optimizers, *self._wrappers, *self.emas)}
         for optimizer in self.optimizers:
             seen.add(id(optimizer.state))
-            seen.update(map(id, _parameters_of(optimizer)))
-            optimizers.others += self._state(optimizer, seen)
+            seen.update(map(id, parameters_of(optimizer)))
+            optimizers.others += state_of(optimizer, self._host, seen=seen)
         for ema, parameters in self.emas.items():
             seen.update(map(id, parameters))
             for index, pair in enumerate(zip(ema.shadow_params, parameters, strict=False)):
                 emas.others += _tensors_held(ema, f"shadow_params.{index}", *pair, seen)
         seen.update(id(ref.tensor) for ref in (*optimizers.others, *emas.others))
-        holders = [(optimizers, o, _parameters_of(o)) for o in (*self.optimizers, *self._wrappers)]
+        holders = [(optimizers, o, parameters_of(o)) for o in (*self.optimizers, *self._wrappers)]
         holders += [(emas, ema, parameters) for ema, parameters in self.emas.items()]
         of_components: set[int] | None = None
         for found, holder, parameters in holders:
@@ -105,19 +114,6 @@ class TrackedOptimizers:
                 found.follows[id(holder)] = parameters
         return {found.name: found for found in (optimizers, emas) if found.others}
 
-    def _state(self, optimizer: torch.optim.Optimizer, seen: set[int]) -> Iterator[TensorRef]:
-        index = 0
-        for group in optimizer.param_groups:
-            on_device = group.get("fused") or group.get("capturable")
-            for parameter in group["params"]:
-                state = optimizer.state.get(parameter)
-                for ref in _tensors_held(optimizer, f"state.{index}", state, parameter, seen):
-                    tensor = ref.tensor
-                    is_moment = tensor.ndim == parameter.ndim and not ref.key.endswith(_COUNTERS)
-                    if tensor.ndim or is_moment or on_device or not self._is_at_home(tensor):
-                        yield ref
-                index += 1
-
     def _attributes(self, holder: Any, seen: set[int]) -> Iterator[TensorRef]:
         """What it keeps anywhere else, as in its `param_groups`, and has put on a device."""
         fields = _fields(holder)
@@ -125,15 +121,43 @@ class TrackedOptimizers:
             fields["state"] = {k: v for k, v in holder.state.items() if not torch.is_tensor(k)}
         for key, value in fields.items():
             for ref in _tensors_held(holder, key, value, None, seen):
-                if not self._is_at_home(ref.tensor):
+                if not _is_at_home(ref.tensor, self._host):
                     yield ref
 
-    def _is_at_home(self, tensor: torch.Tensor) -> bool:
-        """Whether the optimizer itself keeps this on the host, as Adam does its `step`."""
-        return tensor.is_cpu and has_bytes(tensor) and not self._host.owns(tensor)
+
+def state_of(
+    optimizer: torch.optim.Optimizer,
+    host: HostMemory,
+    only: Collection[int] | None = None,
+    seen: set[int] | None = None,
+) -> Iterator[TensorRef]:
+    """The tensors in `optimizer.state` that move, of all parameters or of those with these ids."""
+    if seen is None:
+        seen = {id(optimizer), id(optimizer.state), *(only or ())}
+    members = ((group, p) for group in optimizer.param_groups for p in group["params"])
+    for index, (group, parameter) in enumerate(members):
+        if only is not None and id(parameter) not in only:
+            continue
+        on_device = group.get("fused") or group.get("capturable")
+        state = optimizer.state.get(parameter)
+        for ref in _tensors_held(optimizer, f"state.{index}", state, parameter, seen):
+            tensor = ref.tensor
+            is_moment = tensor.ndim == parameter.ndim and not ref.key.endswith(_COUNTERS)
+            if tensor.ndim or is_moment or on_device or not _is_at_home(tensor, host):
+                yield ref
 
 
-def _parameters_of(thing: Any) -> list[torch.Tensor]:
+def is_state(ref: TensorRef) -> bool:
+    """Whether `state_of` found it."""
+    return ref.owner is not None and ref.key.startswith("state.")
+
+
+def _is_at_home(tensor: torch.Tensor, host: HostMemory) -> bool:
+    """Whether the optimizer itself keeps this on the host, as Adam does its `step`."""
+    return tensor.is_cpu and has_bytes(tensor) and not host.owns(tensor)
+
+
+def parameters_of(thing: Any) -> list[torch.Tensor]:
     optimizer = wrappers.inner_optimizer(thing)
     groups = optimizer.param_groups if optimizer else ()
     return [parameter for group in groups for parameter in group["params"]]

@@ -56,7 +56,9 @@ def _elements(key: str, count: int, components: Components) -> list[_Element]:
 
 
 def _refuse_what_needs_the_whole(name: str, state: State) -> None:
-    offloads = {(each.stream_blocks, each.offload_activations) for each in state.elements}
+    offloads = {
+        (e.stream_blocks, e.stream_trainable, e.offload_activations) for e in state.elements
+    }
     devices = {each.device for each in state.elements}
     needs_one_device = state.stream_blocks or devices & {ON_DEMAND, RELEASED, EXTERNAL}
     if len(offloads) > 1 or (len(devices) > 1 and needs_one_device):

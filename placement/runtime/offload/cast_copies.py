@@ -1,4 +1,4 @@
-"""Recognising a cast copy of a frozen weight among the tensors that autograd saves.
+"""Recognising a cast copy of a weight among the tensors that autograd saves.
 
 Autocast, and fp8 storage with layerwise casting, hand a layer's product a converted copy. Kept
 for backward, those copies would add up to the whole model on the device.
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from placement.runtime.libraries import torch_private
-from placement.runtime.modules.hooks import Hook, HookSet
+from placement.runtime.modules.hooks import HookSet, OutsideGraphs
 
 _PLAIN = tuple(cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d))
 
@@ -24,14 +24,6 @@ def may_cast(layer: nn.Module) -> bool:
     return is_plain and weight is not None and weight.itemsize != 2
 
 
-class _OutsideGraphs(Hook):
-    """A hook that is not worth a break in a compiled graph."""
-
-    def __call__(self, module: nn.Module, *details: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.function(module)
-
-
 class CastWatcher:
     """Knows which of the watched layers is inside its forward now, if any is."""
 
@@ -40,8 +32,8 @@ class CastWatcher:
 
     def watch(self, hooks: HookSet, layer: nn.Module) -> None:
         hooks.will_hook(layer)
-        layer.register_forward_pre_hook(_OutsideGraphs(hooks, layer, self._enter))
-        layer.register_forward_hook(_OutsideGraphs(hooks, layer, self.forget), prepend=True)
+        layer.register_forward_pre_hook(OutsideGraphs(hooks, layer, self._enter))
+        layer.register_forward_hook(OutsideGraphs(hooks, layer, self.forget), prepend=True)
 
     def _enter(self, layer: nn.Module) -> None:
         self._running = layer
@@ -52,15 +44,26 @@ class CastWatcher:
     def source_of(self, saved: torch.Tensor) -> torch.Tensor | None:
         """The weight that `saved` is a cast of.
 
-        All that such a layer saves in the weight's shape, and without a gradient, is the weight.
+        Autograd knows this of a weight that learns. Of a frozen one, it is all that a watched
+        layer saves in the weight's shape, and without a gradient.
         """
+        if saved.requires_grad:
+            learner = torch_private.cast_from(saved)
+            return learner if learner is not None and _is_laid_out_as(saved, learner) else None
         layer = self._running
-        if layer is None or saved.requires_grad or _is_altered(layer):
+        # A layer that learns also saves its input, which may have that shape by chance.
+        if layer is None or layer.weight.requires_grad or _is_altered(layer):
             return None
         weight: torch.Tensor = layer.weight
-        forms = [(t.shape, t.stride()) for t in (weight, weight.transpose(0, 1))]
-        whole = saved.untyped_storage().nbytes() == saved.nbytes
-        return weight if whole and (saved.shape, saved.stride()) in forms else None
+        return weight if _is_laid_out_as(saved, weight) else None
+
+
+def _is_laid_out_as(saved: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether it is a whole storage with the weight's strides, or with those of its transpose."""
+    if weight.ndim < 2 or saved.untyped_storage().nbytes() != saved.nbytes:
+        return False
+    forms = [(t.shape, t.stride()) for t in (weight, weight.detach().transpose(0, 1))]
+    return (saved.shape, saved.stride()) in forms
 
 
 def _is_altered(layer: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,6 +34,12 @@ def rest(component: ComponentInventory) -> None:
     # Memoised tables hold device memory, and may have been made under inference mode.
     for clear in component.memos:
         clear()
+
+
+def streamed(components: Iterable[ComponentInventory]) -> set[int]:
+    """The ids of the tensors that are being streamed."""
+    streamers = filter(None, (Streamer.among(component.hook_sets) for component in components))
+    return {id(t) for streamer in streamers for block in streamer.blocks for t in block.tensors}
 
 
 def home_of(component: ComponentInventory) -> torch.device | None:

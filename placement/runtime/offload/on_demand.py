@@ -29,6 +29,7 @@ class OnDemandSettings(OffloadSettings):
     home: torch.device
     waits_released: bool
     stream_blocks: int
+    stream_trainable: bool
     trains: bool
     """Whether the phase trains it. Only then does optimizer state come along."""
     is_here: bool
@@ -97,14 +98,17 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         hooks = cls.among(component.hook_sets)
         if state.device is None and hooks is not None:
             trains = hooks.settings.trains or state.trains
-            blocks = state.stream_blocks or 0
-            return attrs.evolve(hooks.settings, stream_blocks=blocks, trains=trains)
+            blocks, learners = state.stream_blocks or 0, bool(state.stream_trainable)
+            return attrs.evolve(
+                hooks.settings, stream_blocks=blocks, stream_trainable=learners, trains=trains
+            )
         if state.device != ON_DEMAND or place is None or not devices.is_accelerator(place):
             return None
         return OnDemandSettings(
             home=place,
             waits_released=state.waits == RELEASED,
             stream_blocks=state.stream_blocks or 0,
+            stream_trainable=bool(state.stream_trainable),
             trains=state.trains,
             is_here=hooks is not None and hooks.settings.is_here,
         )

@@ -6,21 +6,33 @@ from collections.abc import Mapping
 
 import torch
 
+from placement.errors import StateError
 from placement.policy.state import State
+from placement.policy.stepping import HIDDEN_FROM_DDP
 from placement.policy.streaming import choose_blocks, is_small_part
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.memory.spans import has_bytes
-from placement.runtime.modules.blocks import frozen_by_block
+from placement.runtime.modules.blocks import streamable_by_block
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload.base import Selection
 
 
 def select_streamed(
-    inventory: Inventory, component: ComponentInventory, count: int, learns: Mapping[int, bool]
+    inventory: Inventory,
+    component: ComponentInventory,
+    count: int,
+    learns: Mapping[int, bool],
+    with_learners: bool,
 ) -> Selection:
-    blocks = frozen_by_block(inventory, component, learns)
+    weights = [ref.tensor for ref in component.parameters]
+    learning = {id(weight) for weight in weights if learns.get(id(weight), weight.requires_grad)}
+    blocks = streamable_by_block(inventory, component, () if with_learners else learning)
     chosen = choose_blocks(component.name, count, [len(tensors) for _, tensors in blocks])
-    return [blocks[index] for index in chosen]
+    selection = [blocks[index] for index in chosen]
+    has_learners = any(id(t) in learning for _, tensors in selection for t in tensors)
+    if has_learners and wrappers.process_group_is_active():
+        raise StateError(f"{component.name!r}: stream_trainable {HIDDEN_FROM_DDP}.")
+    return selection
 
 
 def first_weights(component: ComponentInventory) -> set[int]:

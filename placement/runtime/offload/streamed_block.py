@@ -157,6 +157,18 @@ class StreamedBlock:
         tensors = [(m.tensor.data_ptr(), torch_private.version(m.tensor)) for m in self._members]
         return _Marks(tensors, [peft.merged_adapters(layer()) for layer in self._mergeable])
 
+    def copies_home(self, weights: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each of these bound weights, its data on the host and on the device."""
+        wanted = set(map(id, weights))
+        return [(m.on_host, m.tensor.data) for m in self._members if id(m.tensor) in wanted]
+
+    def forget_writes(self, weights: list[torch.Tensor]) -> None:
+        """These are on their way home, so `unbind` need not copy them."""
+        wanted, now = set(map(id, weights)), self._marks() if weights else None
+        for index, member in enumerate(self._members):
+            if now and self._when_bound and id(member.tensor) in wanted:
+                self._when_bound.tensors[index] = now.tensors[index]
+
     def unbind(self, trusts_marks: bool) -> bool:
         """Give the tensors their host data again, with whatever was written to them meanwhile.
 

@@ -1,20 +1,22 @@
 """Streaming a component's blocks through two buffers on the device, with hooks alone.
 
-A block's frozen weights live on the host. Just before the block runs, in forward or in backward,
+A block's streamed weights live on the host. Just before the block runs, in forward or in backward,
 they are uploaded and its Parameters are bound to the buffer. Meanwhile the next block goes up.
 
 Every upload goes to a fresh allocation, and what autograd saves of a weight is a note of where to
 find it again. So a stale view can waste memory, but can never read another block's weights.
-The waits are explained in [Note: streams and events], in `memory/transfers.py`.
+The waits are explained in [Note: streams and events], in `memory/transfers.py`. What else is done
+for weights that learn is in `gradients.py`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -37,6 +39,7 @@ from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload import cast_copies
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
 from placement.runtime.offload.block_hooks import BlockHooks
+from placement.runtime.offload.gradients import StreamedLearners, unless_stepped
 from placement.runtime.offload.order import BlockOrder
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
 from placement.runtime.offload.selection import select_streamed
@@ -47,6 +50,7 @@ from placement.runtime.offload.streamed_block import AnchoredView, StreamedBlock
 class StreamSettings(OffloadSettings):
     home: torch.device
     blocks: int
+    with_learners: bool
 
 
 class Pass(enum.Enum):
@@ -58,7 +62,7 @@ class Pass(enum.Enum):
     FORWARD = enum.auto()
     # The forward is over. Its last blocks stay on the device, since backward starts with them.
     AWAITING_BACKWARD = enum.auto()
-    # A backward has reached a block, and autograd will call `_end_pass` when it is over.
+    # A backward has reached a block, and autograd will call `_end_backward` when it is over.
     BACKWARD = enum.auto()
     # The hooks are off. A backward that still needs a block is refused.
     CLOSED = enum.auto()
@@ -67,9 +71,9 @@ class Pass(enum.Enum):
 class Streamer(OffloadHooks[StreamSettings]):
     """The hooks that stream one component.
 
-    At most `BUFFERS` blocks are on the device, and at most one of them is bound. When `IDLE` or
-    `CLOSED`, outside a block's own call, none is: every streamed weight is then an ordinary host
-    tensor, and no upload is reading it.
+    At most `BUFFERS` blocks are on the device, beside one that has been stepped and is on its way
+    home. At most one is bound. When `IDLE` or `CLOSED`, outside a block's own call, none is: every
+    streamed weight and its gradient are then ordinary host tensors, and no copy is under way.
     """
 
     def __init__(
@@ -86,6 +90,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         ]
         self.state = Pass.IDLE
         self._uploads = SideStream[StreamedBlock](settings.home)
+        self._learners = StreamedLearners(settings.home, host, self._pre_backward)
         self._order = BlockOrder[StreamedBlock]()
         self._bound: StreamedBlock | None = None
         self._saved = SavedTensors()
@@ -108,7 +113,9 @@ class Streamer(OffloadHooks[StreamSettings]):
             place = devices.most_demanding([devices.CPU, *found], component.name)
         if not devices.is_accelerator(place):
             return None
-        return StreamSettings(home=place, blocks=state.stream_blocks)
+        return StreamSettings(
+            home=place, blocks=state.stream_blocks, with_learners=bool(state.stream_trainable)
+        )
 
     @classmethod
     def select(
@@ -118,12 +125,15 @@ class Streamer(OffloadHooks[StreamSettings]):
         settings: StreamSettings,
         learns: Mapping[int, bool],
     ) -> Selection:
-        return select_streamed(inventory, component, settings.blocks, learns)
+        return select_streamed(
+            inventory, component, settings.blocks, learns, settings.with_learners
+        )
 
     def _put_hooks_on(self, component: ComponentInventory) -> None:
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
             self.hook(root, self._pre_model_forward, self._post_model_forward)
+            self.hook_saving_and_loading(root, self._end_failed_backward)
             self._show_to_ddp.append(wrappers.hide_from_ddp(root, streamed))
         for block in self.blocks:
             steps = (self._pre_forward, self._post_forward, self._hook_layers)
@@ -148,6 +158,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         # A block that is bound now has been out in the open since an error, for anyone to write.
         self._unbind(trusts_marks=False)
         self._end_pass()
+        self._learners.post_model_forward(None)
         for hooks in list(self._block_hooks) if self.state is not Pass.CLOSED else ():
             hooks.refresh()
 
@@ -159,12 +170,14 @@ class Streamer(OffloadHooks[StreamSettings]):
             hooks.close()
             self._block_hooks.discard(hooks)
         self.rest()
+        self._learners.close()
         for block in self.blocks:
             block.let_go()
         super().close()
 
     def device_bytes(self, device: torch.device) -> int:
-        return self._uploads.nbytes if device == self.settings.home else 0
+        in_flight = self._uploads.nbytes + self._learners.nbytes
+        return in_flight if device == self.settings.home else 0
 
     def serves(self, settings: StreamSettings, selection: Selection) -> bool:
         if self.state is Pass.CLOSED or not super().serves(settings, selection):
@@ -180,12 +193,14 @@ class Streamer(OffloadHooks[StreamSettings]):
             return
         self.rest()
         self._order.begin_forward()
+        self._learners.pre_model_forward()
         self.state = Pass.FORWARD
 
     def _post_model_forward(self, root: nn.Module, output: Any) -> None:
         if in_backward():
             return
         self._order.end_forward()
+        self._learners.post_model_forward(output)
         has_failed = output is None
         if has_failed or not torch.is_grad_enabled():
             self._end_pass()
@@ -193,6 +208,8 @@ class Streamer(OffloadHooks[StreamSettings]):
             self.state = Pass.AWAITING_BACKWARD
 
     def _pre_forward(self, block: StreamedBlock, module: nn.Module) -> None:
+        if self.settings.with_learners:
+            self._learners.pre_forward(block)
         if in_backward():
             self._pre_backward(block)
         elif self.state is Pass.FORWARD and self._bound is None:
@@ -211,6 +228,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._casts.forget()
         if output is None:
             _explain_failure(block, module)
+        self._learners.post_forward(block, output)
         for tensor in torch_private.tree_leaves(output):
             node = getattr(tensor, "grad_fn", None)
             # An input that is passed through has an older node, which belongs to another block.
@@ -242,14 +260,45 @@ class Streamer(OffloadHooks[StreamSettings]):
             )
         if in_backward() and self.state is not Pass.BACKWARD:
             self.state = Pass.BACKWARD
-            torch_private.call_after_backward(self._end_pass)
-        self._bind(block, ahead=self._order.next_in_backward(block))
+            torch_private.call_after_backward(self._end_backward)
+        ahead = self._order.next_in_backward(block)
+        with self._leaving_on_error():
+            self._post_backward()
+            self._bind(block, ahead)
+            if in_backward():
+                self._learners.pre_backward(block, ahead)
+
+    def _post_backward(self) -> None:
+        if self._bound is not None:
+            self._learners.post_backward(self._bound)
+
+    def _end_backward(self) -> None:
+        with self._leaving_on_error():
+            self._post_backward()
+        self._learners.end_backward()
+        self._end_pass()
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """What has been stepped is then whole on the host, for the trainer to read or save."""
+        try:
+            yield
+        except BaseException as error:
+            self._learners.tell(error)
+            self._unbind(trusts_marks=False)
+            self._end_pass()
+            raise
+
+    def _end_failed_backward(self, root: nn.Module) -> None:
+        if self.state is Pass.BACKWARD and not in_backward():
+            self.rest()
 
     def _end_pass(self) -> None:
         self._unbind()
         if self.state is not Pass.CLOSED:
             self.state = Pass.IDLE
-        # The caller may write to the host's weights next, so no upload may be under way.
+        # The caller may read or write the host's weights next, so no copy may be under way.
+        self._learners.end_pass()
         self._uploads.drain()
 
     # What autograd saves. A weight is not kept: backward fetches its block again.
@@ -259,10 +308,12 @@ class Streamer(OffloadHooks[StreamSettings]):
         if id(tensor) in block.wrappers:
             return functools.partial(self._fetch_wrapper, block, tensor)
         if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
-            return functools.partial(self._fetch_view, block, block.anchor(tensor))
+            view = block.anchor(tensor)
+            return unless_stepped(view.tensor, functools.partial(self._fetch_view, block, view))
         weight = self._casts.source_of(tensor)
         if weight is not None and block.has(weight):
-            return functools.partial(self._fetch_cast, block, weight, Layout.of(tensor))
+            fetch = functools.partial(self._fetch_cast, block, weight, Layout.of(tensor))
+            return unless_stepped(weight, fetch)
         return None
 
     def _lies_in_buffer(self, block: StreamedBlock, tensor: torch.Tensor) -> bool:
@@ -294,6 +345,7 @@ class Streamer(OffloadHooks[StreamSettings]):
                 self._uploads.free(other)
         for other in missing:
             other.refresh()
+            self._learners.pre_upload(other)
             # Equal sizes let the allocator hand the same two pieces of memory back and forth.
             size = aligned(max(each.nbytes for each in self.blocks))
             self._uploads.upload(other, size, other.pieces())
@@ -305,9 +357,10 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _unbind(self, trusts_marks: bool = True) -> None:
         if (block := self._bound) is None:
             return
+        was_stepped = self._learners.leave(block)
         with torch.inference_mode(False):
             was_written = block.unbind(trusts_marks)
-        if was_written and block in self._uploads:
+        if (was_stepped or was_written) and block in self._uploads:
             self._uploads.free(block)
         self._bound = None
 

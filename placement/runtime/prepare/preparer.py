@@ -11,6 +11,7 @@ from torch import nn
 
 from placement.policy.plan import Plan, check_names, quantisation_of, states_of
 from placement.policy.state import RELEASED, State
+from placement.policy.stepping import check_stepping
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
@@ -126,6 +127,7 @@ class Preparer:
         """Raise now what any phase would raise later. Return the ids of what learns in any."""
         components = inventory.components
         check_names(plan, components)
+        check_stepping(plan, components)
         phases = {phase: states_of(plan, phase, components) for phase in plan.phases}
         learning = {
             phase: selectors.trainability(inventory, states, unprepared)
@@ -139,7 +141,8 @@ class Preparer:
                     refuse_managed(component)
                 if state.stream_blocks and name not in unprepared:
                     learns = learning["train"] | learning[phase]
-                    select_streamed(inventory, component, state.stream_blocks, learns)
+                    count, with_learners = state.stream_blocks, bool(state.stream_trainable)
+                    select_streamed(inventory, component, count, learns, with_learners)
         return {key for learns in learning.values() for key in learns if learns[key]}
 
     def _check_workload(

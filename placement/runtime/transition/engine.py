@@ -24,6 +24,7 @@ from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload import kinds, saved_tensors
+from placement.runtime.stepping import steppers
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
@@ -127,6 +128,8 @@ class Engine:
             if kinds.running(component):
                 states[name] = State(device=device, stream_blocks=0, offload_activations=False)
         self.enter(states, updated(self.intent, states), "closed", unprepared)
+        for stepper in steppers.running(self.attached):
+            stepper.detach()
         self.attached.clear()
         self.host.copies.clear()
         self.host.pinned.give_back()
@@ -148,6 +151,7 @@ class Engine:
         request = build(inventory)
         if self._pending_rollback:
             request = request.over(self._request_for(self._pending_rollback, inventory))
+        steppers.check(self.attached, request.intent, self.accelerator)
         self._synced.note(inventory, self.intent)
         work = self._work(inventory, request)
         if not (work or self._pending_rollback):
@@ -194,6 +198,8 @@ class Engine:
 
     def _arrive(self, inventory: Inventory, intent: Mapping[str, State], label: str) -> None:
         self._visits.adopt(inventory, intent)
+        streamed = kinds.streamed(inventory.components.values())
+        steppers.arrange(self.attached, inventory, intent, streamed, self.host)
         self.intent, self.label, self._pending_rollback = intent, label, None
 
     def _snapshot(self, inventory: Inventory, unprepared: Collection[str]) -> Snapshot:
@@ -204,6 +210,8 @@ class Engine:
     def _at_rest(self) -> Inventory:
         """The inventory, once every pass has ended and every cache of device memory is empty."""
         self.attached.mend_failed_steps()
+        for stepper in steppers.running(self.attached):
+            stepper.rest()
         saved_tensors.remove_all()
         for name, source in self._verifier.sources.items():
             if callable(source.loader):

@@ -12,14 +12,14 @@ import torch
 from torch.profiler import record_function
 
 from placement.policy.units import format_size
-from placement.runtime.libraries import huggingface, subclasses, torch_private
+from placement.runtime.libraries import huggingface
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
 from placement.runtime.memory.fingerprint import AMPLE_ROOM, FingerprintBatch, fingerprints
 from placement.runtime.memory.host import Copy, HostMemory, is_unshared
-from placement.runtime.memory.spans import Span, has_bytes, rebind
+from placement.runtime.memory.spans import Span, has_bytes, rebind, relabel
 from placement.runtime.memory.transfers import CopyBatch
 from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
@@ -260,10 +260,7 @@ def _room_makers_and_rest(moves: list[Move]) -> list[list[Move]]:
 
 def _mend_tensors(diff: Diff) -> None:
     for tensor, place in diff.labels:
-        if subclasses.is_wrapper(tensor):
-            torch_private.set_wrapper_device(tensor, place)
-        else:
-            tensor.data = tensor.data.to(place)
+        relabel(tensor, place)
     for move in diff.moves:
         gradient, parameter = move.ref.tensor, move.ref.owner
         # A gradient that was a view is a new tensor now, which its parameter must be given.

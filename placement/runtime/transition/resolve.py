@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from placement.policy.state import EXTERNAL, State
+from placement.policy.stepping import state_visits
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
 from placement.runtime.memory.spans import has_bytes
-from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.modules.inventory import GRADIENT, ComponentInventory, Inventory
+from placement.runtime.modules.optimizers import is_state
 from placement.runtime.offload import kinds
 from placement.runtime.offload.kinds import KINDS, Kind
 from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
@@ -40,8 +42,8 @@ def resolve(
 
     # 1. What was requested. Weights that only visit count as on the device, so "stays" means there.
     places = _homes(inventory, offloads) | request.places
-    # 2. Streamed weights wait on the host.
-    places |= dict.fromkeys(streamed, CPU)
+    # 2. Streamed weights wait on the host, with their gradients and their optimizer state.
+    places |= dict.fromkeys(streamed | _following(inventory, streamed), CPU)
     # 3. An on-demand component waits off the device, unless it has been called.
     without_state: Places = {}
     if_unproved: Places = {}
@@ -130,7 +132,16 @@ def _streaming_of(settings: OnDemandSettings) -> StreamSettings | None:
     """Blocks that wait on the host keep their streamer between visits, and its learnt order."""
     if not settings.stream_blocks or (settings.waits_released and not settings.is_here):
         return None
-    return StreamSettings(home=settings.home, blocks=settings.stream_blocks)
+    return StreamSettings(
+        home=settings.home, blocks=settings.stream_blocks, with_learners=settings.stream_trainable
+    )
+
+
+def _following(inventory: Inventory, weights: frozenset[int]) -> set[int]:
+    refs = [r for c in inventory.components.values() for r in c.others if r.kind == GRADIENT]
+    if optimizer := inventory.attached.get("optimizer"):
+        refs += optimizer.refs
+    return {id(ref.tensor) for ref in refs if id(ref.owner) in weights}
 
 
 def _homes(inventory: Inventory, offloads: Mapping[tuple[str, Kind], Offload]) -> Places:
@@ -168,7 +179,11 @@ def _attached(
             follows_immovable = named is None and any(id(owner) in immovable for owner in owners)
             if id(ref.tensor) in places and not follows_immovable:
                 continue
-            place = named or _place_beside(ref.tensor, owners, places)
+            # Only what is in `state`, under a parameter, is brought back for a step.
+            stays_for_step = name == "optimizer" and state_visits(intent) and not is_state(ref)
+            place = _place_beside(ref.tensor, owners, places)
+            if named is not None and not stays_for_step:
+                place = named
             ask(found, name, [ref], CPU if place == RELEASED_DEVICE else place)
     return found
 

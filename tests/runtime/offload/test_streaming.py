@@ -31,54 +31,20 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 from placement import Placer, PlanError, StateError
-from placement.estimate.tables.trace_settings import Sizes
-from placement.estimate.tracing.inputs import InputFactory, denoiser_spec
 from placement.runtime.memory.transfers import SideStream
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
 from placement.runtime.offload.streamer import Streamer
 
-SMALL = {
-    "sdxl-unet": {
-        **narrow.NARROWED["sdxl-unet"],
-        "block_out_channels": [8, 16],
-        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
-        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
-        "attention_head_dim": 1,
-        "transformer_layers_per_block": 1,
-    },
-    **{
-        name: narrow.NARROWED[name] | {"num_layers": 4}
-        for name in ("sd35-medium-transformer", "qwen-image-transformer", "wan21-1.3b-transformer")
-    },
-    "t5-xxl": narrow.NARROWED["t5-xxl"],
-}
-
-
-class RandomInputs(InputFactory):
-    def __call__(self, *shape):
-        return tiny.noise(*shape, device=self.device)
-
 
 def denoiser(family):
-    torch.manual_seed(0)
-    found = narrow.specs(family, SMALL)
-    model = add_lora(build(found.get("unet") or found["transformer"]))
-
-    def forward(model, device):
-        make, calls = (
-            RandomInputs(Sizes(1, 4, 4, 1, 5), torch.float32, device),
-            denoiser_spec(model),
-        )
-        latents = make(*calls.latent_shape(model.config, make.sizes))
-        return model(latents, **calls.conditions(model.config, make), return_dict=False)[0]
-
-    return model, forward
+    model, forward = narrow.denoiser(family)
+    return add_lora(model), forward
 
 
 def t5():
     torch.manual_seed(0)
-    model = add_lora(build(narrow.specs("flux1-dev", SMALL)["text_encoder_2"]), ["q", "v"])
+    model = add_lora(build(narrow.specs("flux1-dev", narrow.SMALL)["text_encoder_2"]), ["q", "v"])
     return model, lambda model, device: model(torch.arange(6, device=device)[None])[0]
 
 
@@ -321,7 +287,7 @@ def test_bad_counts_are_refused_with_the_numbers(device):
     model, forward = quantised_flux("plain")
     with pytest.raises(PlanError, match=r"cannot stream 5 blocks: it has 4 .* 4 or less"):
         streamed(model, device, 5)
-    with pytest.raises(PlanError, match="the weights of all 4 learn"):
+    with pytest.raises(PlanError, match=r"the weights of all 4 learn\. Add `stream_trainable"):
         streamed(model, device, 3, trainable="all")
     with pytest.raises(PlanError, match="no repeated blocks"):
         streamed(torch.nn.Linear(2, 2), device, 1, trainable="none")

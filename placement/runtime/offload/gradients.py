@@ -1,0 +1,177 @@
+"""The weights that learn in streamed blocks: their gradients, and their step in backward.
+
+[Note: a gradient for each call]
+Autograd sums a weight's gradients in one node, which it forgets when the weight changes device. So
+each call of a streamed block has a node of its own, which adds to `.grad` by itself. The block's
+gradients come to the device with it, go home when it leaves, and are complete once each weight has
+had as many as there were calls.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from placement.errors import StateError
+from placement.policy import stepping
+from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.shuttle import Shuttle
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.forwards import Forwards
+from placement.runtime.modules.hooks import WeakHook
+from placement.runtime.offload.saved_tensors import Thunk
+from placement.runtime.offload.streamed_block import StreamedBlock
+from placement.runtime.stepping.refusals import is_under_fp16
+from placement.runtime.stepping.stepper import Stepper
+
+
+class StreamedLearners:
+    """What one streamer does for its blocks' weights that learn. With none, it does nothing.
+
+    A gradient is on the device only while its block is bound in backward, so it is always where
+    its weight is. `need` is the streamer's way to bind a block for backward.
+    """
+
+    def __init__(
+        self, device: torch.device, host: HostMemory, need: Callable[[StreamedBlock], None]
+    ) -> None:
+        self._device, self._need = device, weakref.WeakMethod(need)
+        self._shuttle = Shuttle(device, host)
+        self._forwards = Forwards()
+        self._hooks: list[RemovableHandle] = []
+        self._watched: set[int] = set()
+        self._learners: dict[StreamedBlock, list[torch.Tensor]] = {}
+        self._arrived: Counter[int] = Counter()
+        """How many gradients each weight has had in this backward."""
+        self._stepped: list[torch.Tensor] = []
+        """The bound block's weights that have changed, and are yet to be sent home."""
+
+    @property
+    def nbytes(self) -> int:
+        return self._shuttle.nbytes
+
+    def _watch(self, block: StreamedBlock) -> None:
+        """Hook the weights that have begun to learn."""
+        for weight in block.tensors:
+            if weight.requires_grad and id(weight) not in self._watched:
+                self._hooks.append(weight.register_hook(WeakHook(self._pre_accumulate, block)))
+                count = WeakHook(self._post_accumulate)
+                self._hooks.append(weight.register_post_accumulate_grad_hook(count))
+                self._learners.setdefault(block, []).append(weight)
+                self._watched.add(id(weight))
+
+    def close(self) -> None:
+        for handle in self._hooks:
+            handle.remove()
+        self._learners = {}
+
+    # Forward.
+
+    def pre_model_forward(self) -> None:
+        if torch.is_grad_enabled():
+            self._forwards.begin()
+
+    def post_model_forward(self, output: Any) -> None:
+        self._forwards.end(output)
+
+    def pre_forward(self, block: StreamedBlock) -> None:
+        self._watch(block)
+        # A reentrant checkpoint runs its block without gradients, inside a forward with them.
+        has_backward = torch.is_grad_enabled() or self._forwards.running is not None
+        if block not in self._learners or not has_backward:
+            return
+        if wrappers.process_group_is_active():
+            raise StateError(f"{block}: stream_trainable {stepping.HIDDEN_FROM_DDP}.")
+        if is_under_fp16(self._device):
+            raise StateError(f"{block}: stream_trainable {stepping.NEEDS_SCALER}.")
+
+    def post_forward(self, block: StreamedBlock, output: Any) -> None:
+        if block not in self._learners:
+            return
+        # Autocast would keep its copy of every fp32 weight that learns until its region ends.
+        torch.clear_autocast_cache()
+        if torch_private.in_backward():
+            return
+        forward = self._forwards.running
+        if forward is None:  # The block was called by itself.
+            forward = self._forwards.begin()
+            self._forwards.end(None)
+        forward.calls[block] += 1
+        forward.tie_to(output)
+
+    # Backward. See [Note: a gradient for each call].
+
+    def _pre_accumulate(self, block: StreamedBlock, _gradient: torch.Tensor) -> None:
+        if need := self._need():
+            need(block)
+
+    def _post_accumulate(self, weight: torch.Tensor) -> None:
+        self._arrived[id(weight)] += 1
+
+    def _gradients(self, block: StreamedBlock) -> dict[Hashable, torch.Tensor]:
+        return {id(w): w.grad for w in self._learners.get(block, ()) if w.grad is not None}
+
+    def pre_backward(self, block: StreamedBlock, ahead: StreamedBlock | None) -> None:
+        """The block has just been bound. Bring the gradients that it is to add to."""
+        if block not in self._learners:
+            return
+        with plain_mode():
+            self._shuttle.bring(block, self._gradients(block))
+            for stepper, weights in Stepper.by_stepper(self._learners[block]).items():
+                stepper.expect(weights[0])
+            if ahead is not None:
+                self._shuttle.prefetch(ahead, self._gradients(ahead))
+
+    def post_backward(self, block: StreamedBlock) -> None:
+        """The block is about to leave. Step what is complete, if the optimizer steps now."""
+        calls = max(1, self._forwards.calls_of(block))
+        learners = self._learners.get(block, ())
+        complete = [w for w in learners if w.grad is not None and self._arrived[id(w)] >= calls]
+        for stepper, weights in Stepper.by_stepper(complete).items():
+            stepper.step_early(weights)
+            self._stepped += weights
+
+    def leave(self, block: StreamedBlock) -> bool:
+        """Start to send home its gradients and its new weights. Return whether it has any such."""
+        if block not in self._learners:
+            return False
+        stepped = self._stepped
+        with plain_mode():
+            self._shuttle.send_back(block, self._gradients(block), block.copies_home(stepped))
+        block.forget_writes(stepped)
+        self._stepped = []
+        return bool(stepped)
+
+    def pre_upload(self, block: StreamedBlock) -> None:
+        self._shuttle.finish_download(block)
+
+    def tell(self, error: BaseException) -> None:
+        for stepper in Stepper.by_stepper(w for each in self._learners.values() for w in each):
+            stepper.tell(error)
+
+    def end_backward(self) -> None:
+        self._forwards.clear()
+
+    def end_pass(self) -> None:
+        self._arrived.clear()
+        self._shuttle.drain()
+
+
+def unless_stepped(weight: torch.Tensor, fetch: Thunk) -> Thunk:
+    """Make autograd's own check, which hooks turn off, for a saved weight that learns."""
+    if not weight.requires_grad:
+        return fetch
+    version = torch_private.version(weight)
+
+    def checked() -> torch.Tensor:
+        if torch_private.version(weight) != version:
+            raise RuntimeError("a weight needed for backward was modified by an inplace operation")
+        return fetch()
+
+    return checked

@@ -1,0 +1,66 @@
+"""One part's step on the device, with the visit of whatever state lives on the host."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch.profiler import record_function
+
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.shuttle import Shuttle
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.optimizers import state_of
+from placement.runtime.stepping.parts import Narrowing, Part
+
+
+class BlockOptimizer:
+    """Steps an optimizer part by part. The state of a part that `travels` returns to the host.
+
+    That state may be read on the host only after `drain`. It holds the optimizer weakly.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, host: HostMemory, on_host: bool) -> None:
+        """With `on_host`, all of the state travels, and otherwise that of streamed blocks."""
+        self._optimizer, self._host, self._on_host = weakref.ref(optimizer), host, on_host
+        self._narrowing = Narrowing()
+        self._shuttles: dict[torch.device, Shuttle] = {}
+
+    def _shuttle_for(self, part: Part, parameter: torch.Tensor) -> Shuttle | None:
+        device = parameter.device
+        if parameter.is_cpu or not (self._on_host or part.is_streamed):
+            return None
+        if device not in self._shuttles:
+            self._shuttles[device] = Shuttle(device, self._host)
+        return self._shuttles[device]
+
+    def _state(self, parameters: Sequence[torch.Tensor]) -> dict[Hashable, torch.Tensor]:
+        optimizer = self._optimizer()
+        refs = state_of(optimizer, self._host, set(map(id, parameters))) if optimizer else ()
+        return {ref.key: ref.tensor for ref in refs}
+
+    def prefetch(self, part: Part, parameters: Sequence[torch.Tensor]) -> None:
+        if shuttle := self._shuttle_for(part, parameters[0]):
+            with plain_mode():
+                shuttle.prefetch(part, self._state(parameters))
+
+    def step(self, part: Part, parameters: Sequence[torch.Tensor]) -> None:
+        """`parameters` are of this part, and on one device."""
+        optimizer, shuttle = self._optimizer(), self._shuttle_for(part, parameters[0])
+        if optimizer is None:
+            return
+        with record_function(f"placement.step {part.name}"), plain_mode():
+            try:
+                if shuttle:
+                    shuttle.bring(part, self._state(parameters))
+                self._narrowing.step(optimizer, parameters)
+            finally:
+                if shuttle:
+                    shuttle.send_back(part, self._state(parameters))
+
+    def drain(self) -> None:
+        if (optimizer := self._optimizer()) is not None:
+            self._narrowing.mend(optimizer)
+        for shuttle in self._shuttles.values():
+            shuttle.drain()

@@ -1,0 +1,233 @@
+"""The hooks that step an attached optimizer in parts, with no change to the training loop."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from placement.errors import StateError
+from placement.policy import stepping
+from placement.runtime.libraries import torch_private
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.modules.forwards import Forwards
+from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakHook
+from placement.runtime.modules.optimizers import parameters_of
+from placement.runtime.stepping import refusals
+from placement.runtime.stepping.block_optimizer import BlockOptimizer
+from placement.runtime.stepping.in_backward import BackwardSteps, Stage
+from placement.runtime.stepping.loading import LoadOnHost
+from placement.runtime.stepping.parts import Part
+
+ON_HOST = "`optimizer: {device: cpu}`"
+
+
+@attrs.frozen(kw_only=True)
+class StepSettings:
+    on_host: bool
+    """Whether the optimizer's state lives on the host."""
+    in_backward: bool
+    parts: Sequence[Part]
+    roots: Sequence[nn.Module]
+    """The models that the optimizer has parameters of."""
+
+
+class Stepper(HookSet):
+    """Hooks on one optimizer, on its parameters and on their models.
+
+    In backward they hand complete gradients to `BackwardSteps`. In `step()` they step the rest,
+    part by part if its state is on the host. They then hide those gradients, so the optimizer's own
+    step runs once, with its hooks and a scheduler's counter, and finds only what is on the host.
+
+    It holds the optimizer weakly, and comes off when that dies.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, host: HostMemory) -> None:
+        super().__init__()
+        self._optimizer = weakref.ref(optimizer)
+        self._backward = BackwardSteps(optimizer, BlockOptimizer(optimizer, host, on_host=False))
+        self._on_host = False
+        self._part_of: dict[int, Part] = {}
+        self._forwards: dict[int, Forwards] = {}
+        """By the id of each model."""
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._for_settings: list[RemovableHandle] = []
+        self._on_optimizer = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+            optimizer.register_state_dict_pre_hook(lambda _: self.rest()),
+        ]
+        self._on_death = weakref.finalize(optimizer, self.detach)
+
+    @classmethod
+    def on(cls, optimizer: torch.optim.Optimizer) -> Stepper | None:
+        hooks = torch_private.step_pre_hooks(optimizer)
+        return cls.among(getattr(hook, "__self__", hook) for hook in hooks)
+
+    @classmethod
+    def by_stepper(cls, weights: Iterable[torch.Tensor]) -> dict[Stepper, list[torch.Tensor]]:
+        """Those of these streamed weights that are stepped in backward, by who steps them."""
+        found: dict[Stepper, list[torch.Tensor]] = {}
+        for weight in weights:
+            hooks = torch_private.post_accumulate_hooks(weight)
+            stepper = cls.among(hook.owner for hook in hooks if isinstance(hook, WeakHook))
+            if stepper is not None and id(weight) in stepper._part_of:
+                found.setdefault(stepper, []).append(weight)
+        return found
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self._backward.stage is Stage.IDLE
+
+    def arrange(self, settings: StepSettings, host: HostMemory) -> None:
+        """Serve these settings from now on."""
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        self._lift()
+        self._on_host = settings.on_host
+        self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
+        self._backward.blocks = BlockOptimizer(optimizer, host, settings.on_host)
+        if settings.on_host:
+            self._for_settings += LoadOnHost().hook(optimizer)
+        for root in settings.roots:
+            self.will_hook(root)
+            root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
+            if settings.in_backward:
+                self._forwards[id(root)] = Forwards()
+                after = OutsideGraphs(self, root, self._post_forward, takes_output=True)
+                root.register_forward_hook(after, always_call=True)
+        if settings.in_backward:
+            hook = WeakHook(self._post_accumulate)
+            learners = [p for p in parameters_of(optimizer) if p.requires_grad]
+            self._for_settings += [p.register_post_accumulate_grad_hook(hook) for p in learners]
+
+    def _lift(self) -> None:
+        self.rest()
+        for handle in self._for_settings:
+            handle.remove()
+        self._for_settings, self._forwards = [], {}
+        self.close()
+
+    def detach(self) -> None:
+        self._lift()
+        for handle in self._on_optimizer:
+            handle.remove()
+        self._on_death.detach()
+
+    def rest(self) -> None:
+        """Wait for the state that is on its way, and put right what an error left."""
+        if not torch_private.in_backward():
+            self._backward.rest()
+            self._hidden = []  # They have been stepped, and the trainer may have zeroed the rest.
+
+    def tell(self, error: BaseException) -> None:
+        """Add a note to an error that has cut a step in backward short."""
+        self._backward.tell(error)
+
+    # Forward and backward.
+
+    def _pre_forward(self, root: nn.Module) -> None:
+        optimizer = self._optimizer()
+        if optimizer is None or torch_private.in_backward():
+            return
+        self.rest()
+        # The trainer's own step hooks are to see the gradients, whenever they were registered.
+        torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
+        if id(root) in self._forwards and torch.is_grad_enabled():
+            if refusals.is_under_fp16(next(root.parameters()).device):
+                raise StateError(f"step_in_backward {stepping.NEEDS_SCALER}.")
+            self._forwards[id(root)].begin()
+
+    def _post_forward(self, root: nn.Module, output: Any) -> None:
+        if torch_private.in_backward() or id(root) not in self._forwards:
+            return
+        self._forwards[id(root)].end(output)
+
+    def _post_accumulate(self, parameter: torch.Tensor) -> None:
+        with self._backward.telling_on_error():
+            self._backward.admit(parameter)
+            part = self._part_of.get(id(parameter))
+            # Under reentrant checkpoints, each forward sends a gradient of its own.
+            may_get_more = any(len(forwards) > 1 for forwards in self._forwards.values())
+            if part is not None and not (part.is_streamed or may_get_more):
+                self._backward.note_complete(part, parameter)
+
+    def expect(self, weight: torch.Tensor) -> None:
+        """A streamed block has been bound for its backward. Its state starts on its way."""
+        part = self._part_of[id(weight)]
+        self._backward.begin()
+        self._backward.flush()
+        self._backward.blocks.prefetch(part, part.parameters)
+
+    def step_early(self, weights: Sequence[torch.Tensor]) -> None:
+        """Step these weights of one streamed block, which is bound."""
+        self._backward.step(self._part_of[id(weights[0])], weights)
+
+    # The trainer's `step()`.
+
+    def _before_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if torch_private.steps_under_way(optimizer) > 1:
+            return None
+        args, kwargs = _with_closure_run(args, kwargs)
+        self.rest()
+        for forwards in self._forwards.values():
+            forwards.clear()
+        self._backward.finish()
+        if self._on_host:
+            self._step_the_rest(optimizer)
+        return args, kwargs
+
+    def _step_the_rest(self, optimizer: torch.optim.Optimizer) -> None:
+        due = [p for p in parameters_of(optimizer) if p.grad is not None and not p.is_cpu]
+        if not due:
+            return
+        refusals.refuse_unless_separable(optimizer, ON_HOST, due[0].device)
+        outside, blocks = Part("what is in no block", []), self._backward.blocks
+        turns: dict[tuple[Part, torch.device], list[torch.Tensor]] = {}
+        for parameter in due:
+            part = self._part_of.get(id(parameter), outside)
+            turns.setdefault((part, parameter.device), []).append(parameter)
+        order = [(part, parameters) for (part, _), parameters in turns.items()]
+        for index, turn in enumerate(order):
+            try:
+                for upcoming in order[index : index + 2]:
+                    blocks.prefetch(*upcoming)
+                blocks.step(*turn)
+            except BaseException as error:
+                blocks.drain()
+                error.add_note(
+                    f"Some blocks have been stepped ({index}, and the next perhaps in part), and "
+                    "the others have not. No weight or optimizer state is lost."
+                )
+                raise
+        blocks.drain()
+        self._hidden = [(p, p.grad) for p in due if p.grad is not None]
+        for parameter in due:
+            parameter.grad = None
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._hidden and torch_private.steps_under_way(optimizer) <= 1:
+            for parameter, gradient in self._hidden:
+                parameter.grad = gradient
+            self._hidden = []
+
+
+def _with_closure_run(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The parts need the gradients that a closure makes. Run it now, and pass on its result."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return args, kwargs
+    with torch.enable_grad():
+        loss = closure()
+    if len(args) > 1:
+        return (args[0], lambda: loss, *args[2:]), kwargs
+    return args, kwargs | {"closure": lambda: loss}

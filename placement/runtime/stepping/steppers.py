@@ -1,0 +1,60 @@
+"""Which of a Placer's optimizers are stepped in parts, as its states say."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import torch
+
+from placement.policy import stepping
+from placement.policy.rules import HOST
+from placement.policy.state import State, States
+from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.host import HostMemory
+from placement.runtime.modules.inventory import Inventory
+from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
+from placement.runtime.stepping import refusals
+from placement.runtime.stepping.parts import find_parts
+from placement.runtime.stepping.stepper import ON_HOST, Stepper, StepSettings
+
+
+def running(attached: TrackedOptimizers) -> Iterator[Stepper]:
+    return filter(None, map(Stepper.on, attached.own_optimizers()))
+
+
+def check(attached: TrackedOptimizers, intent: States, accelerator: torch.device) -> None:
+    """Refuse, before anything moves, an optimizer that cannot be stepped as these states say."""
+    for optimizer in attached.own_optimizers():
+        if stepping.steps_in_backward(intent):
+            refusals.refuse_step_in_backward(optimizer, attached.wrappers_of(optimizer))
+            refusals.refuse_unless_separable(optimizer, "step_in_backward", accelerator)
+        elif stepping.state_visits(intent) and accelerator != CPU:
+            refusals.refuse_unless_separable(optimizer, ON_HOST, accelerator)
+
+
+def arrange(
+    attached: TrackedOptimizers,
+    inventory: Inventory,
+    intent: States,
+    streamed: Collection[int],
+    host: HostMemory,
+) -> None:
+    """Give each optimizer the hooks that these states need, and no others."""
+    on_host = intent.get("optimizer", State()).device == HOST
+    in_backward = stepping.steps_in_backward(intent)
+    for optimizer in attached.own_optimizers():
+        stepper = Stepper.on(optimizer)
+        if not (on_host or in_backward) and (stepper is None or stepper.is_between_steps):
+            if stepper is not None:
+                stepper.detach()
+            continue
+        stepped = set(map(id, parameters_of(optimizer)))
+        components = inventory.components.values()
+        owners = [c for c in components if any(id(ref.tensor) in stepped for ref in c.parameters)]
+        settings = StepSettings(
+            on_host=on_host,
+            in_backward=in_backward,
+            parts=find_parts(components, stepped, streamed),
+            roots=[root for component in owners for root in component.roots],
+        )
+        (stepper or Stepper(optimizer, host)).arrange(settings, host)

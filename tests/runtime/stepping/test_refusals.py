@@ -1,0 +1,249 @@
+"""What cannot be stepped in parts is refused by name, and an error midway loses nothing."""
+
+import contextlib
+import itertools
+
+import pytest
+import simdev
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from fine_tuning import Run, phases_for, stack
+from support import allocated, interrupt_at, late_copies, plan, same_bits
+
+from placement import Placer, PlanError, StateError
+
+
+class Custom(torch.optim.Optimizer):
+    """Momentum, with a counter in its group. It may clip by the norm of all gradients."""
+
+    def __init__(self, parameters, lr, max_norm=None):
+        super().__init__(parameters, {"lr": lr, "count": 0})
+        self.max_norm = max_norm
+
+    @torch.no_grad()
+    def step(self):
+        learners = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if self.max_norm:
+            torch.nn.utils.clip_grad_norm_(learners, self.max_norm)
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                momentum = self.state[p].setdefault("momentum", torch.zeros_like(p))
+                p.sub_(momentum.add_(p.grad), alpha=group["lr"] / group["count"])
+
+
+class Counting(Custom):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["count"] = self.calls
+        super().step()
+
+
+class Secretive(Custom):
+    def __init__(self, parameters, secret):
+        super().__init__(parameters, 0.1)
+
+
+def seeded(device, way, optimizer="adamw", reentrant=None):
+    torch.manual_seed(0)
+    return Run(stack(reentrant), device, way, optimizer)
+
+
+@pytest.mark.parametrize("way", ["H", "SB"])
+def test_an_unknown_optimizer_that_passes_on_toys_gives_its_own_bits(sim, way):
+    found, expected = (seeded(sim, w, lambda p: Custom(p, 0.1)).train() for w in (way, None))
+    assert same_bits(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (torch.optim.LBFGS, "LBFGS couples its parameters"),
+        (lambda p: Custom(p, 0.0, max_norm=1), "Custom couples its parameters: toy ones"),
+        (lambda p: Counting(p, 0.1), "Counting couples"),
+        (lambda p: Secretive(p, 7), "Secretive could not be tried .*'secret'"),
+    ],
+)
+@pytest.mark.parametrize(("way", "switch"), [("H", "device: cpu"), ("B", "step_in_backward")])
+def test_an_optimizer_that_couples_its_parameters(device, way, switch, make, cause):
+    run = seeded(device, way)
+    with pytest.raises(PlanError, match=f"{switch}.* in parts, but {cause}"):
+        run.placer.attach(refused := make(run.learners))
+    assert not any(hooks for key, hooks in vars(refused).items() if key.endswith("hooks"))
+    run.placer.apply("train")
+
+
+def test_such_an_optimizer_can_still_be_parked_or_stepped_on_the_host(sim):
+    run = seeded(sim, "S", lambda p: Counting(p, 0.1))
+    run.step()
+    with run.placer.phase({"unet": {"training": False}, "optimizer": {"device": "cpu"}}):
+        assert all(state["momentum"].is_cpu for state in run.optimizer.state.values())
+    assert same_bits(run.train(1), seeded(sim, None, lambda p: Counting(p, 0.1)).train(2))
+
+
+@pytest.mark.parametrize(
+    ("way", "workload", "message"),
+    [
+        ("B", {"autocast": "fp16"}, "step_in_backward cannot be used with fp16"),
+        ("B", {"gradient_accumulation": 2}, "step_in_backward cannot accumulate"),
+        ("B", {"processes": 2}, "step_in_backward cannot be used with DDP"),
+        ("B", {"optimizer": "prodigy"}, "prodigy couples"),
+        ("H", {"optimizer": "prodigy"}, "prodigy couples"),
+        ("S", {"autocast": "fp16"}, "stream_trainable cannot be used with fp16"),
+        ("S", {"processes": 2}, "stream_trainable cannot be used with DDP"),
+    ],
+)
+def test_what_the_workload_rules_out(device, way, workload, message):
+    chosen = plan(device, {"train_unet": True}, workload=workload, phases=phases_for(way, 4))
+    with pytest.raises(PlanError, match=message):
+        Placer({"unet": stack()[0]}, chosen)
+
+
+@pytest.mark.parametrize("way", ["S", "B"])
+def test_fp16_and_ddp_that_the_plan_does_not_mention(device, tmp_path, way):
+    run = seeded(device, way)
+    before = run.values()
+    with torch.autocast(device.type, torch.float16), pytest.raises(StateError, match="with fp16"):
+        run.step()
+    store = torch.distributed.FileStore(str(tmp_path / "store"))
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        for attempt in (run.step, lambda: seeded(device, way)):
+            with pytest.raises(StateError, match="with DDP"):
+                attempt()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert same_bits(run.values(), before)
+
+
+def test_accelerates_scaler_and_accumulation(device):
+    run = seeded(device, "B")
+    try:
+        wrapper = Accelerator(gradient_accumulation_steps=2).prepare(run.optimizer)
+        with pytest.raises(PlanError, match="cannot accumulate"):
+            run.placer.attach(wrapper)
+        wrapper = Accelerator().prepare(run.optimizer)
+        wrapper.scaler = torch.amp.GradScaler(device.type)
+        with pytest.raises(PlanError, match="with fp16"):
+            run.placer.attach(wrapper)
+    finally:
+        AcceleratorState._reset_state(True)
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("way", ["B", "SHB"])
+def test_a_second_backward_changes_nothing(device, way, reentrant):
+    run = seeded(device, way, reentrant=reentrant)
+    run.loss().backward()
+    assert all(p.grad is None for p in run.model.blocks.parameters())
+    before = run.values()
+    run.placer.apply("train")
+    with pytest.raises(StateError, match=r"second backward came before optimizer\.step"):
+        run.loss().backward()
+    assert same_bits(run.values(), before)
+    run.optimizer.step()
+    run.step()
+
+
+@pytest.mark.parametrize("change", ["clipped or scaled", "learning rate was changed"])
+def test_a_change_that_comes_after_the_blocks_were_stepped(device, change):
+    run = seeded(device, "B")
+    run.loss().backward()
+    if "clipped" in change:
+        torch.nn.utils.clip_grad_norm_(run.learners, 1)
+    else:
+        run.optimizer.param_groups[0]["lr"] = 0.5
+    with pytest.raises(StateError, match=change):
+        run.optimizer.step()
+
+
+def test_a_step_between_a_forward_and_its_backward_is_autograds_error(device):
+    run = seeded(device, "S")
+    stale = run.loss()
+    run.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.parametrize("way", ["H", "B"])
+def test_check_says_when_no_optimizer_is_attached(device, way):
+    run = seeded(device, way)
+    assert run.placer.check() == []
+    del run.optimizer
+    assert ["attach" in finding.message for finding in run.placer.check()] == [True]
+
+
+def is_old_or_new(found, old, new):
+    """Whether each block's weights and state are from before the step, or from after it."""
+    kinds = [[torch.equal(found[key], each[key]) for each in (old, new)] for key in old]
+    return all(map(any, kinds))
+
+
+@pytest.mark.parametrize("way", ["B", "SB", "SHB"])
+def test_an_error_midway_says_that_blocks_were_stepped_and_loses_nothing(sim, way, caplog):
+    old, new = seeded(sim, None).train(1), seeded(sim, None).train(2)
+    with simdev.deferred_copies():
+        run = seeded(sim, way)
+        run.step()
+        layer = run.model.blocks[0].layer
+        with layer.register_forward_hook(
+            lambda *call: call[2].register_hook(lambda _: 1 / 0) and None
+        ):
+            with pytest.raises(ZeroDivisionError) as caught, run.placer.phase("train"):
+                run.step()
+            assert "Some blocks have been stepped" in caught.value.__notes__[0]
+            found = run.values()
+            assert is_old_or_new(found, old, new)
+            assert same_bits(found["blocks.3.layer.weight"], new["blocks.3.layer.weight"])
+            caplog.clear()
+            with pytest.raises(ZeroDivisionError):
+                run.step()
+        # Outside a phase's block no hook sees that error, so the next one to run logs it.
+        run.optimizer.state_dict()
+        assert "Some blocks have been stepped" in caplog.text
+        assert all(weight.cpu().isfinite().all() for weight in run.model.state_dict().values())
+
+
+@pytest.mark.parametrize("way", ["S", "H", "SHB"])
+def test_out_of_memory_at_any_allocation_of_a_step(sim, way):
+    # SGD allocates nothing, so no weight is left in the middle of its own update.
+    old, new, notes = seeded(sim, None, "sgd").train(1), seeded(sim, None, "sgd").train(2), []
+    with torch.autograd.set_multithreading_enabled(False), simdev.deferred_copies():
+        for nth in itertools.count(1, 3):
+            run = seeded(sim, way, "sgd")
+            run.step()
+            with simdev.fail_allocation(nth) as fault:
+                try:
+                    run.step()
+                except torch.OutOfMemoryError as error:
+                    notes += getattr(error, "__notes__", ())
+            if not fault.fired:
+                break
+            run.model.state_dict(), run.optimizer.state_dict()
+            assert is_old_or_new(run.values(), old, new), nth
+            run.optimizer.zero_grad()
+            assert all(value.isfinite().all() for value in run.train(1).values()), nth
+    assert nth > 20 and (way == "S" or any("have been stepped" in note for note in notes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["SH", "SHB"])
+def test_ctrl_c_in_our_hooks_leaves_a_run_that_can_go_on(sim, way):
+    where = ("runtime/stepping/", "gradients.py", "shuttle.py")
+    with late_copies(sim):
+        run = seeded(sim, way, "sgd")
+        run.step()
+        groups, idle = run.optimizer.param_groups, allocated()
+        for nth in itertools.count(1, 13):
+            if not interrupt_at(nth, run.step, where):
+                break
+            with contextlib.nullcontext() if nth % 2 else run.placer.phase("train"):
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+            assert all(value.isfinite().all() for value in run.train(1).values()), nth
+            assert run.optimizer.param_groups is groups and allocated() == idle, nth
+    assert nth > 500
