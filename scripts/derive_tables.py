@@ -1,13 +1,14 @@
 """Derive the shipped tables from models built on the meta device.
 
-    python scripts/derive_tables.py [--keep] [COMPONENT ...]
+    python scripts/derive_tables.py [--keep | --missing] [COMPONENT ...]
 
 Each component of placement/estimate/catalog.json gets its tensors, and a polynomial for each call
 that the plans below make of it. A polynomial is stored only if direct traces confirm it, at the
 presets' sizes and at quite different ones. Otherwise the direct traces at the presets' sizes are
 stored. Anything else is traced on the user's machine when first needed.
 
-With --keep, polynomials that are already stored are checked, and not derived again.
+With --keep, polynomials that are already stored are checked, and not derived again. With
+--missing they are not checked either, which is right only if the tracer has not changed for them.
 """
 
 import gc
@@ -51,6 +52,21 @@ def plans(family, components):
         for frames in (1, 5, 9, 33) if family.startswith("wan") else (1,):
             workload |= {"batch_size": batch, "frames": frames}
             yield {"flags": flags, "dtypes": dtypes, "workload": dict(workload)}
+    # Full fine-tunes whose gradients leave the device.
+    for (dtypes, autocast), checkpointing, batch in itertools.product(
+        (*everyday, (HALF, None)), (False, True), (1, 2)
+    ):
+        workload = {"autocast": autocast, "gradient_checkpointing": checkpointing}
+        workload |= {"batch_size": batch, "gradient_accumulation": 2}
+        for flag in ("train_unet", "train_adapter")[: 1 + ("controlnet" in components)]:
+            yield {"flags": {flag: True}, "dtypes": dtypes, "workload": workload}
+        phases = {"train": {"unet": {"stream_blocks": 3, "stream_trainable": True}}}
+        yield {
+            "flags": {"train_unet": True},
+            "dtypes": dtypes,
+            "workload": workload,
+            "phases": phases,
+        }
     # What `fit` tries on the shipped presets that train no LoRA.
     for method in ("fp8", "nf4") if "controlnet" in components else ():
         workload = {
@@ -118,11 +134,14 @@ def other_sizes(table, settings, usual):
     return other._replace(frames=min(usual.frames, STEADY_FRAMES))
 
 
-def fill(table, calls, stored):
+def fill(table, calls, stored, check_stored):
     """Give a table its polynomials and traces. Return the largest error of a stored polynomial."""
     largest = 0
     # In this order, a video VAE's short clips come before the long ones that are built on them.
     for key, asked in sorted(calls.items()):
+        if key in stored and not check_stored:
+            table.polynomials[key] = stored[key]
+            continue
         usual, settings = max(asked.items(), key=lambda call: call[0])
         if settings.tiling:
             for sizes in asked:
@@ -163,15 +182,15 @@ def write(component, table):
     (catalog.TABLES / f"{component}.json").write_text(text)
 
 
-def main(chosen, keep):
+def main(chosen, options):
     names = catalog.contents()["components"]
     tables = {name: describe(catalog.shipped_spec(name)) for name in names}
     calls = wanted_calls(tables)
     gc.freeze()  # Later collections then skip the libraries' objects.
     for component in chosen or names:
         table = attrs.evolve(tables[component], polynomials={}, traces={})
-        stored = catalog.shipped_table(component).polynomials if keep else {}
-        error = fill(table, calls[component], stored)
+        stored = catalog.shipped_table(component).polynomials if options else {}
+        error = fill(table, calls[component], stored, check_stored="--missing" not in options)
         write(component, table)
         print(
             f"{component}: {len(table.rows)} tensors, {len(table.polynomials)} polynomials within "
@@ -181,4 +200,5 @@ def main(chosen, keep):
 
 
 if __name__ == "__main__":
-    main([name for name in sys.argv[1:] if name != "--keep"], "--keep" in sys.argv)
+    given = {"--keep", "--missing"} & set(sys.argv)
+    main([name for name in sys.argv[1:] if name not in given], given)

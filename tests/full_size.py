@@ -5,6 +5,7 @@ so each component is called directly, with the arguments that its pipeline passe
 """
 
 import contextlib
+import functools
 import gc
 import json
 
@@ -12,6 +13,7 @@ import narrow
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from transformers import Adafactor
 
 from placement import Placer, Plan, fit
 from placement.estimate import catalog, dry_run
@@ -27,6 +29,10 @@ except ImportError:
 
 BF16, MIB, GIB = torch.bfloat16, 1 << 20, 1 << 30
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adafactor": functools.partial(Adafactor, lr=1e-5, relative_step=False, scale_parameter=False),
+}
 CASES = {name: (name,) for name in shipped_presets()}
 CASES |= {f"flux-lora in {method}": ("flux-lora", method) for method in ("nf4", "int8", "fp8")}
 
@@ -144,6 +150,13 @@ def noise(*shape, dtype=BF16):
     return torch.randn(*shape, device="cuda", dtype=dtype)
 
 
+def leave_out_the_hosts_arithmetic(optimizer, *_):
+    """It would write a whole model and its optimizer's state, in real RAM."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        if parameter.is_cpu:
+            parameter.grad = None
+
+
 class Run:
     """A trainer for one plan. Each phase has a method of its name. `folder` gets the loaders."""
 
@@ -160,7 +173,9 @@ class Run:
         self.placer.apply({name: {"device": "cpu"} for name in self.modules})
         flush()
         self.placer.apply("train")
-        self.optimizer = torch.optim.AdamW(self.placer.trainable_parameters())
+        self.optimizer = OPTIMIZERS[self.workload.optimizer](self.placer.trainable_parameters())
+        if nullcuda:
+            self.optimizer.register_step_pre_hook(leave_out_the_hosts_arithmetic)
         self.placer.attach(self.optimizer)
 
     def _set_up(self, name, module, state):
@@ -184,6 +199,11 @@ class Run:
             self.step()
 
     def step(self):
+        for _ in range(self.workload.gradient_accumulation or 1):
+            self.backward()
+        self.optimizer.step()
+
+    def backward(self):
         flags = self.plan.flags
         name = "refiner_unet" if flags.train_refiner else self._denoisers()[0]
         latents = self._latents(self.workload.batch_size)
@@ -192,7 +212,6 @@ class Run:
             text = None if flags.unload_text_encoder else self._encode_text()
             prediction = self._predict(name, latents + target, text)
         torch.nn.functional.mse_loss(prediction.float(), target.float()).backward()
-        self.optimizer.step()
 
     def cache_text(self):
         self._encode_text()

@@ -41,6 +41,7 @@ from placement.policy.plan import (
 )
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import ON_DEMAND, RELEASED, States, Workload
+from placement.policy.stepping import check_stepping, steps_in_backward
 from placement.policy.units import GIB, format_size
 
 
@@ -61,6 +62,7 @@ def estimate(
     """`phases` stands in for the plan's own, for a Placer that has none."""
     budgets = budgets or Budgets()
     check_names(plan, model.tables)
+    check_stepping(plan, model.tables)
     workload = workloads.complete(plan, model)
     phases = phases or {name: states_of(plan, name, model.tables) for name in plan.phases}
     layouts = lay_out(plan, model, workload, phases)
@@ -77,6 +79,7 @@ def estimate(
         results[name] = PhaseResult(
             components={key: _describe(component) for key, component in layout.components.items()},
             attached=dict(layout.attached),
+            step_in_backward=steps_in_backward(phases[name]),
             memory=memory,
             fits=False if over else _fits_if_known(memory, budgets),
             over=over,
@@ -170,6 +173,8 @@ def _describe(component: ComponentInPhase) -> ComponentResult:
         trainable_parameters=learners.count if learners else None,
         weight_bytes=weights.nbytes if weights else None,
         stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
+        stream_trainable=bool(state.stream_trainable and state.stream_blocks)
+        and component.place in RUNNING,
         blocks=weights.table.blocks if weights else None,
         stream_saved_bytes=sum(streamed) - streaming.buffer_bytes(streamed) if weights else None,
         stream_bytes_per_step=passes * sum(streamed) if weights else None,

@@ -11,6 +11,7 @@ from placement.estimate import workloads
 from placement.estimate.catalog import Model
 from placement.estimate.memory.layout import RUNNING
 from placement.estimate.result import Result
+from placement.policy import stepping
 from placement.policy.formats import schema
 from placement.policy.plan import Plan, overlay_of, roles_of, written_state
 from placement.policy.quantization import FP8, LIBRARIES, NF4
@@ -22,6 +23,11 @@ from placement.policy.streaming import BUFFERS
 _EXPERTS = ("transformer", "transformer_2")
 _STEP_ON_ONE_DEVICE = ("adamw8bit", "prodigy")
 """Optimizers whose parameters share some state, and so cannot be partly on the host."""
+_LITTLE_STATE = ("adafactor", "sgd")
+_NOT_IN_BLOCKS = ("none", "lora", "embedding", ["lora", "embedding"])
+"""What may learn in a component whose blocks' own weights are frozen."""
+_IN_BACKWARD = {"phases": {"train": {"optimizer": {"step_in_backward": True}}}}
+_IN_BACKWARD_DUTY = "attach the optimizer, and neither accumulate gradients nor clip their norm"
 
 
 @attrs.frozen
@@ -50,6 +56,9 @@ class Streaming:
     """Where else the component is on the device."""
     with_own_count: Sequence[str]
     """Those of them that do not stream as `train` does."""
+    with_learners: bool = False
+    steps_in_backward: bool = False
+    """Whether the learners must be stepped on the device, since the host cannot do it."""
 
     def change(self, count: int, in_train: int | None = None) -> Remedy:
         def spread(counts: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
@@ -66,9 +75,16 @@ class Streaming:
             counts = {phase: {self.name: count} for phase in self.phases}
             counts["train"] = {self.name: in_train}
             what += f", but {in_train} in train"
+        data, duty = spread(counts), None
         if not count:
             what = f"Stop streaming {self.name}"
-        return Remedy(what, None, spread(counts), spread({"train": self.others}), self)
+        elif self.with_learners:
+            data["phases"]["train"][self.name]["stream_trainable"] = True
+            where = "in backward" if self.steps_in_backward else "on the host"
+            what += f", with the weights that learn, and step those {where}"
+            if self.steps_in_backward:
+                data, duty = schema.merge(data, _IN_BACKWARD), _IN_BACKWARD_DUTY
+        return Remedy(what, duty, data, spread({"train": self.others}), self)
 
 
 def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
@@ -77,14 +93,21 @@ def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
     yield from _sampling_on_demand(plan, start)
     yield from _parking_the_optimizer(plan, start)
     if not plan.workload.gradient_checkpointing:
-        data = {"workload": {"gradient_checkpointing": True}}
+        data: dict[str, Any] = {"workload": {"gradient_checkpointing": True}}
         yield Remedy("Checkpoint gradients", _duty(plan, "turn checkpointing on"), data)
     yield from _experts_in_turn(plan, start)
-    yield from _streaming(plan, start)
     train = start["phases"]["train"]["components"]
+    is_fine_tune = any(c["trainable"] not in (None, *_NOT_IN_BLOCKS) for c in train.values())
+    has_state = plan.workload.optimizer not in _LITTLE_STATE
+    if is_fine_tune and has_state and not stepping.why_not_state_on_host(plan):
+        data = {"phases": {"train": {"optimizer": {"device": HOST}}}}
+        yield Remedy("Keep the attached optimizer's state on the host", None, data)
+    yield from _streaming(plan, start)
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
     if training:
         yield Remedy("Offload activations", None, {"phases": {"train": training}})
+    if is_fine_tune and not stepping.why_not_step_in_backward(plan):
+        yield Remedy("Step each block in backward", _IN_BACKWARD_DUTY, _IN_BACKWARD)
 
 
 def _duty(plan: Plan, duty: str) -> str | None:
@@ -166,13 +189,18 @@ def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
 
 
 def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
-    """Every block of each frozen denoiser and encoder, the largest component first."""
+    """Every block of each denoiser and encoder, the largest component first."""
+    # bitsandbytes has had a kernel for the host only since 0.50.
+    in_backward = plan.workload.optimizer == "adamw8bit"
+    why_not = (
+        stepping.why_not_step_in_backward if in_backward else stepping.why_not_stream_trainable
+    )
     train, roles = start["phases"]["train"]["components"], roles_of(plan)
     for name in sorted(train, key=lambda name: -(train[name]["weight_bytes"] or 0)):
         blocks = train[name]["blocks"] or 0
         is_large = roles.of(name) in (*DENOISERS, "text_encoder")
-        is_frozen = train[name]["trainable"] in ("none", "lora", "embedding", ["lora", "embedding"])
-        if not (is_large and is_frozen and blocks > BUFFERS):
+        learns = train[name]["trainable"] not in _NOT_IN_BLOCKS
+        if not is_large or blocks <= BUFFERS or (learns and why_not(plan)):
             continue
         # A role's key would address its other members, which have other numbers of blocks.
         others = [other for other in roles.addressed(name, train) if other != name]
@@ -181,7 +209,8 @@ def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
         with_own_count = [
             p for p in there if written_state(plan, p, name).stream_blocks is not None
         ]
-        yield Streaming(name, blocks, counts, there, with_own_count).change(blocks)
+        streaming = Streaming(name, blocks, counts, there, with_own_count, learns, in_backward)
+        yield streaming.change(blocks)
 
 
 def residences(plan: Plan, start: Result) -> Iterator[list[Remedy]]:

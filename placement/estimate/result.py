@@ -18,6 +18,7 @@ class ComponentResult(TypedDict):
     trainable_parameters: int | None
     weight_bytes: int | None
     stream_blocks: int
+    stream_trainable: bool
     blocks: int | None
     stream_saved_bytes: int | None
     stream_bytes_per_step: int | None
@@ -48,6 +49,7 @@ class Excess(TypedDict):
 class PhaseResult(TypedDict):
     components: dict[str, ComponentResult]
     attached: dict[str, str]
+    step_in_backward: bool
     memory: Memory
     fits: bool | None
     over: list[Excess]
@@ -66,6 +68,7 @@ class WorkloadResult(TypedDict):
     lora_dropout: float | None
     optimizer: str
     ema: bool
+    gradient_accumulation: int
     gradient_checkpointing: bool
     vae_tiling: bool
     autocast: str | None

@@ -18,6 +18,7 @@ _DEFAULTS = Workload(
     lora_targets="attention",
     optimizer="adamw",
     ema=False,
+    gradient_accumulation=1,
     gradient_checkpointing=False,
     vae_tiling=False,
     processes=1,

@@ -11,6 +11,7 @@ from placement.policy.state import State, States
 COUPLED_OPTIMIZERS = ("prodigy",)
 """Those of `workload.optimizer` whose step for one parameter depends on the others."""
 
+ON_HOST = "`optimizer: {device: cpu}`"
 NEEDS_SCALER = (
     "cannot be used with fp16, whose GradScaler needs every gradient on the device before any "
     "weight is stepped. Use bf16"
@@ -18,7 +19,7 @@ NEEDS_SCALER = (
 HIDDEN_FROM_DDP = "cannot be used with DDP, which would not see the gradients. Train in one process"
 NO_ACCUMULATION = (
     "cannot accumulate gradients, since it frees them in each backward. Use stream_trainable or "
-    "`optimizer: {device: cpu}` instead"
+    f"{ON_HOST} instead"
 )
 
 
@@ -36,36 +37,43 @@ def steps_in_backward(states: States) -> bool:
     return bool(states.get("optimizer", State()).step_in_backward)
 
 
+def why_not_stream_trainable(plan: Plan) -> str | None:
+    """What in the plan's workload rules this switch out, if anything. So do the next two."""
+    if "fp16" in (plan.workload.autocast, plan.dtypes.get("trainable")):
+        return NEEDS_SCALER
+    return HIDDEN_FROM_DDP if (plan.workload.processes or 1) > 1 else None
+
+
+def why_not_state_on_host(plan: Plan) -> str | None:
+    if plan.workload.optimizer not in COUPLED_OPTIMIZERS:
+        return None
+    return (
+        f"steps the optimizer in parts, but {plan.workload.optimizer} couples its parameters. Use "
+        "stream_trainable instead"
+    )
+
+
+def why_not_step_in_backward(plan: Plan) -> str | None:
+    if (plan.workload.gradient_accumulation or 1) > 1:
+        return NO_ACCUMULATION
+    return why_not_stream_trainable(plan) or why_not_state_on_host(plan)
+
+
 def check_stepping(plan: Plan, names: Collection[str]) -> None:
     """Refuse a way of stepping that the plan's own workload rules out."""
-    workload = plan.workload
-    is_fp16 = "fp16" in (workload.autocast, plan.dtypes.get("trainable"))
-    has_ranks = (workload.processes or 1) > 1
-    in_parts = f"steps the optimizer in parts, but {workload.optimizer} couples its parameters"
-    is_coupled = workload.optimizer in COUPLED_OPTIMIZERS
     for phase in plan.phases:
         states = states_of(plan, phase, names)
-        if steps_in_backward(states):
+        if steps_in_backward(states) and (why := why_not_step_in_backward(plan)):
             at = position(plan, "phases", phase, "optimizer", "step_in_backward")
-            for applies, why in (
-                (is_fp16, NEEDS_SCALER),
-                (has_ranks, HIDDEN_FROM_DDP),
-                ((workload.gradient_accumulation or 1) > 1, NO_ACCUMULATION),
-                (is_coupled, f"{in_parts}. Use stream_trainable instead"),
-            ):
-                if applies:
-                    raise at.error(f"step_in_backward {why}.")
-        if is_coupled and state_visits(states) and plan.device != HOST:
-            raise setting_at(plan, phase, "optimizer", "device").error(
-                f"`optimizer: {{device: cpu}}` {in_parts}. Use stream_trainable instead."
-            )
+            raise at.error(f"step_in_backward {why}.")
+        if plan.device == HOST:  # Nothing streams or visits there.
+            continue
+        if state_visits(states) and (why := why_not_state_on_host(plan)):
+            raise setting_at(plan, phase, "optimizer", "device").error(f"{ON_HOST} {why}.")
         for name, state in states.items():
-            if not _streams_learners(state):
-                continue
-            for applies, why in ((is_fp16, NEEDS_SCALER), (has_ranks, HIDDEN_FROM_DDP)):
-                if applies:
-                    at = setting_at(plan, phase, name, "stream_trainable")
-                    raise at.error(f"stream_trainable {why}.")
+            if _streams_learners(state) and (why := why_not_stream_trainable(plan)):
+                at = setting_at(plan, phase, name, "stream_trainable")
+                raise at.error(f"stream_trainable {why}.")
 
 
 def _streams_learners(state: State) -> bool:

@@ -56,6 +56,8 @@ def subtitle(result: Result) -> str:
     if workload["frames"] > 1:
         parts.append(f"{workload['frames']} frames")
     parts.append(f"batch {workload['batch_size']}")
+    if workload["gradient_accumulation"] > 1:
+        parts.append(f"{workload['gradient_accumulation']} batches per step")
     if any("lora" in (component["trainable"] or "") for component in train.values()):
         parts.append(f"rank {workload['lora_rank']}")
     parts.append(workload["optimizer"])
@@ -81,6 +83,9 @@ def reasons(component: ComponentResult) -> str:
         "training": "train mode" if component["training"] else "eval mode",
         "trainable": f"learns {selectors(component)}".replace("learns none", "frozen"),
         "stream_blocks": f"streams {component['stream_blocks'] or 'when it runs'}",
+        "stream_trainable": "streams what learns"
+        if component["stream_trainable"]
+        else "keeps what learns",
         "offload_activations": f"offloads {component['offload_activations']}".lower(),
     }
     by_rule: dict[str, list[str]] = {}
@@ -97,16 +102,25 @@ def streaming(result: Result) -> list[str]:
         for name, c in phase["components"].items():
             if c["stream_blocks"] and c["blocks"]:
                 saved = max(0, c["stream_saved_bytes"] or 0)
+                learners = ""
+                if c["stream_trainable"] and c["trainable"] not in ("none", "lora", "embedding"):
+                    learners = " That counts weights alone: gradients or state travel too."
                 lines.setdefault(
                     (name, c["stream_blocks"]),
                     f"{name} streams {c['stream_blocks']} of {c['blocks']} blocks, which saves "
                     f"{format_size(saved)} and uploads at most "
-                    f"{format_size(c['stream_bytes_per_step'])} per step.",
+                    f"{format_size(c['stream_bytes_per_step'])} per step.{learners}",
                 )
-    for name, phase in result["phases"].items():
-        for thing, device in phase["attached"].items():
-            lines[name, len(lines)] = f"In {name}, the {thing}'s state is on {device}."
     phases = result["phases"].items()
+    for thing, device in dict.fromkeys(pair for _, p in phases for pair in p["attached"].items()):
+        names = [name for name, phase in phases if phase["attached"].get(thing) == device]
+        where = "every phase" if len(names) == len(phases) else ", ".join(names)
+        lines[thing, len(lines)] = f"In {where}, the {thing}'s state is on {device}."
+    if early := [name for name, phase in phases if phase["step_in_backward"]]:
+        lines["", 1] = (
+            f"In {', '.join(early)}, each block is stepped in backward, so gradients cannot be "
+            "accumulated or clipped by their norm."
+        )
     visited = [n for n, p in phases if "visits" in map(place, p["components"].values())]
     if visited:
         lines["", 0] = (

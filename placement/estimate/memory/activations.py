@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 
 from placement.estimate.catalog import Model
 from placement.estimate.memory import allowance
 from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
+from placement.estimate.memory.learning_call import LearningCall
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
 from placement.estimate.workloads import is_tiled, latent_sizes
@@ -98,7 +101,7 @@ class PhaseActivations:
         peaks += [held_by_texts + step.peak for step in steps]
         # The encoders' backward comes last, when every other gradient exists.
         others = [c for c in self._on_device if c.role != "text_encoder"]
-        gradients = sum(c.learners.gradient_bytes for c in others if c.learners)
+        gradients = LearningCall(others, self._workload, self._phase).staying
         peaks.append(gradients + sum(text.peak for text in texts))
         host = sum(text.host for text in texts) + max((step.host for step in steps), default=0)
         return Usage(max(peaks), host=host)
@@ -165,6 +168,26 @@ class PhaseActivations:
         if settings.lora:
             rank = _weights(component).table.rank or self._workload.lora_rank or 1
             sizes = sizes._replace(rank=rank)
+        usage = self._traced(component, settings, sizes)
+        learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
+        own = [component, *filter(_is_controlnet, self._running if settings.controlnet else ())]
+        call = LearningCall(own, self._workload, self._phase)
+        freeing = attrs.evolve(settings, frees_gradients=True)
+        trace_freeing = functools.partial(self._traced, component, freeing, sizes)
+        if settings.task == "train":
+            usage, learning = call.training(usage, trace_freeing), learning - call.leaving
+        elif settings.autocast and call.casts_streamed_learners:
+            usage, learning = call.inference(trace_freeing()), learning - call.leaving
+        if component.role == "vae":
+            gaps = allowance.gaps_in_vae(usage, sizes)
+        else:
+            gaps = allowance.gaps_in_network(usage, learning)
+        self.gaps = max(self.gaps, gaps)
+        buffers = buffer_bytes(list(component.streamed.values()))
+        buffers += activations_in_flight(usage.host)
+        return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
+
+    def _traced(self, component: ComponentInPhase, settings: TraceSettings, sizes: Sizes) -> Usage:
         try:
             trace = self._model.trace(component.name, settings, sizes)
         except NotTraced as cause:
@@ -174,16 +197,7 @@ class PhaseActivations:
                 f"{component.name!r} branches on its tensors' values, which a trace takes to be "
                 "0. Its activations may differ."
             )
-        usage = trace.offloaded if component.state.offload_activations else trace.resident
-        if component.role == "vae":
-            gaps = allowance.gaps_in_vae(usage, sizes)
-        else:
-            learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
-            gaps = allowance.gaps_in_network(usage, learning)
-        self.gaps = max(self.gaps, gaps)
-        buffers = buffer_bytes(list(component.streamed.values()))
-        buffers += activations_in_flight(usage.host)
-        return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
+        return trace.offloaded if component.state.offload_activations else trace.resident
 
 
 def _is_controlnet(component: ComponentInPhase) -> bool:

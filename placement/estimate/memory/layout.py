@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
@@ -26,6 +26,7 @@ from placement.policy.plan import Plan, flagged_states, quantisation_of, roles_o
 from placement.policy.roles import ATTACHED
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
+from placement.policy.stepping import steps_in_backward
 from placement.policy.streaming import choose_blocks
 
 ELSEWHERE = "elsewhere"
@@ -48,8 +49,15 @@ class ComponentInPhase:
     learners: WeightSet | None
     streamed: Mapping[int, int]
     """The bytes of each streamed block, by its index."""
+    streams_learners: bool
+    """Whether those blocks include the weights that learn."""
     trains: bool
     """Whether this phase runs it with gradients."""
+
+    @property
+    def blocks_on_host(self) -> Collection[int]:
+        """Those whose learners, with their gradients and optimizer state, wait on the host."""
+        return self.streamed if self.streams_learners else ()
 
     @property
     def learns(self) -> bool:
@@ -78,6 +86,10 @@ class PhaseLayout:
     shares: list[ShareInPhase]
     attached: Mapping[str, str]
     """The device that the phase names for the optimizer or the EMA."""
+    steps_in_backward: bool
+    """If the phase does not train, this is as in `train`, since it says which gradients exist."""
+    state_visits: bool
+    """Whether the phase trains with the optimizer's state on the host."""
 
 
 def place_of(plan: Plan, device: str) -> str:
@@ -168,12 +180,26 @@ class _Phase:
                     weights=weights,
                     place=place,
                     optimised=weights.among(self._optimised),
-                    streamed=sum(weights.frozen_in(holder.streamed, self._requiring_grad)),
+                    streamed=sum(
+                        weights.streamable_in(holder.streamed, self._staying(holder.state))
+                    ),
                 )
                 shares.append(found)
         named = {name: self._own.get(name, State()).device for name in ATTACHED}
         attached = {name: device for name, device in named.items() if device}
-        return PhaseLayout(name=self._name, components=components, shares=shares, attached=attached)
+        trains = any(component.trains for component in components.values())
+        return PhaseLayout(
+            name=self._name,
+            components=components,
+            shares=shares,
+            attached=attached,
+            steps_in_backward=steps_in_backward(self._own if trains else self._train),
+            state_visits=trains and attached.get("optimizer") == HOST,
+        )
+
+    def _staying(self, state: State) -> Keys:
+        """What streamed blocks leave on the device."""
+        return Keys() if state.stream_trainable else self._requiring_grad
 
     def _parts_of(self, share: Share, holder: ComponentInPhase) -> list[tuple[WeightSet, str]]:
         place = self._place_of_share(share)
@@ -221,6 +247,7 @@ class _Phase:
             weights=weights,
             learners=learners,
             streamed=self._streamed(name, state, weights) if place in RUNNING else {},
+            streams_learners=bool(state.stream_trainable),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
         )
 
@@ -238,7 +265,7 @@ class _Phase:
     ) -> dict[int, int]:
         if weights is None or not state.stream_blocks:
             return {}
-        sizes = weights.frozen_in(range(weights.table.blocks), self._requiring_grad)
+        sizes = weights.streamable_in(range(weights.table.blocks), self._staying(state))
         try:
             chosen = choose_blocks(name, state.stream_blocks, sizes)
         except PlanError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from placement.estimate.memory.weights import Weight, WeightSet
@@ -18,7 +19,16 @@ class Cost(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def cost(optimizer: str, learners: WeightSet) -> Cost:
+def cost_by_block(optimizer: str, learners: WeightSet) -> dict[int, Cost]:
+    return {block: _cost(optimizer, weights) for block, weights in learners.blocks.items()}
+
+
+def step_of_all(optimizer: str, costs: Iterable[Cost]) -> int:
+    steps = [cost.step for cost in costs]
+    return sum(steps) if optimizer == "adamw" else max(steps, default=0)
+
+
+def _cost(optimizer: str, learners: WeightSet) -> Cost:
     size, weights = learners.gradient_bytes, learners.weights
     largest = max((weight.numel for weight in weights), default=0)
     if optimizer == "adamw":

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from placement.estimate.catalog import Model
-from placement.estimate.memory import optimizers
 from placement.estimate.memory.activations import PhaseActivations, visitor_sets
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ELSEWHERE, PhaseLayout, ShareInPhase, place_of
+from placement.estimate.memory.learners import Learners
 from placement.estimate.memory.weights import Share
 from placement.estimate.result import Memory, device_need
 from placement.estimate.tables.table import TOKENS
@@ -125,8 +125,10 @@ class _Tally:
             home = ACCELERATOR if under_ddp else HOST
         if place in (ACCELERATOR, ELSEWHERE):
             self._count(place, label, weights.nbytes - found.streamed, "weights")
-            frozen = weights.nbytes - learners.nbytes
-            self._count(HOST, label, frozen if found.share in self._parked else found.streamed)
+            # What learns keeps no copy there.
+            learning = [w for n, w in learners.blocks.items() if n not in holder.blocks_on_host]
+            with_copies = weights.nbytes - sum(each.nbytes for each in learning)
+            self._count(HOST, label, with_copies if found.share in self._parked else found.streamed)
         elif place == HOST:
             self._count(HOST, label, weights.nbytes - learners.nbytes)
         elif place == RELEASED:  # No checkpoint has the adapters, so they are parked.
@@ -141,29 +143,34 @@ class _Tally:
             self._add_learners(found, home, under_ddp)
 
     def _add_learners(self, found: ShareInPhase, home: str, under_ddp: bool) -> None:
-        learners = found.optimised
-        size = learners.gradient_bytes
-        cost = optimizers.cost(self._workload.optimizer or "adamw", learners)
+        holder = self._phase.components[found.share.holders[0]]
+        optimizer = self._workload.optimizer or "adamw"
+        learners = Learners(found.optimised, holder.blocks_on_host, optimizer, self._phase)
+        size = learners.size(learners.with_gradients)
         buckets = size if under_ddp else 0
         self._count(home, "gradients", size + buckets, "gradients")
-        holder = self._phase.components[found.share.holders[0]]
+        self._count(HOST, "gradients", learners.host_gradients)
         # A visitor brings its optimizer state only to be trained.
         beside = HOST if found.place == ON_DEMAND and not holder.trains else home
-        self._count(self._place_of("optimizer", beside), "optimizer", cost.state, "optimizer")
+        state = learners.state(learners.resident)
+        self._count(self._place_of("optimizer", beside), "optimizer", state, "optimizer")
+        self._count(HOST, "optimizer", learners.state(learners.streamed))
         if self._workload.ema:
-            self._count(self._place_of("ema", beside), "ema", size, "optimizer")
+            for blocks, place in ((learners.resident, beside), (learners.streamed, HOST)):
+                self._count(self._place_of("ema", place), "ema", learners.size(blocks), "optimizer")
         if home != ACCELERATOR:
             return
-        self._slack += learners.slack * (1 + cost.tensors)
-        # Beside their state: gradients, autocast's copies and the step's temporaries.
-        self.gaps += learners.gaps * (3 + cost.tensors)
+        slack, gaps = learners.allocator_losses()
+        self._slack += slack
+        self.gaps += gaps
         if holder.place != ON_DEMAND or holder.name in self._visitors:
             self._on_device["fresh gradients"] += size
-        self._optimizer_step += cost.step
+        self._optimizer_step += learners.in_step()
         states = [self._phase.components[name].state for name in found.share.holders]
         if any("embedding" in state.selectors for state in states):
             # Other tokens' rows are copied aside for the length of the step.
-            self._optimizer_step += sum(w.nbytes for w in learners.weights if w.row.kind == TOKENS)
+            tables = [w for w in found.optimised.weights if w.row.kind == TOKENS]
+            self._optimizer_step += sum(table.nbytes for table in tables)
 
     def _place_of(self, attached: str, home: str) -> str:
         """Attached state follows its parameters, unless the phase names a device for it."""

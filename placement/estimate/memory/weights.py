@@ -28,6 +28,8 @@ from placement.policy.units import DTYPE_BYTES
 
 # CUDA's allocator hands out multiples of this.
 GRANULE = 512
+NO_BLOCK = -1
+"""The block of a weight that cannot be streamed."""
 
 Keys = frozenset[Key]
 Trainability = tuple[tuple[str, State], ...]
@@ -112,9 +114,17 @@ class WeightSet:
             sizes[weight.row.block] += weight.nbytes
         return sizes
 
-    def frozen_in(self, blocks: Iterable[int], requiring_grad: Keys) -> list[int]:
+    @functools.cached_property
+    def blocks(self) -> dict[int, WeightSet]:
+        """The weights of each block that has any, in order, after those of `NO_BLOCK`."""
+        groups: dict[int, list[Weight]] = {}
+        for weight in self.weights:
+            groups.setdefault(weight.row.block, []).append(weight)
+        return {block: WeightSet(groups[block]) for block in sorted(groups)}
+
+    def streamable_in(self, blocks: Iterable[int], staying: Keys) -> list[int]:
         """The bytes that streaming each of these blocks would keep on the host."""
-        learning = self.among(requiring_grad).by_block
+        learning = self.among(staying).by_block
         return [self.by_block[block] - learning[block] for block in blocks]
 
 

@@ -25,6 +25,8 @@ class TraceSettings:
     dropout: bool = False
     quantize: str | None = None
     checkpointing: bool = False
+    frees_gradients: bool = False
+    """Whether a block's gradients go once the next block has its own, and no cast is cached."""
     text_learns: bool = False
     """Whether a denoiser has to pass gradients back to the text encoder."""
     controlnet: str | None = None

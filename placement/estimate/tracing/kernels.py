@@ -39,6 +39,7 @@ class Kernels(TorchFunctionMode):
         super().__init__()
         self._autocast, self._gpu = settings.autocast, settings.gpu
         self._norms_in_any_layout = settings.channels_last_norm or not settings.gpu
+        self._caches = not settings.frees_gradients
         self._casts: dict[int, torch.Tensor] = {}
 
     def __exit__(self, *details: Any) -> None:
@@ -68,7 +69,7 @@ class Kernels(TorchFunctionMode):
     def _lower(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype != torch.float32:
             return tensor
-        if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+        if not (self._caches and isinstance(tensor, nn.Parameter) and tensor.requires_grad):
             return tensor.to(HALF)
         if id(tensor) not in self._casts:
             self._casts[id(tensor)] = tensor.to(HALF)

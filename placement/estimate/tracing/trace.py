@@ -26,6 +26,7 @@ from placement.estimate.tracing.timeline import Timeline
 from placement.policy import parameters as rules
 from placement.policy.formats.model_folder import ModelSpec
 from placement.runtime.libraries import huggingface
+from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import scan
 from placement.runtime.modules.selectors import LiveParameters
@@ -54,6 +55,8 @@ def record(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes:
             models = [_build_model(spec, rows, settings, sizes.rank)]
             if settings.controlnet:
                 models.append(_build_controlnet(spec, settings))
+        if settings.frees_gradients:
+            _free_gradients_by_block(models)
         component = scan("", models)
         recorder = Recorder(ref.tensor for ref in component.refs)
         try:
@@ -87,6 +90,25 @@ def _run(
             if loss.requires_grad:
                 loss.backward()
     return Timeline.of(recorder, turn)
+
+
+def _free_gradients_by_block(models: Sequence[nn.Module]) -> None:
+    """As a streamed block's are: they are on their way down while the next block makes its own."""
+    recent: list[list[torch.Tensor]] = []
+
+    def after(learners: list[torch.Tensor], _: torch.Tensor) -> None:
+        # A block with a weight that gets no gradient is known to be done only by the next one.
+        if not recent or recent[-1] is not learners:
+            recent.append(learners)
+        is_complete = all(learner.grad is not None for learner in learners)
+        while len(recent) > (1 if is_complete else 2):
+            for learner in recent.pop(0):
+                learner.grad = None
+
+    for block in find_blocks(models):
+        learners: list[torch.Tensor] = [p for p in block.parameters() if p.requires_grad]
+        for learner in learners:
+            learner.register_post_accumulate_grad_hook(functools.partial(after, learners))
 
 
 def _build_model(

@@ -117,15 +117,18 @@ class WeakHook:
     """Saving the parameter then leaves it out with no warning."""
 
     def __init__(self, method: Callable[..., None], *first: Any) -> None:
-        self._method = weakref.WeakMethod(method)
+        self.method: Callable[[], Any] = weakref.WeakMethod(method)
         self._first = [weakref.ref(argument) for argument in first]
 
-    @property
-    def owner(self) -> Any:
-        return getattr(self._method(), "__self__", None)
+    @classmethod
+    def owners_on(cls, parameter: torch.Tensor) -> list[Any]:
+        """Whoever watches this parameter's gradient. Each can `recover` from a failed backward."""
+        hooks = torch_private.post_accumulate_hooks(parameter)
+        methods = [hook.method() for hook in hooks if isinstance(hook, cls)]
+        return [method.__self__ for method in methods if method is not None]
 
     def __call__(self, tensor: torch.Tensor) -> None:
-        if (method := self._method()) is not None:
+        if (method := self.method()) is not None:
             method(*(argument() for argument in self._first), tensor)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from placement.runtime.libraries import torch_private
-from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.hooks import HookSet, WeakHook
 
 TokenRows = Callable[[], list[tuple[Any, list[int]]]]
 """Gives each embedding layer, with the rows of it that may change."""
@@ -68,6 +68,9 @@ class StepGuard(HookSet):
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.mend()
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        # After a failed backward, a streamed weight may be on the device or on its way home.
+        for owner in {owner for p in parameters for owner in WeakHook.owners_on(p)}:
+            owner.recover()
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
         for layer, ids in self._rows():
             if id(layer.weight) in learning:

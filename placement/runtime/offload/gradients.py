@@ -35,13 +35,19 @@ class StreamedLearners:
     """What one streamer does for its blocks' weights that learn. With none, it does nothing.
 
     A gradient is on the device only while its block is bound in backward, so it is always where
-    its weight is. `need` is the streamer's way to bind a block for backward.
+    its weight is. `need` is the streamer's way to bind a block for backward, and `recover` its way
+    to end a backward that has failed.
     """
 
     def __init__(
-        self, device: torch.device, host: HostMemory, need: Callable[[StreamedBlock], None]
+        self,
+        device: torch.device,
+        host: HostMemory,
+        need: Callable[[StreamedBlock], None],
+        recover: Callable[[], None],
     ) -> None:
-        self._device, self._need = device, weakref.WeakMethod(need)
+        self._device = device
+        self._need, self._recover = weakref.WeakMethod(need), weakref.WeakMethod(recover)
         self._shuttle = Shuttle(device, host)
         self._forwards = Forwards()
         self._hooks: list[RemovableHandle] = []
@@ -65,6 +71,10 @@ class StreamedLearners:
                 self._hooks.append(weight.register_post_accumulate_grad_hook(count))
                 self._learners.setdefault(block, []).append(weight)
                 self._watched.add(id(weight))
+
+    def recover(self) -> None:
+        if recover := self._recover():
+            recover()
 
     def close(self) -> None:
         for handle in self._hooks:

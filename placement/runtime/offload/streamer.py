@@ -90,7 +90,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         ]
         self.state = Pass.IDLE
         self._uploads = SideStream[StreamedBlock](settings.home)
-        self._learners = StreamedLearners(settings.home, host, self._pre_backward)
+        self._learners = StreamedLearners(settings.home, host, self._pre_backward, self._recover)
         self._order = BlockOrder[StreamedBlock]()
         self._bound: StreamedBlock | None = None
         self._saved = SavedTensors()
@@ -133,7 +133,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
             self.hook(root, self._pre_model_forward, self._post_model_forward)
-            self.hook_saving_and_loading(root, self._end_failed_backward)
+            self.hook_saving_and_loading(root, self._recover)
             self._show_to_ddp.append(wrappers.hide_from_ddp(root, streamed))
         for block in self.blocks:
             steps = (self._pre_forward, self._post_forward, self._hook_layers)
@@ -275,7 +275,6 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _end_backward(self) -> None:
         with self._leaving_on_error():
             self._post_backward()
-        self._learners.end_backward()
         self._end_pass()
 
     @contextlib.contextmanager
@@ -289,17 +288,19 @@ class Streamer(OffloadHooks[StreamSettings]):
             self._end_pass()
             raise
 
-    def _end_failed_backward(self, root: nn.Module) -> None:
+    def _recover(self, *_: object) -> None:
         if self.state is Pass.BACKWARD and not in_backward():
             self.rest()
 
     def _end_pass(self) -> None:
         self._unbind()
-        if self.state is not Pass.CLOSED:
-            self.state = Pass.IDLE
         # The caller may read or write the host's weights next, so no copy may be under way.
         self._learners.end_pass()
         self._uploads.drain()
+        if self.state is Pass.BACKWARD:
+            self._learners.end_backward()
+        if self.state is not Pass.CLOSED:
+            self.state = Pass.IDLE
 
     # What autograd saves. A weight is not kept: backward fetches its block again.
 

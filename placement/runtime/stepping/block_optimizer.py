@@ -26,6 +26,8 @@ class BlockOptimizer:
         self._optimizer, self._host, self._on_host = weakref.ref(optimizer), host, on_host
         self._narrowing = Narrowing()
         self._shuttles: dict[torch.device, Shuttle] = {}
+        self._visit: tuple[Shuttle, Part, Sequence[torch.Tensor]] | None = None
+        """Whose state may be on the device now."""
 
     def _shuttle_for(self, part: Part, parameter: torch.Tensor) -> Shuttle | None:
         device = parameter.device
@@ -50,17 +52,31 @@ class BlockOptimizer:
         optimizer, shuttle = self._optimizer(), self._shuttle_for(part, parameters[0])
         if optimizer is None:
             return
+        is_first = not all(optimizer.state.get(parameter) for parameter in parameters)
         with record_function(f"placement.step {part.name}"), plain_mode():
             try:
                 if shuttle:
+                    self._visit = (shuttle, part, parameters)
                     shuttle.bring(part, self._state(parameters))
                 self._narrowing.step(optimizer, parameters)
             finally:
-                if shuttle:
-                    shuttle.send_back(part, self._state(parameters))
+                self._end_visit()
+        if shuttle and is_first and any(map(optimizer.state.get, parameters)):
+            # New state may include a table that the optimizer copies for the next part, as
+            # bitsandbytes does its code book. That must have landed.
+            shuttle.drain()
+
+    def _end_visit(self) -> None:
+        if self._visit is not None:
+            shuttle, part, parameters = self._visit
+            with plain_mode():
+                shuttle.send_back(part, self._state(parameters))
+            self._visit = None
 
     def drain(self) -> None:
+        """Wait for the state that is on its way, and finish what Ctrl-C cut short."""
         if (optimizer := self._optimizer()) is not None:
             self._narrowing.mend(optimizer)
+        self._end_visit()
         for shuttle in self._shuttles.values():
             shuttle.drain()

@@ -168,7 +168,7 @@ class BackwardSteps:
         if any((g := ref()) is not None and torch_private.version(g) != v for ref, v in left):
             raise StateError(
                 f"the gradients were clipped or scaled {too_late}. Remove that, or use "
-                "stream_trainable or `optimizer: {device: cpu}` without step_in_backward."
+                f"stream_trainable or {stepping.ON_HOST} without step_in_backward."
             )
         if rates != self._learning_rates():
             raise StateError(

@@ -24,8 +24,6 @@ from placement.runtime.stepping.in_backward import BackwardSteps, Stage
 from placement.runtime.stepping.loading import LoadOnHost
 from placement.runtime.stepping.parts import Part
 
-ON_HOST = "`optimizer: {device: cpu}`"
-
 
 @attrs.frozen(kw_only=True)
 class StepSettings:
@@ -60,7 +58,7 @@ class Stepper(HookSet):
         self._on_optimizer = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
-            optimizer.register_state_dict_pre_hook(lambda _: self.rest()),
+            optimizer.register_state_dict_pre_hook(lambda _: self.recover()),
         ]
         self._on_death = weakref.finalize(optimizer, self.detach)
 
@@ -74,8 +72,7 @@ class Stepper(HookSet):
         """Those of these streamed weights that are stepped in backward, by who steps them."""
         found: dict[Stepper, list[torch.Tensor]] = {}
         for weight in weights:
-            hooks = torch_private.post_accumulate_hooks(weight)
-            stepper = cls.among(hook.owner for hook in hooks if isinstance(hook, WeakHook))
+            stepper = cls.among(WeakHook.owners_on(weight))
             if stepper is not None and id(weight) in stepper._part_of:
                 found.setdefault(stepper, []).append(weight)
         return found
@@ -107,7 +104,7 @@ class Stepper(HookSet):
             self._for_settings += [p.register_post_accumulate_grad_hook(hook) for p in learners]
 
     def _lift(self) -> None:
-        self.rest()
+        self.recover()
         for handle in self._for_settings:
             handle.remove()
         self._for_settings, self._forwards = [], {}
@@ -119,11 +116,18 @@ class Stepper(HookSet):
             handle.remove()
         self._on_death.detach()
 
-    def rest(self) -> None:
+    def recover(self) -> None:
         """Wait for the state that is on its way, and put right what an error left."""
-        if not torch_private.in_backward():
-            self._backward.rest()
-            self._hidden = []  # They have been stepped, and the trainer may have zeroed the rest.
+        if torch_private.in_backward():
+            return
+        if self._backward.stage is Stage.BACKWARD:
+            self._forget_forwards()
+        self._backward.rest()
+        self._hidden = []  # They have been stepped, and the trainer may have zeroed the rest.
+
+    def _forget_forwards(self) -> None:
+        for forwards in self._forwards.values():
+            forwards.clear()
 
     def tell(self, error: BaseException) -> None:
         """Add a note to an error that has cut a step in backward short."""
@@ -135,7 +139,7 @@ class Stepper(HookSet):
         optimizer = self._optimizer()
         if optimizer is None or torch_private.in_backward():
             return
-        self.rest()
+        self.recover()
         # The trainer's own step hooks are to see the gradients, whenever they were registered.
         torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
         if id(root) in self._forwards and torch.is_grad_enabled():
@@ -176,9 +180,8 @@ class Stepper(HookSet):
         if torch_private.steps_under_way(optimizer) > 1:
             return None
         args, kwargs = _with_closure_run(args, kwargs)
-        self.rest()
-        for forwards in self._forwards.values():
-            forwards.clear()
+        self.recover()
+        self._forget_forwards()
         self._backward.finish()
         if self._on_host:
             self._step_the_rest(optimizer)
@@ -188,7 +191,7 @@ class Stepper(HookSet):
         due = [p for p in parameters_of(optimizer) if p.grad is not None and not p.is_cpu]
         if not due:
             return
-        refusals.refuse_unless_separable(optimizer, ON_HOST, due[0].device)
+        refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, due[0].device)
         outside, blocks = Part("what is in no block", []), self._backward.blocks
         turns: dict[tuple[Part, torch.device], list[torch.Tensor]] = {}
         for parameter in due:

@@ -15,7 +15,7 @@ from placement.runtime.modules.inventory import Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.parts import find_parts
-from placement.runtime.stepping.stepper import ON_HOST, Stepper, StepSettings
+from placement.runtime.stepping.stepper import Stepper, StepSettings
 
 
 def running(attached: TrackedOptimizers) -> Iterator[Stepper]:
@@ -29,7 +29,7 @@ def check(attached: TrackedOptimizers, intent: States, accelerator: torch.device
             refusals.refuse_step_in_backward(optimizer, attached.wrappers_of(optimizer))
             refusals.refuse_unless_separable(optimizer, "step_in_backward", accelerator)
         elif stepping.state_visits(intent) and accelerator != CPU:
-            refusals.refuse_unless_separable(optimizer, ON_HOST, accelerator)
+            refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, accelerator)
 
 
 def arrange(

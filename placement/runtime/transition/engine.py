@@ -211,7 +211,7 @@ class Engine:
         """The inventory, once every pass has ended and every cache of device memory is empty."""
         self.attached.mend_failed_steps()
         for stepper in steppers.running(self.attached):
-            stepper.rest()
+            stepper.recover()
         saved_tensors.remove_all()
         for name, source in self._verifier.sources.items():
             if callable(source.loader):

@@ -125,7 +125,8 @@ def test_a_run_that_is_dropped_is_freed_without_the_collector(sim, way):
     gc.disable()
     try:
         run = Run(stack(), sim, way)
-        run.step()
+        with torch.autograd.set_multithreading_enabled(False):  # Its thread lets go later.
+            run.step()
         del run.placer.components["unet"], run
         assert (torch.accelerator.memory_allocated(), simdev.pinned_bytes()) == (before, pinned)
     finally:

@@ -1,0 +1,91 @@
+"""Where the gradients and the optimizer's state of some learners are, in each way of stepping."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from placement.estimate.memory import optimizers
+from placement.estimate.memory.layout import PhaseLayout
+from placement.estimate.memory.weights import NO_BLOCK, WeightSet
+from placement.policy.rules import HOST
+
+
+class Learners:
+    """The bytes that go with some learners of a component that is on the device.
+
+    They are worked out block by block. `streamed` has the blocks whose learners wait on the host.
+    """
+
+    def __init__(
+        self, weights: WeightSet, streamed: Collection[int], optimizer: str, phase: PhaseLayout
+    ) -> None:
+        self._blocks, self._optimizer, self._phase = weights.blocks, optimizer, phase
+        self._costs = optimizers.cost_by_block(optimizer, weights)
+        self.streamed = [block for block in self._blocks if block in streamed]
+        self.resident = [block for block in self._blocks if block not in streamed]
+        self.with_gradients = self.resident
+        """The blocks whose gradients stay on the device until the step."""
+        self.stepped_early: list[int] = []
+        if phase.steps_in_backward:
+            self.with_gradients = [block for block in self.resident if block == NO_BLOCK]
+            self.stepped_early = [block for block in self._blocks if block != NO_BLOCK]
+
+    def size(self, blocks: Iterable[int]) -> int:
+        """That of their gradients."""
+        return sum(self._blocks[block].gradient_bytes for block in blocks)
+
+    def sizes(self, blocks: Iterable[int]) -> list[int]:
+        return [self._blocks[block].gradient_bytes for block in blocks]
+
+    def state(self, blocks: Iterable[int]) -> int:
+        return sum(self._costs[block].state for block in blocks)
+
+    @property
+    def leaving(self) -> int:
+        """The gradients that do not stay on the device."""
+        return self.size(self._blocks) - self.size(self.with_gradients)
+
+    @property
+    def host_gradients(self) -> int:
+        return 0 if self._phase.steps_in_backward else self.size(self.streamed)
+
+    def allocator_losses(self) -> tuple[int, int]:
+        """The rounding and the gaps beside the lasting tensors on the device."""
+        slack = gaps = 0
+        is_parked = self._phase.attached.get("optimizer") == HOST
+        for block in self.resident:
+            tensors = 0 if is_parked else self._costs[block].tensors
+            has_gradients = block in self.with_gradients
+            slack += self._blocks[block].slack * (has_gradients + tensors)
+            # Beside their state: gradients, autocast's copies and the step's temporaries.
+            passing = has_gradients + (not self.streamed) + (not is_parked)
+            gaps += self._blocks[block].gaps * (passing * has_gradients + tensors)
+        return slack, gaps
+
+    def in_step(self) -> int:
+        """What the trainer's `step()` needs on the device."""
+        costs = [self._costs[block] for block in self.with_gradients]
+        if not self._phase.state_visits:
+            return optimizers.step_of_all(self._optimizer, costs)
+        # While one block is stepped, the last one's state goes down and the next one's comes up.
+        windows = [costs[max(index - 1, 0) : index + 2] for index in range(len(costs))]
+        needs = [
+            c.step + sum(w.state for w in near) for c, near in zip(costs, windows, strict=True)
+        ]
+        return max(needs, default=0)
+
+    def in_early_step(self) -> int:
+        """What one block's step in backward needs: its gradients, and the temporaries."""
+        needs = [self.size([block]) + self._costs[block].step for block in self.stepped_early]
+        return max(needs, default=0)
+
+    def in_flight(self) -> int:
+        """What travels all through a backward that steps, beyond the buffers for streaming."""
+        if not self.stepped_early:
+            return 0
+        travelling = self.stepped_early if self._phase.state_visits else self.streamed
+        largest = max((self._costs[block].state for block in travelling), default=0)
+        # One block's state comes up as the last one's goes down. A streamed block's state also
+        # waits there while the resident blocks after it run.
+        is_mixed = len(travelling) > len(self.streamed) > 0
+        return (3 if is_mixed else 2) * largest

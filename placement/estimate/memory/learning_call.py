@@ -1,0 +1,79 @@
+"""A call's peak when its gradients leave the device, or are there before it begins.
+
+An ordinary trace keeps every gradient from when it is made. A second one frees them block by block,
+and so has the peak of the call alone. Every other way of stepping lies between the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
+from placement.estimate.memory.learners import Learners
+from placement.estimate.memory.weights import NO_BLOCK
+from placement.estimate.tables.trace_settings import Usage
+from placement.policy.state import Workload
+
+
+class LearningCall:
+    """The learners of the components that are traced in one call. The first is the one called."""
+
+    def __init__(
+        self, components: Sequence[ComponentInPhase], workload: Workload, phase: PhaseLayout
+    ) -> None:
+        self._workload = workload
+        firsts = [c.learners.weights[0] for c in components if c.learners and c.learners.weights]
+        self._has_casts = bool(workload.autocast) and any(each.itemsize > 2 for each in firsts)
+        self._all = [
+            Learners(c.learners, c.blocks_on_host, workload.optimizer or "adamw", phase)
+            for c in components
+            if c.learners and c.learners.weights
+        ]
+        self.staying = sum(each.size(each.with_gradients) for each in self._all)
+        """The gradients that are on the device when backward ends."""
+        self.leaving = sum(each.leaving for each in self._all)
+
+    def training(self, keeping: Usage, trace_freeing: Callable[[], Usage]) -> Usage:
+        """The call's usage, gradients included, given that of the ordinary trace."""
+        accumulates = (self._workload.gradient_accumulation or 1) > 1
+        has_blocks = any({*each.resident, *each.streamed} - {NO_BLOCK} for each in self._all)
+        if not has_blocks or not (accumulates or self.leaving):
+            # A LoRA's gradients are too few to be worth a trace of their own.
+            return keeping._replace(peak=keeping.peak + self.staying * accumulates)
+        alone = self._with_casts(trace_freeing())
+        streamed = [size for each in self._all for size in each.sizes(each.streamed)]
+        if accumulates:
+            # A streamed block's earlier gradients come up ahead of it.
+            peak = alone.peak + self.staying + max(streamed, default=0)
+        else:
+            # Backward ends in the first blocks, with every gradient that stays.
+            peak = max(alone.peak, keeping.peak - self.leaving + sum(streamed[:2]))
+        if early_step := max(each.in_early_step() for each in self._all):
+            # A third buffer, with the last block's new weights, takes the place of its gradients.
+            largest, smallest = max(streamed, default=0), min(streamed, default=0)
+            peak = max(peak - smallest, alone.held + early_step) + largest
+            peak += sum(each.in_flight() for each in self._all)
+        return alone._replace(peak=peak)
+
+    @property
+    def casts_streamed_learners(self) -> bool:
+        return self._has_casts and any(each.streamed for each in self._all)
+
+    def inference(self, freeing: Usage) -> Usage:
+        return Usage(freeing.peak + self._cached_casts())
+
+    def _cached_casts(self) -> int:
+        """Each streamed block empties autocast's cache, which the blocks between them fill."""
+        resident = sum(each.size(each.resident) for each in self._all) // 2
+        return resident // (1 + sum(len(each.streamed) for each in self._all))
+
+    def _with_casts(self, usage: Usage) -> Usage:
+        """That trace caches none of autocast's copies of fp32 learners, and saves all of them."""
+        if not self._has_casts:
+            return usage
+        streamed = sum(each.size(each.streamed) for each in self._all) // 2
+        is_checkpointed = self._workload.gradient_checkpointing
+        if not is_checkpointed and not usage.host:  # A streamed block makes its copies again.
+            return Usage(usage.peak - streamed, usage.held - streamed)
+        host = usage.host if is_checkpointed else usage.host - streamed
+        return Usage(usage.peak + self._cached_casts(), usage.held, host)
