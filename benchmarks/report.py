@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import harness
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = ("transitions", "streaming", "loading", "accuracy", "startup")
+BENCHMARKS = ("transitions", "streaming", "full_fine_tunes", "loading", "accuracy", "startup")
 # These are the same on every machine, and only the device is in question here.
 DEVICE_FREE = ("tests/policy", "tests/report", "tests/estimate/tables", "tests/test_cli.py")
 
@@ -66,7 +66,7 @@ def main():
     for name in BENCHMARKS if args.skip_tests else ("tests", *BENCHMARKS):
         print(f"Running {name} ({device})", file=sys.stderr)
         ok, text = tests() if name == "tests" else benchmark(name)
-        parts += [f"## {name.capitalize()}", text.strip()]
+        parts += [f"## {name.replace('_', ' ').capitalize()}", text.strip()]
         well &= ok
     parts.append(f"This took {(time.monotonic() - start) / 60:.1f} minutes.")
     args.output.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -38,10 +38,9 @@ WAYS = {
 }
 
 
-def step(model, device):
+def forward(model, device):
     noise, tokens = functools.partial(tiny.noise, device=device), 4096 if harness.REAL else 32
-    model.zero_grad()
-    output = model(
+    return model(
         hidden_states=noise(1, tokens, 64),
         encoder_hidden_states=noise(1, 16, model.config.joint_attention_dim),
         pooled_projections=noise(1, 64),
@@ -49,8 +48,12 @@ def step(model, device):
         guidance=noise(1),
         img_ids=noise(tokens, 3),
         txt_ids=noise(16, 3),
-    )
-    loss_of(output.sample).backward()
+    ).sample
+
+
+def step(model, device):
+    model.zero_grad()
+    loss_of(forward(model, device)).backward()
 
 
 def measure(model, start, device):

@@ -67,15 +67,16 @@ def parse(found, argv):
     return args
 
 
-def load_plan(preset, args, **overrides):
+def load_plan(preset, args, dtypes=(), workload=(), **overrides):
     workload = {
+        **dict(workload),
         "apply": True,
         "resolution": args.resolution,
         "frames": 1,
         "text_tokens": args.text_tokens,
         "autocast": "none" if args.precision == "fp32" else "bf16",
     }
-    dtypes = {"frozen": args.precision}
+    dtypes = {"frozen": args.precision, **dict(dtypes)}
     return Plan.load(
         preset, model=args.model, device=args.device, dtypes=dtypes, workload=workload, **overrides
     )

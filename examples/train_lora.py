@@ -1,11 +1,13 @@
-"""Train a LoRA on whatever card there is. No line of this script is about memory.
+"""Train a LoRA, or the whole denoiser, on any card. No line of this script is about memory.
 
 python examples/train_lora.py --tiny flux        # a tiny random pipeline, on any machine
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 1000 --budget 8GB
+python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --full --optimizer adafactor
 
 It knows Stable Diffusion 1.x, 2.x, XL and 3, FLUX.1, Qwen-Image and Wan.
 """
 
+import functools
 import logging
 import sys
 
@@ -15,8 +17,14 @@ import tiny_pipelines
 import torch
 from peft import LoraConfig, get_peft_model_state_dict
 from tqdm.auto import trange
+from transformers import Adafactor
 
 import placement
+
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adafactor": functools.partial(Adafactor, relative_step=False, scale_parameter=False),
+}
 
 
 def add_lora(denoiser):
@@ -29,17 +37,29 @@ def main(argv=None):
     parser.add_argument("--tiny", choices=tiny_pipelines.BY_NAME, default="sd")
     parser.add_argument("--budget", help="the card's memory, such as 8GB (default: all of it)")
     parser.add_argument("--host-budget", help="the RAM to use (default: most of it)")
+    parser.add_argument("--full", action="store_true", help="train every weight, and no LoRA")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
+    parser.add_argument(
+        "--learn-in", choices=("fp32", "bf16"), default="fp32", help="the dtype of what learns"
+    )
     args = common.parse(parser, argv)
     kind, pipeline_class, names = families.find(args.model)
     args.text_tokens = args.text_tokens or kind.text_tokens
     denoisers = [name for name in ("unet", "transformer", "transformer_2") if name in names]
     left_out = {"safety_checker": None} if "safety_checker" in names else {}
 
-    plan = placement.fit(common.load_plan(kind.preset, args), args.budget, args.host_budget)
+    plan = common.load_plan(
+        kind.preset,
+        args,
+        flags={"train_lora": not args.full},
+        dtypes={"trainable": args.learn_in},
+        workload={"optimizer": args.optimizer},
+    )
+    plan = placement.fit(plan, args.budget, args.host_budget)
     placer = placement.Placer.from_pretrained(
         args.model,
         plan,
-        prepare=dict.fromkeys(denoisers, add_lora),
+        prepare={} if args.full else dict.fromkeys(denoisers, add_lora),
         components=left_out,
         log=args.output / "memory.jsonl",
     )
@@ -53,7 +73,7 @@ def main(argv=None):
         texts = [family.encode_caption(caption) for caption in captions]
 
     placer.apply("train")
-    optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=args.learning_rate)
+    optimizer = OPTIMIZERS[args.optimizer](placer.trainable_parameters(), lr=args.learning_rate)
     placer.attach(optimizer)
     for step in (progress := trange(1, args.steps + 1, desc="training")):
         loss = family.loss(latents[step % len(latents)], texts[step % len(texts)], step)
@@ -69,10 +89,14 @@ def main(argv=None):
     for finding in placer.check():
         print(finding)
     for name in denoisers:
+        if args.full:
+            placer.components[name].save_pretrained(args.output / name)
+            continue
         layers = get_peft_model_state_dict(placer.components[name])
         file = f"pytorch_lora_weights{name.removeprefix(denoisers[0])}.safetensors"
         pipe.save_lora_weights(args.output, layers, weight_name=file)
-    print(f"Saved the LoRA, samples and a memory log in {args.output}")
+    what = "denoiser" if args.full else "LoRA"
+    print(f"Saved the {what}, samples and a memory log in {args.output}")
 
 
 if __name__ == "__main__":

@@ -163,8 +163,9 @@ class Run:
     def __init__(self, plan, folder):
         self.plan, self.workload, self.modules, loaders = plan, plan.workload, {}, {}
         specs = specs_for(plan)
-        for name, state in states_of(plan, "train", specs).items():
-            module = self.modules[name] = build(specs[name])
+        for name, spec in specs.items():
+            state = states_of(plan, "train", specs)[name]
+            module = self.modules[name] = build(spec)
             if state.device == "released":
                 loaders[name] = write_zeros(folder / f"{name}.safetensors", module.state_dict())
             self._set_up(name, module, state)

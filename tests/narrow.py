@@ -196,8 +196,8 @@ def quantise(module, method):
 def make_placer(plan, modules):
     """A Placer, once the modules are set up as the plan's workload says."""
     workload, loaders = plan.workload, {}
-    for name, state in states_of(plan, "train", modules).items():
-        module = modules[name]
+    for name, module in modules.items():
+        state = states_of(plan, "train", modules)[name]
         if state.device == "released":
             saved = {key: value.clone() for key, value in module.state_dict().items()}
             loaders[name] = lambda saved=saved: saved

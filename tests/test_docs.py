@@ -13,6 +13,7 @@ import tiny_pipelines
 import torch
 import train_lora
 from accelerate.state import AcceleratorState
+from fine_tuning import phases_for
 from safetensors.torch import load_file
 from support import ROOT, add_lora, devices_of, nbytes, plan, python, same_bits
 
@@ -132,6 +133,20 @@ def test_on_demand(device, follow):
 def test_fitting(follow):
     (names,) = follow("fitting.md")
     assert names["plan"].workload.apply and not names["plan"].workload.quantize
+
+
+def test_full_fine_tunes(device, follow):
+    pipe = tiny_pipelines.stable_diffusion()
+    placer = Placer(pipe, plan(device, {"train_unet": True}, phases=phases_for("SH", 4)))
+    placer.apply("train")
+    placer.attach(optimizer := torch.optim.AdamW(placer.trainable_parameters()))
+    for parameter in placer.trainable_parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    (names,) = follow("full-fine-tunes.md", pipe=pipe, placer=placer, optimizer=optimizer)
+    resumed = names["optimizer"].state_dict()["state"]
+    assert names["optimizer"] is not optimizer
+    assert same_bits(resumed, optimizer.state_dict()["state"])
 
 
 def test_loading(device, follow):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from support import ROOT, needs, python, same_bits
 
 from placement.cli import main
+from placement.estimate.result import largest_needs
 
 SHORT = ["--steps", "2", "--sample-steps", "1", "--resolution", "16"]
 
@@ -66,6 +67,22 @@ def test_the_one_script_runs_on_every_card_that_fit_accepts(sim, tmp_path):
     for run in exact:
         assert same_bits(lora_in(run.output), lora_in(runs[0].output))
         assert len({(r.output / "sample-2.png").read_bytes() for r in (run, runs[0])}) == 1
+
+
+@pytest.mark.slow
+def test_a_full_fine_tune_on_a_card_a_third_of_the_size_has_the_same_bits(sim, tmp_path):
+    needs("diffusers", 0, 36)
+    model = tmp_path / "model"
+    narrow.pipeline("flux1-dev", narrow.modules(narrow.specs("flux1-dev"))).save_pretrained(model)
+    options = [*SHORT, "--text-tokens", 16, "--full", "--precision", "fp32"]
+    roomy = cards.run_on(2**40, model, tmp_path / "roomy", options)
+    budget = largest_needs(roomy.result)[0] - roomy.predicted * 2 // 3
+    small = cards.run_on(budget, model, tmp_path / "small", options)
+    assert small.plan.to_dict()["phases"]["train"]["transformer"]["stream_trainable"]
+    file = "transformer/diffusion_pytorch_model.safetensors"
+    start, *learnt = (load_file(folder / file) for folder in (model, roomy.output, small.output))
+    assert same_bits(*learnt) and small.peak < roomy.peak / 3
+    assert not any(torch.equal(start[key], learnt[0][key]) for key in start if "ff.net" in key)
 
 
 def test_the_lora_example_runs_with_no_accelerator_and_no_warning_of_ours(tmp_path):

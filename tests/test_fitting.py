@@ -7,8 +7,10 @@ import types
 import psutil
 import pytest
 import simdev
+import yaml
 
 from placement import Plan, PlanError, fit
+from placement.cli import main
 from placement.estimate import catalog, dry_run, remedies
 from placement.policy.units import GIB
 
@@ -74,6 +76,44 @@ def test_experts_whose_own_weights_learn_take_turns_only_with_the_trainers_help(
     start = dry_run.estimate(given, catalog.find_model(given))
     turns = [change for change in remedies.lossless(given, start) if "experts" in change.what]
     assert [change.duty.startswith("attach") for change in turns] == [True] * is_offered
+
+
+def switches_in(plan):
+    train = plan.to_dict()["phases"]["train"]
+    streams = any(state.get("stream_trainable") for state in train.values())
+    optimizer = train.get("optimizer", {})
+    return "S" * streams + "H" * ("device" in optimizer) + "B" * ("step_in_backward" in optimizer)
+
+
+@pytest.mark.parametrize(
+    ("preset", "workload", "device", "expected"),
+    [
+        ("sdxl-full", {}, 32, "H"),
+        ("sdxl-full", {}, 12, "SH"),
+        ("sdxl-full", {"gradient_accumulation": 4}, 12, "SH"),
+        ("sdxl-full", {"optimizer": "prodigy"}, 12, "S"),
+        ("flux-full", {}, 8, "S"),
+    ],
+)
+def test_a_full_fine_tune_gets_the_switches_that_leave_its_loop_unchanged(
+    preset, workload, device, expected
+):
+    plan = fit(Plan.load(preset, workload=workload), device * GIB, 64 * GIB)
+    assert switches_in(plan) == expected and fits(plan, device, 64) and not plan.workload.quantize
+
+
+@pytest.mark.parametrize(
+    ("preset", "optimizer", "host"),
+    [("flux-full", "adafactor", 32), ("sdxl-full", "adamw8bit", 64)],
+)
+def test_only_the_command_steps_in_backward(capsys, preset, optimizer, host):
+    with pytest.raises(PlanError, match="neither accumulate gradients nor clip"):
+        fit(Plan.load(preset, workload={"optimizer": optimizer}), "12GB", host * GIB)
+    arguments = ["fit", preset, "--budget", "12GB", "--host-budget", f"{host}GB"]
+    arguments += ["--set", f"workload.optimizer={optimizer}"]
+    assert main(arguments) == 0
+    assert {"S", "B"} <= set(switches_in(Plan.from_dict(yaml.safe_load(capsys.readouterr().out))))
+    assert main([*arguments, "--set", "workload.gradient_accumulation=2"]) == 1
 
 
 def test_it_tiles_only_if_it_must_and_before_it_quantises():

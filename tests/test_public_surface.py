@@ -65,7 +65,8 @@ def test_options_presets_and_keys(capsys):
     assert found == {*options, *flags, *(f"no-{flag}" for flag in flags)}
     assert set(shipped_presets()) == set(
         """sd15-lora sd15-textual-inversion sdxl-lora sdxl-full sdxl-controlnet sdxl-refiner-lora
-        sd35-lora flux-lora flux-lora-24gb flux-lora-12gb qwen-image-lora wan-lora""".split()
+        sd35-lora flux-lora flux-lora-24gb flux-lora-12gb qwen-image-lora wan-lora
+        sdxl-full-12gb flux-full flux-full-24gb""".split()
     )
     assert schema.VERSION == 1
 
@@ -75,8 +76,9 @@ def test_options_presets_and_keys(capsys):
     levels = (result, train, train["memory"], train["components"]["unet"])
     assert [" ".join(level) for level in levels] == [
         "description model device workload phases largest_tensors notes budget host_budget fits",
-        "components attached memory fits over",
+        "components attached memory fits over step_in_backward",
         "weights gradients optimizer activations peak allowance host",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "
-        "blocks stream_saved_bytes stream_bytes_per_step offload_activations reasons",
+        "blocks stream_saved_bytes stream_bytes_per_step offload_activations stream_trainable "
+        "reasons",
     ]

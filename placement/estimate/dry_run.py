@@ -79,10 +79,10 @@ def estimate(
         results[name] = PhaseResult(
             components={key: _describe(component) for key, component in layout.components.items()},
             attached=dict(layout.attached),
-            step_in_backward=steps_in_backward(phases[name]),
             memory=memory,
             fits=False if over else _fits_if_known(memory, budgets),
             over=over,
+            step_in_backward=steps_in_backward(phases[name]),
         )
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
@@ -173,12 +173,11 @@ def _describe(component: ComponentInPhase) -> ComponentResult:
         trainable_parameters=learners.count if learners else None,
         weight_bytes=weights.nbytes if weights else None,
         stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
-        stream_trainable=bool(state.stream_trainable and state.stream_blocks)
-        and component.place in RUNNING,
         blocks=weights.table.blocks if weights else None,
         stream_saved_bytes=sum(streamed) - streaming.buffer_bytes(streamed) if weights else None,
         stream_bytes_per_step=passes * sum(streamed) if weights else None,
         offload_activations=bool(state.offload_activations),
+        stream_trainable=bool(state.stream_trainable),
     )
 
 

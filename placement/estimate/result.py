@@ -18,11 +18,11 @@ class ComponentResult(TypedDict):
     trainable_parameters: int | None
     weight_bytes: int | None
     stream_blocks: int
-    stream_trainable: bool
     blocks: int | None
     stream_saved_bytes: int | None
     stream_bytes_per_step: int | None
     offload_activations: bool
+    stream_trainable: bool
     reasons: NotRequired[dict[str, str]]
     """Only in `train`: the rule, or the line of the file, behind each state."""
 
@@ -49,10 +49,10 @@ class Excess(TypedDict):
 class PhaseResult(TypedDict):
     components: dict[str, ComponentResult]
     attached: dict[str, str]
-    step_in_backward: bool
     memory: Memory
     fits: bool | None
     over: list[Excess]
+    step_in_backward: bool
 
 
 class WorkloadResult(TypedDict):

@@ -241,6 +241,53 @@ def test_an_optimizers_step_hooks():
     assert list(private.step_pre_hooks(optimizer)) == [print]
 
 
+def test_a_bare_step_runs_no_hook_and_no_scheduler_sees_it():
+    weight, calls = nn.Parameter(torch.ones(1)), []
+    optimizer = torch.optim.SGD([weight], lr=1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    weight.grad = torch.ones(1)
+    private.bare_step(optimizer)
+    assert weight.item() == 0 and calls == []
+    with pytest.warns(UserWarning, match="before `optimizer.step"):
+        scheduler.step()
+    vars(optimizer).update(private.no_step_hooks())
+    optimizer.step()
+    assert calls == []
+
+
+def test_two_step_hooks_become_the_innermost():
+    optimizer, calls = torch.optim.SGD(nn.Linear(1, 1).parameters()), []
+    before = optimizer.register_step_pre_hook(lambda *_: calls.append(2))
+    optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+    optimizer.register_step_post_hook(lambda *_: calls.append(4))
+    after = optimizer.register_step_post_hook(lambda *_: calls.append(3))
+    private.make_step_hooks_innermost(optimizer, before, after)
+    optimizer.step()
+    assert calls == [1, 2, 3, 4]
+
+
+def test_only_a_reentrant_checkpoints_backward_ends_inside_another():
+    inner, outer, seen = nn.Linear(1, 1, False), nn.Linear(1, 1, False), []
+
+    def hook(_):
+        private.call_after_backward(lambda: seen.append(private.is_in_nested_backward()))
+
+    for layer in (inner, outer):
+        layer.weight.register_post_accumulate_grad_hook(hook)
+    assert list(private.post_accumulate_hooks(inner.weight)) == [hook]
+    checkpoint(inner, outer(torch.ones(1)), use_reentrant=True).backward()
+    assert seen == [True, False]
+
+
+def test_a_cast_of_a_weight_that_learns_leads_back_to_it():
+    weight = nn.Parameter(torch.ones(2, 2))
+    assert private.cast_from(weight.bfloat16()) is private.cast_from(weight.half().t()) is weight
+    others = (weight, weight * 2, (weight * 2).half(), weight.half() * 2)
+    assert [private.cast_from(other) for other in others] == [None] * 4
+
+
 def test_the_innermost_saved_tensor_hooks_are_replaced_and_their_owner_pops_ours():
     with torch.autograd.graph.saved_tensors_hooks(id, id):
         private.replace_saved_tensor_hooks((len, len))

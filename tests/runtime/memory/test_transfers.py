@@ -42,6 +42,26 @@ def test_a_download_has_landed_after_a_drain(sim):
         assert host.tolist() == [5, 6]
 
 
+def test_an_upload_that_nothing_read_cannot_land_in_its_memorys_next_owner(sim):
+    stream = SideStream(sim)
+    with simdev.deferred_copies():
+        stream.upload("block", 2, [(0, pinned(1, 2))])
+        memory = stream.memory("block")
+        stream.free("block")
+        memory.fill_(5)
+    assert memory.tolist() == [5, 5]
+
+
+def test_an_upload_follows_the_download_of_its_bytes_once_that_is_freed(sim):
+    down, up, host = SideStream(sim), SideStream(sim), pinned(0, 0)
+    with simdev.deferred_copies():
+        down.download("saved", [(host, torch.tensor([5, 6], dtype=torch.uint8, device=sim))])
+        down.free("saved")
+        up.upload("saved", 2, [(0, host)])
+        up.wait("saved")
+        assert up.memory("saved").tolist() == [5, 6]
+
+
 def test_a_batch_of_copies_has_landed_after_its_wait(sim):
     batch, host = CopyBatch(), pinned(0, 0)
     with simdev.deferred_copies():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import signal
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from diffusers.training_utils import EMAModel
 from fine_tuning import OPTIMIZERS, WAYS, Run, model_of, stack
-from support import add_lora, devices_of, hooks_on, late_copies, needs, same_bits, values_of
+from support import add_lora, devices_of, hooks_on, late_copies, needs, python, same_bits, values_of
 from torch import nn
 
 SLOW = pytest.mark.slow
@@ -193,20 +194,51 @@ def test_accelerate_in_one_process(device, tmp_path, accumulation):
     agree(device, WAYS if accumulation == 1 else ["S", "H"], train, stack)
 
 
-@pytest.mark.parametrize("way", ["S", "H", "SHB"])
-def test_a_run_that_is_saved_and_resumed_in_a_new_model(device, tmp_path, way):
-    expected = Run(model_of("flux"), device, None).train(3)
+KILLED = """
+import os, signal, sys, torch, simdev
+device = simdev.register()
+from fine_tuning import Run, model_of
+
+with simdev.deferred_copies():
+    for way in sys.argv[2:]:
+        run = Run(model_of("flux"), device, way)
+        run.train(2)
+        run.model.save_pretrained(f"{sys.argv[1]}/{way}")
+        torch.save(run.optimizer.state_dict(), f"{sys.argv[1]}/{way}/optimizer.pt")
+    run.learners[0].register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    run.step()
+"""
+
+
+def resume(folder, device, way):
+    model, forward = model_of("flux")
+    run = Run((type(model).from_pretrained(folder), forward), device, way)
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    run.optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu"))
+    assert "H" not in way or torch.accelerator.max_memory_allocated() == before
+    return run
+
+
+@SLOW
+def test_a_run_that_is_saved_killed_and_resumed(device, tmp_path):
+    result = python("-c", KILLED, tmp_path, *WAYS)
+    assert result.returncode == -signal.SIGKILL, result.stderr
+    expected = Run(model_of("flux"), device, None).train(4)
     with late_copies(device):
-        first = Run(model_of("flux"), device, way)
-        first.train(1)
-        first.model.save_pretrained(tmp_path)
-        torch.save(first.optimizer.state_dict(), tmp_path / "optimizer.pt")
-        second = Run((type(first.model).from_pretrained(tmp_path), first.forward), device, way)
-        before = torch.accelerator.memory_allocated()
-        torch.accelerator.reset_peak_memory_stats()
-        second.optimizer.load_state_dict(torch.load(tmp_path / "optimizer.pt", "cpu"))
-        assert "H" not in way or torch.accelerator.max_memory_allocated() == before
-        assert same_bits(second.train(2), expected)
+        for way in WAYS:
+            assert same_bits(resume(tmp_path / way, device, way).train(2), expected), way
+
+
+def test_a_run_that_was_saved_resident_is_resumed_in_another_way(device, tmp_path):
+    first = Run(model_of("flux"), device, None)
+    first.train(1)
+    first.model.save_pretrained(tmp_path)
+    torch.save(first.optimizer.state_dict(), tmp_path / "optimizer.pt")
+    expected = first.train(2)
+    with late_copies(device):
+        for way in ("S", "H", "SHB"):
+            assert same_bits(resume(tmp_path, device, way).train(2), expected), way
 
 
 def test_on_demand_sampling_and_another_count_with_gradients_in_place(device):
