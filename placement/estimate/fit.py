@@ -83,12 +83,13 @@ def fit(plan: Plan, model: Model, budgets: Budgets, may_ask_trainer: bool = True
         raise PlanError(" ".join(["cannot fit a plan whose memory is not known.", *start["notes"]]))
     search = _Search(plan, model, budgets)
     lossless = [change for change in remedies.lossless(plan, start) if is_allowed([change])]
-    for lossy, residence, count in itertools.product(
+    for lossy, residence, stepping, count in itertools.product(
         remedies.lossy(plan, model, start),
         filter(is_allowed, remedies.residences(plan, start)),
+        filter(is_allowed, remedies.steppings(plan, start)),
         range(len(lossless) + 1),
     ):
-        if found := search.attempt([*lossless[:count], *residence, *lossy]):
+        if found := search.attempt([*lossless[:count], *stepping, *residence, *lossy]):
             return search.polish(found)
     return min(search.tried, key=search.distance)
 

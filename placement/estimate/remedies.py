@@ -80,9 +80,9 @@ class Streaming:
             what = f"Stop streaming {self.name}"
         elif self.with_learners:
             data["phases"]["train"][self.name]["stream_trainable"] = True
-            where = "in backward" if self.steps_in_backward else "on the host"
-            what += f", with the weights that learn, and step those {where}"
+            what += ", with the weights that learn"
             if self.steps_in_backward:
+                what += ", and step each block in backward"
                 data, duty = schema.merge(data, _IN_BACKWARD), _IN_BACKWARD_DUTY
         return Remedy(what, duty, data, spread({"train": self.others}), self)
 
@@ -97,17 +97,26 @@ def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
         yield Remedy("Checkpoint gradients", _duty(plan, "turn checkpointing on"), data)
     yield from _experts_in_turn(plan, start)
     train = start["phases"]["train"]["components"]
-    is_fine_tune = any(c["trainable"] not in (None, *_NOT_IN_BLOCKS) for c in train.values())
     has_state = plan.workload.optimizer not in _LITTLE_STATE
-    if is_fine_tune and has_state and not stepping.why_not_state_on_host(plan):
+    if _is_fine_tune(start) and has_state and not stepping.why_not_state_on_host(plan):
         data = {"phases": {"train": {"optimizer": {"device": HOST}}}}
         yield Remedy("Keep the attached optimizer's state on the host", None, data)
     yield from _streaming(plan, start)
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
     if training:
         yield Remedy("Offload activations", None, {"phases": {"train": training}})
-    if is_fine_tune and not stepping.why_not_step_in_backward(plan):
-        yield Remedy("Step each block in backward", _IN_BACKWARD_DUTY, _IN_BACKWARD)
+
+
+def steppings(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
+    """The training loop as it is, and then with a step in backward."""
+    yield []
+    if _is_fine_tune(start) and not stepping.why_not_step_in_backward(plan):
+        yield [Remedy("Step each block in backward", _IN_BACKWARD_DUTY, _IN_BACKWARD)]
+
+
+def _is_fine_tune(start: Result) -> bool:
+    train = start["phases"]["train"]["components"].values()
+    return any(component["trainable"] not in (None, *_NOT_IN_BLOCKS) for component in train)
 
 
 def _duty(plan: Plan, duty: str) -> str | None:

@@ -104,7 +104,9 @@ def streaming(result: Result) -> list[str]:
                 saved = max(0, c["stream_saved_bytes"] or 0)
                 learners = ""
                 if c["stream_trainable"] and c["trainable"] not in ("none", "lora", "embedding"):
-                    learners = " That counts weights alone: gradients or state travel too."
+                    learners = " Their gradients come down, and the CPU steps them."
+                    if result["phases"]["train"]["step_in_backward"]:
+                        learners = " Their new weights come down, and their state goes both ways."
                 lines.setdefault(
                     (name, c["stream_blocks"]),
                     f"{name} streams {c['stream_blocks']} of {c['blocks']} blocks, which saves "

@@ -48,6 +48,24 @@ def test_the_plan_that_fit_returns_runs_every_phase_on_its_card(start, preset, g
         assert said == pytest.approx(peak, rel=0.03, abs=0.15 * GIB)
 
 
+@pytest.mark.parametrize(("preset", "gib"), [("sdxl-full", 12), ("flux-full", 8)])
+def test_a_fitted_full_fine_tune_runs_on_its_card_with_its_copies_on_the_side(
+    start, null, preset, gib
+):
+    plan = full_size.fitted_plan(preset, gib)
+    run, said = start(plan), predicted(plan)
+    peak = run.on_a_card(gib)
+    if IS_AS_FITTED:
+        assert max(memory["peak"] for memory in said.values()) == pytest.approx(peak, rel=0.03)
+    run.optimizer.zero_grad()
+    with null.settings(lag=True), null.counting() as seen:
+        run.step()
+    moved = seen.h2d_bytes + seen.d2h_bytes
+    assert seen.h2d_side_stream_bytes + seen.d2h_side_stream_bytes > 0.95 * moved > 10 * GIB
+    assert seen.h2d_pinned_bytes + seen.d2h_pinned_bytes > 0.95 * moved
+    assert seen.syncs <= 4 and seen.pins == 0 and run.placer.check() == []
+
+
 @pytest.mark.parametrize("host", [16, 8])
 def test_a_plan_that_quantises_for_little_ram_runs_from_end_to_end(start, host):
     data = fit(plan_for("flux-lora"), 12 * GIB, host * GIB).to_dict()

@@ -7,7 +7,7 @@ real allocator, which `benchmarks/allowance.py` measures. The context and the wo
 from __future__ import annotations
 
 from placement.estimate.tables.trace_settings import Sizes, Usage
-from placement.policy.units import MIB
+from placement.policy.units import GIB, MIB
 
 CONTEXT = 512 * MIB
 """For the CUDA context and the kernels that it loads, which no counter of torch's shows."""
@@ -32,6 +32,16 @@ def gap_beside(nbytes: int) -> int:
         return -nbytes % _SMALL_SEGMENT
     segment = _SMALL_SEGMENT if nbytes <= _SMALL else _MEDIUM_SEGMENT
     return segment % nbytes // (segment // nbytes) if nbytes else 0
+
+
+def gaps_among_gradients(staying: int) -> int:
+    """Gradients that stay are cut out of memory that streamed ones have freed, and split it."""
+    return min(staying // 5, 2 * GIB)
+
+
+def gaps_beside_visiting_state(in_flight: int) -> int:
+    """Each block's state comes up in one piece, for which backward's small leavings are no use."""
+    return in_flight // 4
 
 
 def gaps_in_vae(usage: Usage, sizes: Sizes) -> int:

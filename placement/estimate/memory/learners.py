@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from placement.estimate.memory import optimizers
+from placement.estimate.memory import allowance, optimizers
 from placement.estimate.memory.layout import PhaseLayout
 from placement.estimate.memory.weights import NO_BLOCK, WeightSet
 from placement.policy.rules import HOST
@@ -60,6 +60,10 @@ class Learners:
             # Beside their state: gradients, autocast's copies and the step's temporaries.
             passing = has_gradients + (not self.streamed) + (not is_parked)
             gaps += self._blocks[block].gaps * (passing * has_gradients + tensors)
+        if self.streamed:
+            gaps += allowance.gaps_among_gradients(self.size(self.with_gradients))
+        if self._phase.state_visits:
+            gaps += allowance.gaps_beside_visiting_state(self.in_step())
         return slack, gaps
 
     def in_step(self) -> int:
