@@ -93,28 +93,30 @@ def _on_weights(inventory: Inventory, totals: Mapping[str, int], phase: str) -> 
     for name, size in totals.items():
         component, role = components.get(name), inventory.roles.of(name)
         where = f"phases.{phase}.{name}"
-        if component is None and training and name == "optimizer":
-            yield _Advice(size * 3 // 4, "use an 8-bit optimizer")
-        elif component is None:
+        if component is None:
             yield _Advice(size, f"set {where}.device to cpu")
         elif training and role in ("vae", "text_encoder") and not component.roots[0].training:
             flag = "cached_latents" if role == "vae" else "unload_text_encoder"
             yield _Advice(size, f"cache what {name} computes, and set flags.{flag}")
         elif role != "vae" and not Streamer.among(component.hook_sets):
-            frozen = _frozen_on_device_by_block(component)
-            saved = min(size, sum(frozen)) - BUFFERS * max(frozen, default=0)
-            yield _Advice(saved, f"set {where}.stream_blocks to {len(frozen)}")
+            yield from _on_streaming(component, size, where)
     sizes = [size for name, size in totals.items() if name in components]
     if not training and len(sizes) > 1:
         text = f"set each component's device to on_demand in phases.{phase}"
         yield _Advice(sum(sizes) - max(sizes), text)
 
 
-def _frozen_on_device_by_block(component: ComponentInventory) -> list[int]:
-    return [
-        sum(p.nbytes for p in block.parameters() if not p.requires_grad and not p.is_cpu)
-        for block in find_blocks(component.roots)
-    ]
+def _on_streaming(component: ComponentInventory, size: int, where: str) -> Iterator[_Advice]:
+    """Streaming the frozen weights comes first, so that it wins where nothing else learns."""
+    frozen, with_learners = [], []
+    for block in find_blocks(component.roots):
+        weights = [p for p in block.parameters() if not p.is_cpu]
+        weights = [p for p in weights if id(p) not in component.adapters]
+        frozen.append(sum(p.nbytes for p in weights if not p.requires_grad))
+        with_learners.append(sum(p.nbytes * (1 if p.grad is None else 2) for p in weights))
+    text = f"set {where}.stream_blocks to {len(frozen)}"
+    for by_block, advice in ((frozen, text), (with_learners, f"{text}, with stream_trainable")):
+        yield _Advice(min(size, sum(by_block)) - BUFFERS * max(by_block, default=0), advice)
 
 
 def _on_activations(inventory: Inventory, rest: int, phase: str) -> Iterator[_Advice]:

@@ -1,6 +1,7 @@
 """Findings, records and the note on an out-of-memory error."""
 
 import contextlib
+import gc
 import json
 import shutil
 
@@ -8,7 +9,9 @@ import pytest
 import simdev
 import tiny
 import torch
+from fine_tuning import Run
 from support import allocated, nbytes, plan, quantise, state_of, step, trio
+from torch import nn
 
 from placement import Placer
 from placement.cli import main
@@ -143,6 +146,36 @@ def test_the_note_on_running_out_of_memory(sim):
     assert lines[2].startswith("  optimizer: ") and "not accounted for" in lines[3]
     assert lines[5] == "  unet.up_blocks.0.resnets.0.conv1.weight [32, 64, 3, 3] float32 72.0 KiB"
     assert len(lines) == 16 and lines[-1].startswith("To free most: ")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "advice", "way"),
+    [
+        ("adamw", "set phases.train.optimizer.device to cpu", "H"),
+        ("adafactor", "set phases.train.unet.stream_blocks to 12, with stream_trainable", "S"),
+    ],
+)
+def test_the_advice_to_a_full_fine_tune_lets_it_run(sim, optimizer, advice, way):
+    def start(way):
+        blocks = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)))
+        made = blocks, lambda model, device: model(torch.ones(1, 256, device=device))
+        return Run(made, sim, way, optimizer)
+
+    run = start("")
+    run.train(1)
+    room = allocated() + nbytes(run.model) // 8
+    with (
+        pytest.raises(torch.OutOfMemoryError) as caught,
+        run.placer.phase("train"),
+        simdev.capacity(room),
+    ):
+        run.step()
+    assert f"To free most: {advice} (up to " in caught.value.__notes__[0]
+    run.placer.close()
+    del run, caught
+    gc.collect()
+    with simdev.capacity(room):
+        start(way).train(2)
 
 
 def test_a_trainer_that_uses_apply_gets_the_same_from_check(run, sim):
