@@ -18,6 +18,7 @@ from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import Inventory
+from placement.runtime.offload.base import OffloadHooks
 from placement.runtime.transition.diff import Move, compare
 from placement.runtime.transition.hook_diff import compare_hooks
 from placement.runtime.transition.mover import Mover
@@ -69,6 +70,10 @@ class Work:
             remove_idle_guards(component)
         for component, kind, offload in self._hooks.opening:
             kind(component, offload.settings, offload.selection, self._host).open(component)
+        # New hooks may take over from the closed ones. Whoever reads the inventory next must not.
+        for component in self._components:
+            offloads = [hooks for hooks in component.hook_sets if isinstance(hooks, OffloadHooks)]
+            component.hook_sets.difference_update(h for h in offloads if not h.is_open)
 
     def _log_decisions(self) -> None:
         sizes: Counter[tuple[str, str, str]] = Counter()

@@ -10,9 +10,11 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from diffusers.training_utils import EMAModel
-from fine_tuning import OPTIMIZERS, WAYS, Run, model_of, stack
+from fine_tuning import OPTIMIZERS, WAYS, Run, model_of, phases_for, stack
 from support import add_lora, devices_of, hooks_on, late_copies, needs, python, same_bits, values_of
 from torch import nn
+
+from placement.runtime.offload.streamer import Streamer
 
 SLOW = pytest.mark.slow
 
@@ -257,6 +259,20 @@ def test_on_demand_sampling_and_another_count_with_gradients_in_place(device):
         return run.values()
 
     agree(device, WAYS, train, stack)
+
+
+def test_steps_follow_each_change_in_which_blocks_stream(device, monkeypatch):
+    # In a set, a streamer that has been closed then comes before the one that replaces it.
+    monkeypatch.setattr(Streamer, "__hash__", lambda _: 0)
+
+    def train(run):
+        for count in (3, 4, 1, 3, 0, 4):
+            if run.placer:
+                run.placer.apply(phases_for("SB", count)["train"])
+            run.step()
+        return run.values()
+
+    agree(device, ["SB"], train, stack)
 
 
 def test_close_leaves_an_ordinary_model_and_optimizer(device):
