@@ -1,7 +1,7 @@
 # The trainer must attach its optimizer, and neither accumulate gradients nor clip their norm.
 version: 1
 extends: flux-full
-description: FLUX.1-dev full fine-tune on a 24 GB card with 32 GB of RAM, stepped in backward
+description: FLUX.1-dev full fine-tune on a 24 GB card with 32 GB of RAM
 phases:
   train:
     text_encoder: {device: released}

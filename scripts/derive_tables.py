@@ -76,6 +76,8 @@ def plans(family, components):
         }
         for flag in ("train_adapter", "train_embedding"):
             yield {"flags": {flag: True}, "dtypes": MIXED, "workload": workload}
+        freeing = workload | {"gradient_accumulation": 2}
+        yield {"flags": {"train_adapter": True}, "dtypes": MIXED, "workload": freeing}
     # Common departures from a shipped preset.
     usual = {"autocast": "bf16", "gradient_checkpointing": True}
     for more in ({"lora_dropout": 0.1}, {"quantize": {"text_encoder": "int8"}}):
@@ -134,7 +136,7 @@ def other_sizes(table, settings, usual):
     return other._replace(frames=min(usual.frames, STEADY_FRAMES))
 
 
-def fill(table, calls, stored, check_stored):
+def fill(table, calls, stored, check_stored=True):
     """Give a table its polynomials and traces. Return the largest error of a stored polynomial."""
     largest = 0
     # In this order, a video VAE's short clips come before the long ones that are built on them.
