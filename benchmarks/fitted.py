@@ -14,7 +14,10 @@ from full_size import GIB
 
 from placement.estimate import catalog, dry_run
 
-CASES = itertools.product(("sdxl-lora", "flux-lora", "qwen-image-lora"), (8, 12, 16, 24))
+CASES = [
+    *itertools.product(("sdxl-lora", "flux-lora", "qwen-image-lora"), (8, 12, 16, 24)),
+    *itertools.product(("sdxl-full", "flux-full"), (8, 12, 24)),
+]
 
 
 def row(preset, gib):

@@ -106,7 +106,8 @@ def test_a_full_fine_tune_gets_the_switches_that_leave_its_loop_unchanged(
     ("preset", "optimizer", "host"),
     [("flux-full", "adafactor", 32), ("sdxl-full", "adamw8bit", 64)],
 )
-def test_only_the_command_steps_in_backward(capsys, preset, optimizer, host):
+def test_only_the_command_steps_in_backward(capsys, monkeypatch, preset, optimizer, host):
+    monkeypatch.setattr(remedies, "installed", lambda _: (0, 49))  # No 8-bit step on the host.
     with pytest.raises(PlanError, match="neither accumulate gradients nor clip"):
         fit(Plan.load(preset, workload={"optimizer": optimizer}), "12GB", host * GIB)
     arguments = ["fit", preset, "--budget", "12GB", "--host-budget", f"{host}GB"]
@@ -114,6 +115,17 @@ def test_only_the_command_steps_in_backward(capsys, preset, optimizer, host):
     assert main(arguments) == 0
     assert {"S", "B"} <= set(switches_in(Plan.from_dict(yaml.safe_load(capsys.readouterr().out))))
     assert main([*arguments, "--set", "workload.gradient_accumulation=2"]) == 1
+
+
+def test_8_bit_adamw_is_stepped_on_the_host_where_bitsandbytes_can(monkeypatch):
+    monkeypatch.setattr(remedies, "installed", lambda _: (0, 50))
+    plan = Plan.load("sdxl-full", workload={"optimizer": "adamw8bit", "gradient_accumulation": 4})
+    assert switches_in(fit(plan, "12GB", "64GB")) in ("S", "SH")
+
+
+def test_it_says_when_fp16_is_what_keeps_a_full_fine_tune_from_fitting():
+    with pytest.raises(PlanError, match=r"stream_trainable would need less, .* fp16.* Use bf16"):
+        fit(Plan.load("sdxl-full", workload={"autocast": "fp16"}), "12GB", "64GB")
 
 
 def test_it_tiles_only_if_it_must_and_before_it_quantises():

@@ -20,6 +20,7 @@ from placement.estimate.result import Result, largest_needs
 from placement.log import logger
 from placement.policy.formats import schema
 from placement.policy.plan import Plan, amended
+from placement.policy.stepping import why_not_stream_trainable
 from placement.policy.streaming import BUFFERS
 from placement.policy.units import GIB, MIB, format_size
 
@@ -53,10 +54,12 @@ class Fit:
 
     @property
     def smallest_budgets(self) -> str:
-        """A sentence for when this is the nearest that any plan comes."""
+        """What to say when this is the nearest that any plan comes."""
         device, host = format_size(self.needs.device), format_size(self.needs.host)
         ending = ", after changes that alter the results." if self.is_lossy else "."
         sizes = f"{device} on the device, with {host} on the host"
+        if remedies.is_fine_tune(self.result) and (why := why_not_stream_trainable(self.plan)):
+            ending += f" stream_trainable would need less, but it {why}."
         return f"The smallest budgets that would: {sizes}{ending}"
 
 

@@ -19,6 +19,7 @@ from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import ON_DEMAND, RELEASED
 from placement.policy.streaming import BUFFERS
+from placement.version import installed
 
 _EXPERTS = ("transformer", "transformer_2")
 _STEP_ON_ONE_DEVICE = ("adamw8bit", "prodigy")
@@ -98,7 +99,7 @@ def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
     yield from _experts_in_turn(plan, start)
     train = start["phases"]["train"]["components"]
     has_state = plan.workload.optimizer not in _LITTLE_STATE
-    if _is_fine_tune(start) and has_state and not stepping.why_not_state_on_host(plan):
+    if is_fine_tune(start) and has_state and not stepping.why_not_state_on_host(plan):
         data = {"phases": {"train": {"optimizer": {"device": HOST}}}}
         yield Remedy("Keep the attached optimizer's state on the host", None, data)
     yield from _streaming(plan, start)
@@ -110,11 +111,11 @@ def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
 def steppings(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
     """The training loop as it is, and then with a step in backward."""
     yield []
-    if _is_fine_tune(start) and not stepping.why_not_step_in_backward(plan):
+    if is_fine_tune(start) and not stepping.why_not_step_in_backward(plan):
         yield [Remedy("Step each block in backward", _IN_BACKWARD_DUTY, _IN_BACKWARD)]
 
 
-def _is_fine_tune(start: Result) -> bool:
+def is_fine_tune(start: Result) -> bool:
     train = start["phases"]["train"]["components"].values()
     return any(component["trainable"] not in (None, *_NOT_IN_BLOCKS) for component in train)
 
@@ -199,8 +200,7 @@ def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
 
 def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
     """Every block of each denoiser and encoder, the largest component first."""
-    # bitsandbytes has had a kernel for the host only since 0.50.
-    in_backward = plan.workload.optimizer == "adamw8bit"
+    in_backward = plan.workload.optimizer == "adamw8bit" and not _has_8_bit_step_on_host()
     why_not = (
         stepping.why_not_step_in_backward if in_backward else stepping.why_not_stream_trainable
     )
@@ -220,6 +220,10 @@ def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
         ]
         streaming = Streaming(name, blocks, counts, there, with_own_count, learns, in_backward)
         yield streaming.change(blocks)
+
+
+def _has_8_bit_step_on_host() -> bool:
+    return installed("bitsandbytes") >= (0, 50)
 
 
 def residences(plan: Plan, start: Result) -> Iterator[list[Remedy]]:

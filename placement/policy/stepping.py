@@ -48,8 +48,8 @@ def why_not_state_on_host(plan: Plan) -> str | None:
     if plan.workload.optimizer not in COUPLED_OPTIMIZERS:
         return None
     return (
-        f"steps the optimizer in parts, but {plan.workload.optimizer} couples its parameters. Use "
-        "stream_trainable instead"
+        f"steps the optimizer in parts, but {plan.workload.optimizer} couples its parameters. "
+        "Remove this, and save memory with stream_trainable alone"
     )
 
 

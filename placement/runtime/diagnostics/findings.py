@@ -129,7 +129,7 @@ def optimizers(
         yield Finding(
             "optimizer",
             "optimizer",
-            "optimizer: the plan steps it in backward or keeps its state on the host, but none is "
+            "the plan steps the optimizer in backward or keeps its state on the host, but none is "
             "attached, so that saves nothing. Call placer.attach(optimizer).",
         )
     for name, component in inventory.components.items():

@@ -214,6 +214,13 @@ def post_accumulate_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any
     return hooks.values()
 
 
+def make_post_accumulate_hook_last(handle: RemovableHandle) -> None:
+    hooks = handle.hooks_dict_ref()
+    # Autograd goes by the order of insertion, which `move_to_end` leaves as it is.
+    if hooks is not None and handle.id in hooks and next(reversed(hooks)) != handle.id:
+        hooks[handle.id] = hooks.pop(handle.id)
+
+
 def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
     """The parameter that learns of which this is a converted copy, or a view of such a copy."""
     node: Any = (tensor if tensor._base is None else tensor._base).grad_fn

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ Before = Callable[[Any], None]
 """It is given the module."""
 After = Callable[[Any, Any], None]
 """It is given the module and its output, which is `None` after an error."""
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class HookSet:
@@ -122,7 +123,7 @@ class WeakHook:
 
     @classmethod
     def owners_on(cls, parameter: torch.Tensor) -> list[Any]:
-        """Whoever watches this parameter's gradient. Each can `recover` from a failed backward."""
+        """Whoever watches this parameter's gradient. Each has a `prepare_for_step` method."""
         hooks = torch_private.post_accumulate_hooks(parameter)
         methods = [hook.method() for hook in hooks if isinstance(hook, cls)]
         return [method.__self__ for method in methods if method is not None]
@@ -139,6 +140,11 @@ def own_pre_hooks(module: nn.Module) -> list[Hook]:
 
 def hook_sets_on(module: nn.Module) -> list[HookSet]:
     return [hook.owner for hook in own_pre_hooks(module)]
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For a hook on an optimizer, whose `step` the trainer may compile."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 def _call(function: Callable[..., None], *args: Any) -> None:

@@ -49,6 +49,7 @@ class TrackedOptimizers:
         if (optimizer := wrappers.inner_optimizer(thing)) is not None:
             if earlier := StepGuard.on(optimizer):
                 earlier.detach()
+            self.optimizers.pop(optimizer, None)  # They are in the order of their latest `add`.
             self.optimizers[optimizer] = StepGuard(optimizer, rows)
             if thing is not optimizer:
                 with contextlib.suppress(TypeError):  # It cannot be referred to weakly.

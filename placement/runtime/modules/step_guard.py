@@ -70,7 +70,7 @@ class StepGuard(HookSet):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         # After a failed backward, a streamed weight may be on the device or on its way home.
         for owner in {owner for p in parameters for owner in WeakHook.owners_on(p)}:
-            owner.recover()
+            owner.prepare_for_step()
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
         for layer, ids in self._rows():
             if id(layer.weight) in learning:

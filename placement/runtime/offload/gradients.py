@@ -4,11 +4,14 @@
 Autograd sums a weight's gradients in one node, which it forgets when the weight changes device. So
 each call of a streamed block has a node of its own, which adds to `.grad` by itself. The block's
 gradients come to the device with it, go home when it leaves, and are complete once each weight has
-had as many as there were calls.
+had as many as there were calls. For the same reason, autograd does not recognise such a weight
+among the `inputs` of a backward.
 """
 
 from __future__ import annotations
 
+import enum
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -29,6 +32,24 @@ from placement.runtime.offload.saved_tensors import Thunk
 from placement.runtime.offload.streamed_block import StreamedBlock
 from placement.runtime.stepping.refusals import is_under_fp16
 from placement.runtime.stepping.stepper import Stepper
+
+_NO_GRADIENT = (
+    "the optimizer is being stepped, but no streamed weight has had a gradient. Under "
+    "stream_trainable, backward(inputs=...) and autograd.grad cannot reach them. Call a plain "
+    "backward(), or fit the plan without stream_trainable."
+)
+
+
+class Progress(enum.IntEnum):
+    """How far the weights have come towards a gradient, since their optimizer's last step."""
+
+    NONE = enum.auto()
+    # A forward with gradients has called one of their blocks.
+    FORWARD = enum.auto()
+    # A backward has then gone through the blocks, and ended well.
+    BACKWARD = enum.auto()
+    # One of them has had a gradient.
+    GRADIENT = enum.auto()
 
 
 class StreamedLearners:
@@ -57,6 +78,7 @@ class StreamedLearners:
         """How many gradients each weight has had in this backward."""
         self._stepped: list[torch.Tensor] = []
         """The bound block's weights that have changed, and are yet to be sent home."""
+        self._progress = Progress.NONE
 
     @property
     def nbytes(self) -> int:
@@ -72,9 +94,15 @@ class StreamedLearners:
                 self._learners.setdefault(block, []).append(weight)
                 self._watched.add(id(weight))
 
-    def recover(self) -> None:
+    def prepare_for_step(self) -> None:
+        """End a backward that has failed, and refuse one that passed these weights by."""
         if recover := self._recover():
             recover()
+        progress, self._progress = self._progress, Progress.NONE
+        if progress is Progress.BACKWARD:
+            raise StateError(_NO_GRADIENT)
+        if progress is Progress.FORWARD:  # The trainer may simply have skipped a batch.
+            warnings.warn(_NO_GRADIENT, stacklevel=1)
 
     def close(self) -> None:
         for handle in self._hooks:
@@ -100,6 +128,8 @@ class StreamedLearners:
             raise StateError(f"{block}: stream_trainable {stepping.HIDDEN_FROM_DDP}.")
         if is_under_fp16(self._device):
             raise StateError(f"{block}: stream_trainable {stepping.NEEDS_SCALER}.")
+        if any(weight.requires_grad for weight in self._learners[block]):
+            self._progress = max(self._progress, Progress.FORWARD)
 
     def post_forward(self, block: StreamedBlock, output: Any) -> None:
         if block not in self._learners:
@@ -117,12 +147,19 @@ class StreamedLearners:
 
     # Backward. See [Note: a gradient for each call].
 
-    def _pre_accumulate(self, block: StreamedBlock, _gradient: torch.Tensor) -> None:
+    def _pre_accumulate(self, block: StreamedBlock, gradient: torch.Tensor) -> None:
+        if gradient.is_cpu:
+            raise StateError(
+                f"{block}: the loss reads one of its weights outside the block's forward, as a "
+                "penalty on the weights does. stream_trainable cannot do that. Add the term to "
+                "the weight's .grad after backward instead."
+            )
         if need := self._need():
             need(block)
 
     def _post_accumulate(self, weight: torch.Tensor) -> None:
         self._arrived[id(weight)] += 1
+        self._progress = Progress.GRADIENT
 
     def _gradients(self, block: StreamedBlock) -> dict[Hashable, torch.Tensor]:
         return {id(w): w.grad for w in self._learners.get(block, ()) if w.grad is not None}
@@ -165,10 +202,14 @@ class StreamedLearners:
         for stepper in Stepper.by_stepper(w for each in self._learners.values() for w in each):
             stepper.tell(error)
 
-    def end_backward(self) -> None:
-        self._forwards.clear()
+    def note_backward_ended_well(self) -> None:
+        if self._progress is Progress.FORWARD:
+            self._progress = Progress.BACKWARD
 
     def end_pass(self) -> None:
+        # After a backward for some other gradient, the forwards still await their own.
+        if self._arrived:
+            self._forwards.clear()
         self._arrived.clear()
         self._shuttle.drain()
 

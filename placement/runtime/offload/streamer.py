@@ -276,6 +276,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         with self._leaving_on_error():
             self._post_backward()
         self._end_pass()
+        self._learners.note_backward_ended_well()
 
     @contextlib.contextmanager
     def _leaving_on_error(self) -> Iterator[None]:
@@ -297,8 +298,6 @@ class Streamer(OffloadHooks[StreamSettings]):
         # The caller may read or write the host's weights next, so no copy may be under way.
         self._learners.end_pass()
         self._uploads.drain()
-        if self.state is Pass.BACKWARD:
-            self._learners.end_backward()
         if self.state is not Pass.CLOSED:
             self.state = Pass.IDLE
 

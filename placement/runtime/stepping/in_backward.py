@@ -6,7 +6,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,21 @@ class Stage(enum.Enum):
     AWAITING_STEP = enum.auto()
 
 
+class _LeftGradient(NamedTuple):
+    """A gradient that backward has left for `step()`, as it was then."""
+
+    parameter: torch.Tensor
+    gradient: weakref.ref[torch.Tensor]
+    version: int
+
+    @property
+    def has_changed(self) -> bool:
+        now = self.parameter.grad
+        return (
+            now is None or now is not self.gradient() or torch_private.version(now) != self.version
+        )
+
+
 class BackwardSteps:
     """Steps each block as its gradients become complete, from one `step()` to the next.
 
@@ -48,16 +63,26 @@ class BackwardSteps:
         self._part: Part | None = None
         self._ready: list[torch.Tensor] = []
         """Those of `_part` that have their gradients, and are yet to be stepped."""
-        self._rates: list[Any] = []
-        self._left: list[tuple[weakref.ref[torch.Tensor], int]] = []
-        """The gradients that backward left, with their versions."""
+        self._has_gradient = False
+        self._settings: dict[tuple[int, str], object] = {}
+        """The groups' settings, as they were when backward began."""
+        self._left: list[_LeftGradient] = []
 
     def _groups(self) -> list[dict[str, Any]]:
         optimizer = self._optimizer()
         return optimizer.param_groups if optimizer else []
 
-    def _learning_rates(self) -> list[Any]:
-        return [group["lr"] for group in self._groups() if isinstance(group.get("lr"), float)]
+    def _read_settings(self) -> dict[tuple[int, str], object]:
+        """A tensor is told by its version, since reading its value would make the host wait."""
+        optimizer, found = self._optimizer(), dict[tuple[int, str], object]()
+        for index, group in enumerate(self._groups()):
+            for key in optimizer.defaults if optimizer else ():
+                value = group.get(key)
+                if isinstance(value, torch.Tensor):
+                    found[index, key] = (id(value), torch_private.version(value))
+                elif isinstance(value, int | float | tuple):
+                    found[index, key] = value
+        return found
 
     # Backward.
 
@@ -68,7 +93,7 @@ class BackwardSteps:
         if self.stage is not Stage.BACKWARD:
             if wrappers.process_group_is_active():
                 raise StateError(f"step_in_backward {stepping.HIDDEN_FROM_DDP}.")
-            self.stage, self._rates = Stage.BACKWARD, self._learning_rates()
+            self.stage, self._settings = Stage.BACKWARD, self._read_settings()
             torch_private.call_after_backward(self._end)
 
     def admit(self, parameter: torch.Tensor) -> None:
@@ -77,6 +102,7 @@ class BackwardSteps:
             parameter.grad = None
             raise self._second_backward()
         self.begin()
+        self._has_gradient = True
 
     def note_complete(self, part: Part, parameter: torch.Tensor) -> None:
         """A part is stepped when all of it is ready, or else when backward reaches another."""
@@ -107,9 +133,14 @@ class BackwardSteps:
         if torch_private.is_in_nested_backward():
             self.stage = Stage.BETWEEN
             return
-        gradients = [p.grad for group in self._groups() for p in group["params"]]
+        if not self._has_gradient:  # It was for some other gradient, such as an input's.
+            self.stage = Stage.IDLE
+            return
         self._left = [
-            (weakref.ref(g), torch_private.version(g)) for g in gradients if g is not None
+            _LeftGradient(parameter, weakref.ref(gradient), torch_private.version(gradient))
+            for group in self._groups()
+            for parameter in group["params"]
+            if (gradient := parameter.grad) is not None
         ]
         self.stage = Stage.AWAITING_STEP
 
@@ -120,7 +151,7 @@ class BackwardSteps:
         return StateError(
             "a second backward came before optimizer.step(), and the first has already stepped "
             f"the blocks. step_in_backward {stepping.NO_ACCUMULATION}, or add the losses up and "
-            "call backward once."
+            "call backward once. To skip a batch, decide before its backward. Call step() to go on."
         )
 
     @property
@@ -160,25 +191,29 @@ class BackwardSteps:
     def finish(self) -> None:
         """Refuse a loop that counted on changing the step after backward."""
         self.rest()
-        was_stepped, rates, left = bool(self._stepped), self._rates, self._left
+        stepped, settings = self._stepped, self._settings
+        # A streamed block that was still bound when backward ended has been stepped since.
+        left = [gradient for gradient in self._left if id(gradient.parameter) not in stepped]
         self._reset()
-        if not was_stepped:
+        if not stepped:
             return
         too_late = "after backward, when step_in_backward had already stepped the blocks"
-        if any((g := ref()) is not None and torch_private.version(g) != v for ref, v in left):
+        if any(gradient.has_changed for gradient in left):
             raise StateError(
-                f"the gradients were clipped or scaled {too_late}. Remove that, or use "
+                f"the gradients were clipped, scaled or cleared {too_late}. Remove that, or use "
                 f"stream_trainable or {stepping.ON_HOST} without step_in_backward."
             )
-        if rates != self._learning_rates():
-            raise StateError(
-                f"the learning rate was changed {too_late}. Set it before backward, and step a "
-                "scheduler after optimizer.step()."
-            )
+        now = self._read_settings()
+        for (index, key), value in settings.items():
+            if now.get((index, key)) != value:
+                raise StateError(
+                    f"the optimizer's {key} was changed {too_late}. Set it before backward, and "
+                    "step a scheduler after optimizer.step()."
+                )
 
     def _reset(self) -> None:
         self._stepped, self._parts, self._part, self._ready, self._left = set(), set(), None, [], []
-        self.stage = Stage.IDLE
+        self.stage, self._has_gradient = Stage.IDLE, False
 
 
 @contextlib.contextmanager

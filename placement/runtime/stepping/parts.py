@@ -47,6 +47,10 @@ def find_parts(
     return parts
 
 
+def _is_scalar_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
 class Narrowing:
     """Runs an optimizer's own `step` on some of its parameters, and without its step hooks.
 
@@ -63,7 +67,8 @@ class Narrowing:
         groups = []
         for group in optimizer.param_groups:
             if own := [parameter for parameter in group["params"] if id(parameter) in wanted]:
-                groups.append(group | {"params": own})
+                counters = {k: v.clone() for k, v in group.items() if _is_scalar_tensor(v)}
+                groups.append(group | counters | {"params": own})
         narrowed = {"param_groups": groups, **torch_private.no_step_hooks()}
         self._real = {key: vars(optimizer)[key] for key in narrowed}
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from placement.policy import stepping
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.forwards import Forwards
-from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakHook
+from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakHook, never_compiled
 from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
@@ -30,6 +31,8 @@ class StepSettings:
     on_host: bool
     """Whether the optimizer's state lives on the host."""
     in_backward: bool
+    is_replaced: bool
+    """Whether an optimizer that was attached later steps some of its parameters in backward."""
     parts: Sequence[Part]
     roots: Sequence[nn.Module]
     """The models that the optimizer has parameters of."""
@@ -49,12 +52,15 @@ class Stepper(HookSet):
         super().__init__()
         self._optimizer = weakref.ref(optimizer)
         self._backward = BackwardSteps(optimizer, BlockOptimizer(optimizer, host, on_host=False))
-        self._on_host = False
+        self._on_host = self._is_replaced = False
+        self._size = 0
+        """How many parameters the optimizer had when the parts were found."""
         self._part_of: dict[int, Part] = {}
         self._forwards: dict[int, Forwards] = {}
         """By the id of each model."""
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._for_settings: list[RemovableHandle] = []
+        self._on_loading: list[RemovableHandle] = []
+        self._on_parameters: list[RemovableHandle] = []
         self._on_optimizer = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -86,11 +92,12 @@ class Stepper(HookSet):
         optimizer = self._optimizer()
         assert optimizer is not None
         self._lift()
-        self._on_host = settings.on_host
+        self._on_host, self._is_replaced = settings.on_host, settings.is_replaced
+        self._size = len(parameters_of(optimizer))
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
         self._backward.blocks = BlockOptimizer(optimizer, host, settings.on_host)
         if settings.on_host:
-            self._for_settings += LoadOnHost().hook(optimizer)
+            self._on_loading = LoadOnHost().hook(optimizer)
         for root in settings.roots:
             self.will_hook(root)
             root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
@@ -101,13 +108,13 @@ class Stepper(HookSet):
         if settings.in_backward:
             hook = WeakHook(self._post_accumulate)
             learners = [p for p in parameters_of(optimizer) if p.requires_grad]
-            self._for_settings += [p.register_post_accumulate_grad_hook(hook) for p in learners]
+            self._on_parameters = [p.register_post_accumulate_grad_hook(hook) for p in learners]
 
     def _lift(self) -> None:
         self.recover()
-        for handle in self._for_settings:
+        for handle in (*self._on_loading, *self._on_parameters):
             handle.remove()
-        self._for_settings, self._forwards = [], {}
+        self._on_loading, self._on_parameters, self._forwards = [], [], {}
         self.close()
 
     def detach(self) -> None:
@@ -125,6 +132,9 @@ class Stepper(HookSet):
         self._backward.rest()
         self._hidden = []  # They have been stepped, and the trainer may have zeroed the rest.
 
+    def prepare_for_step(self) -> None:
+        self.recover()
+
     def _forget_forwards(self) -> None:
         for forwards in self._forwards.values():
             forwards.clear()
@@ -140,8 +150,16 @@ class Stepper(HookSet):
         if optimizer is None or torch_private.in_backward():
             return
         self.recover()
-        # The trainer's own step hooks are to see the gradients, whenever they were registered.
+        # The trainer's own hooks are to see the gradients, whenever they were registered.
         torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
+        for handle in self._on_parameters:
+            torch_private.make_post_accumulate_hook_last(handle)
+        if len(parameters_of(optimizer)) > self._size:
+            warnings.warn(
+                "the optimizer has gained parameters since it was attached. They are stepped all "
+                "at once, which saves no memory, until you call placer.attach(optimizer) again.",
+                stacklevel=1,
+            )
         if id(root) in self._forwards and torch.is_grad_enabled():
             if refusals.is_under_fp16(next(root.parameters()).device):
                 raise StateError(f"step_in_backward {stepping.NEEDS_SCALER}.")
@@ -174,11 +192,17 @@ class Stepper(HookSet):
 
     # The trainer's `step()`.
 
+    @never_compiled
     def _before_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if torch_private.steps_under_way(optimizer) > 1:
             return None
+        if self._is_replaced:
+            raise StateError(
+                "an optimizer that was attached later steps this one's parameters in backward. "
+                "To go back to this one, attach it again before the forward."
+            )
         args, kwargs = _with_closure_run(args, kwargs)
         self.recover()
         self._forget_forwards()
@@ -215,6 +239,7 @@ class Stepper(HookSet):
         for parameter in due:
             parameter.grad = None
 
+    @never_compiled
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._hidden and torch_private.steps_under_way(optimizer) <= 1:
             for parameter, gradient in self._hidden:

@@ -39,21 +39,29 @@ def arrange(
     streamed: Collection[int],
     host: HostMemory,
 ) -> None:
-    """Give each optimizer the hooks that these states need, and no others."""
+    """Give each optimizer the hooks that these states need, and no others.
+
+    A weight can have only one step in backward, so that goes to the optimizer attached last.
+    """
     on_host = intent.get("optimizer", State()).device == HOST
     in_backward = stepping.steps_in_backward(intent)
-    for optimizer in attached.own_optimizers():
+    taken: set[int] = set()
+    for optimizer in reversed(attached.own_optimizers()):
         stepper = Stepper.on(optimizer)
         if not (on_host or in_backward) and (stepper is None or stepper.is_between_steps):
             if stepper is not None:
                 stepper.detach()
             continue
         stepped = set(map(id, parameters_of(optimizer)))
+        is_replaced = in_backward and not stepped.isdisjoint(taken)
+        if not is_replaced:
+            taken |= stepped
         components = inventory.components.values()
         owners = [c for c in components if any(id(ref.tensor) in stepped for ref in c.parameters)]
         settings = StepSettings(
             on_host=on_host,
-            in_backward=in_backward,
+            in_backward=in_backward and not is_replaced,
+            is_replaced=is_replaced,
             parts=find_parts(components, stepped, streamed),
             roots=[root for component in owners for root in component.roots],
         )

@@ -54,12 +54,12 @@ def test_resident_blocks_hold_only_what_their_switches_leave(sim, way, held, mov
 
 def test_autocasts_copies_of_streamed_weights_are_not_kept(sim):
     def held_for_backward(way):
-        run = Run(narrow.denoiser("flux1-dev"), sim, way)
-        weights = allocated()
+        others, run = allocated(), Run(narrow.denoiser("flux1-dev"), sim, way)
+        weights = allocated() - others
         with torch.autocast(sim.type, torch.bfloat16):
             loss = run.loss()
             buffers = run.placer.measure("")["accounted"] - weights if run.placer else 0
-            return allocated() - weights - buffers, loss.item()
+            return allocated() - others - weights - buffers, loss.item()
 
     (resident, expected), (streamed, found) = held_for_backward(None), held_for_backward("S")
     assert streamed < resident / 3 and found == expected
@@ -120,7 +120,7 @@ def test_a_gradient_that_the_trainer_keeps_is_not_overwritten(sim):
 
 @pytest.mark.parametrize("way", ["S", "SHB"])
 def test_a_run_that_is_dropped_is_freed_without_the_collector(sim, way):
-    Run(stack(), sim, way).step()
+    Run(stack(), sim, None).step()  # Autograd's thread then holds no earlier test's hooks.
     before, pinned = allocated(), simdev.pinned_bytes()
     gc.disable()
     try:

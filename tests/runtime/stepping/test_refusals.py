@@ -33,6 +33,13 @@ class Custom(torch.optim.Optimizer):
                 p.sub_(momentum.add_(p.grad), alpha=group["lr"] / group["count"])
 
 
+class CountingInATensor(Custom):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, lr)
+        for group in self.param_groups:
+            group["count"] = torch.tensor(0)
+
+
 class Counting(Custom):
     calls = 0
 
@@ -53,9 +60,10 @@ def seeded(device, way, optimizer="adamw", reentrant=None):
     return Run(stack(reentrant), device, way, optimizer)
 
 
+@pytest.mark.parametrize("kind", [Custom, CountingInATensor])
 @pytest.mark.parametrize("way", ["H", "SB"])
-def test_an_unknown_optimizer_that_passes_on_toys_gives_its_own_bits(sim, way):
-    found, expected = (seeded(sim, w, lambda p: Custom(p, 0.1)).train() for w in (way, None))
+def test_an_unknown_optimizer_that_passes_on_toys_gives_its_own_bits(sim, way, kind):
+    found, expected = (seeded(sim, w, lambda p: kind(p, 0.1)).train() for w in (way, None))
     assert same_bits(found, expected)
 
 
@@ -149,16 +157,72 @@ def test_a_second_backward_changes_nothing(device, way, reentrant):
     run.step()
 
 
-@pytest.mark.parametrize("change", ["clipped or scaled", "learning rate was changed"])
-def test_a_change_that_comes_after_the_blocks_were_stepped(device, change):
-    run = seeded(device, "B")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda group: torch.nn.utils.clip_grad_norm_(group["params"], 1), "clipped"),
+        (lambda group: setattr(p := group["params"][0], "grad", p.grad.clamp(-1, 1)), "clipped"),
+        (lambda group: setattr(group["params"][0], "grad", None), "cleared"),
+        (lambda group: group.update(lr=1), "lr was changed"),
+        (lambda group: group["lr"].fill_(0.5), "lr was changed"),
+        (lambda group: group.update(betas=(0.5, 0.9)), "betas was changed"),
+    ],
+)
+def test_a_change_that_comes_after_the_blocks_were_stepped(device, change, message):
+    run = seeded(device, "B", lambda p: torch.optim.AdamW(p, torch.tensor(0.01), foreach=False))
     run.loss().backward()
-    if "clipped" in change:
-        torch.nn.utils.clip_grad_norm_(run.learners, 1)
-    else:
-        run.optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.raises(StateError, match=change):
+    change(run.optimizer.param_groups[0])
+    with pytest.raises(StateError, match=message):
         run.optimizer.step()
+
+
+@pytest.mark.parametrize("way", ["B", "SHB"])
+def test_the_optimizer_that_was_attached_last_steps_in_backward(sim, way):
+    def train(run):
+        first, second = run.optimizer, torch.optim.SGD(run.learners, 0.1)
+        for run.optimizer in (first, second, first):
+            if run.placer:
+                run.placer.attach(run.optimizer)
+            run.train(2)
+        return run.values(), second
+
+    expected, _ = train(seeded(sim, None))
+    found, replaced = train(run := seeded(sim, way))
+    assert same_bits(found, expected) and run.placer.check() == []
+    with pytest.raises(StateError, match="attached later"):
+        replaced.step()
+
+
+@pytest.mark.parametrize("way", ["S", "SB"])
+def test_a_backward_that_names_its_inputs_cannot_reach_streamed_weights(device, way):
+    run = seeded(device, way)
+    before = run.values()
+    run.loss().backward(inputs=run.learners)
+    with pytest.raises(StateError, match=r"backward\(inputs=...\)"):
+        run.optimizer.step()
+    run.optimizer.zero_grad()
+    run.loss().backward(inputs=list(run.model.blocks.parameters()))
+    with pytest.warns(UserWarning, match=r"backward\(inputs=...\)"):
+        run.optimizer.step()
+    assert same_bits(run.values(), before)
+
+
+def test_a_penalty_on_a_streamed_weight(device):
+    run = seeded(device, "S")
+    penalty = run.model.blocks[1].layer.weight.sum().to(device)
+    with pytest.raises(StateError, match=r"blocks\.1: the loss reads one of its weights"):
+        (run.loss() + penalty).backward()
+
+
+@pytest.mark.parametrize("way", ["H", "B"])
+def test_a_group_that_is_added_later_needs_another_attach(device, way, recwarn):
+    run = seeded(device, way, lambda p: torch.optim.AdamW(p[:4]))
+    run.optimizer.add_param_group({"params": run.learners[4:]})
+    with pytest.warns(UserWarning, match="gained parameters"):
+        run.step()
+    run.placer.attach(run.optimizer)
+    run.step()
+    assert not any("gained parameters" in str(warning.message) for warning in recwarn)
 
 
 def test_a_step_between_a_forward_and_its_backward_is_autograds_error(device):

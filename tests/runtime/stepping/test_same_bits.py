@@ -275,6 +275,45 @@ def test_steps_follow_each_change_in_which_blocks_stream(device, monkeypatch):
     agree(device, ["SB"], train, stack)
 
 
+def test_a_hook_that_clips_each_gradient_runs_before_its_step(device):
+    def clip(parameter):
+        parameter.grad.clamp_(-1e-4, 1e-4)
+
+    def train(run):
+        for parameter in run.learners:
+            parameter.register_post_accumulate_grad_hook(clip)
+        return run.train(2)
+
+    agree(device, ["B", "SB"], train, optimizer="sgd", blocks=3)
+
+
+def test_a_gradient_of_the_input_is_no_backward_of_the_step(device):
+    def train(run):
+        for _ in range(2):
+            x = torch.ones(2, 4, device=device, requires_grad=True)
+            loss = run.model(x).square().mean()
+            (slope,) = torch.autograd.grad(loss, x, retain_graph=True)
+            (loss / slope.norm()).backward()
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+        return run.values()
+
+    agree(device, ["S", "B", "SB"], train, stack)
+
+
+def test_a_compiled_step(device):
+    def train(run):
+        step = torch.compile(run.optimizer.step, backend="eager") if run.placer else None
+        with torch.compiler.set_stance("default"):
+            for _ in range(2):
+                run.loss().backward()
+                (step or run.optimizer.step)()
+                run.optimizer.zero_grad()
+        return run.values()
+
+    agree(device, ["H"], train, stack)
+
+
 def test_close_leaves_an_ordinary_model_and_optimizer(device):
     expected = Run(model_of("flux"), device, None).train(2)
     run = Run(model_of("flux"), device, "SHB")
