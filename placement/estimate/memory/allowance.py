@@ -34,7 +34,12 @@ def gap_beside(nbytes: int) -> int:
     return segment % nbytes // (segment // nbytes) if nbytes else 0
 
 
-def gaps_among_gradients(staying: int) -> int:
+def least_gaps_among_gradients(staying: int) -> int:
+    """Gradients are cut out of memory that activations have freed, and leave its ends unused."""
+    return staying * 14 // 100
+
+
+def gaps_beside_streamed_gradients(staying: int) -> int:
     """Gradients that stay are cut out of memory that streamed ones have freed, and split it."""
     return min(staying // 5, 2 * GIB)
 

@@ -49,7 +49,7 @@ class Learners:
     def host_gradients(self) -> int:
         return 0 if self._phase.steps_in_backward else self.size(self.streamed)
 
-    def allocator_losses(self) -> tuple[int, int]:
+    def allocator_losses(self, trains: bool) -> tuple[int, int]:
         """The rounding and the gaps beside the lasting tensors on the device."""
         slack = gaps = 0
         is_parked = self._phase.attached.get("optimizer") == HOST
@@ -60,11 +60,12 @@ class Learners:
             # Beside their state: gradients, autocast's copies and the step's temporaries.
             passing = has_gradients + (not self.streamed) + (not is_parked)
             gaps += self._blocks[block].gaps * (passing * has_gradients + tensors)
+        new_gradients = self.size(self.with_gradients) if trains else 0
         if self.streamed:
-            gaps += allowance.gaps_among_gradients(self.size(self.with_gradients))
+            gaps += allowance.gaps_beside_streamed_gradients(new_gradients)
         if self._phase.state_visits:
             gaps += allowance.gaps_beside_visiting_state(self.in_step())
-        return slack, gaps
+        return slack, max(gaps, allowance.least_gaps_among_gradients(new_gradients))
 
     def in_step(self) -> int:
         """What the trainer's `step()` needs on the device."""

@@ -160,7 +160,7 @@ class _Tally:
                 self._count(self._place_of("ema", place), "ema", learners.size(blocks), "optimizer")
         if home != ACCELERATOR:
             return
-        slack, gaps = learners.allocator_losses()
+        slack, gaps = learners.allocator_losses(holder.trains)
         self._slack += slack
         self.gaps += gaps
         if holder.place != ON_DEMAND or holder.name in self._visitors:
