@@ -66,6 +66,15 @@ def test_a_fitted_full_fine_tune_runs_on_its_card_with_its_copies_on_the_side(
     assert seen.syncs <= 4 and seen.pins == 0 and run.placer.check() == []
 
 
+def test_a_few_streamed_blocks_free_little_of_what_autocast_keeps(start):
+    streaming = {"stream_blocks": 3, "stream_trainable": True}
+    plan = plan_for("sdxl-full", phases={"train": {"unet": streaming}})
+    run = start(plan)
+    run.step()
+    with run.entered("denoise"):
+        assert run.peak("denoise") <= predicted(plan)["denoise"]["peak"] + 0.5 * GIB
+
+
 @pytest.mark.parametrize("host", [16, 8])
 def test_a_plan_that_quantises_for_little_ram_runs_from_end_to_end(start, host):
     data = fit(plan_for("flux-lora"), 12 * GIB, host * GIB).to_dict()

@@ -40,6 +40,17 @@ class Learners:
     def state(self, blocks: Iterable[int]) -> int:
         return sum(self._costs[block].state for block in blocks)
 
+    def resident_stretches(self) -> list[int]:
+        """The size of what lies between one streamed block and the next, for each of them."""
+        stretches = [0]
+        for block in sorted(self._blocks.keys() - {NO_BLOCK}):
+            if block in self.streamed:
+                stretches.append(0)
+            else:
+                stretches[-1] += self.size([block])
+        outside = self.size(self._blocks.keys() & {NO_BLOCK})
+        return [size + outside // len(stretches) for size in stretches]
+
     @property
     def leaving(self) -> int:
         """The gradients that do not stay on the device."""

@@ -63,9 +63,12 @@ class LearningCall:
         return Usage(freeing.peak + self._cached_casts())
 
     def _cached_casts(self) -> int:
-        """Each streamed block empties autocast's cache, which the blocks between them fill."""
-        resident = sum(each.size(each.resident) for each in self._all) // 2
-        return resident // (1 + sum(len(each.streamed) for each in self._all))
+        """Each streamed block empties autocast's cache, which the blocks between them fill.
+
+        A UNet does not call its blocks in their order, so two of those stretches may be one.
+        """
+        stretches = sorted(size for each in self._all for size in each.resident_stretches())
+        return sum(stretches[-2:]) // 2
 
     def _with_casts(self, usage: Usage) -> Usage:
         """That trace caches none of autocast's copies of fp32 learners, and saves all of them."""
