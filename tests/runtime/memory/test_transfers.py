@@ -58,8 +58,9 @@ def test_an_upload_follows_the_download_of_its_bytes_once_that_is_freed(sim):
         down.download("saved", [(host, torch.tensor([5, 6], dtype=torch.uint8, device=sim))])
         down.free("saved")
         up.upload("saved", 2, [(0, host)])
-        up.wait("saved")
-        assert up.memory("saved").tolist() == [5, 6]
+        memory = up.memory("saved")
+        up.drain()
+        assert memory.tolist() == [5, 6]
 
 
 def test_a_batch_of_copies_has_landed_after_its_wait(sim):

@@ -108,6 +108,22 @@ def test_without_any_one_wait_the_result_is_wrong(sim, monkeypatch, way, method,
             same_bits(train(way), expected)
 
 
+@pytest.mark.parametrize("way", ["HB", "SB", "SHB"])
+def test_the_blocks_state_is_home_when_backward_returns(sim, way):
+    def block_state(way):
+        torch.manual_seed(0)
+        run = Run(stack(), sim, way)
+        run.step()
+        run.loss().backward()
+        if way is None:
+            run.optimizer.step()
+        weights = [block.layer.weight for block in run.model.blocks]
+        return [run.optimizer.state[weight]["exp_avg"].cpu().clone() for weight in weights]
+
+    with simdev.deferred_copies():
+        assert all(map(torch.equal, block_state(way), block_state(None)))
+
+
 def test_a_gradient_that_the_trainer_keeps_is_not_overwritten(sim):
     run = Run(stack(), sim, "S")
     run.loss().backward()
