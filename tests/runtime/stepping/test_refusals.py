@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 
 import pytest
 import simdev
@@ -294,6 +295,16 @@ def test_out_of_memory_at_any_allocation_of_a_step(sim, way):
     assert nth > 20 and (way == "S" or any("have been stepped" in note for note in notes))
 
 
+def allocated_once_autograd_lets_go(device, seconds):
+    """A failed backward's tasks stay in this thread's queue until it idles in a later backward."""
+    leaf = torch.ones(1, device=device, requires_grad=True)
+    leaf.register_hook(lambda _: time.sleep(seconds))
+    leaf.sum().backward()
+    leaf.grad = None
+    del leaf
+    return allocated()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["SH", "SHB"])
 def test_ctrl_c_in_our_hooks_leaves_a_run_that_can_go_on(sim, way):
@@ -309,5 +320,6 @@ def test_ctrl_c_in_our_hooks_leaves_a_run_that_can_go_on(sim, way):
                 run.optimizer.step()
                 run.optimizer.zero_grad()
             assert all(value.isfinite().all() for value in run.train(1).values()), nth
-            assert run.optimizer.param_groups is groups and allocated() == idle, nth
+            assert run.optimizer.param_groups is groups, nth
+            assert idle in (allocated_once_autograd_lets_go(sim, 0.01 * n) for n in range(20)), nth
     assert nth > 500
