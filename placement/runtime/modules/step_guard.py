@@ -22,6 +22,26 @@ class _Table(NamedTuple):
     before: torch.Tensor
 
 
+class GradientMark:
+    """A parameter's gradient as it is now, to tell later whether it has been changed or cleared.
+
+    It does not keep the gradient alive, and cannot see a write through `.data`.
+    """
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        self.parameter = parameter
+        self._gradient = weakref.ref(parameter.grad)
+        self._version = torch_private.version(parameter.grad)
+
+    @property
+    def has_changed(self) -> bool:
+        gradient = self.parameter.grad
+        if gradient is None or gradient is not self._gradient():
+            return True
+        return torch_private.version(gradient) != self._version
+
+
 class StepGuard(HookSet):
     """Two hooks on an optimizer, without which weight decay and momentum would change too much.
 
@@ -39,7 +59,8 @@ class StepGuard(HookSet):
         self._rows = rows
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._tables: list[_Table] = []
-        self._is_not_zeroed: Callable[[], bool] = lambda: False
+        self._being_stepped: GradientMark | None = None
+        """One of the gradients that are not hidden, by which a `zero_grad` shows."""
         self._on_optimizer: list[RemovableHandle] = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -58,7 +79,7 @@ class StepGuard(HookSet):
 
     def mend(self) -> None:
         """Finish what a failed step left undone. A `zero_grad` since then counts for all."""
-        if self._hidden and not self._is_not_zeroed():
+        if self._hidden and (self._being_stepped is None or self._being_stepped.has_changed):
             self._hidden = []
         self._finish()
 
@@ -78,7 +99,8 @@ class StepGuard(HookSet):
                 self._tables.append(_Table(layer.weight, ids, layer.weight.detach().clone()))
         stale = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
         if stale:
-            self._is_not_zeroed = _gradient_watcher(parameters)
+            due = (p for p in parameters if p.requires_grad and p.grad is not None)
+            self._being_stepped = next(map(GradientMark, due), None)
             self._hidden = stale
         for parameter, _gradient in stale:
             parameter.grad = None
@@ -106,19 +128,3 @@ class StepGuard(HookSet):
             now = weight.data[: len(before)]
             before[ids] = now[ids].to(before)
             now.copy_(before)
-
-
-def _gradient_watcher(parameters: list[torch.Tensor]) -> Callable[[], bool]:
-    """A test of whether a gradient that is being stepped is still as it is now."""
-    learner = next((p for p in parameters if p.requires_grad and p.grad is not None), None)
-    if learner is None or learner.grad is None:
-        return lambda: False
-    reference, version = weakref.ref(learner.grad), torch_private.version(learner.grad)
-
-    def is_unchanged() -> bool:
-        gradient = reference()
-        if gradient is None or gradient is not learner.grad:
-            return False
-        return torch_private.version(gradient) == version
-
-    return is_unchanged

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,6 +14,7 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.policy import stepping
 from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.modules.step_guard import GradientMark
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
 from placement.runtime.stepping.parts import Part
 
@@ -29,21 +30,6 @@ class Stage(enum.Enum):
     BETWEEN = enum.auto()
     # The backward is over, and only `step()` may come next.
     AWAITING_STEP = enum.auto()
-
-
-class _LeftGradient(NamedTuple):
-    """A gradient that backward has left for `step()`, as it was then."""
-
-    parameter: torch.Tensor
-    gradient: weakref.ref[torch.Tensor]
-    version: int
-
-    @property
-    def has_changed(self) -> bool:
-        now = self.parameter.grad
-        return (
-            now is None or now is not self.gradient() or torch_private.version(now) != self.version
-        )
 
 
 class BackwardSteps:
@@ -66,7 +52,8 @@ class BackwardSteps:
         self._has_gradient = False
         self._settings: dict[tuple[int, str], object] = {}
         """The groups' settings, as they were when backward began."""
-        self._left: list[_LeftGradient] = []
+        self._left: list[GradientMark] = []
+        """The gradients that backward has left for `step()`."""
 
     def _groups(self) -> list[dict[str, Any]]:
         optimizer = self._optimizer()
@@ -136,12 +123,8 @@ class BackwardSteps:
         if not self._has_gradient:  # It was for some other gradient, such as an input's.
             self.stage = Stage.IDLE
             return
-        self._left = [
-            _LeftGradient(parameter, weakref.ref(gradient), torch_private.version(gradient))
-            for group in self._groups()
-            for parameter in group["params"]
-            if (gradient := parameter.grad) is not None
-        ]
+        parameters = [p for group in self._groups() for p in group["params"]]
+        self._left = [GradientMark(p) for p in parameters if p.grad is not None]
         self.stage = Stage.AWAITING_STEP
 
     # Errors.
