@@ -21,9 +21,7 @@ IS_AS_FITTED = full_size.nullcuda is not None and torch.__version__ >= "2.14"
 def test_each_phase_has_its_peak_and_runs_in_its_allowance(start, case):
     plan = plan_for(*full_size.CASES[case])
     run, said = start(plan), predicted(plan)
-    # Refilling its text encoders takes most of a minute, and flux-lora-12gb does the same.
-    left_out = ("cache_text", "sample") if case == "flux-full-24gb" else ()
-    for phase in (phase for phase in plan.phases if phase not in left_out):
+    for phase in plan.phases:
         with run.entered(phase):
             peak, capacity = run.peak(phase), allowed(said[phase])
             error, tolerance = said[phase]["peak"] - peak, max(0.03 * peak, 0.15 * GIB)
