@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,6 +14,9 @@ import torch
 from placement.estimate.tracing.kernels import is_channels_last
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout
+
+_aten = torch.ops.aten
+_TAKE_HOST_TENSORS = {_aten.index, _aten.index_put, _aten.index_put_, _aten.copy_}
 
 
 @attrs.define(eq=False)
@@ -71,12 +74,14 @@ class Recorder(torch_private.TorchDispatchMode):
     leave the device at once; `saved` has what is needed to work out the run that keeps them.
     """
 
-    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(
+        self, weights: Iterable[torch.Tensor], tick: Callable[[], int] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lifetimes: list[Lifetime] = []
         self.saved: list[Saved] = []
         self.reads_values = False
-        self.tick = itertools.count().__next__
+        self.tick = tick or itertools.count().__next__
         self._weights = {_storage_id(tensor) for tensor in weights}
         self._alive: dict[int, Lifetime] = {}
         self._handles = weakref.WeakValueDictionary[Lifetime, _Handle]()
@@ -89,15 +94,24 @@ class Recorder(torch_private.TorchDispatchMode):
         if func is torch_private.READ_SCALAR and args[0].is_meta:
             self.reads_values = True
             return False if args[0].dtype == torch.bool else 0
-        result = self._call(func, args, kwargs)
+        if func is _aten.scatter_add.default and args[0].dtype != args[3].dtype:
+            target, dim, index, source = args  # A GPU's autocast widens them to one dtype.
+            args = (self._widened(target), dim, index, self._widened(source))
+        result = self._call(func, _on_one_device(func, args), kwargs)
         for output in result if isinstance(result, tuple | list) else (result,):
             if self._is_new(output):
                 self._begin_lifetime(output)
         return result
 
+    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        widened = tensor.float()
+        if self._is_new(widened):
+            self._begin_lifetime(widened)
+        return widened
+
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Meta kernels are slow Python, and blocks repeat the same calls, so each runs once."""
-        if not torch_private.gives_new_memory(func):
+        if not torch_private.gives_new_memory(func) or any(map(_is_on_host, _tensors(args))):
             return func(*args, **kwargs)
         key = (func, _signature(args), _signature(tuple(kwargs.items())))
         if known := self._results.get(key):
@@ -157,6 +171,29 @@ class Recorder(torch_private.TorchDispatchMode):
 
 def _storage_id(tensor: torch.Tensor) -> int:
     return torch_private.storage_id(tensor.untyped_storage())
+
+
+def _tensors(args: Any) -> Iterator[torch.Tensor]:
+    for value in args:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors(value)
+
+
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    """Its values may decide the shape of a result. Those of a scalar do not."""
+    return not tensor.is_meta and tensor.dim() > 0
+
+
+def _on_one_device(func: Any, args: Any) -> Any:
+    """A mask that was left on the host for its values joins the meta tensors that it meets."""
+    tensors = list(_tensors(args))
+    if not (any(map(_is_on_host, tensors)) and any(tensor.is_meta for tensor in tensors)):
+        return args
+    if func.overloadpacket in _TAKE_HOST_TENSORS:
+        return args
+    return torch_private.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args)
 
 
 def _signature(value: Any) -> Any:
