@@ -44,7 +44,7 @@ def families(device, full):
         # The first run also pays for the libraries' workspaces.
         family_row("sd15", narrow.specs("sd15"), device, workload, dtypes)
     rows = []
-    for family in narrow.FAMILIES:
+    for family in narrow.WORKED_OUT:
         own = workload | ({"frames": 9} if family.startswith("wan") else {})
         cells = family_row(family, narrow.specs(family), device, own, dtypes)
         rows.append([f"{family}, narrowed", *cells])

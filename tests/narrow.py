@@ -8,104 +8,44 @@ import pytest
 import tiny
 import tiny_pipelines
 import torch
+from narrow_configs import NARROWED, SMALL
 from peft import LoraConfig, inject_adapter_in_model
 
 from placement import Placer
 from placement.estimate import catalog
+from placement.estimate.families import shipped_families
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.lora import ATTENTION
 from placement.estimate.tables.trace_settings import Sizes
-from placement.estimate.tracing.inputs import InputFactory, denoiser_spec
+from placement.estimate.tracing.factory import InputFactory
+from placement.estimate.tracing.inputs import denoiser_inputs
 from placement.policy.plan import states_of
 from placement.runtime.modules.build import build
 
-_CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
-_CLIP |= {"num_attention_heads": 2, "projection_dim": 64, "vocab_size": 1000}
-_T5 = {"d_model": 128, "d_ff": 160, "d_kv": 16, "num_heads": 4, "num_layers": 4, "vocab_size": 8000}
-_VAE = {"block_out_channels": [8, 16, 32, 32], "norm_num_groups": 8, "layers_per_block": 1}
-_VAE |= {"shift_factor": 0.0, "sample_size": 32}
-_UNET = {"cross_attention_dim": 64, "norm_num_groups": 8, "layers_per_block": 1}
-_XL = {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 112}
-_SD3 = {"num_layers": 6, "num_attention_heads": 2, "caption_projection_dim": 128}
-_SD3 |= {"joint_attention_dim": 128, "pooled_projection_dim": 128, "pos_embed_max_size": 64}
-_WIDE = {"num_layers": 6, "num_attention_heads": 1}
-_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}
-NARROWED = {
-    **dict.fromkeys(("clip-l", "clip-l-projection", "clip-g"), _CLIP),
-    **dict.fromkeys(("t5-xxl", "umt5-xxl"), _T5),
-    **dict.fromkeys(("sd15-vae", "vae-4", "vae-16"), _VAE),
-    **{name: {"base_dim": 8, "num_res_blocks": 1} for name in ("qwen-image-vae", "wan-vae")},
-    "qwen2.5-vl-7b": {
-        "text_config": {
-            **{"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4},
-            **{"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1000},
-            **{"rope_parameters": _ROPE, "bos_token_id": 0, "eos_token_id": 1},
-        },
-        "vision_config": {
-            **{"depth": 2, "hidden_size": 32, "intermediate_size": 64},
-            **{"num_heads": 2, "out_hidden_size": 64},
-        },
-    },
-    "sd15-unet": {**_UNET, "block_out_channels": [32, 64, 64, 64], "attention_head_dim": 2},
-    "sdxl-unet": {
-        **_UNET | _XL,
-        "cross_attention_dim": 128,
-        "block_out_channels": [32, 64, 64],
-        "attention_head_dim": [1, 2, 2],
-        "transformer_layers_per_block": [1, 1, 2],
-    },
-    "sdxl-refiner-unet": {
-        **_UNET | _XL,
-        "block_out_channels": [32, 64, 64, 64],
-        "attention_head_dim": [1, 2, 2, 2],
-        "transformer_layers_per_block": 1,
-    },
-    "sd35-medium-transformer": {**_SD3, "dual_attention_layers": [0, 1, 2]},
-    "sd35-large-transformer": _SD3,
-    "flux1-dev-transformer": {
-        **_WIDE,
-        **{"num_layers": 3, "num_single_layers": 6},
-        **{"joint_attention_dim": 128, "pooled_projection_dim": 64},
-    },
-    "qwen-image-transformer": {**_WIDE, "joint_attention_dim": 64},
-    "wan21-1.3b-transformer": {**_WIDE, "ffn_dim": 512, "text_dim": 128, "rope_max_seq_len": 64},
-}
-FAMILIES = list(catalog.contents()["families"])
-PIPELINES = {
-    "sd15": "StableDiffusionPipeline",
-    **dict.fromkeys(("sdxl", "sdxl-refiner"), "StableDiffusionXLPipeline"),
-    **dict.fromkeys(("sd35-medium", "sd35-large"), "StableDiffusion3Pipeline"),
-    "flux1-dev": "FluxPipeline",
-    "qwen-image": "QwenImagePipeline",
-    "wan21-t2v-1.3b": "WanPipeline",
-}
+FAMILIES = list(shipped_families())
+# Those that `workout` can train and sample.
+WORKED_OUT = ["sd15", "sdxl", "sdxl-refiner", "sd35-medium", "sd35-large", "flux1-dev"]
+WORKED_OUT += ["qwen-image", "wan21-t2v-1.3b"]
 TOKENS = 77
+# The hidden states that a denoiser reads, of the few that a narrowed encoder has.
+TEXT_LAYERS = (1, 2, 3)
+_PIPELINE_OPTIONS = {
+    "krea2": {"text_encoder_select_layers": TEXT_LAYERS},
+    "wan22-t2v-a14b": {"boundary_ratio": 0.6},
+    "wan22-i2v-a14b": {"boundary_ratio": 0.6},
+    "wan22-ti2v-5b": {"expand_timesteps": True},
+}
+_CHAT = """{% for message in messages %}{% if message.content is string %}{{ message.content }}
+{% elif message.role == 'user' %}{{ message.content[0].text }}{% endif %}{% endfor %}"""
 
 
 def specs(family, narrowed=NARROWED):
     found = {}
-    for name, component in catalog.contents()["families"][family].items():
+    for name, component in shipped_families()[family].components.items():
         if name != "controlnet":
             spec = catalog.shipped_spec(component)
             found[name] = spec._replace(config=spec.config | narrowed.get(component, {}))
     return found
-
-
-SMALL = {
-    "sdxl-unet": {
-        **NARROWED["sdxl-unet"],
-        "block_out_channels": [8, 16],
-        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
-        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
-        "attention_head_dim": 1,
-        "transformer_layers_per_block": 1,
-    },
-    **{
-        name: NARROWED[name] | {"num_layers": 4}
-        for name in ("sd35-medium-transformer", "qwen-image-transformer", "wan21-1.3b-transformer")
-    },
-    "t5-xxl": NARROWED["t5-xxl"],
-}
 
 
 class RandomInputs(InputFactory):
@@ -121,12 +61,9 @@ def denoiser(family, **config):
     model = build(spec._replace(config=spec.config | config))
 
     def forward(model, device):
-        make, calls = (
-            RandomInputs(Sizes(1, 4, 4, 1, 5), torch.float32, device),
-            denoiser_spec(model),
-        )
-        latents = make(*calls.latent_shape(model.config, make.sizes))
-        return model(latents, **calls.conditions(model.config, make), return_dict=False)[0]
+        make = RandomInputs(Sizes(1, 4, 4, 1, 5), torch.float32, device)
+        output = model(**denoiser_inputs(model, make))[0]
+        return torch.stack(output) if isinstance(output, list) else output  # Z-Image gives a list.
 
     return model, forward
 
@@ -141,9 +78,20 @@ def write_configs(folder, found):
     return str(folder)
 
 
+class _TextOnlyProcessor:
+    """Qwen's own needs torchvision. The encoder thus sees no image, though the VAE does."""
+
+    def __init__(self, tokenizer):
+        self._tokenizer = tokenizer
+
+    def __call__(self, text, images, **options):
+        return self._tokenizer(text, **options)
+
+
 def pipeline(family, modules):
     """The family's real pipeline around these modules, with tokenizers of one token per letter."""
-    name = PIPELINES[family]
+    # The refiner's own pipeline needs an image to start from.
+    name = shipped_families()[family].pipeline.replace("Img2Img", "")
     if "controlnet" in modules:
         name = name.replace("Pipeline", "ControlNetPipeline")
     cls = getattr(diffusers, name)
@@ -151,14 +99,16 @@ def pipeline(family, modules):
     parts = {a.name: None for a in arguments if a.default is inspect.Parameter.empty} | {**modules}
     for encoder in [key for key in modules if key.startswith("text_encoder")]:
         tokenizer = parts[encoder.replace("text_encoder", "tokenizer")] = tiny_pipelines.tokenizer()
-        tokenizer.model_max_length = TOKENS
+        tokenizer.model_max_length, tokenizer.chat_template = TOKENS, _CHAT
+    if "processor" in parts:
+        parts["processor"] = _TextOnlyProcessor(parts["tokenizer"])
     if "unet" in modules:
         parts["scheduler"] = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
     else:
         parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler()
     if "safety_checker" in parts:
         parts["requires_safety_checker"] = False
-    pipe = cls(**parts)
+    pipe = cls(**parts, **_PIPELINE_OPTIONS.get(family, {}))
     pipe.set_progress_bar_config(disable=True)
     pipe.tokenizer_max_length = TOKENS
     return pipe

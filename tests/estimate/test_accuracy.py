@@ -23,7 +23,7 @@ UNCACHED = {"flags": {"cached_latents": False, "unload_text_encoder": False}}
 ROLES = ("text_encoder", "unet", "adapter", "vae")
 ON_DEMAND = {"phases": {"sample": {role: {"device": "on_demand"} for role in ROLES}}}
 CASES = {
-    **{family: (family, CHECKPOINTED) for family in narrow.FAMILIES},
+    **{family: (family, CHECKPOINTED) for family in narrow.WORKED_OUT},
     "wan21-t2v-1.3b": ("wan21-t2v-1.3b", {"workload": {"frames": 21, "resolution": 32}}),
     "mixed precision": ("flux1-dev", MIXED, CHECKPOINTED),
     "batch": ("sd35-large", {"workload": {"batch_size": 3}}),

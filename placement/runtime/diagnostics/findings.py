@@ -199,7 +199,10 @@ def workload(
         if method and not has_quantised_weights(component.modules):
             texts.append(f"quantize says {method}, but it is not quantised")
         is_tiled = any(getattr(root, "use_tiling", False) for root in component.roots)
-        if inventory.roles.of(name) == "vae" and {said.vae_tiling, is_tiled} == {True, False}:
+        if _answers_for_tiling(inventory, component) and {said.vae_tiling, is_tiled} == {
+            True,
+            False,
+        }:
             word = "on" if is_tiled else "off"
             texts.append(f"vae_tiling is {not is_tiled}, but it is turned {word}")
         for text in texts:
@@ -214,6 +217,15 @@ def workload(
             yield Finding("workload", "optimizer", text)
     if attached.emas and said.ema is False:
         yield Finding("workload", "ema", "workload.ema is false, but an EMA is attached.")
+
+
+def _answers_for_tiling(inventory: Inventory, component: ComponentInventory) -> bool:
+    """A VAE does, unless it cannot tile and another of its role can."""
+    if inventory.roles.of(component.name) != "vae":
+        return False
+    if any(map(huggingface.can_tile, component.roots)):
+        return True
+    return not any(map(huggingface.can_tile, inventory.roots_in_role("vae")))
 
 
 def _streaming(component: ComponentInventory, streamer: Streamer) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,6 +44,15 @@ def memo_clearers(cls: type) -> tuple[Callable[[], None], ...]:
                     candidates.append(cell.cell_contents)
             found += [c.cache_clear for c in candidates if hasattr(type(c), "cache_clear")]
     return tuple(found)
+
+
+def is_model_helper(value: object) -> bool:
+    """Whether this is a plain object of a diffusers model, which may cache tensors.
+
+    Z-Image keeps its rotary tables in one. Any other object might be the trainer's, with its data.
+    """
+    is_of_a_model = type(value).__module__.startswith("diffusers.models.")
+    return is_of_a_model and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
 
 
 def is_checkpointed(modules: Iterable[nn.Module]) -> bool | None:
@@ -135,4 +144,17 @@ def current_keys(root: Any, keys: Collection[str]) -> dict[str, str]:
 
         rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
         renamed = {rename_source_key(key, rules, [])[0]: key for key in renamed}
-    return renamed
+    return _across_heads(model, renamed) | renamed
+
+
+def _across_heads(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
+    """transformers loads a bare model from the checkpoint of one with a head, and the reverse.
+
+    The one with the head has the bare one as a child, whose name prefixes its keys.
+    """
+    child = getattr(model, "base_model_prefix", None)
+    if not child:
+        return {}
+    if hasattr(model, child):
+        return {f"{child}.{name}": key for name, key in keys.items()}
+    return {name.removeprefix(f"{child}."): key for name, key in keys.items()}

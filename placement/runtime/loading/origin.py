@@ -23,13 +23,18 @@ def folder_of(model: nn.Module, name: str) -> Path | None:
         return None
     classes = {cls.__name__ for cls in type(model).__mro__}
     others = sorted(file.parent for file in base.glob("*/config.json"))
+    model_type = getattr(model.config, "model_type", None)
+    of_same_type = []
     for folder in (base / name, base, *others):
         with contextlib.suppress(PlanError):
             config = read_json(folder / "config.json")
             saved_as = [config.get("_class_name"), *(config.get("architectures") or ())]
             if folder == base or not classes.isdisjoint(saved_as):
                 return folder
-    return None
+            if model_type and config.get("model_type") == model_type:
+                of_same_type.append(folder)
+    # An encoder is often saved with a head, under another class than it is loaded as.
+    return next(iter(of_same_type), None)
 
 
 def _local_copy(given: str, name: str) -> Path | None:

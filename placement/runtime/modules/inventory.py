@@ -163,6 +163,8 @@ def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, valu
     elif is_quantisation_state(value):
         weight = torch_private.own_parameters(module).get("weight")
         found.others += tensors_in(module, key, value, QUANTISATION, weight)
+    elif huggingface.is_model_helper(value):
+        found.others += tensors_in(module, key, vars(value), ATTRIBUTE)
     else:
         found.manager = found.manager or wrappers.offloader(key, value)
 
@@ -201,6 +203,10 @@ class Inventory:
     def everything(self) -> Iterator[ComponentInventory]:
         yield from self.components.values()
         yield from self.attached.values()
+
+    def roots_in_role(self, role: str) -> list[nn.Module]:
+        found = [each for name, each in self.components.items() if self.roles.of(name) == role]
+        return [root for component in found for root in component.roots]
 
     def place(self, tensor: torch.Tensor) -> torch.device:
         return RELEASED_DEVICE if id(tensor) in self.released else tensor.device

@@ -13,8 +13,11 @@ from placement.policy.streaming import choose_blocks, is_small_part
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.blocks import streamable_by_block
-from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.modules.inventory import BUFFER, ComponentInventory, Inventory
 from placement.runtime.offload.base import Selection
+
+_LARGEST_STATISTIC = 4096
+"""In bytes. That is a float for each of 1024 channels."""
 
 
 def select_streamed(
@@ -41,15 +44,30 @@ def first_weights(component: ComponentInventory) -> set[int]:
     return _with_their_parts(component, firsts - {id(None)})
 
 
+def statistics(inventory: Inventory, component: ComponentInventory) -> set[int]:
+    """The ids of its small buffers, which must be readable between its visits.
+
+    A pipeline scales latents by a VAE's mean and deviation, and reads those without calling it.
+    """
+    buffers = [ref.tensor for ref in component.others if ref.kind == BUFFER]
+    return {id(t) for t in buffers if has_bytes(t) and _nbytes(inventory, t) <= _LARGEST_STATISTIC}
+
+
+def _nbytes(inventory: Inventory, tensor: torch.Tensor) -> int:
+    """Its size when it is not released."""
+    record = inventory.released.get(id(tensor))
+    return int(record.span.nbytes if record else tensor.nbytes)
+
+
 def staying_on_device(
     inventory: Inventory, component: ComponentInventory, learns: Mapping[int, bool], intent: State
 ) -> set[int]:
     """The ids of the tensors that never leave: adapters, a few learners, and what is shared."""
     sizes, learning = {}, set()
     for ref in component.parameters:
-        key, record = id(ref.tensor), inventory.released.get(id(ref.tensor))
+        key = id(ref.tensor)
         if key not in component.adapters:
-            sizes[key] = record.span.nbytes if record else ref.tensor.nbytes
+            sizes[key] = _nbytes(inventory, ref.tensor)
             if learns.get(key, ref.tensor.requires_grad):
                 learning.add(key)
     staying = set(component.adapters)

@@ -14,14 +14,14 @@ from placement.policy.state import State
 from placement.policy.units import DTYPE_NAMES
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout, rebind
-from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef
 from placement.runtime.modules.selectors import parameters_of
 
 
 def wanted_dtypes(
     plan: Plan, components: Mapping[str, ComponentInventory], unprepared: Collection[str]
 ) -> dict[Key, torch.dtype]:
-    """The dtype of each parameter that the plan casts, by its id."""
+    """The dtype of each parameter and filter that the plan casts, by its id."""
     phases = [states_of(plan, phase, components) for phase in plan.phases]
     parameters = parameters_of(components)
     wanted = rules.wanted_dtypes(roles_of(plan), plan.dtypes, parameters, phases)
@@ -31,13 +31,34 @@ def wanted_dtypes(
         if any(rules.matches_once_wrapped(parameters[name], glob) for glob in globs):
             # Which of its weights learn is known only after `prepare`. A cast now would round them.
             wanted = {key: wanted[key] for key in wanted.keys() - parameters[name].keys}
+    for component in components.values():
+        # A model's inputs come in the dtype of its first parameter.
+        if component.parameters and (dtype := wanted.get(id(component.parameters[0].tensor))):
+            wanted |= {id(ref.tensor): dtype for ref in filters(component)}
     return {key: getattr(torch, DTYPE_NAMES[dtype]) for key, dtype in wanted.items()}
+
+
+def filters(component: ComponentInventory) -> list[TensorRef]:
+    """The buffers that are fixed kernels of 1-D convolutions, as a vocoder has.
+
+    Other buffers keep their precision, but a convolution refuses a kernel of another dtype than its
+    input. Such a kernel has the shape [channels, 1, taps], in a layer that has no weights.
+    """
+    found = []
+    for ref in component.others:
+        tensor = ref.tensor
+        if ref.kind != BUFFER or not tensor.is_floating_point() or tensor.dim() != 3:
+            continue
+        has_weights = next(ref.holder.parameters(), None) is not None
+        if tensor.shape[1] == 1 and tensor.shape[2] > 1 and not has_weights:
+            found.append(ref)
+    return found
 
 
 def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> None:
     # Two Parameters over the same bytes are tied too, and must end over the same bytes again.
     twins: dict[tuple[object, ...], list[torch.Tensor]] = {}
-    for ref in component.parameters:
+    for ref in (*component.parameters, *filters(component)):
         tensor = ref.tensor
         if wanted.get(id(tensor), tensor.dtype) != tensor.dtype:
             key = (

@@ -15,6 +15,7 @@ from placement.runtime.loading.released import ReleasedSpan, add_guards
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef, scan
+from placement.runtime.prepare.dtypes import filters
 
 
 class EmptyComponent:
@@ -47,6 +48,8 @@ class EmptyComponent:
             unplanned = tensor.dtype if kept[is_fp16](component.path(ref)) else entry.dtype
             dtype = self._dtypes.setdefault(key, wanted.get(id(tensor), unplanned))
             tensor.data = tensor.data.to(dtype)
+        for ref in filters(component):
+            ref.tensor.data = ref.tensor.data.to(wanted.get(id(ref.tensor), ref.tensor.dtype))
 
     def release(self, quantising_on: torch.device) -> None:
         """Replace what the checkpoint holds by released tensors."""

@@ -161,7 +161,7 @@ class Preparer:
             if method := self._method_for(component.name):
                 quantize.check(inventory, component, method, learning)
             own = [states.get(component.name, State()) for states in phases]
-            due += switches.to_turn_on(plan, component, own)
+            due += switches.to_turn_on(plan, inventory, component, own)
         return due
 
 

@@ -10,12 +10,14 @@ from placement.policy.plan import Plan, cannot_tile, position, roles_of
 from placement.policy.roles import DENOISERS
 from placement.policy.state import State
 from placement.runtime.libraries import huggingface
-from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 
 Switch = Callable[[], None]
 
 
-def to_turn_on(plan: Plan, component: ComponentInventory, states: Sequence[State]) -> list[Switch]:
+def to_turn_on(
+    plan: Plan, inventory: Inventory, component: ComponentInventory, states: Sequence[State]
+) -> list[Switch]:
     """What is yet to be done to a component that has these states in the plan's phases.
 
     Nothing is changed here, and what cannot be done is refused.
@@ -26,7 +28,7 @@ def to_turn_on(plan: Plan, component: ComponentInventory, states: Sequence[State
         trains = any(state.trains for state in states)
         switches += _checkpointing(plan, component, role, trains)
     if plan.workload.vae_tiling and role == "vae":
-        switches += _tiling(plan, component)
+        switches += _tiling(plan, inventory, component)
     return switches
 
 
@@ -48,10 +50,11 @@ def _checkpointing(
             )
 
 
-def _tiling(plan: Plan, component: ComponentInventory) -> Iterator[Switch]:
+def _tiling(plan: Plan, inventory: Inventory, component: ComponentInventory) -> Iterator[Switch]:
+    """The role may also hold what has no picture to tile, such as a vocoder."""
+    if not any(map(huggingface.can_tile, inventory.roots_in_role("vae"))):
+        raise cannot_tile(plan, component.name, type(component.roots[0]).__name__)
     root: Any
     for root in component.roots:
-        if not huggingface.can_tile(root):
-            raise cannot_tile(plan, component.name, type(root).__name__)
-        if not root.use_tiling:
+        if huggingface.can_tile(root) and not root.use_tiling:
             yield root.enable_tiling

@@ -17,7 +17,7 @@ from placement.runtime.modules.optimizers import is_state
 from placement.runtime.offload import kinds
 from placement.runtime.offload.kinds import KINDS, Kind
 from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
-from placement.runtime.offload.selection import first_weights, staying_on_device
+from placement.runtime.offload.selection import first_weights, statistics, staying_on_device
 from placement.runtime.offload.streamer import Streamer, StreamSettings
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.request import (
@@ -97,6 +97,7 @@ def _waiting(inventory: Inventory, request: Request) -> dict[str, _Waiting]:
         away: Places = {}
         off_device = RELEASED_DEVICE if settings.waits_released else CPU
         ask_for_component(away, inventory, component, off_device)
+        away |= dict.fromkeys(statistics(inventory, component), CPU)
         intent = request.intent.get(name, State())
         staying = staying_on_device(inventory, component, request.learns, intent)
         firsts = first_weights(component)
