@@ -3,6 +3,7 @@
     python benchmarks/allowance.py [CASE ...]
 
 It needs a card that holds all of a model's weights, or the null device: `tests/nullcuda/run`.
+A miss is a peak that is off by over 3% and 0.15 GiB, or a phase that its allowance cannot hold.
 """
 
 import sys
@@ -19,11 +20,16 @@ def row(case):
     """The phase with the largest error, and those that need most and are allowed most too much."""
     plan = full_size.plan_for(*full_size.CASES[case])
     said, errors, extras, spares = full_size.predicted(plan), {}, {}, {}
-    with tempfile.TemporaryDirectory() as folder:
+    misses = []
+    with tempfile.TemporaryDirectory() as folder, full_size.any_size():
         run = full_size.Run(plan, Path(folder))
         for phase in plan.phases:
             with run.entered(phase):
                 peak = run.peak(phase)
+                if not full_size.is_within_tolerance(said[phase]["peak"], peak):
+                    misses.append(f"peak of `{phase}`")
+                if not run.runs_in(phase, full_size.allowed(said[phase])):
+                    misses.append(f"allowance of `{phase}`")
                 need = run.need(phase, peak)
             errors[phase] = (said[phase]["peak"] - peak) / GIB
             extras[phase] = (need - said[phase]["peak"]) / GIB
@@ -38,6 +44,7 @@ def row(case):
         f"{errors[worst]:+.2f} (`{worst}`)",
         f"{extras[neediest]:.2f} (`{neediest}`)",
         f"{min(spares.values()):.2f} to {max(spares.values()):.2f}",
+        ", ".join(misses) or "none",
     ]
 
 
@@ -49,6 +56,6 @@ def rows(cases):
 
 if __name__ == "__main__":
     headers = ["Preset", "Peak in `train`", "Error", "Largest error of any phase"]
-    headers += ["Most needed above a peak", "Allowed beyond the need"]
+    headers += ["Most needed above a peak", "Allowed beyond the need", "Misses"]
     title = f"Full-size runs, in GiB ({torch.cuda.get_device_name()}, torch {torch.__version__})"
     harness.table(title, headers, rows(sys.argv[1:] or full_size.CASES))

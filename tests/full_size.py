@@ -1,7 +1,6 @@
 """A plan's real models at full size on CUDA, and what a trainer runs in each phase.
 
-Nothing here comes from the tracer. Pipelines branch on values, which the null device does not have,
-so each component is called directly, with the arguments that its pipeline passes.
+Nothing here comes from the tracer. `pipeline_calls.py` has the calls that each pipeline makes.
 """
 
 import contextlib
@@ -13,10 +12,12 @@ import narrow
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from pipeline_calls import calls_for
 from transformers import Adafactor
 
 from placement import Placer, Plan, fit
 from placement.estimate import catalog, dry_run
+from placement.estimate.families import shipped_families
 from placement.estimate.memory import allowance
 from placement.policy.plan import quantisation_of, states_of
 from placement.policy.sources import shipped_presets
@@ -28,7 +29,10 @@ except ImportError:
     nullcuda = None
 
 BF16, MIB, GIB = torch.bfloat16, 1 << 20, 1 << 30
-ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+# Only in FLUX.2's single blocks is `to_out` a layer, and not a list of them.
+ATTENTION = r".*\.(to_q|to_k|to_v|to_out\.0|to_qkv_mlp_proj)|single_transformer_blocks.*\.to_out"
+DENOISERS = ("unet", "transformer", "transformer_2", "refiner_unet")
+VAES = ("vae", "audio_vae", "vocoder")
 OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "adafactor": functools.partial(Adafactor, lr=1e-5, relative_step=False, scale_parameter=False),
@@ -60,18 +64,36 @@ def capacity(nbytes):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def any_size():
+    """Lift the null device's capacity, for models that no one card holds."""
+    if nullcuda:
+        return nullcuda.settings(capacity=1024 * GIB)
+    return contextlib.nullcontext()
+
+
 def build(spec, dtype=BF16):
     """A frozen model of zeros on the device, in the dtypes that its own loader would give."""
     model = build_empty(spec).requires_grad_(False)
     kept = set(model._keep_in_fp32_modules or ()) if spec.library == "diffusers" else set()
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.to(torch.float32 if kept & set(name.split(".")) else dtype)
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    ties = {name: first_names[parameter] for name, parameter in every_name}
     model.to_empty(device="cuda")
+    for name, first in ties.items():
+        if name != first:
+            path, _, key = name.rpartition(".")
+            setattr(model.get_submodule(path), key, model.get_parameter(first))
     if spec.library == "transformers" and hasattr(model, "shared"):
         model.encoder.embed_tokens.weight = model.shared.weight
     for parameter in model.parameters():
         parameter.zero_()
     return model
+
+
+def add_lora(model, rank):
+    inject_adapter_in_model(LoraConfig(r=rank, target_modules=ATTENTION), model)
 
 
 def write_zeros(path, state):
@@ -115,7 +137,7 @@ def quantise(model, method):
 
 
 def specs_for(plan):
-    families = catalog.contents()["families"]
+    families = {name: family.components for name, family in shipped_families().items()}
     specs = narrow.specs(plan.model, narrowed={})
     if plan.flags.train_adapter:
         specs["controlnet"] = catalog.shipped_spec(families[plan.model]["controlnet"])
@@ -129,6 +151,16 @@ def plan_for(name, quantize=None, **overrides):
     workload = overrides.pop("workload", {}) | {"quantize": {"transformer": quantize}}
     limit = "1 TB" if nullcuda else "auto"
     return Plan.load(name, workload=workload, pinned_memory=limit, **overrides)
+
+
+def family_plan(family, **workload):
+    """The LoRA preset of a family. Those that have none of their own borrow a sibling's."""
+    borrowed = {"sd35-medium": "sd35-lora", "sdxl-refiner": "sdxl-lora"}
+    if family in borrowed:
+        return plan_for(borrowed[family], model=family, workload=workload)
+    names = [name for name in shipped_presets() if name.endswith("-lora")]
+    own = [name for name in names if Plan.load(name).model == family]
+    return plan_for(min(own, key=len), workload=workload)
 
 
 def fitted_plan(name, gib):
@@ -146,8 +178,22 @@ def allowed(memory):
     return memory["peak"] + memory["allowance"] - allowance.CONTEXT - allowance.WORKSPACE
 
 
-def noise(*shape, dtype=BF16):
-    return torch.randn(*shape, device="cuda", dtype=dtype)
+def is_within_tolerance(said, measured):
+    return abs(said - measured) <= max(0.03 * measured, 0.15 * GIB)
+
+
+def autocast(workload):
+    return torch.autocast("cuda", BF16, enabled=workload.autocast is not None)
+
+
+def backward(calls, model, encodes_text=False):
+    batch = calls.workload.batch_size
+    latents = calls.latents(model, batch)
+    target = torch.randn_like(latents)
+    with autocast(calls.workload):
+        text = calls.encode_text(batch) if encodes_text else None
+        prediction = calls.predict(model, latents + target, text)
+    calls.loss(prediction, target).backward()
 
 
 def leave_out_the_hosts_arithmetic(optimizer, *_):
@@ -169,6 +215,7 @@ class Run:
             if state.device == "released":
                 loaders[name] = write_zeros(folder / f"{name}.safetensors", module.state_dict())
             self._set_up(name, module, state)
+        self.calls = calls_for(plan.model, self.modules, self.workload)
         self.placer = Placer(self.modules, plan, loaders=loaders, token_ids={"text_encoder": [7]})
         # A real run starts with an empty card.
         self.placer.apply({name: {"device": "cpu"} for name in self.modules})
@@ -184,8 +231,7 @@ class Run:
         if by_hand and (method := quantisation_of(self.plan, name)):
             quantise(module, method)
         if "lora" in state.trainable:
-            config = LoraConfig(r=self.workload.lora_rank, target_modules=ATTENTION)
-            inject_adapter_in_model(config, module)
+            add_lora(module, self.workload.lora_rank)
         if by_hand and self.workload.gradient_checkpointing and state.training:
             if hasattr(module, "enable_gradient_checkpointing"):
                 module.enable_gradient_checkpointing()
@@ -205,115 +251,38 @@ class Run:
         self.optimizer.step()
 
     def backward(self):
+        """Two experts each have a pass of their own."""
         flags = self.plan.flags
-        name = "refiner_unet" if flags.train_refiner else self._denoisers()[0]
-        latents = self._latents(self.workload.batch_size)
-        target = torch.randn_like(latents)
-        with self._autocast():
-            text = None if flags.unload_text_encoder else self._encode_text()
-            prediction = self._predict(name, latents + target, text)
-        torch.nn.functional.mse_loss(prediction.float(), target.float()).backward()
+        for name in ["refiner_unet"] if flags.train_refiner else self._denoisers():
+            backward(self.calls, self.modules[name], encodes_text=not flags.unload_text_encoder)
 
     def cache_text(self):
-        self._encode_text()
+        self.calls.encode_text(self.workload.batch_size)
 
     def cache_latents(self):
-        shape = (self.workload.batch_size, 3, *self._frames(1), *self.workload.resolution)
-        self.modules["vae"].encode(noise(*shape)).latent_dist.sample()
+        self.calls.encode(self.workload.batch_size)
 
     def denoise(self):
-        is_guided_in_one_batch = self.plan.model.startswith("sd")
         for name in self._denoisers() * 2:
-            with self._autocast():
-                self._predict(name, self._latents(2 if is_guided_in_one_batch else 1))
+            model = self.modules[name]
+            with autocast(self.workload):
+                self.calls.predict(model, self.calls.latents(model, self.calls.guided_batch))
 
     def decode(self):
-        vae = self.modules["vae"]
-        channels = vae.config.get("z_dim") or vae.config.latent_channels
-        height, width = (side // 8 for side in self.workload.resolution)
-        with self._autocast():
-            vae.decode(noise(1, channels, *self._frames(4), height, width))
+        with autocast(self.workload):
+            self.calls.decode()
 
     def sample(self):
-        with self._autocast():
-            self._encode_text()
+        with autocast(self.workload):
+            self.calls.encode_prompts()
         self.denoise()
         self.decode()
 
     def unload(self):
         pass
 
-    def _autocast(self):
-        return torch.autocast("cuda", BF16, enabled=self.workload.autocast is not None)
-
     def _denoisers(self):
-        return [name for name in ("unet", "transformer", "refiner_unet") if name in self.modules]
-
-    def _frames(self, per_latent):
-        is_video = "z_dim" in self.modules["vae"].config
-        return [((self.workload.frames or 1) - 1) // per_latent + 1] if is_video else []
-
-    def _encode_text(self):
-        for name, encoder in self.modules.items():
-            if not name.startswith("text_encoder"):
-                continue
-            kind = type(encoder).__name__
-            tokens = 256 if self.plan.model.startswith("sd3") else 512
-            tokens = 77 if "CLIP" in kind else tokens + (34 if "Qwen" in kind else 0)
-            ids = torch.zeros(self.workload.batch_size, tokens, dtype=torch.long, device="cuda")
-            mask = torch.ones_like(ids) if kind.startswith(("Qwen", "UMT5")) else None
-            inner = "T5" not in kind
-            output = encoder(input_ids=ids, attention_mask=mask, output_hidden_states=inner)
-            text = output.hidden_states[-1] if inner else output[0]
-            del output
-        return text
-
-    def _latents(self, batch):
-        height, width = (side // 8 for side in self.workload.resolution)
-        if self.plan.model in ("flux1-dev", "qwen-image"):
-            return noise(batch, height * width // 4, 64)
-        channels = self.modules[self._denoisers()[0]].config.in_channels
-        return noise(batch, channels, *self._frames(4), height, width)
-
-    def _predict(self, name, latents, text=None):
-        model, batch = self.modules[name], len(latents)
-        arguments = {"timestep": noise(batch), **self._conditions(model.config, batch)}
-        if text is not None:
-            arguments["encoder_hidden_states"] = text
-        if "controlnet" in self.modules:
-            image = noise(batch, 3, *self.workload.resolution, dtype=torch.float32)
-            down, middle = self.modules["controlnet"](
-                latents, **arguments, controlnet_cond=image, return_dict=False
-            )
-            arguments["down_block_additional_residuals"] = [part.to(BF16) for part in down]
-            arguments["mid_block_additional_residual"] = middle.to(BF16)
-        return model(latents, **arguments, return_dict=False)[0]
-
-    def _conditions(self, config, batch):
-        family = self.plan.model
-        height, width = (side // 16 for side in self.workload.resolution)
-        if family == "flux1-dev":
-            return {
-                "encoder_hidden_states": noise(batch, 512, 4096),
-                "pooled_projections": noise(batch, 768),
-                "guidance": noise(batch),
-                "img_ids": noise(height * width, 3),
-                "txt_ids": noise(512, 3),
-            }
-        if family == "qwen-image":
-            shapes = [[(1, height, width)]] * batch
-            return {"encoder_hidden_states": noise(batch, 512, 3584), "img_shapes": shapes}
-        if family.startswith("wan"):
-            return {"encoder_hidden_states": noise(batch, 512, 4096)}
-        if family.startswith("sd35"):
-            text, pooled = noise(batch, 77 + 256, 4096), noise(batch, 2048)
-            return {"encoder_hidden_states": text, "pooled_projections": pooled}
-        conditions = {"encoder_hidden_states": noise(batch, 77, config.cross_attention_dim)}
-        if config.addition_embed_type == "text_time":
-            times = (config.projection_class_embeddings_input_dim - 1280) // 256
-            added = {"text_embeds": noise(batch, 1280), "time_ids": noise(batch, times)}
-            conditions["added_cond_kwargs"] = added
-        return conditions
+        return [name for name in DENOISERS if name in self.modules]
 
     def entered(self, phase):
         """A context for the phase. `train` is where the run already is."""
@@ -365,3 +334,58 @@ class Run:
         if phase == "train":
             self.train()  # A failed attempt leaves no gradients and no state.
         return high
+
+
+def peak_of(work):
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated()
+
+
+def training_peaks(family):
+    """The predicted and the measured peak of a LoRA's step, with checkpointing and without.
+
+    Only the denoisers are built, and there is no Placer, which makes it much quicker than a `Run`.
+    """
+    flush()
+    plan = family_plan(family)
+    models = {name: build(spec) for name, spec in specs_for(plan).items() if name in DENOISERS}
+    learners = []
+    for model in models.values():
+        add_lora(model, plan.workload.lora_rank)
+        learners += [
+            parameter for parameter in model.train().parameters() if parameter.requires_grad
+        ]
+    for parameter in learners:
+        parameter.data = parameter.data.float()
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer = torch.optim.AdamW(learners)
+    optimizer.step()  # Its state is there from the second step on.
+    calls = calls_for(family, models, plan.workload)
+
+    def step():
+        for model in models.values():
+            backward(calls, model)
+        optimizer.step()
+
+    peaks = {}
+    for name, checkpointing in (("plain", False), ("checkpointed", True)):
+        for model in models.values() if checkpointing else ():
+            model.enable_gradient_checkpointing()
+        optimizer.zero_grad()
+        said = predicted(family_plan(family, gradient_checkpointing=checkpointing))
+        peaks[name] = said["train"]["peak"], peak_of(step)
+    return peaks
+
+
+def vae_peaks(family):
+    """The predicted and the measured peak of encoding and of decoding, with nothing beside them."""
+    flush()
+    plan = family_plan(family)
+    models = {name: build(spec) for name, spec in specs_for(plan).items() if name in VAES}
+    calls = calls_for(family, models, plan.workload)
+    measured = {"cache_latents": peak_of(lambda: calls.encode(plan.workload.batch_size))}
+    with autocast(plan.workload):
+        measured["decode"] = peak_of(calls.decode)
+    said = predicted(plan)
+    return {phase: (said[phase]["peak"], peak) for phase, peak in measured.items()}

@@ -6,18 +6,37 @@ import full_size
 import pytest
 import torch
 from full_size import GIB, MIB, allowed, plan_for, predicted
+from support import needs
 
 from placement import Plan, fit
 from placement.cli import main
 from placement.estimate import catalog, dry_run
+from placement.estimate.families import shipped_families
 from placement.estimate.memory import allowance
 
 # A real GPU has workspaces too, and older libraries allocate otherwise. There, an estimate must
 # only be high enough.
 IS_AS_FITTED = full_size.nullcuda is not None and torch.__version__ >= "2.14"
 
+# Every phase of every preset takes too long here, and is left to benchmarks/allowance.py. These
+# families' presets run in full. Of the others, only the denoiser and the VAE are measured.
+IN_FULL = ("sd15", "sdxl", "sd35-large", "flux1-dev", "qwen-image", "wan21-t2v-1.3b")
+# These add nothing that a sibling lacks. benchmarks/families.py runs them too.
+LEFT_OUT = ("sdxl-refiner", "sd35-medium", "wan22-t2v-a14b")
+CASES = [case for case, given in full_size.CASES.items() if plan_for(*given).model in IN_FULL]
+FAMILIES = [family for family in shipped_families() if family not in IN_FULL + LEFT_OUT]
 
-@pytest.mark.parametrize("case", full_size.CASES)
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_has_its_peaks_in_training_and_in_its_vae(null, family):
+    needs("diffusers", 0, 43)
+    with full_size.any_size():
+        peaks = full_size.training_peaks(family) | full_size.vae_peaks(family)
+    for name, (said, measured) in peaks.items():
+        assert full_size.is_within_tolerance(said, measured), (name, (said - measured) / GIB)
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_each_phase_has_its_peak_and_runs_in_its_allowance(start, case):
     plan = plan_for(*full_size.CASES[case])
     run, said = start(plan), predicted(plan)
