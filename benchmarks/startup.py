@@ -6,7 +6,10 @@ import sys
 
 import harness
 
-COMMANDS = ["plan sdxl-lora", "fit flux-lora --budget 12GB --host-budget 32GB"]
+from placement.policy.sources import shipped_presets
+
+PLANS = [f"plan {preset}" for preset in shipped_presets()]
+COMMANDS = [*PLANS, "fit flux-lora --budget 12GB --host-budget 32GB"]
 COMMANDS.append("fit qwen-image-lora --budget 8GB --host-budget 24GB")
 
 

@@ -18,7 +18,7 @@ from placement.estimate import catalog, dry_run, fit
 from placement.estimate.result import Result
 from placement.policy import sources
 from placement.policy.formats import files, schema
-from placement.policy.plan import Plan, position
+from placement.policy.plan import Plan, amended, position
 from placement.policy.sources import Document
 from placement.policy.units import parse_size
 from placement.report import page, preset, terminal, words
@@ -61,11 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="placement", description="Plan where each component of a training run lives."
     )
-    commands = parser.add_subparsers(required=True, metavar="{plan,fit,presets,audit}")
+    commands = parser.add_subparsers(required=True, metavar="{plan,fit,presets,models,audit}")
     for name, run, summary in (
         ("plan", _plan, "show each phase's states and memory, with no weight loaded"),
         ("fit", _fit, "print the least costly preset that fits the budgets"),
         ("presets", _presets, "list the shipped presets"),
+        ("models", _models, "list the shipped architectures, with their sizes"),
         ("audit", _audit, "find the leaks in a memory log"),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -119,6 +120,15 @@ def _load(arguments: argparse.Namespace) -> Plan:
     return Plan(document)
 
 
+def _with_model(plan: Plan, arguments: argparse.Namespace) -> tuple[Plan, catalog.Model]:
+    """`--model` brings the roles of its extra components, which a preset for another lacks."""
+    model = catalog.find_model(plan, _tell)
+    if arguments.model is not None and (roles := catalog.missing_roles(plan, model)):
+        plan = amended(plan, {"roles": roles})
+        model = catalog.find_model(plan, _tell)
+    return plan, model
+
+
 def _budgets(arguments: argparse.Namespace) -> dry_run.Budgets:
     given = {"--budget": arguments.budget, "--host-budget": arguments.host_budget}
     return dry_run.Budgets(*(None if t is None else parse_size(t, o) for o, t in given.items()))
@@ -137,7 +147,7 @@ def _finish(result: Result, arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
-    result = dry_run.estimate(plan, catalog.find_model(plan, _tell), budgets)
+    result = dry_run.estimate(*_with_model(plan, arguments), budgets)
     _finish(result, arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
@@ -150,7 +160,7 @@ def _fit(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
     if budgets == dry_run.Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
-    found = fit.fit(plan, catalog.find_model(plan, _tell), budgets)
+    found = fit.fit(*_with_model(plan, arguments), budgets)
     if not found.fits:
         _tell(f"Nothing fits. {found.smallest_budgets}")
         for line in words.verdict(found.result)[1:]:
@@ -170,6 +180,15 @@ def _fit(arguments: argparse.Namespace) -> int:
 def _presets(arguments: argparse.Namespace) -> int:
     names = sources.shipped_presets()
     terminal.show(terminal.presets({name: Plan.load(name).description for name in names}))
+    return OK
+
+
+def _models(arguments: argparse.Namespace) -> int:
+    families = catalog.list_families()
+    if arguments.json:
+        print(json.dumps(families, indent=2))
+    else:
+        terminal.show(terminal.models(families))
     return OK
 
 

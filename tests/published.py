@@ -1,13 +1,14 @@
-"""Training peaks that SimpleTuner measured on an H100, in its SEGMENTED_CHECKPOINTING.md.
+"""Training peaks that others measured on GPUs, and the plans that describe their runs.
 
-The settings are those of its example configs, and its defaults: LoRA dropout of 0.1, and 154 T5
-tokens for SD 3.5.
+docs/estimates.md names each source, and says what is not known about its settings.
 """
 
 from placement import Plan
 from placement.estimate import catalog, dry_run
 from placement.policy.formats.schema import PHASE_NAMES
 
+# From SimpleTuner's SEGMENTED_CHECKPOINTING.md, for an H100. The settings are those of its example
+# configs, and its defaults: LoRA dropout of 0.1, and 154 T5 tokens for SD 3.5.
 _SD15 = {"resolution": 512, "lora_rank": 16, "batch_size": 1}
 _SD35 = {"resolution": 1024, "lora_rank": 128, "batch_size": 3, "text_tokens": 154}
 PEAKS = [
@@ -18,16 +19,16 @@ PEAKS = [
 ]
 
 
+def train_memory(preset, **overrides):
+    """In GiB."""
+    phases = dict.fromkeys(PHASE_NAMES[1:]) | overrides.pop("phases", {})
+    plan = Plan.load(preset, phases=phases, **overrides)
+    memory = dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]["memory"]
+    return {key: size / 2**30 for key, size in memory.items()}
+
+
 def predicted_gib(model, workload, checkpointing, dropout=0.1):
     workload = workload | {"optimizer": "adamw_bf16", "lora_dropout": dropout}
-    plan = Plan.load(
-        "sdxl-lora",
-        model=model,
-        dtypes={"trainable": "bf16"},
-        workload=workload | {"gradient_checkpointing": checkpointing},
-        phases=dict.fromkeys(PHASE_NAMES[1:]),
-    )
-    return (
-        dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]["memory"]["peak"]
-        / 2**30
-    )
+    workload |= {"gradient_checkpointing": checkpointing}
+    memory = train_memory("sdxl-lora", model=model, dtypes={"trainable": "bf16"}, workload=workload)
+    return memory["peak"]

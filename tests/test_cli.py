@@ -121,11 +121,11 @@ def test_the_dry_run_imports_no_torch():
     script = """
 import sys
 from placement.cli import main
-from placement.estimate.catalog import contents
+from placement.estimate.families import shipped_families
 from placement.policy.sources import shipped_presets
 for preset in shipped_presets():
     assert main(["fit", preset, "--budget", "6GB"]) < 2
-for family in contents()["families"]:
+for family in shipped_families():
     assert main(["plan", "--model", family, "--train-unet", "--train-lora"]) == 0
 assert not {"torch", "numpy", "diffusers"} & set(sys.modules)
 """

@@ -192,7 +192,9 @@ def test_from_ai_toolkit(device, follow):
     assert len(learning(network)) == 2 and not learning(pipe.unet)
 
 
-@pytest.mark.parametrize("page", ["streaming.md", "presets.md", "command.md", "architecture.md"])
+@pytest.mark.parametrize(
+    "page", ["streaming.md", "presets.md", "command.md", "architecture.md", "models.md"]
+)
 def test_the_pages_with_presets_and_commands_alone(follow, page):
     assert blocks(page, "yaml|sh|console") and list(follow(page)) == []
 

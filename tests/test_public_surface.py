@@ -66,7 +66,9 @@ def test_options_presets_and_keys(capsys):
     assert set(shipped_presets()) == set(
         """sd15-lora sd15-textual-inversion sdxl-lora sdxl-full sdxl-controlnet sdxl-refiner-lora
         sd35-lora flux-lora flux-lora-24gb flux-lora-12gb qwen-image-lora wan-lora
-        sdxl-full-12gb flux-full flux-full-24gb""".split()
+        sdxl-full-12gb flux-full flux-full-24gb chroma-lora flux-kontext-lora flux2-lora
+        flux2-klein-4b-lora flux2-klein-9b-lora z-image-lora krea2-lora qwen-image-edit-lora
+        wan-14b-lora wan22-t2v-lora wan22-i2v-lora wan22-5b-lora ltx2-lora""".split()
     )
     assert schema.VERSION == 1
 

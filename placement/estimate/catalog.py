@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from placement.errors import PlanError
+from placement.estimate.families import (
+    EXTRA_ROLES,
+    find_family,
+    is_edit_pipeline,
+    shipped_families,
+    shipped_specs,
+)
+from placement.estimate.result import FamilyResult
 from placement.estimate.tables import cache, polynomials
 from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tables.table import Table
+from placement.estimate.tables.table import BUFFER, Table
 from placement.estimate.tables.trace_settings import (
     NotTraced,
     Sizes,
@@ -23,8 +31,9 @@ from placement.estimate.tables.trace_settings import (
 )
 from placement.policy.formats import model_folder
 from placement.policy.formats.model_folder import ModelSpec
-from placement.policy.plan import Plan, position, roles_of
+from placement.policy.plan import Plan, overlay_of, position, roles_of
 from placement.policy.roles import DENOISERS, Roles
+from placement.policy.sources import shipped_presets
 from placement.version import installed
 
 TABLES = Path(__file__).with_name("shipped")
@@ -32,15 +41,8 @@ TABLES = Path(__file__).with_name("shipped")
 Progress = Callable[[str], None]
 
 
-@functools.cache
-def contents() -> dict[str, Any]:
-    """`components` has the shipped specs, and `families` the ones that make up each model."""
-    data: dict[str, Any] = json.loads(Path(__file__).with_name("catalog.json").read_bytes())
-    return data
-
-
 def shipped_spec(component: str) -> ModelSpec:
-    return ModelSpec(**contents()["components"][component])
+    return shipped_specs()[component]
 
 
 @functools.cache
@@ -71,6 +73,8 @@ class Model:
     roles: Roles = attrs.field(factory=Roles)
     guessed: Collection[str] = ()
     """The denoisers that only the plan's `roles` name, and that are sized as the model's own."""
+    is_edit: bool = False
+    """Whether its pipeline is one that edits an image."""
     channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
@@ -124,17 +128,20 @@ def is_gpu(device: str) -> bool:
 
 def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
     """The plan's model, with the ControlNet, the refiner and the denoisers that the plan adds."""
-    flags, families, roles = plan.flags, contents()["families"], roles_of(plan)
+    flags, families, roles = plan.flags, shipped_families(), roles_of(plan)
     tables: dict[str, Table | None]
     if plan.model is None:
         tables = dict.fromkeys(("vae", "unet", "text_encoder", "adapter", "refiner_unet"))
         return Model(tables | dict.fromkeys(dict(roles.declared)), roles=roles)
-    family = families.get(plan.model.lower())
-    if family:
+    shipped = find_family(plan.model)
+    family = shipped.components if shipped else {}
+    if shipped:
+        pipeline = shipped.pipeline
         tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
     else:
         try:
-            found = model_folder.read_specs(model_folder.find_folder(plan.model, families))
+            folder = model_folder.find_folder(plan.model, families)
+            found, pipeline = model_folder.read_specs(folder), model_folder.read_pipeline(folder)
             tables = {name: derive(spec, name, progress) for name, spec in found.items()}
         except PlanError as error:
             raise position(plan, "model").error(str(error)) from None
@@ -147,8 +154,33 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
         else:
             tables["adapter"] = None
     if flags.train_refiner and not roles.addressed("refiner_unet", tables):
-        tables["refiner_unet"] = shipped_table(families["sdxl-refiner"]["unet"])
+        tables["refiner_unet"] = shipped_table(families["sdxl-refiner"].components["unet"])
     guessed = [name for name, role in roles.declared if role in DENOISERS and name not in tables]
     for name in guessed:  # Such as a teacher, which the trainer loads by itself.
         tables[name] = tables.get("unet") or tables.get("transformer")
-    return Model(tables, progress, is_gpu(plan.device), roles=roles, guessed=guessed)
+    gpu, is_edit = is_gpu(plan.device), is_edit_pipeline(pipeline)
+    return Model(tables, progress, gpu, roles=roles, guessed=guessed, is_edit=is_edit)
+
+
+def missing_roles(plan: Plan, model: Model) -> dict[str, str]:
+    """The usual role of each extra component that the plan says nothing of."""
+    addressed = {name for phase in plan.phases for name in overlay_of(plan, phase)}
+    extras = [name for name in model.tables if name in EXTRA_ROLES and name not in addressed]
+    return {name: EXTRA_ROLES[name] for name in extras if model.roles.of(name) is None}
+
+
+def list_families() -> dict[str, FamilyResult]:
+    presets = {name: Plan.load(name).model for name in shipped_presets()}
+    listed = {}
+    for name, family in shipped_families().items():
+        keys = {own: key for own, key in family.components.items() if own != "controlnet"}
+        listed[name] = FamilyResult(
+            parameters={own: _count(shipped_table(key)) for own, key in keys.items()},
+            presets=[preset for preset, model in presets.items() if model == name],
+            hub_ids=list(family.hub),
+        )
+    return listed
+
+
+def _count(table: Table) -> int:
+    return sum(math.prod(row.shape) for row in table.rows if row.kind != BUFFER)

@@ -9,7 +9,7 @@ from typing import cast
 import attrs
 
 from placement.estimate import workloads
-from placement.estimate.catalog import Model
+from placement.estimate.catalog import Model, missing_roles
 from placement.estimate.memory.layout import (
     ELSEWHERE,
     RUNNING,
@@ -113,7 +113,7 @@ def _parked_in(layout: PhaseLayout) -> Iterator[Share]:
 def _on_tiling(model: Model, workload: Workload) -> Iterator[str]:
     for name in model.roles.addressed("vae", model.tables) if workload.vae_tiling else ():
         table = model.tables[name]
-        if table and table.geometry.tile and not workloads.is_tiled(workload, table.geometry):
+        if table and table.geometry.tile and not workloads.would_tile(workload, table.geometry):
             yield f"Tiling saves nothing here: {name!r} takes up to {table.geometry.tile} px whole."
 
 
@@ -219,6 +219,14 @@ def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
     """What is taken for granted about weights that cannot be measured."""
     for name in model.guessed:
         yield f"The model has no {name!r}, so that is sized as its own denoiser."
+    for name, role in missing_roles(plan, model).items():
+        yield (
+            f"{name!r} has no role, so no phase moves or runs it. To have it placed, add "
+            f"roles: {{{name}: {role}}}."
+        )
+    denoiser = workloads.denoiser_of(model)
+    if denoiser and denoiser.control_tokens is None and workloads.is_edit(plan, model):
+        yield "This model edits an image, which is counted only if it takes that as channels."
     predicted = [name for name, table in model.tables.items() if table and not table.is_prepared]
     if model.is_live:
         for name in predicted:

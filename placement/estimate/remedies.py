@@ -258,8 +258,8 @@ def lossy(plan: Plan, model: Model, start: Result) -> Iterator[list[Remedy]]:
 def _tiling(plan: Plan, model: Model) -> Remedy | None:
     vaes = [model.tables[name] for name in model.roles.addressed("vae", model.tables)]
     tiled = attrs.evolve(workloads.complete(plan, model), vae_tiling=True)
-    would_tile = all(table and workloads.is_tiled(tiled, table.geometry) for table in vaes)
-    if plan.workload.vae_tiling or not (vaes and would_tile):
+    would_tile = any(table and workloads.would_tile(tiled, table.geometry) for table in vaes)
+    if plan.workload.vae_tiling or not would_tile:
         return None
     data = {"workload": {"vae_tiling": True}}
     duty = _duty(plan, "call its enable_tiling()")

@@ -61,6 +61,9 @@ class WorkloadResult(TypedDict):
     apply: bool
     resolution: list[int] | None
     frames: int
+    control_images: int
+    sample_resolution: list[int] | None
+    sample_frames: int
     batch_size: int
     text_tokens: int | None
     lora_rank: int
@@ -74,6 +77,15 @@ class WorkloadResult(TypedDict):
     autocast: str | None
     quantize: dict[str, str]
     processes: int
+
+
+class FamilyResult(TypedDict):
+    """One entry of `placement models --json`."""
+
+    parameters: dict[str, int]
+    """By component."""
+    presets: list[str]
+    hub_ids: list[str]
 
 
 class TensorResult(TypedDict):

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from placement.estimate.catalog import Model
-from placement.estimate.tables.table import Geometry
+from placement.estimate.families import is_edit_model
+from placement.estimate.tables.table import (
+    AUDIO,
+    AUDIO_FRAMES_PER_SECOND,
+    DENOISER,
+    USUAL_TOKENS,
+    VAE,
+    VOCODER,
+    Geometry,
+)
 from placement.estimate.tables.trace_settings import NotTraced, Sizes
 from placement.policy.plan import Plan, position
 from placement.policy.state import Workload
@@ -13,6 +24,7 @@ from placement.policy.state import Workload
 _DEFAULTS = Workload(
     apply=False,
     frames=1,
+    control_images=0,
     batch_size=1,
     lora_rank=16,
     lora_targets="attention",
@@ -23,32 +35,77 @@ _DEFAULTS = Workload(
     vae_tiling=False,
     processes=1,
 )
-# With no VAE among the components, the latents are those of nearly every model.
-_DEFAULT_VAE = Geometry(scale=8, frame_scale=4)
+# In pixels, for a denoiser whose config gives no size.
+_USUAL_SIDE, _USUAL_VIDEO_SIDE = 1024, 512
 
 
-def _geometry_of(model: Model, role: str) -> Geometry | None:
-    tables = (model.tables[name] for name in model.roles.addressed(role, model.tables))
-    return next((table.geometry for table in tables if table), None)
+def _geometries(model: Model, *roles: str) -> dict[str, Geometry]:
+    names = [name for role in roles for name in model.roles.addressed(role, model.tables)]
+    return {name: table.geometry for name in names if (table := model.tables[name])}
+
+
+def denoiser_of(model: Model) -> Geometry | None:
+    found = _geometries(model, "unet", "refiner_unet").values()
+    return next((geometry for geometry in found if geometry.kind == DENOISER), None)
+
+
+def _vae_of(model: Model) -> Geometry:
+    """The VAE that makes the denoiser's latents. With none, they are those usual for its class."""
+    vaes = {n: g for n, g in _geometries(model, "vae").items() if g.kind not in (AUDIO, VOCODER)}
+    for geometry in vaes.values():
+        if geometry.kind == VAE:
+            return geometry
+    if vaes:
+        raise NotTraced(f"{next(iter(vaes))!r} does not say how much it compresses")
+    scale, frame_scale = (denoiser_of(model) or Geometry()).usual_vae
+    return Geometry(scale=scale, frame_scale=frame_scale)
+
+
+def _pixels_per_cell(denoiser: Geometry, vae: Geometry) -> int:
+    """Some pipelines fold 2 x 2 latent cells into one first, and the channels show that."""
+    if vae.channels and denoiser.channels == 4 * vae.channels:
+        return vae.scale * 2
+    if denoiser.channels and vae.channels == 4 * denoiser.channels:
+        return vae.scale // 2
+    return vae.scale
 
 
 def complete(plan: Plan, model: Model) -> Workload:
     given = {k: v for k, v in attrs.asdict(plan.workload, recurse=False).items() if v is not None}
     if ranks := [table.rank for table in model.tables.values() if table and table.rank]:
         given["lora_rank"] = max(ranks)
-    workload = attrs.evolve(_DEFAULTS, **given)
-    denoiser = _geometry_of(model, "unet") or _geometry_of(model, "refiner_unet")
-    if denoiser is None or denoiser.native is None:
-        return workload
-    vae = _geometry_of(model, "vae") or _DEFAULT_VAE
-    side = denoiser.native * vae.scale
-    workload = attrs.evolve(
-        workload,
-        resolution=workload.resolution or (side, side),
-        text_tokens=workload.text_tokens or denoiser.tokens,
+    if denoiser := denoiser_of(model):
+        given.setdefault("text_tokens", denoiser.tokens)
+        if is_edit(plan, model) and denoiser.control_tokens is not None:
+            given.setdefault("control_images", 1)
+        _check_control_images(plan, denoiser)
+        try:
+            vae = _vae_of(model)
+        except NotTraced:
+            pass  # Each phase that needs the latents' size says that it is not known.
+        else:
+            given.setdefault("resolution", _usual_side(denoiser, vae))
+            _check_sizes(plan, denoiser, vae)
+    given.setdefault("sample_resolution", given.get("resolution"))
+    given.setdefault("sample_frames", given.get("frames", 1))
+    return attrs.evolve(_DEFAULTS, **given)
+
+
+def is_edit(plan: Plan, model: Model) -> bool:
+    """Live modules do not say which pipeline they are for, but their plan's `model` may."""
+    return model.is_edit or bool(model.is_live and plan.model and is_edit_model(plan.model))
+
+
+def _usual_side(denoiser: Geometry, vae: Geometry) -> int:
+    if denoiser.native is None:
+        return _USUAL_VIDEO_SIDE if denoiser.video else _USUAL_SIDE
+    return denoiser.native // denoiser.scale * denoiser.scale * _pixels_per_cell(denoiser, vae)
+
+
+def for_sampling(workload: Workload) -> Workload:
+    return attrs.evolve(
+        workload, resolution=workload.sample_resolution, frames=workload.sample_frames
     )
-    _check(plan, workload, denoiser, vae)
-    return workload
 
 
 def is_tiled(workload: Workload, vae: Geometry) -> bool:
@@ -58,34 +115,80 @@ def is_tiled(workload: Workload, vae: Geometry) -> bool:
     return max(workload.resolution or (0,)) > vae.tile
 
 
-def latent_sizes(model: Model, workload: Workload) -> Sizes:
-    """The height, width and frames of one sample, in latent cells."""
+def would_tile(workload: Workload, vae: Geometry) -> bool:
+    """Whether it does so in training or in sampling."""
+    return is_tiled(workload, vae) or is_tiled(for_sampling(workload), vae)
+
+
+def caption_tokens(model: Model, workload: Workload) -> int:
+    """An encoder that sees the control images adds their tokens to the caption."""
+    per_image = (denoiser_of(model) or Geometry()).control_tokens or 0
+    return (workload.text_tokens or USUAL_TOKENS) + per_image * (workload.control_images or 0)
+
+
+def vae_sizes(model: Model, workload: Workload, own: Geometry) -> Sizes:
+    """One sample, in the latent cells of a component that has the VAE's role.
+
+    Sound is counted in whole seconds. A VAE for images takes a clip's frames as its batch.
+    """
+    denoiser = denoiser_of(model) or Geometry()
+    if own.kind in (AUDIO, VOCODER):
+        return Sizes(frames=math.ceil(_audio_frames(denoiser, workload) / AUDIO_FRAMES_PER_SECOND))
+    vae = own if own.kind == VAE else _vae_of(model)
+    sizes = _latent_sizes(workload, vae.scale, vae.frame_scale)
+    return sizes if own.video else sizes._replace(batch=sizes.frames, frames=1)
+
+
+def denoiser_sizes(model: Model, workload: Workload, own: Geometry) -> Sizes:
+    """One sample as a denoiser sees it. Each control image counts as one more latent frame."""
+    vae = _vae_of(model)
+    sizes = _latent_sizes(workload, _pixels_per_cell(own, vae), vae.frame_scale)
+    return sizes._replace(
+        frames=sizes.frames + (workload.control_images or 0),
+        tokens=caption_tokens(model, workload) + own.extra_tokens,
+        audio=_audio_frames(own, workload),
+    )
+
+
+def _latent_sizes(workload: Workload, scale: int, frame_scale: int) -> Sizes:
     if workload.resolution is None:
         raise NotTraced("workload.resolution is not given")
-    vae = _geometry_of(model, "vae") or _DEFAULT_VAE
-    height, width = (side // vae.scale for side in workload.resolution)
-    frames = ((workload.frames or 1) - 1) // vae.frame_scale + 1
-    return Sizes(height=height, width=width, frames=frames)
+    height, width = (side // scale for side in workload.resolution)
+    return Sizes(height=height, width=width, frames=((workload.frames or 1) - 1) // frame_scale + 1)
 
 
-def _check(plan: Plan, workload: Workload, denoiser: Geometry, vae: Geometry) -> None:
-    step, at = vae.scale * denoiser.scale, position(plan, "workload")
-    for side in workload.resolution or ():
-        if side % step:
-            raise (at / "resolution").error(
-                f"this model cannot take {side} px: sides are multiples of {step}. "
-                f"Use {max(step, side // step * step)}."
-            )
-        if denoiser.max_side and side > denoiser.max_side * vae.scale:
-            most = denoiser.max_side * vae.scale
-            raise (at / "resolution").error(
-                f"this model cannot take {side} px: its position table ends at {most}."
-            )
-    frames = workload.frames or 1
-    if frames > 1 and not denoiser.video:
-        raise (at / "frames").error(f"this model makes images, not {frames} frames. Use 1.")
-    if extra := (frames - 1) % vae.frame_scale:
-        raise (at / "frames").error(
-            f"this model cannot take {frames} frames: clips have 1 more than a multiple of "
-            f"{vae.frame_scale}. Use {frames - extra}."
+def _audio_frames(denoiser: Geometry, workload: Workload) -> int:
+    return max(1, round((workload.frames or 1) * denoiser.audio_per_frame))
+
+
+def _check_control_images(plan: Plan, denoiser: Geometry) -> None:
+    if plan.workload.control_images and denoiser.control_tokens is None:
+        raise position(plan, "workload", "control_images").error(
+            "this model takes no control images as tokens. Use 0. Those that a model takes as "
+            "channels are counted from its config."
         )
+
+
+def _check_sizes(plan: Plan, denoiser: Geometry, vae: Geometry) -> None:
+    pixels, at = _pixels_per_cell(denoiser, vae), position(plan, "workload")
+    step = pixels * denoiser.scale
+    for key in ("resolution", "sample_resolution"):
+        for side in getattr(plan.workload, key) or ():
+            if side % step:
+                raise (at / key).error(
+                    f"this model cannot take {side} px: sides are multiples of {step}. "
+                    f"Use {max(step, side // step * step)}."
+                )
+            if denoiser.max_side and side > (most := denoiser.max_side * pixels):
+                raise (at / key).error(
+                    f"this model cannot take {side} px: its position table ends at {most}."
+                )
+    for key in ("frames", "sample_frames"):
+        frames = getattr(plan.workload, key) or 1
+        if frames > 1 and not denoiser.video:
+            raise (at / key).error(f"this model makes images, not {frames} frames. Use 1.")
+        if extra := (frames - 1) % vae.frame_scale:
+            raise (at / key).error(
+                f"this model cannot take {frames} frames: clips have 1 more than a multiple of "
+                f"{vae.frame_scale}. Use {frames - extra}."
+            )

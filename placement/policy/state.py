@@ -104,6 +104,9 @@ class Workload:
     apply: bool | None = None
     resolution: tuple[int, int] | None = attrs.field(default=None, converter=_as_pair)
     frames: int | None = None
+    control_images: int | None = None
+    sample_resolution: tuple[int, int] | None = attrs.field(default=None, converter=_as_pair)
+    sample_frames: int | None = None
     batch_size: int | None = None
     text_tokens: int | None = None
     lora_rank: int | None = None

@@ -10,7 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from placement.estimate.result import Memory, Result
+from placement.estimate.result import FamilyResult, Memory, Result
+from placement.policy.roles import usual_role
 from placement.policy.units import GIB, KIB, MIB, format_size
 from placement.report import words
 from placement.report.words import printable
@@ -157,6 +158,23 @@ def presets(descriptions: Mapping[str, str | None]) -> Iterator[RenderableType]:
     for name, description in descriptions.items():
         table.add_row(_text(name), _text(description or ""))
     yield table
+
+
+def models(families: Mapping[str, FamilyResult]) -> Iterator[RenderableType]:
+    table = _table(["model", "denoiser", "encoders", "rest", "in bf16", "preset"], range(1, 5))
+    for name, family in families.items():
+        counts = {"unet": 0, "text_encoder": 0, "rest": 0}
+        for component, count in family["parameters"].items():
+            role = usual_role(component) or "rest"
+            counts[role if role in counts else "rest"] += count
+        sizes = [f"{count / 1e9:.2f}" for count in counts.values()]
+        total = f"{2 * sum(counts.values()) / GIB:.1f}"
+        loras = [preset for preset in family["presets"] if preset.endswith("-lora")]
+        table.add_row(*map(_text, (name, *sizes, total, next(iter(loras), ""))))
+    yield table
+    yield ""
+    yield _text("Parameters are in billions, and all of them in bf16 are in GiB.")
+    yield _text("--json gives each component's parameters, and the hub ids.")
 
 
 def audit(report: Mapping[str, Any]) -> Iterator[str]:

@@ -55,6 +55,12 @@ def subtitle(result: Result) -> str:
         parts.append(f"{width}x{height} px")
     if workload["frames"] > 1:
         parts.append(f"{workload['frames']} frames")
+    if count := workload["control_images"]:
+        parts.append(f"{count} control image{'s' * (count > 1)}")
+    sampled, frames = workload["sample_resolution"], workload["sample_frames"]
+    if sampled and (sampled, frames) != (workload["resolution"], workload["frames"]):
+        length = f" and {frames} frames" if frames > 1 else ""
+        parts.append(f"samples of {sampled[1]}x{sampled[0]} px{length}")
     parts.append(f"batch {workload['batch_size']}")
     if workload["gradient_accumulation"] > 1:
         parts.append(f"{workload['gradient_accumulation']} batches per step")

@@ -11,8 +11,9 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-Terms = tuple[tuple[str, int], ...]
+Terms = tuple[tuple[str, float], ...]
 
 
 def _primes(start: int) -> Iterator[int]:
@@ -26,19 +27,34 @@ def _times(left: Terms, right: Terms) -> Terms:
     return tuple(sorted(product.items()))
 
 
+class Reading(NamedTuple):
+    """One way to read a trace."""
+
+    stride: int = 1
+    """The sides are their primes times this, and the tokens theirs times its square."""
+    by_sample: bool = False
+    """Whether a tensor of tokens that has no batch is one of a list, with one for each sample."""
+
+
 class Symbols:
     """A prime for each variable, and the polynomial that a shape made of those primes stands for.
 
     `constants` are the model's own dimensions. Only a model that `pads` has sides such as h + 1.
     """
 
-    def __init__(self, variables: str, constants: Collection[int], pads: bool) -> None:
+    def __init__(
+        self, variables: str, constants: Collection[int], pads: bool, reading: Reading
+    ) -> None:
         def is_free(prime: int) -> bool:
             return all(constant % prime for constant in constants if constant)
 
         free = filter(is_free, _primes(17))
-        self.values = dict.fromkeys("bhwftr", 1) | {v: next(free) for v in variables if v != "t"}
-        self._factors: dict[int, Terms] = {n: ((v, 1),) for v, n in self.values.items() if n > 1}
+        self.values = dict.fromkeys("bhwftra", 1) | {v: next(free) for v in variables if v != "t"}
+        self._by_sample = reading.by_sample
+        steps = {"h": reading.stride, "w": reading.stride, "t": reading.stride**2}
+        self._factors: dict[int, Terms] = {
+            prime: ((v, 1 / steps.get(v, 1)),) for v, prime in self.values.items() if prime > 1
+        }
         grid = "".join(sorted(set(variables) & set("fhw")))
         if "t" in variables:
             # Joint attention runs over image and text tokens together, so their sum needs a
@@ -49,9 +65,12 @@ class Symbols:
                 if not grid or (next(_primes(half)) == half and is_free(half)):
                     break
             self.values["t"] = tokens
-            self._factors[tokens] = (("t", 1),)
-            self._joint = {image + tokens: ((grid, 1), ("t", 1))} if grid else {}
-            self._factors = self._joint | self._factors
+            share = 1 / steps["t"]
+            self._factors[tokens] = (("t", share),)
+            joint = {image + tokens: ((grid, share), ("t", share))} if grid else {}
+            self._factors = joint | self._factors
+        for variable in steps.keys() & set(variables):
+            self.values[variable] *= steps[variable]
         # A VAE pads a convolution's input by a row or two.
         self._padded = {
             (self.values[v] << power) + extra: (("", extra), (v, 1 << power))
@@ -72,4 +91,7 @@ class Symbols:
                 while dimension and dimension % factor == 0:
                     terms, dimension = _times(terms, meaning), dimension // factor
             terms = _times(terms, (("", dimension),))
+        used = set("".join(term for term, _ in terms))
+        if self._by_sample and "b" not in used and used & set("hwt"):
+            return _times(terms, (("b", 1 / self.values["b"]),))
         return terms

@@ -6,17 +6,20 @@ import functools
 
 import attrs
 
+from placement.estimate import workloads
 from placement.estimate.catalog import Model
 from placement.estimate.memory import allowance
 from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
 from placement.estimate.memory.weights import ComponentWeights
+from placement.estimate.tables.table import VAE, VOCODER
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
-from placement.estimate.workloads import is_tiled, latent_sizes
 from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR
 from placement.policy.state import EXTERNAL, ON_DEMAND, Workload
 from placement.policy.streaming import activations_in_flight, buffer_bytes
+
+_CACHING = ("cache_latents", "cache_text")
 
 
 def visitor_sets(phase: PhaseLayout) -> list[frozenset[str]]:
@@ -46,6 +49,8 @@ class PhaseActivations:
         self._batch = workload.batch_size or 1
         self._running = [c for c in phase.components.values() if c.place in RUNNING]
         self._on_device = [c for c in self._running if c.place == ACCELERATOR or c.name in visitors]
+        if not self.is_training and phase.name not in _CACHING:
+            self._workload = workloads.for_sampling(workload)
         self.notes: list[str] = []
         self.gaps = 0
         """The most that any of the calls so far leaves unused in the allocator."""
@@ -65,19 +70,20 @@ class PhaseActivations:
                 raise NotTraced(f"how {component.name!r} is run is not known")
         if self.is_training:
             return self._training_step()
-        if self._phase.name in ("cache_latents", "cache_text"):
+        if self._phase.name in _CACHING:
             return self._inference("encode", self._batch, autocast=False)
-        return self._inference("decode", 1, autocast=True)
+        return self._inference("decode", None, autocast=True)
 
     def _with_role(self, *roles: str) -> list[ComponentInPhase]:
         return [component for component in self._on_device if component.role in roles]
 
-    def _inference(self, vae_task: str, batch: int, autocast: bool) -> Usage:
+    def _inference(self, vae_task: str, batch: int | None, autocast: bool) -> Usage:
+        """With no `batch`, it makes one guided sample."""
         calls = [self._text(c, "infer", batch, autocast) for c in self._with_role("text_encoder")]
         # A ControlNet is traced together with its UNet, whichever of the two is visiting.
         beside = self._running if any(map(_is_controlnet, self._on_device)) else self._on_device
         calls += [self._denoise(c, "infer") for c in beside if c.role in DENOISERS]
-        calls += [self._vae(c, vae_task, batch, autocast) for c in self._with_role("vae")]
+        calls += [self._vae(c, vae_task, batch or 1, autocast) for c in self._with_role("vae")]
         return Usage(max((call.peak for call in calls), default=0))
 
     def _training_step(self) -> Usage:
@@ -106,20 +112,25 @@ class PhaseActivations:
         host = sum(text.host for text in texts) + max((step.host for step in steps), default=0)
         return Usage(max(peaks), host=host)
 
-    def _text(self, encoder: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
+    def _text(
+        self, encoder: ComponentInPhase, task: str, batch: int | None, autocast: bool
+    ) -> Usage:
         geometry = _weights(encoder).table.geometry
-        tokens = min(filter(None, (self._workload.text_tokens, geometry.tokens)), default=None)
-        if tokens is None:
-            raise NotTraced("workload.text_tokens is not given")
-        sizes = Sizes(batch=batch, tokens=tokens + geometry.extra_tokens)
+        tokens = workloads.caption_tokens(self._model, self._workload)
+        tokens = min(tokens, geometry.tokens or tokens)
+        sizes = Sizes(batch=batch or geometry.guided_batch, tokens=tokens + geometry.extra_tokens)
         return self._call(encoder, self._settings(encoder, task, autocast), sizes)
 
     def _vae(self, vae: ComponentInPhase, task: str, batch: int, autocast: bool) -> Usage:
-        sizes = latent_sizes(self._model, self._workload)._replace(batch=batch)
+        geometry = _weights(vae).table.geometry
+        if geometry.kind == VOCODER and task == "encode":
+            return Usage(0)
+        sizes = workloads.vae_sizes(self._model, self._workload, geometry)
+        sizes = sizes._replace(batch=batch * sizes.batch)
         settings = self._settings(vae, task, autocast)
-        if is_tiled(self._workload, _weights(vae).table.geometry):
+        if workloads.is_tiled(self._workload, geometry):
             settings = attrs.evolve(settings, tiling=True)
-        if task == "decode" and not _weights(vae).table.geometry.video:
+        if task == "decode" and geometry.kind == VAE and not geometry.video:
             # An image decoder's maps are channels-last from its attention on, so its norms matter.
             settings = attrs.evolve(settings, channels_last_norm=self._model.channels_last_norm)
         return self._call(vae, settings, sizes)
@@ -140,11 +151,8 @@ class PhaseActivations:
                     settings, controlnet=precision, controlnet_learns=controlnet.learns
                 )
         geometry = _weights(denoiser).table.geometry
-        sizes = latent_sizes(self._model, self._workload)._replace(
-            batch=batch or geometry.guided_batch,
-            tokens=(self._workload.text_tokens or geometry.tokens or 1) + geometry.extra_tokens,
-        )
-        return self._call(denoiser, settings, sizes)
+        sizes = workloads.denoiser_sizes(self._model, self._workload, geometry)
+        return self._call(denoiser, settings, sizes._replace(batch=batch or geometry.guided_batch))
 
     def _settings(self, component: ComponentInPhase, task: str, autocast: bool) -> TraceSettings:
         weights, workload = _weights(component), self._workload

@@ -42,9 +42,11 @@ def check_learning(
 def check_tiling(plan: Plan, model: Model) -> None:
     if not plan.workload.vae_tiling or model.is_live:
         return
-    for name in model.roles.addressed("vae", model.tables):
-        table = model.tables[name]
-        if table and table.spec and table.geometry.tile is None:
+    vaes = {name: model.tables[name] for name in model.roles.addressed("vae", model.tables)}
+    if any(table and table.geometry.tile is not None for table in vaes.values()):
+        return  # The others, such as those for sound, run whole.
+    for name, table in vaes.items():
+        if table and table.spec:
             raise cannot_tile(plan, name, table.spec.class_name)
 
 

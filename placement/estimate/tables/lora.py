@@ -10,7 +10,9 @@ from placement.estimate.tables.table import ADAPTER, CONVOLUTION, LINEAR, Row
 ATTENTION = (
     *("to_q", "to_k", "to_v", "to_out.0"),
     *("to_qkv_mlp_proj", "to_out"),  # FLUX.2's single blocks, which fuse theirs with the MLP's.
-    *("q_proj", "k_proj", "v_proj", "out_proj", "o_proj"),
+    *("q_proj", "k_proj", "v_proj", "o_proj"),
+    # Chroma has an `out_proj` that is no attention's.
+    *("self_attn.out_proj", "attn.out_proj", "attention.out_proj"),
     *("q", "k", "v", "o"),
     *("to_kv", "img_qkv_proj", "txt_kv_proj", "img_attn_qkv", "img_attn_proj"),
     # Kandinsky's. Its MLPs have an `out_layer` too.

@@ -1,18 +1,19 @@
 """Traces as polynomials in the sizes, which let a shipped table answer at any size without torch.
 
-`scripts/derive_tables.py` writes them, and keeps only those that direct traces confirm. An entry is
-`{"resident": part, "offloaded": part}`, of which inference has only the first. A part has `held`
-and `host`, each a polynomial, and `peaks`, a polynomial for each moment that can be the highest.
+`scripts/derive_tables.py` writes them, and keeps only those that direct traces confirm. An entry
+has the `terms`, and the parts `resident` and `offloaded`, of which inference has only the first. A
+part is a list of polynomials: what is held, what is on the host, and then one for each moment that
+can be the highest.
 
-A polynomial maps products of variables to bytes: `{"bt": 8, "": 4}` is 8 x batch x tokens + 4. The
-variables are the initials of `Sizes`, with `h` and `w` counted in cells of the coarsest grid.
+A polynomial is a list of bytes per term: with the terms `1 bt`, `[4, 8]` is 4 + 8 x batch x tokens.
+The variables are the initials of `Sizes`, with `h` and `w` counted in cells of the coarsest grid.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+import operator
+from collections.abc import Sequence
 
 from placement.estimate.tables.table import Table
 from placement.estimate.tables.trace_settings import Sizes, Trace, TraceSettings, Usage
@@ -46,10 +47,11 @@ def look_up(table: Table, settings: TraceSettings, sizes: Sizes) -> Trace | None
     cell = table.geometry.cell
     if sizes.height % cell or sizes.width % cell:  # A UNet then rounds up at every level.
         return None
-    values = dict(zip("bhwftr", map(float, sizes), strict=True))
+    values = dict(zip("bhwftra", map(float, sizes), strict=True))
     values |= {"h": sizes.height / cell, "w": sizes.width / cell}
-    resident = _evaluate(entry["resident"], values)
-    offloaded = _evaluate(entry["offloaded"], values) if "offloaded" in entry else resident
+    terms = [math.prod(values.get(v, 1) for v in term) for term in entry["terms"].split()]
+    resident = _evaluate(entry["resident"], terms)
+    offloaded = _evaluate(entry["offloaded"], terms) if "offloaded" in entry else resident
     return Trace(resident, offloaded, entry.get("reads_values", False))
 
 
@@ -63,10 +65,6 @@ def _extend(table: Table, settings: TraceSettings, sizes: Sizes) -> Trace | None
     return Trace(usage, usage, steady.reads_values)
 
 
-def _evaluate(part: Mapping[str, Any], values: Mapping[str, float]) -> Usage:
-    def bytes_of(polynomial: Mapping[str, int]) -> int:
-        terms = polynomial.items()
-        return round(sum(size * math.prod(values[v] for v in product) for product, size in terms))
-
-    peak = max(map(bytes_of, part["peaks"]))
-    return Usage(peak, bytes_of(part.get("held", {})), bytes_of(part.get("host", {})))
+def _evaluate(part: Sequence[Sequence[float]], terms: Sequence[float]) -> Usage:
+    held, host, *peaks = (round(sum(map(operator.mul, sizes, terms))) for sizes in part)
+    return Usage(max(peaks), held, host)

@@ -15,6 +15,12 @@ from placement.policy.quantization import FP8
 # The kinds of row. A convolution's or a linear layer's bias is `OTHER`.
 LINEAR, CONVOLUTION, TOKENS, OTHER = "linear", "convolution", "tokens", "other"
 BUFFER, ADAPTER, INACTIVE_ADAPTER = "buffer", "adapter", "inactive adapter"
+# The kinds of component whose sizes are known. Any other, such as an encoder, has `None`.
+DENOISER, VAE, AUDIO, VOCODER = "denoiser", "vae", "audio vae", "vocoder"
+AUDIO_FRAMES_PER_SECOND = 25
+"""In a sound's latents."""
+USUAL_TOKENS = 512
+"""The length of a caption, where a model does not have one of its own."""
 
 _NUMBER = r"(?<=\.)(?:0|[1-9]\d*)(?=\.)"
 
@@ -63,12 +69,17 @@ class Row(NamedTuple):
 class Geometry:
     """How pixels, frames and captions become the sizes that a component sees."""
 
+    kind: str | None = None
     scale: int = 1
     """A VAE's pixels per latent cell, or the latent cells per side of a denoiser's patch."""
     cell: int = 1
     """Latent cells per side of the coarsest grid."""
     frame_scale: int = 1
     video: bool = False
+    channels: int | None = None
+    """Those of one latent cell."""
+    usual_vae: tuple[int, ...] = attrs.field(default=(8, 4), converter=tuple)
+    """The `scale` and `frame_scale` that a denoiser goes by when no VAE is beside it."""
     native: int | None = None
     """The usual side, in latent cells."""
     max_side: int | None = None
@@ -76,8 +87,12 @@ class Geometry:
     """A denoiser's usual caption length, or the most that an encoder takes."""
     extra_tokens: int = 0
     """The tokens that a pipeline adds to the caption's."""
+    control_tokens: int | None = None
+    """If a denoiser takes control images as tokens: what each also adds to the caption."""
+    audio_per_frame: float = 0
+    """The latent frames of sound that go with one frame of a clip."""
     guided_batch: int = 1
-    """How many samples go through a denoiser at once for one guided image."""
+    """How many samples go through it at once for one guided image."""
     tile: int | None = None
     """If a VAE can tile: the longest side, in pixels, that it still takes whole."""
 
@@ -114,7 +129,7 @@ class Table:
             groups.setdefault(key, []).append([row.block, *numbers])
         return {
             "blocks": self.blocks,
-            "geometry": attrs.asdict(self.geometry),
+            "geometry": attrs.asdict(self.geometry, filter=lambda f, value: value != f.default),
             "first": self.first,
             "aliases": {row.name: row.aliases for row in self.rows if row.aliases},
             "rows": [[*key, members] for key, members in groups.items()],

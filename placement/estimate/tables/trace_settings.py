@@ -63,6 +63,8 @@ class Sizes(NamedTuple):
     frames: int = 1
     tokens: int = 1
     rank: int = 1
+    audio: int = 1
+    """The latent frames of a clip's sound."""
 
 
 class Usage(NamedTuple):

@@ -14,7 +14,7 @@ from torch import nn
 
 from placement.estimate.tables import table as kinds
 from placement.estimate.tables.table import LiveFacts, Row, Table
-from placement.estimate.tracing.inputs import geometry
+from placement.estimate.tracing.geometry import geometry
 from placement.policy.formats.model_folder import ModelSpec
 from placement.policy.parameters import original_name
 from placement.policy.quantization import FP8
@@ -43,7 +43,10 @@ def on_meta() -> Iterator[None]:
 
 def describe(spec: ModelSpec) -> Table:
     with on_meta():
-        model = build(spec)
+        return table_of(build(spec), spec)
+
+
+def table_of(model: nn.Module, spec: ModelSpec) -> Table:
     component = scan("", [model])
     rows = _rows(Inventory({"": component}, {}, {}), component)
     blocks = len(find_blocks([model]))

@@ -12,6 +12,7 @@ from placement.estimate.tables.table import AUDIO, VAE, VOCODER, Geometry
 from placement.estimate.tracing.denoisers import Denoiser
 from placement.runtime.libraries import huggingface
 
+CONNECTORS = "LTX2TextConnectors"
 # A pipeline puts a system prompt before the caption, and drops it from the encoder's output.
 _TEMPLATE_TOKENS = {"Qwen2_5_VLForConditionalGeneration": 34, "Qwen3VLModel": 34}
 _AUDIO_PARTS = {
@@ -44,6 +45,7 @@ def geometry(model: Any) -> Geometry:
         tile=_tile(model),
         tokens=getattr(config, "max_position_embeddings", None),
         extra_tokens=_TEMPLATE_TOKENS.get(name, 0),
+        guided_batch=2 if name == CONNECTORS else 1,  # They get both prompts at once.
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +17,14 @@ from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.lora import lora_layers
 from placement.estimate.tables.table import Row
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, Trace, TraceSettings
-from placement.estimate.tracing import steps
+from placement.estimate.tracing import steps, vae_steps
 from placement.estimate.tracing.describe import on_meta
-from placement.estimate.tracing.inputs import InputFactory
-from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear
+from placement.estimate.tracing.factory import InputFactory
+from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear, autocast_on_meta
 from placement.estimate.tracing.recorder import Recorder
 from placement.estimate.tracing.timeline import Timeline
 from placement.policy import parameters as rules
 from placement.policy.formats.model_folder import ModelSpec
-from placement.runtime.libraries import huggingface
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import scan
@@ -39,7 +38,7 @@ _TRACEABLE_FROM = {"diffusers": (0, 36), "transformers": (5, 0)}
 def trace(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes) -> Trace:
     """What one call takes at exactly these sizes. `rows` are those of the spec's own table."""
     try:
-        return record(spec, rows, settings, sizes).summary()
+        return _record_afresh(spec, rows, settings, sizes).summary()
     except Exception as error:
         cause = first_line(error)[:200]
         needed = _TRACEABLE_FROM.get(spec.library, (0, 0))
@@ -48,29 +47,82 @@ def trace(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: 
         raise NotTraced(cause) from error
 
 
-def record(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes) -> Timeline:
+def _record_afresh(
+    spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes
+) -> Timeline:
+    def attempt(helped: bool) -> Timeline:
+        with _quietly(), on_meta():
+            model = build(spec)
+        return record(set_up(model, spec, rows, settings, sizes), settings, sizes, helped)
+
+    return helped_if_need_be(attempt, spec, settings)
+
+
+def helped_if_need_be(
+    attempt: Callable[[bool], Timeline], spec: ModelSpec, settings: TraceSettings
+) -> Timeline:
+    """A denoiser that fails, or reads values, is tried again with the help that some need."""
+    if spec.library != "diffusers" or settings.task in ("encode", "decode"):
+        return attempt(False)
+    try:
+        timeline = attempt(False)
+    except (RuntimeError, ValueError):
+        return attempt(True)
+    if timeline.reads_values:
+        with contextlib.suppress(RuntimeError, ValueError):
+            return attempt(True)
+    return timeline
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
     with warnings.catch_warnings(), torch.inference_mode(False):
         warnings.simplefilter("ignore")
-        with on_meta():
-            models = [_build_model(spec, rows, settings, sizes.rank)]
-            if settings.controlnet:
-                models.append(_build_controlnet(spec, settings))
-        if settings.frees_gradients:
-            _free_gradients_by_block(models)
+        yield
+
+
+def set_up(
+    model: nn.Module, spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes
+) -> list[nn.Module]:
+    """Make a fresh model on the meta device ready for a call. Return it, and any ControlNet."""
+    with _quietly(), on_meta():
+        _equip(model, rows, settings, sizes.rank)
+        models = [model, _build_controlnet(spec, settings)] if settings.controlnet else [model]
+    if settings.frees_gradients:
+        _free_gradients_by_block(models)
+    return models
+
+
+def record(
+    models: Sequence[nn.Module],
+    settings: TraceSettings,
+    sizes: Sizes,
+    helped: bool = False,
+    tick: Callable[[], int] | None = None,
+) -> Timeline:
+    """If it is `helped`, the model gets masks that have values, and may set an autocast of its own.
+
+    `tick` is the clock of the timeline, for a caller that wants to note moments on it.
+    """
+    dtype = HALF if settings.half else torch.float32
+    make = InputFactory(sizes, dtype, torch.device("meta"), masks_on_host=helped)
+    with _quietly(), autocast_on_meta() if helped else contextlib.nullcontext():
         component = scan("", models)
-        recorder = Recorder(ref.tensor for ref in component.refs)
+        recorder = Recorder((ref.tensor for ref in component.refs), tick)
         try:
-            return _run(recorder, settings, sizes, *models)
+            return _run(recorder, settings, make, *models)
         finally:
             for clear in component.memos:
                 clear()
 
 
 def _run(
-    recorder: Recorder, settings: TraceSettings, sizes: Sizes, model: Any, controlnet: Any = None
+    recorder: Recorder,
+    settings: TraceSettings,
+    make: InputFactory,
+    model: Any,
+    controlnet: Any = None,
 ) -> Timeline:
-    make = InputFactory(sizes, HALF if settings.half else torch.float32, torch.device("meta"))
-
     @contextlib.contextmanager
     def forward() -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda unpack: unpack())
@@ -80,8 +132,8 @@ def _run(
     turn = None
     with torch.set_grad_enabled(settings.task == "train"), recorder:
         if settings.task in ("encode", "decode"):
-            steps.run_vae(model, make, forward, settings.task)
-        elif huggingface.is_transformers(model):
+            vae_steps.run_vae(model, make, forward, settings.task)
+        elif steps.is_encoder(model):
             loss, _variables = steps.encode_text(model, make, forward)
         else:
             loss, _variables = steps.denoise(model, make, forward, settings.text_learns, controlnet)
@@ -111,11 +163,8 @@ def _free_gradients_by_block(models: Sequence[nn.Module]) -> None:
             learner.register_post_accumulate_grad_hook(functools.partial(after, learners))
 
 
-def _build_model(
-    spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, rank: int
-) -> nn.Module:
+def _equip(model: nn.Module, rows: Sequence[Row], settings: TraceSettings, rank: int) -> None:
     """Quantise, inject, cast and freeze, in the order that a trainer does."""
-    model = build(spec)
     if settings.quantize:
         for row in rows:
             if row.is_quantised_by(settings.quantize):
@@ -129,7 +178,6 @@ def _build_model(
     if settings.task == "train" and settings.trainable and not learns:
         raise NotTraced("what learns in it is not a LoRA, or a weight of the model's own")
     _set_mode(model, settings)
-    return model
 
 
 def _build_controlnet(unet: ModelSpec, settings: TraceSettings) -> nn.Module:

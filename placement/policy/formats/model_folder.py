@@ -75,3 +75,8 @@ def read_specs(folder: Path) -> dict[str, ModelSpec]:
     if not found:
         raise PlanError(f"{folder / 'model_index.json'}: names no model.")
     return found
+
+
+def read_pipeline(folder: Path) -> str:
+    """The name of its pipeline's class."""
+    return str(read_json(folder / "model_index.json").get("_class_name", ""))

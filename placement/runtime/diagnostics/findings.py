@@ -199,10 +199,8 @@ def workload(
         if method and not has_quantised_weights(component.modules):
             texts.append(f"quantize says {method}, but it is not quantised")
         is_tiled = any(getattr(root, "use_tiling", False) for root in component.roots)
-        if _answers_for_tiling(inventory, component) and {said.vae_tiling, is_tiled} == {
-            True,
-            False,
-        }:
+        tiling_differs = {said.vae_tiling, is_tiled} == {True, False}
+        if tiling_differs and _answers_for_tiling(inventory, component):
             word = "on" if is_tiled else "off"
             texts.append(f"vae_tiling is {not is_tiled}, but it is turned {word}")
         for text in texts:

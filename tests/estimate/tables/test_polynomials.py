@@ -1,11 +1,14 @@
 """A polynomial is stored only if direct traces confirm it."""
 
+import functools
+
 import attrs
 import derive_tables
 import diffusers
 import narrow
 import pytest
 import torch
+from polynomials.shortened import Tracer
 
 from placement.estimate.tables.polynomials import look_up, polynomial_key
 from placement.estimate.tables.trace_settings import Sizes, TraceSettings, trace_key
@@ -19,7 +22,7 @@ DENOISE += (Sizes(height=64, width=64, tokens=24),)
 
 def filled(family, name, settings, sizes):
     table = attrs.evolve(describe(narrow.specs(family)[name]), polynomials={}, traces={})
-    derive_tables.fill(table, {polynomial_key(settings, sizes): {sizes: settings}}, stored={})
+    derive_tables.Filler(table).fill({polynomial_key(settings, sizes): {sizes: settings}})
     return table
 
 
@@ -36,7 +39,9 @@ def with_tiles(patch):
 def with_a_reference_image(patch):
     forward = diffusers.FluxTransformer2DModel.forward
 
-    def doubled(self, latents, img_ids, **others):
+    @functools.wraps(forward)
+    def doubled(self, hidden_states, img_ids, **others):
+        latents = hidden_states
         both = {"hidden_states": torch.cat([latents] * 2, 1), "img_ids": torch.cat([img_ids] * 2)}
         return [forward(self, **both, **others)[0][:, : latents.shape[1]]]
 
@@ -59,3 +64,31 @@ def test_where_the_primes_are_misread_the_direct_trace_is_stored(monkeypatch, ca
     change(monkeypatch)
     table, (*_, settings, sizes) = filled(*case), case
     assert table.polynomials == {} and list(table.traces) == [trace_key(settings, sizes)]
+
+
+LORA = {"trainable": ("lora",), "lora": ("attention",)}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TraceSettings(task="train", half=True, autocast=True, checkpointing=True, **LORA),
+        TraceSettings(task="train", half=False, autocast=True, trainable=("all",)),
+    ],
+    ids=["lora", "full"],
+)
+def test_a_model_with_blocks_left_out_traces_as_the_whole_one(settings):
+    spec = narrow.specs("flux1-dev")["transformer"]
+    spec = spec._replace(config=spec.config | {"num_layers": 8, "num_single_layers": 11})
+    tracer, sizes = Tracer(spec), Sizes(height=8, width=8, tokens=5, rank=4)
+    assert [count for _, count in tracer.runs] == [4, 7]
+    assert tracer.trace(settings, sizes) == trace(spec, describe(spec).rows, settings, sizes)
+
+
+def test_a_model_that_pads_its_sequences_and_takes_lists_gets_a_polynomial():
+    settings = TraceSettings(task="train", half=False, **LORA)
+    sizes = Sizes(batch=2, height=64, width=64, tokens=512, rank=4)
+    table = filled("z-image", "transformer", settings, sizes)
+    third = sizes._replace(batch=4, height=32, width=96)
+    direct = trace(table.spec, table.rows, settings, third)
+    assert look_up(table, settings, third).resident == pytest.approx(direct.resident, rel=0.01)

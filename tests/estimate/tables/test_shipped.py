@@ -1,10 +1,10 @@
 """The shipped tables, against known counts and against the real models."""
 
-import narrow
 import pytest
 
 from placement import Plan
 from placement.estimate import catalog, dry_run
+from placement.estimate.families import shipped_specs
 from placement.estimate.tables.polynomials import look_up
 from placement.estimate.tables.trace_settings import Sizes, TraceSettings
 from placement.estimate.tracing.describe import describe
@@ -27,6 +27,26 @@ COUNTS = {
     "qwen-image": {"transformer": 20430401088, "text_encoder": 8292166656, "vae": 126892531},
     "wan21-t2v-1.3b": {"transformer": 1418996800, "text_encoder": 5680910336, "vae": 126892531},
 }
+QWEN_4B, FLUX2_VAE, WAN_VAE, WAN_14B = 4022468096, 84046115, 126892531, 14288491584
+WAN = {"text_encoder": 5680910336, "vae": WAN_VAE}
+COUNTS |= {
+    "flux1-kontext": COUNTS["flux1-dev"],
+    "qwen-image-edit-2509": COUNTS["qwen-image"],
+    "chroma": {"transformer": 8899983424, "text_encoder": T5, "vae": VAE_16},
+    "flux2-dev": {"transformer": 32223281152, "text_encoder": 24011361280, "vae": FLUX2_VAE},
+    "flux2-klein-4b": {"transformer": 3875544576, "text_encoder": QWEN_4B, "vae": FLUX2_VAE},
+    "flux2-klein-9b": {"transformer": 9078581248, "text_encoder": 8190735360, "vae": FLUX2_VAE},
+    "z-image": {"transformer": 6154908736, "text_encoder": QWEN_4B, "vae": VAE_16},
+    "krea2": {"transformer": 12820073036, "text_encoder": 4437815808, "vae": WAN_VAE},
+    "wan21-t2v-14b": {"transformer": WAN_14B, **WAN},
+    "wan22-t2v-a14b": {"transformer": WAN_14B, "transformer_2": WAN_14B, **WAN},
+    "wan22-i2v-a14b": {"transformer": 14288901184, "transformer_2": 14288901184, **WAN},
+    "wan22-ti2v-5b": {"transformer": 4999787712, **WAN, "vae": 704688668},
+    "ltx-2.3": {
+        **{"transformer": 18988838144, "text_encoder": 12187325040, "connectors": 3172227584},
+        **{"vae": 726105969, "audio_vae": 53248146, "vocoder": 128537448},
+    },
+}
 
 
 def counts(**keys):
@@ -35,7 +55,7 @@ def counts(**keys):
     return {name: component["parameters"] for name, component in train["components"].items()}
 
 
-@pytest.mark.parametrize("family", narrow.FAMILIES)
+@pytest.mark.parametrize("family", COUNTS)
 def test_parameter_counts(family):
     assert counts(model=family) == COUNTS[family]
 
@@ -47,14 +67,14 @@ def test_flags_add_a_controlnet_and_the_refiner():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("component", catalog.contents()["components"])
+@pytest.mark.parametrize("component", shipped_specs())
 def test_each_table_is_derived_and_traced_again(component):
     shipped = catalog.shipped_table(component)
     fresh = describe(shipped.spec)
     stale = "run: python scripts/derive_tables.py"
     assert sorted(shipped.rows) == sorted(fresh.rows), stale
     assert (shipped.blocks, shipped.geometry) == (fresh.blocks, fresh.geometry), stale
-    if "vae" in component:
+    if component.endswith(("vae", "vocoder")) or component.startswith("vae"):
         run = TraceSettings(task="decode", half=True, autocast=True)
     elif component.endswith(("unet", "transformer")):
         lora = {"trainable": ("lora",), "lora": ("attention",)}
@@ -64,8 +84,14 @@ def test_each_table_is_derived_and_traced_again(component):
     else:
         run = TraceSettings(task="infer", half=True)
     # These are not the sizes at which the polynomials were confirmed.
-    cell, frames = fresh.geometry.cell, 2 if component.startswith("wan") else 1
-    sizes = Sizes(batch=1, height=24 * cell, width=16 * cell, frames=frames, tokens=77, rank=16)
+    geometry, cell = fresh.geometry, fresh.geometry.cell
+    frames = 2 if geometry.video or geometry.control_tokens is not None else 1
+    if geometry.kind in ("audio vae", "vocoder"):
+        frames = 7
+    elif component == "qwen-image-vae":
+        frames = 1
+    tokens = min(geometry.tokens or 256, 256)
+    sizes = Sizes(1, 24 * cell, 16 * cell, frames, tokens, rank=16, audio=9)
     stored, traced = look_up(shipped, run, sizes), trace(fresh.spec, fresh.rows, run, sizes)
     assert stored.resident == pytest.approx(traced.resident, rel=0.01), stale
     assert stored.offloaded == pytest.approx(traced.offloaded, rel=0.01), stale

@@ -1,0 +1,76 @@
+"""The shipped families, as `catalog.json` lists them, and what a pipeline's name says."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from placement.policy.formats.model_folder import ModelSpec, read_pipeline
+
+# What a pipeline has beside the usual components, and the role whose phases it shares.
+EXTRA_ROLES = {
+    "connectors": "text_encoder",
+    "image_encoder": "text_encoder",
+    "audio_vae": "vae",
+    "vocoder": "vae",
+}
+
+
+class Family(NamedTuple):
+    pipeline: str
+    """The name of its class in diffusers."""
+    hub: tuple[str, ...]
+    components: Mapping[str, str]
+    """For each component, the name of its spec and of its table."""
+
+
+@functools.cache
+def _contents() -> tuple[dict[str, Family], dict[str, ModelSpec]]:
+    """A family either names a spec that several share, or gives its own in place."""
+    data: dict[str, Any] = json.loads(Path(__file__).with_name("catalog.json").read_bytes())
+    specs = {key: ModelSpec(**spec) for key, spec in data["components"].items()}
+    found = {}
+    for family, entry in data["families"].items():
+        keys = {}
+        for name, given in entry["components"].items():
+            keys[name] = given if isinstance(given, str) else f"{family}-{name}"
+            if not isinstance(given, str):
+                specs[keys[name]] = ModelSpec(**given)
+        found[family] = Family(entry["pipeline"], tuple(entry["hub"]), keys)
+    return found, specs
+
+
+def shipped_families() -> dict[str, Family]:
+    return _contents()[0]
+
+
+def shipped_specs() -> dict[str, ModelSpec]:
+    return _contents()[1]
+
+
+def find_family(model: str) -> Family | None:
+    """By its name, or by a hub id that is not also the path of a folder."""
+    families, wanted = shipped_families(), model.lower()
+    if wanted in families:
+        return families[wanted]
+    if os.path.isdir(model):
+        return None
+    return next((f for f in families.values() if wanted in map(str.lower, f.hub)), None)
+
+
+def is_edit_pipeline(pipeline: str) -> bool:
+    """Only this name tells an edit model from its base, since their configs are the same."""
+    return bool(re.search("(?<!Diff)Edit(?![a-z])|Kontext", pipeline))
+
+
+def is_edit_model(model: str) -> bool:
+    """As far as can be told without asking the hub."""
+    if family := find_family(model):
+        return is_edit_pipeline(family.pipeline)
+    folder = Path(os.path.expanduser(model))
+    return os.path.isfile(folder / "model_index.json") and is_edit_pipeline(read_pipeline(folder))
