@@ -10,3 +10,7 @@ workload:
   optimizer: adamw
   gradient_checkpointing: true
   autocast: bf16
+phases:
+  sample:    # With all three on the card at once, decoding would not fit in 24 GB.
+    text_encoder: {device: on_demand}
+    vae: {device: on_demand}

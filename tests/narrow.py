@@ -15,7 +15,6 @@ from placement import Placer
 from placement.estimate import catalog
 from placement.estimate.families import shipped_families
 from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tables.lora import ATTENTION
 from placement.estimate.tables.trace_settings import Sizes
 from placement.estimate.tracing.factory import InputFactory
 from placement.estimate.tracing.inputs import denoiser_inputs
@@ -27,6 +26,7 @@ FAMILIES = list(shipped_families())
 WORKED_OUT = ["sd15", "sdxl", "sdxl-refiner", "sd35-medium", "sd35-large", "flux1-dev"]
 WORKED_OUT += ["qwen-image", "wan21-t2v-1.3b"]
 TOKENS = 77
+ATTENTION = "to_q to_k to_v to_out.0 q_proj k_proj v_proj out_proj o_proj q k v o".split()
 # The hidden states that a denoiser reads, of the few that a narrowed encoder has.
 TEXT_LAYERS = (1, 2, 3)
 _PIPELINE_OPTIONS = {
@@ -156,7 +156,7 @@ def make_placer(plan, modules):
                 parameter.data = parameter.data.bfloat16()
             quantise(module, workload.quantize[name])
         if "lora" in state.trainable:
-            config = LoraConfig(r=workload.lora_rank, target_modules=list(ATTENTION))
+            config = LoraConfig(r=workload.lora_rank, target_modules=ATTENTION)
             inject_adapter_in_model(config, module)
         if workload.gradient_checkpointing and state.training:
             if hasattr(module, "enable_gradient_checkpointing"):

@@ -94,7 +94,7 @@ def test_what_cannot_be_traced_is_null_with_the_reason():
     train = result["phases"]["train"]
     assert (train["memory"]["weights"], train["memory"]["peak"]) == (80, None)
     assert train["components"]["image_encoder"]["device"] is None
-    assert "not a diffusers or transformers model" in result["notes"][0]
+    assert any("not a diffusers or transformers model" in note for note in result["notes"])
 
 
 def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
