@@ -7,7 +7,7 @@ import os
 from placement.errors import PlanError, quote
 from placement.estimate import catalog
 from placement.estimate import fit as search
-from placement.estimate.dry_run import Budgets
+from placement.estimate.dry_run import Budgets, on_missing_roles
 from placement.log import logger
 from placement.policy.plan import Plan, amended
 from placement.policy.units import GIB, format_size, parse_size
@@ -31,6 +31,8 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
     )
     plan = amended(plan, {"workload": {"apply": True}})
     model = catalog.find_model(plan, logger.info)
+    for warning in on_missing_roles(plan, model):
+        logger.warning("fit: %s", warning)
     found = search.fit(plan, model, budgets, may_ask_trainer=False)
     if not found.fits:
         raise PlanError(_nothing_fits(found, search.fit(plan, model, budgets)))

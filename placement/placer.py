@@ -225,7 +225,7 @@ class Placer:
         inventory = self._engine.inventory()
         device = self._measured(inventory)
         homes = {name: kinds.home_of(component) for name, component in inventory.components.items()}
-        model = live.live_model(inventory, device, self._lazy.unprepared, homes)
+        model = live.live_model(inventory, device, self._lazy.unprepared, homes, self._plan)
         if self._has_plan:
             result = dry_run.estimate(self._plan, model)
         else:

@@ -16,8 +16,8 @@ from placement.estimate import catalog
 from placement.estimate.families import shipped_families
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.trace_settings import Sizes
-from placement.estimate.tracing.factory import InputFactory
-from placement.estimate.tracing.inputs import denoiser_inputs
+from placement.estimate.tracing.calls.factory import InputFactory
+from placement.estimate.tracing.calls.inputs import denoiser_inputs
 from placement.policy.plan import states_of
 from placement.runtime.modules.build import build
 

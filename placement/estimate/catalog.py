@@ -14,7 +14,6 @@ from placement.errors import PlanError
 from placement.estimate.families import (
     EXTRA_ROLES,
     find_family,
-    is_edit_pipeline,
     shipped_families,
     shipped_specs,
 )
@@ -73,8 +72,8 @@ class Model:
     roles: Roles = attrs.field(factory=Roles)
     guessed: Collection[str] = ()
     """The denoisers that only the plan's `roles` name, and that are sized as the model's own."""
-    is_edit: bool = False
-    """Whether its pipeline is one that edits an image."""
+    pipeline: str = ""
+    """The name of its pipeline's class, if that is known."""
     channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
@@ -158,8 +157,8 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
     guessed = [name for name, role in roles.declared if role in DENOISERS and name not in tables]
     for name in guessed:  # Such as a teacher, which the trainer loads by itself.
         tables[name] = tables.get("unet") or tables.get("transformer")
-    gpu, is_edit = is_gpu(plan.device), is_edit_pipeline(pipeline)
-    return Model(tables, progress, gpu, roles=roles, guessed=guessed, is_edit=is_edit)
+    gpu = is_gpu(plan.device)
+    return Model(tables, progress, gpu, roles=roles, guessed=guessed, pipeline=pipeline)
 
 
 def missing_roles(plan: Plan, model: Model) -> dict[str, str]:

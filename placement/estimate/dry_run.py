@@ -10,6 +10,7 @@ import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
+from placement.estimate.families import is_edit_pipeline
 from placement.estimate.memory.layout import (
     ELSEWHERE,
     RUNNING,
@@ -219,13 +220,12 @@ def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
     """What is taken for granted about weights that cannot be measured."""
     for name in model.guessed:
         yield f"The model has no {name!r}, so that is sized as its own denoiser."
-    for name, role in missing_roles(plan, model).items():
-        yield (
-            f"{name!r} has no role, so no phase moves or runs it. To have it placed, add "
-            f"roles: {{{name}: {role}}}."
-        )
+    yield from on_missing_roles(plan, model)
+    if scale := workloads.assumed_compression(model):
+        size = f"1/{scale} of an image's sides" if scale > 1 else "the images themselves"
+        yield f"There is no VAE, so the denoiser's inputs are taken to be {size}."
     denoiser = workloads.denoiser_of(model)
-    if denoiser and denoiser.control_tokens is None and workloads.is_edit(plan, model):
+    if denoiser and denoiser.control_tokens is None and is_edit_pipeline(model.pipeline):
         yield "This model edits an image, which is counted only if it takes that as channels."
     predicted = [name for name, table in model.tables.items() if table and not table.is_prepared]
     if model.is_live:
@@ -238,6 +238,14 @@ def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
         yield (
             "The plan has no dtypes, so weights count as fp32. For half of that, add "
             "--set dtypes.frozen=bf16."
+        )
+
+
+def on_missing_roles(plan: Plan, model: Model) -> Iterator[str]:
+    for name, role in missing_roles(plan, model).items():
+        yield (
+            f"{name!r} has no role, so no phase moves or runs it. To have it placed, add "
+            f"roles: {{{name}: {role}}}."
         )
 
 

@@ -10,15 +10,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from placement.errors import PlanError
 from placement.policy.formats.model_folder import ModelSpec, read_pipeline
 
 # What a pipeline has beside the usual components, and the role whose phases it shares.
 EXTRA_ROLES = {
     "connectors": "text_encoder",
     "image_encoder": "text_encoder",
+    "movq": "vae",
+    "vqvae": "vae",
+    "vqgan": "vae",
     "audio_vae": "vae",
     "vocoder": "vae",
 }
+# These show their encoder a control image at 1024 px. Later pipelines of that denoiser take 384.
+CONTROL_TOKENS = {"QwenImageEditPipeline": 1371, "QwenImageEditInpaintPipeline": 1371}
 
 
 class Family(NamedTuple):
@@ -68,9 +74,11 @@ def is_edit_pipeline(pipeline: str) -> bool:
     return bool(re.search("(?<!Diff)Edit(?![a-z])|Kontext", pipeline))
 
 
-def is_edit_model(model: str) -> bool:
-    """As far as can be told without asking the hub."""
+def pipeline_of(model: str) -> str:
+    """The name of its pipeline's class, if that can be told without asking the hub."""
     if family := find_family(model):
-        return is_edit_pipeline(family.pipeline)
-    folder = Path(os.path.expanduser(model))
-    return os.path.isfile(folder / "model_index.json") and is_edit_pipeline(read_pipeline(folder))
+        return family.pipeline
+    try:
+        return read_pipeline(Path(os.path.expanduser(model)))
+    except PlanError:
+        return ""

@@ -8,6 +8,7 @@ import torch
 
 from placement.estimate.catalog import Model, is_gpu
 from placement.estimate.dry_run import estimate
+from placement.estimate.families import pipeline_of
 from placement.estimate.result import Result
 from placement.estimate.tracing.describe import describe_live
 from placement.policy import phases, roles
@@ -21,10 +22,13 @@ def live_model(
     device: torch.device,
     unprepared: Collection[str],
     homes: Mapping[str, torch.device | None],
+    plan: Plan,
 ) -> Model:
     """`unprepared` components are still to get their LoRA and casts, as the workload says."""
     tables = describe_live(inventory, unprepared, homes)
-    return Model(tables, gpu=is_gpu(device.type), is_live=True, roles=inventory.roles)
+    pipeline = pipeline_of(plan.model) if plan.model else ""  # Modules do not say which is theirs.
+    gpu = is_gpu(device.type)
+    return Model(tables, gpu=gpu, is_live=True, roles=inventory.roles, pipeline=pipeline)
 
 
 def estimate_without_plan(

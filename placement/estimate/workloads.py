@@ -7,7 +7,7 @@ import math
 import attrs
 
 from placement.estimate.catalog import Model
-from placement.estimate.families import is_edit_model
+from placement.estimate.families import CONTROL_TOKENS, is_edit_pipeline
 from placement.estimate.tables.table import (
     AUDIO,
     AUDIO_FRAMES_PER_SECOND,
@@ -52,17 +52,31 @@ def denoiser_of(model: Model) -> Geometry | None:
 def _vae_of(model: Model) -> Geometry:
     """The VAE that makes the denoiser's latents. With none, they are those usual for its class."""
     vaes = {n: g for n, g in _geometries(model, "vae").items() if g.kind not in (AUDIO, VOCODER)}
-    for geometry in vaes.values():
+    without_role = [table.geometry for table in model.tables.values() if table and not vaes]
+    for geometry in (*vaes.values(), *without_role):
         if geometry.kind == VAE:
             return geometry
     if vaes:
         raise NotTraced(f"{next(iter(vaes))!r} does not say how much it compresses")
-    scale, frame_scale = (denoiser_of(model) or Geometry()).usual_vae
-    return Geometry(scale=scale, frame_scale=frame_scale)
+    usual = (denoiser_of(model) or Geometry()).usual_vae
+    if not usual:
+        raise NotTraced("there is no VAE, and the denoiser does not say how large its latents are")
+    return Geometry(scale=usual[0], frame_scale=usual[1])
+
+
+def assumed_compression(model: Model) -> int | None:
+    """The pixels per side of a latent cell, if no VAE is there to say."""
+    try:
+        vae = _vae_of(model)
+    except NotTraced:
+        return None
+    return vae.scale if denoiser_of(model) and vae.kind != VAE else None
 
 
 def _pixels_per_cell(denoiser: Geometry, vae: Geometry) -> int:
     """Some pipelines fold 2 x 2 latent cells into one first, and the channels show that."""
+    if denoiser.cell != denoiser.scale:  # A UNet's never does.
+        return vae.scale
     if vae.channels and denoiser.channels == 4 * vae.channels:
         return vae.scale * 2
     if denoiser.channels and vae.channels == 4 * denoiser.channels:
@@ -76,7 +90,7 @@ def complete(plan: Plan, model: Model) -> Workload:
         given["lora_rank"] = max(ranks)
     if denoiser := denoiser_of(model):
         given.setdefault("text_tokens", denoiser.tokens)
-        if is_edit(plan, model) and denoiser.control_tokens is not None:
+        if is_edit_pipeline(model.pipeline) and denoiser.control_tokens is not None:
             given.setdefault("control_images", 1)
         _check_control_images(plan, denoiser)
         try:
@@ -89,11 +103,6 @@ def complete(plan: Plan, model: Model) -> Workload:
     given.setdefault("sample_resolution", given.get("resolution"))
     given.setdefault("sample_frames", given.get("frames", 1))
     return attrs.evolve(_DEFAULTS, **given)
-
-
-def is_edit(plan: Plan, model: Model) -> bool:
-    """Live modules do not say which pipeline they are for, but their plan's `model` may."""
-    return model.is_edit or bool(model.is_live and plan.model and is_edit_model(plan.model))
 
 
 def _usual_side(denoiser: Geometry, vae: Geometry) -> int:
@@ -122,7 +131,8 @@ def would_tile(workload: Workload, vae: Geometry) -> bool:
 
 def caption_tokens(model: Model, workload: Workload) -> int:
     """An encoder that sees the control images adds their tokens to the caption."""
-    per_image = (denoiser_of(model) or Geometry()).control_tokens or 0
+    usual = (denoiser_of(model) or Geometry()).control_tokens or 0
+    per_image = CONTROL_TOKENS.get(model.pipeline, usual)
     return (workload.text_tokens or USUAL_TOKENS) + per_image * (workload.control_images or 0)
 
 
@@ -139,12 +149,16 @@ def vae_sizes(model: Model, workload: Workload, own: Geometry) -> Sizes:
     return sizes if own.video else sizes._replace(batch=sizes.frames, frames=1)
 
 
-def denoiser_sizes(model: Model, workload: Workload, own: Geometry) -> Sizes:
-    """One sample as a denoiser sees it. Each control image counts as one more latent frame."""
+def denoiser_sizes(model: Model, workload: Workload, own: Geometry, training: Workload) -> Sizes:
+    """One sample as a denoiser sees it. Control images count as further latent frames.
+
+    They keep the size that they have in `training` beside a sample that is smaller.
+    """
     vae = _vae_of(model)
     sizes = _latent_sizes(workload, _pixels_per_cell(own, vae), vae.frame_scale)
+    larger = math.prod(training.resolution or ()) / math.prod(workload.resolution or ())
     return sizes._replace(
-        frames=sizes.frames + (workload.control_images or 0),
+        frames=sizes.frames + round((workload.control_images or 0) * max(1, larger)),
         tokens=caption_tokens(model, workload) + own.extra_tokens,
         audio=_audio_frames(own, workload),
     )

@@ -17,7 +17,7 @@ from torch import nn
 from placement.estimate.tables.table import DENOISER
 from placement.estimate.tracing.describe import on_meta, table_of
 from placement.estimate.tracing.recorder import Lifetime
-from placement.estimate.tracing.trace import helped_if_need_be, record, set_up
+from placement.estimate.tracing.trace import record, set_up, with_host_masks_if_need_be
 from placement.runtime.libraries.torch_private import tree_leaves
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
@@ -40,13 +40,13 @@ class Tracer:
     def timeline(self, settings, sizes):
         """As if the model had all its blocks."""
         attempt = functools.partial(self._timeline, settings, sizes)
-        return helped_if_need_be(attempt, self.spec, settings)
+        return with_host_masks_if_need_be(attempt, self.spec, settings)
 
-    def _timeline(self, settings, sizes, helped):
+    def _timeline(self, settings, sizes, masks_on_host):
         model, tick = copy.deepcopy(self._model), itertools.count().__next__
         models = set_up(model, self.spec, self._rows, settings, sizes)
         watches = [_Watch(model, paths, left_out, tick) for paths, left_out in self.runs]
-        timeline = record(models, settings, sizes, helped, tick)
+        timeline = record(models, settings, sizes, masks_on_host, tick)
         grown = {}
         for key in ("resident", "offloaded", "saved"):
             lifetimes = getattr(timeline, key)

@@ -15,7 +15,7 @@ from placement import Plan, PlanError
 from placement.estimate import catalog, dry_run
 from placement.estimate.tables.lora import lora_layers
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings
-from placement.estimate.tracing import denoisers
+from placement.estimate.tracing.calls import denoisers
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
 from placement.policy.formats.model_folder import ModelSpec
@@ -177,7 +177,9 @@ def test_an_autoencoder_that_has_no_ratio_is_not_given_one():
 
 def test_a_class_that_cannot_be_traced_has_no_peak_and_says_why(tmp_path):
     spec = spec_of("Kandinsky6SRTransformer3DModel", num_visual_blocks=1)
-    folder = narrow.write_configs(tmp_path, {"transformer": spec})
+    folder = narrow.write_configs(
+        tmp_path, {"transformer": spec, "vae": narrow.specs("sd15")["vae"]}
+    )
     plan = Plan.from_dict({"model": folder, "flags": LORA})
     result = dry_run.estimate(plan, catalog.find_model(plan))
     assert result["phases"]["train"]["memory"]["peak"] is None

@@ -7,7 +7,7 @@ import narrow
 import pytest
 import torch
 
-from placement import Placer, Plan, PlanError
+from placement import Placer, Plan, PlanError, fit
 from placement.cli import main
 from placement.estimate import catalog, dry_run
 from placement.estimate.families import is_edit_pipeline, shipped_families
@@ -155,3 +155,50 @@ def test_the_list_of_models(capsys, monkeypatch):
     assert main(["models"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["z-image", "6.15", "4.02", "0.08", "19.1", "z-image-lora"] in rows
+
+
+def test_control_images_do_not_shrink_with_the_sample():
+    small = activations("flux-kontext-lora", "denoise", workload={"sample_resolution": 512})
+    same_tokens = activations("flux-lora", "denoise", workload={"resolution": [512, 2560]})
+    assert small == pytest.approx(same_tokens, rel=0.001)
+
+
+def test_fit_warns_of_an_extra_component_with_no_role(caplog):
+    fit(Plan.load("flux-lora", model="ltx-2.3"), "80GB", "128GB")
+    assert "'connectors' has no role" in caplog.text
+
+
+def folder_result(folder, specs, **workload):
+    data = {
+        "model": narrow.write_configs(folder, specs),
+        "workload": {"resolution": 64, **workload},
+    }
+    result = estimate(Plan.from_dict(data | {"flags": {"cached_latents": True}}))
+    return result["phases"]["denoise"]["memory"]["peak"], " ".join(result["notes"])
+
+
+def test_with_no_vae_the_compression_is_the_usual_one_or_unknown(tmp_path):
+    specs = narrow.specs("wan22-ti2v-5b")
+    del specs["text_encoder"]
+    expected, _ = folder_result(tmp_path / "whole", specs)
+    peak, notes = folder_result(tmp_path / "alone", {"transformer": specs["transformer"]})
+    assert peak == expected and "1/16 of an image's sides" in notes
+    unet = narrow.specs("sd15")["unet"]
+    odd = unet._replace(config=unet.config | {"in_channels": 6, "out_channels": 6})
+    peak, notes = folder_result(tmp_path / "odd", {"unet": odd})
+    assert peak is None and "there is no VAE" in notes
+
+
+@pytest.mark.parametrize("size", ["big", 64.5, -4])
+def test_a_config_with_no_number_for_a_size_gives_no_peak(tmp_path, size):
+    unet = narrow.specs("sd15")["unet"]
+    odd = unet._replace(config=unet.config | {"sample_size": size})
+    peak, notes = folder_result(tmp_path, {"unet": odd})
+    assert peak is None and "how 'unet' takes its latents is not known" in notes
+
+
+def test_live_modules_are_explained_whatever_the_plans_model_is(tmp_path):
+    (tmp_path / "model_index.json").write_text("{")
+    plan = Plan.from_dict({"model": str(tmp_path), "device": "cpu"})
+    result = Placer({"unet": torch.nn.Linear(4, 4)}, plan).explain().to_dict()
+    assert result["phases"]["train"]["memory"]["weights"] == 80

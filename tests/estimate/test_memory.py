@@ -264,4 +264,4 @@ def test_learners_that_a_trace_cannot_rebuild_make_the_peak_unknown():
     config = IA3Config(target_modules=["to_v"], feedforward_modules=[])
     unet = inject_adapter_in_model(config, tiny.build(tiny.unet)[0])
     memory, notes = live_train_phase(unet, "lora")
-    assert memory["peak"] is None and "what learns in it is not" in notes[0]
+    assert memory["peak"] is None and "what learns in it is not" in " ".join(notes)

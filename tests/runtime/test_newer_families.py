@@ -412,3 +412,11 @@ def test_a_vocoder_that_the_plan_casts_runs_without_autocast(device, tmp_path, i
     placer.apply("train")
     with placer.phase("decode"):
         assert same_bits(placer.components["vocoder"](mel), expected)
+
+
+def test_a_buffer_that_only_looks_like_a_filter_is_not_cast(device):
+    positions = torch.nn.Identity()
+    positions.register_buffer("filter", torch.rand(100, 1, 16))
+    encoder = torch.nn.Sequential(torch.nn.Linear(16, 16), positions)
+    Placer({"text_encoder": encoder}, plan_for("chroma", device, {}, dtypes={"frozen": "bf16"}))
+    assert (encoder[0].weight.dtype, positions.filter.dtype) == (torch.bfloat16, torch.float32)

@@ -12,7 +12,7 @@ from placement.estimate.memory import allowance
 from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
 from placement.estimate.memory.weights import ComponentWeights
-from placement.estimate.tables.table import VAE, VOCODER
+from placement.estimate.tables.table import DENOISER, VAE, VOCODER
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
 from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR
@@ -49,6 +49,7 @@ class PhaseActivations:
         self._batch = workload.batch_size or 1
         self._running = [c for c in phase.components.values() if c.place in RUNNING]
         self._on_device = [c for c in self._running if c.place == ACCELERATOR or c.name in visitors]
+        self._training = workload
         if not self.is_training and phase.name not in _CACHING:
             self._workload = workloads.for_sampling(workload)
         self.notes: list[str] = []
@@ -150,8 +151,11 @@ class PhaseActivations:
                 settings = attrs.evolve(
                     settings, controlnet=precision, controlnet_learns=controlnet.learns
                 )
-        geometry = _weights(denoiser).table.geometry
-        sizes = workloads.denoiser_sizes(self._model, self._workload, geometry)
+        table = _weights(denoiser).table
+        geometry = table.geometry
+        if table.spec and geometry.kind != DENOISER:
+            raise NotTraced(f"how {denoiser.name!r} takes its latents is not known")
+        sizes = workloads.denoiser_sizes(self._model, self._workload, geometry, self._training)
         return self._call(denoiser, settings, sizes._replace(batch=batch or geometry.guided_batch))
 
     def _settings(self, component: ComponentInPhase, task: str, autocast: bool) -> TraceSettings:

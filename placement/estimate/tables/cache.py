@@ -45,7 +45,8 @@ def _code() -> list[str]:
     """The libraries' versions, and a digest of our source: a checkout changes between releases."""
     from importlib import metadata
 
-    sources = sorted(Path(version.__file__).parent.rglob("*.py"))
+    package = Path(version.__file__).parent
+    sources = [*sorted(package.rglob("*.py")), package / "estimate" / "denoisers.json"]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
     return [digest, *map(metadata.version, ("torch", "diffusers", "transformers", "peft"))]
 

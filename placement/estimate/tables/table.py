@@ -79,7 +79,7 @@ class Geometry:
     channels: int | None = None
     """Those of one latent cell."""
     usual_vae: tuple[int, ...] = attrs.field(default=(8, 4), converter=tuple)
-    """The `scale` and `frame_scale` that a denoiser goes by when no VAE is beside it."""
+    """The `scale` and `frame_scale` that a denoiser goes by with no VAE beside it, if any."""
     native: int | None = None
     """The usual side, in latent cells."""
     max_side: int | None = None
@@ -95,6 +95,12 @@ class Geometry:
     """How many samples go through it at once for one guided image."""
     tile: int | None = None
     """If a VAE can tile: the longest side, in pixels, that it still takes whole."""
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("scale", "cell", "frame_scale", "channels", "native", "max_side", "tokens"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value > 0):
+                raise ValueError(f"{value!r} is not a size")
 
 
 @attrs.frozen(eq=False)

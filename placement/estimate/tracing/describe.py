@@ -14,7 +14,7 @@ from torch import nn
 
 from placement.estimate.tables import table as kinds
 from placement.estimate.tables.table import LiveFacts, Row, Table
-from placement.estimate.tracing.geometry import geometry
+from placement.estimate.tracing.calls.geometry import geometry
 from placement.policy.formats.model_folder import ModelSpec
 from placement.policy.parameters import original_name
 from placement.policy.quantization import FP8

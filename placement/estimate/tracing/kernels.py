@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from placement.estimate.tables.trace_settings import TraceSettings
 from placement.policy.quantization import FP8, NF4
 from placement.runtime.libraries import torch_private
-from placement.runtime.libraries.torch_private import tree_leaves, tree_map_only
+from placement.runtime.libraries.torch_private import tree_map_only
 
 HALF = torch.bfloat16
 
@@ -75,35 +74,6 @@ class Kernels(TorchFunctionMode):
         if id(tensor) not in self._casts:
             self._casts[id(tensor)] = tensor.to(HALF)
         return self._casts[id(tensor)]
-
-
-class _FullPrecision(TorchFunctionMode):
-    """Gives an fp32 result back its dtype, which a trace's own autocast may have lowered."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") not in ("einsum", "matmul", "__matmul__"):
-            return result
-        dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
-        return result.float() if dtypes == {torch.float32} else result
-
-
-@contextlib.contextmanager
-def autocast_on_meta() -> Iterator[None]:
-    """Models turn autocast off around their rotary tables, and torch refuses that for `meta`.
-
-    No hook reaches the class, so it is replaced for this long. Other devices get the real one.
-    """
-    real = torch.autocast
-
-    def autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
-        return _FullPrecision() if device_type == "meta" else real(device_type, *args, **kwargs)
-
-    torch.autocast = autocast  # type: ignore[misc, assignment]
-    try:
-        yield
-    finally:
-        torch.autocast = real  # type: ignore[misc]
 
 
 def _raise(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,10 +17,10 @@ from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.lora import lora_layers
 from placement.estimate.tables.table import Row
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, Trace, TraceSettings
-from placement.estimate.tracing import steps, vae_steps
+from placement.estimate.tracing.calls import steps, vae_steps
+from placement.estimate.tracing.calls.factory import InputFactory
 from placement.estimate.tracing.describe import on_meta
-from placement.estimate.tracing.factory import InputFactory
-from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear, autocast_on_meta
+from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear
 from placement.estimate.tracing.recorder import Recorder
 from placement.estimate.tracing.timeline import Timeline
 from placement.policy import parameters as rules
@@ -50,18 +50,18 @@ def trace(spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: 
 def _record_afresh(
     spec: ModelSpec, rows: Sequence[Row], settings: TraceSettings, sizes: Sizes
 ) -> Timeline:
-    def attempt(helped: bool) -> Timeline:
+    def attempt(masks_on_host: bool) -> Timeline:
         with _quietly(), on_meta():
             model = build(spec)
-        return record(set_up(model, spec, rows, settings, sizes), settings, sizes, helped)
+        return record(set_up(model, spec, rows, settings, sizes), settings, sizes, masks_on_host)
 
-    return helped_if_need_be(attempt, spec, settings)
+    return with_host_masks_if_need_be(attempt, spec, settings)
 
 
-def helped_if_need_be(
+def with_host_masks_if_need_be(
     attempt: Callable[[bool], Timeline], spec: ModelSpec, settings: TraceSettings
 ) -> Timeline:
-    """A denoiser that fails, or reads values, is tried again with the help that some need."""
+    """A denoiser that fails, or reads values, is tried again with masks that have values."""
     if spec.library != "diffusers" or settings.task in ("encode", "decode"):
         return attempt(False)
     try:
@@ -97,16 +97,13 @@ def record(
     models: Sequence[nn.Module],
     settings: TraceSettings,
     sizes: Sizes,
-    helped: bool = False,
+    masks_on_host: bool = False,
     tick: Callable[[], int] | None = None,
 ) -> Timeline:
-    """If it is `helped`, the model gets masks that have values, and may set an autocast of its own.
-
-    `tick` is the clock of the timeline, for a caller that wants to note moments on it.
-    """
+    """`tick` is the clock of the timeline, for a caller that wants to note moments on it."""
     dtype = HALF if settings.half else torch.float32
-    make = InputFactory(sizes, dtype, torch.device("meta"), masks_on_host=helped)
-    with _quietly(), autocast_on_meta() if helped else contextlib.nullcontext():
+    make = InputFactory(sizes, dtype, torch.device("meta"), masks_on_host)
+    with _quietly():
         component = scan("", models)
         recorder = Recorder((ref.tensor for ref in component.refs), tick)
         try:

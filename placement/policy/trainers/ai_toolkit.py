@@ -156,8 +156,9 @@ def _read_workload(job: Job) -> None:
         job.unaccounted.append("which layers get LoRA (every linear one is counted)")
     sides = [side for dataset in _datasets(job) for side in _sides(job, f"{dataset}.resolution")]
     side = max(sides or [job.get("sample.width", _COUNT, 512)])
-    # Buckets are cut to what the model can take, and every shipped one takes multiples of 16.
-    job.put("workload.resolution", side // 16 * 16 or side)
+    # Buckets are cut to what the model can take. Some that go by a path need multiples of 32.
+    step = 32 if re.search(r"[/\\]", job.data["model"]) else 16
+    job.put("workload.resolution", side // step * step or side)
     frames = max((job.get(f"{d}.num_frames", _COUNT, 1) for d in _datasets(job)), default=1)
     job.put("workload.frames", frames - (frames - 1) % 4 if frames > 0 else frames)
     if any(job.find(f"{dataset}.control_path")[0] for dataset in _datasets(job)):

@@ -17,6 +17,8 @@ from placement.runtime.memory.spans import Layout, rebind
 from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef
 from placement.runtime.modules.selectors import parameters_of
 
+_FILTERS = ("filter", "forward_basis")
+
 
 def wanted_dtypes(
     plan: Plan, components: Mapping[str, ComponentInventory], unprepared: Collection[str]
@@ -39,20 +41,13 @@ def wanted_dtypes(
 
 
 def filters(component: ComponentInventory) -> list[TensorRef]:
-    """The buffers that are fixed kernels of 1-D convolutions, as a vocoder has.
+    """The buffers that diffusers' vocoders use as the kernels of convolutions.
 
     Other buffers keep their precision, but a convolution refuses a kernel of another dtype than its
-    input. Such a kernel has the shape [channels, 1, taps], in a layer that has no weights.
+    input.
     """
-    found = []
-    for ref in component.others:
-        tensor = ref.tensor
-        if ref.kind != BUFFER or not tensor.is_floating_point() or tensor.dim() != 3:
-            continue
-        has_weights = next(ref.holder.parameters(), None) is not None
-        if tensor.shape[1] == 1 and tensor.shape[2] > 1 and not has_weights:
-            found.append(ref)
-    return found
+    buffers = [ref for ref in component.others if ref.kind == BUFFER and ref.key in _FILTERS]
+    return [ref for ref in buffers if type(ref.holder).__module__.startswith("diffusers.")]
 
 
 def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> None:

@@ -64,7 +64,7 @@ class Bitsandbytes(Quantizer):
     def quantize(self, layer: nn.Linear, method: str) -> nn.Module:
         import bitsandbytes as bnb
 
-        from placement.runtime.libraries.quantizers.int8_layer import Int8Linear
+        from placement.runtime.libraries.quantizers.int8_layer import Linear8bitLt
 
         sizes = (layer.in_features, layer.out_features, layer.bias is not None)
         values = layer.weight.detach()
@@ -73,7 +73,7 @@ class Bitsandbytes(Quantizer):
             new = bnb.nn.Linear4bit(*sizes, values.dtype, device="meta", **options)
             new.weight = bnb.nn.Params4bit(values, requires_grad=False, module=new, **options)
         else:
-            new = Int8Linear(
+            new = Linear8bitLt(
                 *sizes, has_fp16_weights=False, threshold=_OUTLIERS_FROM, device="meta"
             )
             new.weight = bnb.nn.Int8Params(values, requires_grad=False, has_fp16_weights=False)

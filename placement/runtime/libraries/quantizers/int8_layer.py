@@ -6,10 +6,11 @@ import bitsandbytes as bnb
 import torch
 
 
-class Int8Linear(bnb.nn.Linear8bitLt):  # type: ignore[misc]
+class Linear8bitLt(bnb.nn.Linear8bitLt):  # type: ignore[misc]
     """Takes any number of batch dimensions, as the `nn.Linear` that it replaces did.
 
-    bitsandbytes' own takes at most two, and Krea 2 gives one of its layers three.
+    bitsandbytes' own takes at most two, and Krea 2 gives one of its layers three. The name
+    is the same, since accelerate goes by it.
     """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

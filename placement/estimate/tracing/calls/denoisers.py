@@ -30,13 +30,21 @@ _ENTRY_KEYS = """
     arguments latents video patch window channels tokens extra_tokens control_tokens guided_batch
     vae native positions audio_per_frame untraced
     """.split()
+# The compression in space and time that goes with this many channels. Pixels have 1 or 3.
+_USUAL_VAES: dict[int | None, tuple[int, int]] = {
+    1: (1, 1),
+    3: (1, 1),
+    4: (8, 4),
+    16: (8, 4),
+    48: (16, 4),
+}
 _TIMES = {"timestep", "timesteps", "t"}
 _SIGNS_OF_TOKENS = {"img_ids", "img_shapes", "video_coords"}
 
 
 @functools.cache
 def _data() -> dict[str, Any]:
-    data: dict[str, Any] = json.loads((Path(__file__).parents[1] / "denoisers.json").read_bytes())
+    data: dict[str, Any] = json.loads((Path(__file__).parents[2] / "denoisers.json").read_bytes())
     return data
 
 
@@ -160,7 +168,7 @@ class Denoiser:
     def geometry(self) -> Geometry:
         levels = self.config.get("block_out_channels") if "UNet" in self.class_name else None
         native, positions = self.setting("native"), self.setting("positions")
-        usual_vae = self.entry.get("vae", (1, 1) if self._latent_channels() == 3 else (8, 4))
+        usual_vae = self.entry.get("vae", _USUAL_VAES.get(self._latent_channels(), ()))
         return Geometry(
             kind=DENOISER,
             scale=self.patch,

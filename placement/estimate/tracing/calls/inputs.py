@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement.estimate.tables.trace_settings import NotTraced
-from placement.estimate.tracing.denoisers import LAYOUTS, Denoiser
-from placement.estimate.tracing.factory import InputFactory, Inputs
-from placement.estimate.tracing.odd_inputs import ODD_INPUTS
+from placement.estimate.tracing.calls.denoisers import LAYOUTS, Denoiser
+from placement.estimate.tracing.calls.factory import InputFactory, Inputs
+from placement.estimate.tracing.calls.odd_inputs import ODD_INPUTS
 
 _KINDS = ("floats", "mask", "indices", "rotary", "number")
 

@@ -5,7 +5,6 @@ A function takes the config, the sizes by name and the factory. What it leaves o
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from placement.estimate.tables.trace_settings import NotTraced
-from placement.estimate.tracing.factory import InputFactory, Inputs
+from placement.estimate.tracing.calls.factory import InputFactory, Inputs
 from placement.version import installed
 
 Named = Mapping[str, int]
@@ -296,34 +295,3 @@ ODD_INPUTS: dict[str, Callable[[Any, Named, InputFactory], Inputs]] = {
     "WanTransformer3DModel": _wan,
     "ZImageTransformer2DModel": _z_image,
 }
-
-
-def adapt_to_meta(model: Any) -> None:
-    """Give a model the values that its shapes depend on, which meta tensors do not have."""
-    for layer in model.modules():
-        name = type(layer).__name__
-        if name == "MoEGate":
-            layer.register_forward_hook(_choose_experts_in_turn)
-        elif name == "SwiGLUExperts":
-            layer.register_forward_pre_hook(_share_tokens_evenly)
-        elif name == "HiDreamImageTransformer2DModel":
-            layer.patchify = functools.partial(_patchify_with_sizes, layer)
-        elif name == "AlphaBlender":
-            layer.to("meta")  # It makes its weight on the host, whatever the default device.
-
-
-def _choose_experts_in_turn(gate: Any, _: Any, output: Any) -> Any:
-    chosen, *others = output
-    in_turn = torch.arange(chosen.numel(), device="cpu") % gate.n_routed_experts
-    return in_turn.view(chosen.shape), *others
-
-
-def _share_tokens_evenly(_: Any, arguments: Any) -> Any:
-    tokens, counts = arguments
-    return tokens, torch.full(counts.shape, len(tokens) // len(counts), device="cpu")
-
-
-def _patchify_with_sizes(model: Any, latents: torch.Tensor) -> Any:
-    tokens, masks, _, positions = type(model).patchify(model, latents)
-    grid = [side // model.config.patch_size for side in latents.shape[2:]]
-    return tokens, masks, torch.tensor([grid] * len(latents), device="cpu"), positions

@@ -10,10 +10,10 @@ import attrs
 import torch
 from torch.nn import functional
 
-from placement.estimate.tracing.factory import InputFactory
-from placement.estimate.tracing.geometry import CONNECTORS
-from placement.estimate.tracing.inputs import denoiser_inputs
-from placement.estimate.tracing.odd_inputs import adapt_to_meta
+from placement.estimate.tracing.calls.adapting import adapt_to_meta
+from placement.estimate.tracing.calls.factory import InputFactory
+from placement.estimate.tracing.calls.geometry import CONNECTORS
+from placement.estimate.tracing.calls.inputs import denoiser_inputs
 from placement.runtime.libraries import huggingface
 from placement.runtime.libraries.torch_private import tree_leaves
 

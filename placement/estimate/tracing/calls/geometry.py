@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from placement.errors import PlanError
 from placement.estimate.tables.table import AUDIO, VAE, VOCODER, Geometry
-from placement.estimate.tracing.denoisers import Denoiser
+from placement.estimate.tracing.calls.denoisers import Denoiser
 from placement.runtime.libraries import huggingface
 
 CONNECTORS = "LTX2TextConnectors"
@@ -34,6 +35,15 @@ _FRAMES_KEPT = {
 
 
 def geometry(model: Any) -> Geometry:
+    try:
+        return _read(model)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, PlanError):
+            raise
+        return Geometry()  # Its config has something else for a size, so none is known.
+
+
+def _read(model: Any) -> Geometry:
     config, name = getattr(model, "config", None), type(model).__name__
     if name in _AUDIO_PARTS:
         return Geometry(kind=_AUDIO_PARTS[name], tile=_tile(model))
