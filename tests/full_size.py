@@ -22,6 +22,7 @@ from placement.estimate.memory import allowance
 from placement.policy.plan import quantisation_of, states_of
 from placement.policy.sources import shipped_presets
 from placement.runtime.modules.build import build_empty
+from placement.runtime.modules.inventory import scan
 
 try:
     import nullcuda
@@ -375,6 +376,8 @@ def training_peaks(family):
         optimizer.zero_grad()
         said = predicted(family_plan(family, gradient_checkpointing=checkpointing))
         peaks[name] = said["train"]["peak"], peak_of(step)
+    for clear in scan("", list(models.values())).memos:  # Qwen-Image's class keeps its tables.
+        clear()
     return peaks
 
 

@@ -10,6 +10,8 @@ def fresh_card():
         pytest.skip("needs CUDA: run scripts/test-cuda")
     # Deterministic mode fills every new tensor, and on the host that would take real RAM.
     torch.use_deterministic_algorithms(False)
+    # cuBLAS keeps its workspaces, and with them whichever segments an earlier test cut them from.
+    torch._C._cuda_clearCublasWorkspaces()
     full_size.flush()
 
 
