@@ -12,13 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import attrs
+
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, first_line, quote, unknown
 from placement.estimate import catalog, dry_run, fit
 from placement.estimate.result import Result
 from placement.policy import sources
 from placement.policy.formats import files, schema
-from placement.policy.plan import Plan, amended, position
+from placement.policy.plan import Plan, amended, position, roles_of
 from placement.policy.sources import Document
 from placement.policy.units import parse_size
 from placement.report import page, preset, terminal, words
@@ -125,7 +127,7 @@ def _with_model(plan: Plan, arguments: argparse.Namespace) -> tuple[Plan, catalo
     model = catalog.find_model(plan, _tell)
     if arguments.model is not None and (roles := catalog.missing_roles(plan, model)):
         plan = amended(plan, {"roles": roles})
-        model = catalog.find_model(plan, _tell)
+        model = attrs.evolve(model, roles=roles_of(plan))
     return plan, model
 
 

@@ -52,8 +52,8 @@ def denoiser_of(model: Model) -> Geometry | None:
 def _vae_of(model: Model) -> Geometry:
     """The VAE that makes the denoiser's latents. With none, they are those usual for its class."""
     vaes = {n: g for n, g in _geometries(model, "vae").items() if g.kind not in (AUDIO, VOCODER)}
-    without_role = [table.geometry for table in model.tables.values() if table and not vaes]
-    for geometry in (*vaes.values(), *without_role):
+    every_component = [table.geometry for table in model.tables.values() if table]
+    for geometry in vaes.values() or every_component:  # A VAE may have been given no role.
         if geometry.kind == VAE:
             return geometry
     if vaes:
