@@ -75,11 +75,12 @@ def test_options_presets_and_keys(capsys):
     main(["plan", "sdxl-lora", "--json"])
     result = json.loads(capsys.readouterr().out)
     train = result["phases"]["train"]
-    levels = (result, train, train["memory"], train["components"]["unet"])
+    levels = (result, train, train["memory"], train["cost"], train["components"]["unet"])
     assert [" ".join(level) for level in levels] == [
         "description model device workload phases largest_tensors notes budget host_budget fits",
-        "components attached memory fits over step_in_backward",
+        "components attached memory fits over step_in_backward cost",
         "weights gradients optimizer activations peak allowance host",
+        "flops upload_bytes download_bytes",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "
         "blocks stream_saved_bytes stream_bytes_per_step offload_activations stream_trainable "
         "reasons",

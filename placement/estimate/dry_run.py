@@ -11,6 +11,7 @@ import attrs
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
 from placement.estimate.families import is_edit_pipeline
+from placement.estimate.memory.cost import cost_of_step
 from placement.estimate.memory.layout import (
     ELSEWHERE,
     RUNNING,
@@ -85,6 +86,7 @@ def estimate(
             over=over,
             step_in_backward=steps_in_backward(phases[name]),
         )
+    results["train"]["cost"] = cost_of_step(plan, model, workload, layouts["train"])
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
     for name, reasons in train_reasons(plan, model.tables).items():

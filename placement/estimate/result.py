@@ -46,6 +46,15 @@ class Excess(TypedDict):
     largest_bytes: int
 
 
+class Cost(TypedDict):
+    """One step of the optimizer, with all its batches, in one process."""
+
+    flops: int | None
+    upload_bytes: int | None
+    """From the host to the device."""
+    download_bytes: int | None
+
+
 class PhaseResult(TypedDict):
     components: dict[str, ComponentResult]
     attached: dict[str, str]
@@ -53,6 +62,8 @@ class PhaseResult(TypedDict):
     fits: bool | None
     over: list[Excess]
     step_in_backward: bool
+    cost: NotRequired[Cost]
+    """Only in `train`."""
 
 
 class WorkloadResult(TypedDict):

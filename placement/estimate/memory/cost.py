@@ -1,0 +1,130 @@
+"""What one step of the optimizer costs: its arithmetic, and the bytes that a Placer moves for it.
+
+This is a step in a steady state, so the optimizer has its state and each streamer knows its order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import attrs
+
+from placement.estimate.catalog import Model
+from placement.estimate.memory.calls import PhaseCalls, is_controlnet
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, ShareInPhase
+from placement.estimate.memory.learners import Learners
+from placement.estimate.result import Cost
+from placement.estimate.tables.trace_settings import NotTraced
+from placement.policy.plan import Plan
+from placement.policy.rules import HOST
+from placement.policy.state import ON_DEMAND, Workload
+from placement.policy.streaming import BUFFERS
+
+
+@attrs.frozen
+class _Traffic:
+    """Bytes to the device, and from it."""
+
+    up: int = 0
+    down: int = 0
+
+    def __add__(self, other: _Traffic) -> _Traffic:
+        return _Traffic(self.up + other.up, self.down + other.down)
+
+
+def cost_of_step(plan: Plan, model: Model, workload: Workload, train: PhaseLayout) -> Cost:
+    cost = Cost(flops=None, upload_bytes=None, download_bytes=None)
+    step = _Step(model, workload, train)
+    if not step.calls.is_training:
+        return cost
+    # What cannot be traced has no peak either, and the note on that gives the reason.
+    with contextlib.suppress(NotTraced):
+        traffic = _Traffic() if plan.device == HOST else step.traffic()
+        cost["upload_bytes"], cost["download_bytes"] = traffic.up, traffic.down
+    return cost
+
+
+class _Step:
+    """Adds up one step of a phase that trains. Of denoisers that take turns, the costliest runs."""
+
+    def __init__(self, model: Model, workload: Workload, phase: PhaseLayout) -> None:
+        self._model, self._workload, self._phase = model, workload, phase
+        self._batches = workload.gradient_accumulation or 1
+        self.calls = PhaseCalls(model, workload, phase)
+
+    def traffic(self) -> _Traffic:
+        always, turns = _Traffic(), [_Traffic()]
+        for component in self.calls.running:
+            own = sum(self._moved_for(component), _Traffic())
+            if self.calls.is_stepped(component):
+                turns.append(own)
+            else:
+                always += own
+        return always + max(turns, key=lambda turn: turn.up + turn.down)
+
+    def _moved_for(self, component: ComponentInPhase) -> Iterator[_Traffic]:
+        state = component.state
+        has_backward = component.learns or self.calls.is_stepped(component)
+        visits = component.place == ON_DEMAND and self._has_several_visitors()
+        has_state = component.learns and self._phase.state_visits
+        if component.weights is None and (state.stream_blocks or visits or has_state):
+            raise NotTraced(f"the size of {component.name!r} is not known")
+        yield _Traffic(up=self._batches * _streamed_weights(component, has_backward))
+        if state.offload_activations and has_backward:
+            parked = self._batches * self._offloaded(component)
+            yield _Traffic(parked, parked)
+        for share in self._phase.shares:
+            if share.share.holders[0] == component.name:
+                yield self._for_learners(share, component)
+                if visits and share.place == ON_DEMAND:
+                    yield self._for_visits(share, component)
+
+    def _has_several_visitors(self) -> bool:
+        """A visitor leaves only when another is called."""
+        return sum(component.place == ON_DEMAND for component in self.calls.running) > 1
+
+    def _offloaded(self, component: ComponentInPhase) -> int:
+        calls = self.calls.training(self.calls.running)
+        for call in (*calls.texts, *calls.denoisers):
+            if call.component is component:
+                trace = self._model.trace(component.name, call.settings, call.sizes)
+                return trace.offloaded.host
+        raise NotTraced(f"the activations of {component.name!r} are not traced by themselves")
+
+    def _learners(self, share: ShareInPhase, holder: ComponentInPhase) -> Learners:
+        optimizer = self._workload.optimizer or "adamw"
+        return Learners(share.optimised, holder.blocks_on_host, optimizer, self._phase)
+
+    def _for_learners(self, share: ShareInPhase, holder: ComponentInPhase) -> _Traffic:
+        learners = self._learners(share, holder)
+        state = learners.state(learners.resident) if self._phase.state_visits else 0
+        streamed = learners.size(learners.streamed)
+        if self._phase.steps_in_backward:
+            # Their gradients never leave, and their new weights come down.
+            state += learners.state(learners.streamed)
+            return _Traffic(state, state + streamed)
+        # Each batch's gradients come down, and go up again for the next batch to add to.
+        return _Traffic(state + (self._batches - 1) * streamed, state + self._batches * streamed)
+
+    def _for_visits(self, share: ShareInPhase, holder: ComponentInPhase) -> _Traffic:
+        """It comes for each batch. Frozen weights have a copy on the host, so none comes down."""
+        learners = self._learners(share, holder)
+        size = learners.size(learners.resident)
+        state = 0 if self._phase.state_visits else learners.state(learners.resident)
+        gradients = (self._batches - 1) * size
+        up = self._batches * (share.weights.nbytes - share.streamed + state)
+        return _Traffic(up + gradients, self._batches * (size + state) + gradients)
+
+
+def _streamed_weights(component: ComponentInPhase, has_backward: bool) -> int:
+    """What its streamed blocks upload for one batch."""
+    sizes = list(component.streamed.values())
+    if not has_backward or component.weights is None:
+        return sum(sizes)
+    geometry = component.weights.table.geometry
+    if geometry.cell != geometry.scale or is_controlnet(component):
+        # A UNet does not call its blocks in their order, so its last are taken to be the smallest.
+        sizes.sort(reverse=True)
+    # The last blocks of the forward are still in their buffers when backward begins.
+    return sum(sizes) + sum(sizes[:-BUFFERS])
