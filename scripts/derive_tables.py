@@ -5,7 +5,8 @@
 Each component of placement/estimate/catalog.json gets its tensors, and a polynomial for each call
 that the plans in polynomials/calls.py make of it. A polynomial is stored only if direct traces
 confirm it, at the presets' sizes and at quite different ones. Otherwise the direct traces at the
-presets' sizes are stored. Anything else is traced on the user's machine when first needed.
+presets' sizes are stored. The calls' FLOPs get polynomials of their own, in the same way. Anything
+else is traced on the user's machine when first needed.
 
 With --missing, what is already stored is kept. That is right unless the tracer has changed.
 """
@@ -17,35 +18,19 @@ import time
 
 import attrs
 from polynomials import derive
+from polynomials.arithmetic import FlopsFiller
 from polynomials.calls import wanted_calls
 from polynomials.shortened import Tracer
 
 from placement.errors import first_line
 from placement.estimate import catalog
 from placement.estimate.families import shipped_families, shipped_specs
-from placement.estimate.tables.polynomials import STEADY_FRAMES, runs_by_frame
 from placement.estimate.tables.trace_settings import trace_key
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
 
 CHECKED_WHOLE = 12
 """Of this many calls, one is also traced with all the model's blocks."""
-
-
-def other_sizes(table, settings, usual):
-    """Sizes that have the same polynomial as the usual ones, and no value in common with them."""
-    other = usual._replace(batch=1 if usual.batch == 1 else 3)
-    if usual.height > 1:
-        other = other._replace(height=48, width=88)
-    if usual.tokens > 1:
-        other = other._replace(tokens=40 if usual.tokens < 256 else 128)
-    if usual.audio > 1:
-        other = other._replace(audio=18)
-    if settings.lora:
-        other = other._replace(rank=52)
-    if runs_by_frame(settings):
-        return other._replace(frames=min(usual.frames, STEADY_FRAMES))
-    return other._replace(frames=3 if derive.has_frames(table.geometry) else 1)
 
 
 class Filler:
@@ -55,13 +40,15 @@ class Filler:
         self.table, self.largest = table, 0
         self._direct = Tracer(table.spec, shorten)
         self._at_primes = Tracer(derive.with_room_for_primes(table.spec), shorten)
+        self.flops = FlopsFiller(table, self._direct, self._at_primes)
         self._readings = {}  # The one that last worked, for a batch of one and for a larger one.
 
     def fill(self, calls):
         # In this order, a video VAE's short clips come before the long ones that are built on them.
         for index, (key, asked) in enumerate(sorted(calls.items())):
             usual, settings = max(asked.items())
-            if key in self.table.polynomials:
+            is_traced = all(trace_key(settings, sizes) in self.table.traces for sizes in asked)
+            if key in self.table.polynomials or is_traced:
                 continue
             if index % CHECKED_WHOLE == 0 and self._direct.runs:
                 self._check_shortening(settings, usual)
@@ -70,6 +57,7 @@ class Filler:
                     if trace_key(settings, sizes) not in self.table.traces:
                         found = self._direct.trace(settings, sizes)
                         self.table.traces[trace_key(settings, sizes)] = found
+        self.flops.fill(calls)
 
     def _check_shortening(self, settings, sizes):
         whole = trace(self.table.spec, self.table.rows, settings, sizes)
@@ -80,7 +68,7 @@ class Filler:
             )
 
     def _add_polynomial(self, key, settings, usual):
-        checked = (usual, other_sizes(self.table, settings, usual))
+        checked = (usual, derive.other_sizes(self.table, settings, usual))
         direct = {sizes: self._direct.trace(settings, sizes) for sizes in checked}
         faults = []
         last = self._readings.get(usual.batch > 1)
@@ -115,7 +103,8 @@ def write(component, table):
 
     data = table.to_json()
     parts = ['"rows":[' + ",".join(f"\n{compact(row)}" for row in data.pop("rows")) + "\n]"]
-    parts += [f'"{name}":{{{lines(data.pop(name))}\n}}' for name in ("polynomials", "traces")]
+    for name in ("flops", "polynomials", "traces"):
+        parts.append(f'"{name}":{{{lines(data.pop(name))}\n}}')
     text = ",\n".join([compact(data).removesuffix("}"), *parts]) + "}\n"
     (catalog.TABLES / f"{component}.json").write_text(text)
 
@@ -144,13 +133,16 @@ def main():
         start, table = time.monotonic(), tables[component]
         if arguments.missing and (catalog.TABLES / f"{component}.json").exists():
             stored = catalog.shipped_table(component)
-            table = attrs.evolve(table, polynomials=stored.polynomials, traces=stored.traces)
+            table = attrs.evolve(
+                table, polynomials=stored.polynomials, traces=stored.traces, flops=stored.flops
+            )
         filler = Filler(table, shorten=not arguments.whole)
         filler.fill(calls[component])
         write(component, table)
         print(
             f"{component}: {len(table.rows)} tensors, {len(table.polynomials)} polynomials within "
             f"{filler.largest:.2%}, {len(table.traces)} direct traces, "
+            f"{len(table.flops)} entries of FLOPs within {filler.flops.largest:.2%}, "
             f"{time.monotonic() - start:.0f} s",
             flush=True,
         )

@@ -18,7 +18,7 @@ from placement.estimate.families import (
     shipped_specs,
 )
 from placement.estimate.result import FamilyResult
-from placement.estimate.tables import cache, polynomials
+from placement.estimate.tables import cache, flops, polynomials
 from placement.estimate.tables.controlnet import controlnet_for
 from placement.estimate.tables.table import BUFFER, Table
 from placement.estimate.tables.trace_settings import (
@@ -79,11 +79,26 @@ class Model:
 
     def trace(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
         """What one call of a component takes: as shipped, as cached, or else traced now."""
+        if table := self.tables[name]:
+            key = trace_key(settings, sizes)
+            if known := table.traces.get(key) or polynomials.look_up(table, settings, sizes):
+                return known
+        return self._direct(name, settings, sizes)
+
+    def flops(self, name: str, settings: TraceSettings, sizes: Sizes) -> int | None:
+        """The arithmetic of that call: as shipped, or else from its direct trace."""
+        if table := self.tables[name]:
+            if (stored := flops.look_up(table, settings, sizes)) is not None:
+                return stored
+            known = table.traces.get(trace_key(settings, sizes))
+            if known and known.flops is not None:
+                return known.flops
+        return self._direct(name, settings, sizes).flops
+
+    def _direct(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
         table, key = self.tables[name], trace_key(settings, sizes)
         if table is None or table.spec is None:
             raise NotTraced("it is not a diffusers or transformers model")
-        if known := table.traces.get(key) or polynomials.look_up(table, settings, sizes):
-            return known
         if (name, key) in self._failures:
             raise NotTraced(self._failures[name, key])
         found = cache.load_trace(table.spec, key)

@@ -32,8 +32,8 @@ def with_room_for_primes(spec):
     return spec._replace(config=spec.config | _LIMITS.get(spec.class_name, {}))
 
 
-def derive(tracer, table, settings, like, reading):
-    """The entry for `polynomial_key(settings, like)`."""
+def at_primes(tracer, table, settings, like, reading):
+    """The timeline of a call whose sizes are primes, and the symbols that read it."""
     constants = {dimension for row in table.rows for dimension in row.shape}
     is_vae = polynomials.runs_by_frame(settings)
     if is_vae:
@@ -43,8 +43,12 @@ def derive(tracer, table, settings, like, reading):
     sizes = sizes._replace(height=sizes.height * cell, width=sizes.width * cell)
     if is_vae:
         sizes = sizes._replace(frames=min(like.frames, polynomials.STEADY_FRAMES))
-    timeline = tracer.timeline(settings, sizes)
+    return tracer.timeline(settings, sizes), symbols
 
+
+def derive(tracer, table, settings, like, reading):
+    """The entry for `polynomial_key(settings, like)`."""
+    timeline, symbols = at_primes(tracer, table, settings, like, reading)
     entry = {"resident": {"peaks": envelope.peaks(timeline.resident, symbols)}}
     if settings.task == "train":
         entry["resident"]["held"] = envelope.total(timeline.held(timeline.resident), symbols)
@@ -83,6 +87,22 @@ def _short(number):
 def has_frames(geometry):
     """Control images count as frames."""
     return geometry.video or geometry.control_tokens is not None
+
+
+def other_sizes(table, settings, usual):
+    """Sizes that have the same polynomial as the usual ones, and no value in common with them."""
+    other = usual._replace(batch=1 if usual.batch == 1 else 3)
+    if usual.height > 1:
+        other = other._replace(height=48, width=88)
+    if usual.tokens > 1:
+        other = other._replace(tokens=40 if usual.tokens < 256 else 128)
+    if usual.audio > 1:
+        other = other._replace(audio=18)
+    if settings.lora:
+        other = other._replace(rank=52)
+    if polynomials.runs_by_frame(settings):
+        return other._replace(frames=min(usual.frames, polynomials.STEADY_FRAMES))
+    return other._replace(frames=3 if has_frames(table.geometry) else 1)
 
 
 def _variables(table, settings, like):

@@ -52,7 +52,8 @@ class Tracer:
             lifetimes = getattr(timeline, key)
             copies = [each for watch in watches for each in watch.left_out(lifetimes, key)]
             grown[key] = [*lifetimes, *copies]
-        return attrs.evolve(timeline, **grown)
+        repeated = [each for watch in watches for each in watch.work_left_out(timeline.work)]
+        return attrs.evolve(timeline, work=[*timeline.work, *repeated], **grown)
 
     def trace(self, settings, sizes):
         return self.timeline(settings, sizes).summary()
@@ -95,6 +96,14 @@ class _Watch:
         for leaf in tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                 leaf.grad_fn.register_prehook(lambda _: self._note(self._backward, index))
+
+    def work_left_out(self, work):
+        """Each missing block computes what the second does, in both directions."""
+        first_back, second_back = (self._backward.get(index, math.inf) for index in (0, 1))
+        second, third = self._forward[1], self._forward[2]
+        own = [w for w in work if second < w.tick < third or second_back < w.tick < first_back]
+        # Multiplied into their FLOPs, the count could be mistaken for one of the primes.
+        return own * self._count
 
     def left_out(self, lifetimes, key):
         """The storages of the missing blocks, which would run between the second and the third."""

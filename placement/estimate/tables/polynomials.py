@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from placement.estimate.tables.table import Table
 from placement.estimate.tables.trace_settings import Sizes, Trace, TraceSettings, Usage
@@ -44,15 +44,22 @@ def look_up(table: Table, settings: TraceSettings, sizes: Sizes) -> Trace | None
         return None
     if runs_by_frame(settings) and sizes.frames > STEADY_FRAMES:
         return _extend(table, settings, sizes)
+    terms = terms_at(table, sizes, entry["terms"].split())
+    if terms is None:
+        return None
+    resident = _evaluate(entry["resident"], terms)
+    offloaded = _evaluate(entry["offloaded"], terms) if "offloaded" in entry else resident
+    return Trace(resident, offloaded, entry.get("reads_values", False))
+
+
+def terms_at(table: Table, sizes: Sizes, terms: Iterable[str]) -> list[float] | None:
+    """The value of each term, unless no polynomial holds at these sizes."""
     cell = table.geometry.cell
     if sizes.height % cell or sizes.width % cell:  # A UNet then rounds up at every level.
         return None
     values = dict(zip("bhwftra", map(float, sizes), strict=True))
     values |= {"h": sizes.height / cell, "w": sizes.width / cell}
-    terms = [math.prod(values.get(v, 1) for v in term) for term in entry["terms"].split()]
-    resident = _evaluate(entry["resident"], terms)
-    offloaded = _evaluate(entry["offloaded"], terms) if "offloaded" in entry else resident
-    return Trace(resident, offloaded, entry.get("reads_values", False))
+    return [math.prod(values.get(v, 1) for v in term) for term in terms]
 
 
 def _extend(table: Table, settings: TraceSettings, sizes: Sizes) -> Trace | None:

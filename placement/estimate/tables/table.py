@@ -118,6 +118,8 @@ class Table:
     """Only shipped tables have these. See `polynomials.py`."""
     traces: dict[str, Trace] = attrs.field(factory=dict)
     """Direct traces, by their `trace_key`."""
+    flops: dict[str, Any] = attrs.field(factory=dict)
+    """Only shipped tables have these. See `flops.py`."""
     is_prepared: bool = False
     """Whether it is live, and already has its LoRA, its casts and its quantisation."""
     lora: tuple[str, ...] = ()
@@ -141,6 +143,7 @@ class Table:
             "rows": [[*key, members] for key, members in groups.items()],
             "polynomials": self.polynomials,
             "traces": self.traces,
+            "flops": self.flops,
         }
 
     @classmethod
@@ -157,4 +160,5 @@ class Table:
         traces = {key: Trace.from_json(trace) for key, trace in data["traces"].items()}
         geometry = Geometry(**data["geometry"])
         first = tuple(data["first"])
-        return cls(spec, rows, data["blocks"], geometry, first, data["polynomials"], traces)
+        polynomials, flops = data["polynomials"], data.get("flops", {})
+        return cls(spec, rows, data["blocks"], geometry, first, polynomials, traces, flops)

@@ -85,13 +85,16 @@ class Trace(NamedTuple):
     offloaded: Usage
     reads_values: bool = False
     """Whether the model asked for a tensor's value. A trace has none, and answers 0."""
+    flops: int | None = None
+    """The call's arithmetic. Shipped tables keep theirs apart: see `flops.py`."""
 
     @classmethod
     def from_json(cls, data: list[object]) -> Trace:
-        resident, offloaded, reads_values = data
+        resident, offloaded, reads_values, *more = data
         if not (isinstance(resident, list) and isinstance(offloaded, list)):
             raise TypeError("not a trace")
-        return cls(Usage(*resident), Usage(*offloaded), bool(reads_values))
+        flops = more[0] if more and isinstance(more[0], int) else None
+        return cls(Usage(*resident), Usage(*offloaded), bool(reads_values), flops)
 
 
 def trace_key(settings: TraceSettings, sizes: Sizes) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from placement.estimate.tracing.arithmetic import flops_of
 from placement.estimate.tracing.kernels import is_channels_last
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout
@@ -52,6 +53,13 @@ class _Handle:
     buffer: torch.Tensor | None = None
 
 
+class Work(NamedTuple):
+    """The arithmetic of one operator, and the tick at which it ran."""
+
+    tick: int
+    flops: int
+
+
 class _Result(NamedTuple):
     """What an operator returned, in enough detail to make its like again."""
 
@@ -80,6 +88,7 @@ class Recorder(torch_private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.lifetimes: list[Lifetime] = []
         self.saved: list[Saved] = []
+        self.work: list[Work] = []
         self.reads_values = False
         self.tick = tick or itertools.count().__next__
         self._weights = {_storage_id(tensor) for tensor in weights}
@@ -98,6 +107,8 @@ class Recorder(torch_private.TorchDispatchMode):
             target, dim, index, source = args  # A GPU's autocast widens them to one dtype.
             args = (self._widened(target), dim, index, self._widened(source))
         result = self._call(func, _on_one_device(func, args), kwargs)
+        if flops := flops_of(func, args, kwargs, result):
+            self.work.append(Work(self.tick(), flops))
         for output in result if isinstance(result, tuple | list) else (result,):
             if self._is_new(output):
                 self._begin_lifetime(output)

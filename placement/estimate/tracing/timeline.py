@@ -1,4 +1,4 @@
-"""From what a recorder saw to the bytes that a call takes."""
+"""From what a recorder saw to the bytes and the arithmetic that a call takes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 
 from placement.estimate.tables.trace_settings import Trace, Usage
-from placement.estimate.tracing.recorder import Lifetime, Recorder
+from placement.estimate.tracing.recorder import Lifetime, Recorder, Work
 
 
 @attrs.frozen
@@ -22,6 +22,7 @@ class Timeline:
     turn: int | None
     """The tick between forward and backward, if there is a backward."""
     reads_values: bool
+    work: Sequence[Work]
 
     @classmethod
     def of(cls, recorder: Recorder, turn: int | None) -> Timeline:
@@ -34,7 +35,7 @@ class Timeline:
             ends[saved.original] = max(ends[saved.original], saved.released, last_read)
         resident = [attrs.evolve(lifetime, died=end) for lifetime, end in ends.items()]
         originals = [saved.original for saved in recorder.saved]
-        return cls(resident, offloaded, originals, turn, recorder.reads_values)
+        return cls(resident, offloaded, originals, turn, recorder.reads_values, recorder.work)
 
     def held(self, lifetimes: Sequence[Lifetime]) -> list[Lifetime]:
         """Those that are alive between forward and backward."""
@@ -47,7 +48,8 @@ class Timeline:
         offloaded = Usage(
             _peak(self.offloaded), _total(self.held(self.offloaded)), _total(self.saved)
         )
-        return Trace(resident, offloaded, self.reads_values)
+        flops = sum(each.flops for each in self.work)
+        return Trace(resident, offloaded, self.reads_values, flops)
 
 
 def _total(lifetimes: Sequence[Lifetime]) -> int:

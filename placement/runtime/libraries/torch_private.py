@@ -281,10 +281,13 @@ def gives_new_memory(op: Any) -> bool:
     return not (op.is_view or op._schema.is_mutable or is_hidden_view)
 
 
+FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+FUSED_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
 def fused_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
 ) -> torch.Tensor:
     """Attention that keeps no matrix of scores, also on the meta device."""
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    output: torch.Tensor = kernel(query, key, value, attn_mask=mask)[0]
+    output: torch.Tensor = FUSED_ATTENTION(query, key, value, attn_mask=mask)[0]
     return output
