@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import logging
 import os
 import shutil
 import sys
@@ -16,14 +17,15 @@ import attrs
 
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, first_line, quote, unknown
-from placement.estimate import catalog, dry_run, fit
-from placement.estimate.result import Result
+from placement.estimate import catalog, dry_run, fit, jobs
+from placement.estimate.advice import Adviser
+from placement.estimate.result import JobResult, Result
 from placement.policy import sources
 from placement.policy.formats import files, schema
-from placement.policy.plan import Plan, amended, position, roles_of
+from placement.policy.plan import Plan, amended, job_of, position, roles_of
 from placement.policy.sources import Document
 from placement.policy.units import parse_size
-from placement.report import page, preset, terminal, words
+from placement.report import advice, page, preset, terminal, words
 
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # What `fit` prints is a preset file, and those are UTF-8 whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # The libraries that a trace imports warn of kernels and versions, and a trace runs no kernel.
+    logging.disable(logging.WARNING)
     try:
         arguments, extra = _parser().parse_known_args(argv)
         if extra and extra[0].startswith("-") and "preset" in arguments:
@@ -52,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("preset", nargs="?", metavar="PRESET_OR_FILE", help="a preset, or an ai-toolkit job file")
+    add("preset", nargs="?", metavar="PRESET_OR_FILE", help="a preset, or a trainer's job file")
     add("--model", metavar="M", help="a shipped architecture, a diffusers folder or a hub id")
     for option, name in _FLAGS.items():
         add(option, action=argparse.BooleanOptionalAction, help=schema.FLAGS.fields[name][1])
@@ -100,9 +106,7 @@ def _tell(message: str) -> None:
 
 def _load(arguments: argparse.Namespace) -> Plan:
     """Later wins: the file, each `--set`, then the flags. Only the sum must make sense."""
-    document = Document()
-    if arguments.preset is not None:
-        document = sources.load(sources.locate(arguments.preset, Path(), position(Plan())))
+    layers: list[tuple[dict[str, Any], str]] = []
     for setting in arguments.set:
         key, equals, text = setting.partition("=")
         if not (equals and key.strip() and text.strip()):
@@ -113,18 +117,25 @@ def _load(arguments: argparse.Namespace) -> Plan:
         value: Any = text if text.startswith("*") else files.read_text(text, "--set")[0]
         for part in key.strip().split(".")[::-1]:
             value = {part: value}
-        document = sources.layer(document, value, {(): "--set"})
+        layers.append((value, "--set"))
     for option, name in _FLAGS.items():
         if (given := getattr(arguments, name)) is not None:
-            document = sources.layer(document, {"flags": {name: given}}, {(): option})
+            layers.append(({"flags": {name: given}}, option))
     if arguments.model is not None:
-        document = sources.layer(document, {"model": arguments.model}, {(): "--model"})
+        layers.append(({"model": arguments.model}, "--model"))
+    document = Document()
+    if arguments.preset is not None:
+        models = [data["model"] for data, _ in layers if "model" in data]
+        path = sources.locate(arguments.preset, Path(), position(Plan()))
+        document = sources.load(path, model=models[-1] if models else None)
+    for data, option in layers:
+        document = sources.layer(document, data, {(): option})
     return Plan(document)
 
 
 def _with_model(plan: Plan, arguments: argparse.Namespace) -> tuple[Plan, catalog.Model]:
     """`--model` brings the roles of its extra components, which a preset for another lacks."""
-    model = catalog.find_model(plan, _tell)
+    plan, model = jobs.with_model(plan, _tell)
     if arguments.model is not None and (roles := catalog.missing_roles(plan, model)):
         plan = amended(plan, {"roles": roles})
         model = attrs.evolve(model, roles=roles_of(plan))
@@ -162,21 +173,54 @@ def _fit(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
     if budgets == dry_run.Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
-    found = fit.fit(*_with_model(plan, arguments), budgets)
+    plan, model = _with_model(plan, arguments)
+    found, job = _fit_job(plan, model, budgets)
+    if found is None:
+        found = _fit_preset(plan, model, budgets)
     if not found.fits:
         _tell(f"Nothing fits. {found.smallest_budgets}")
         for line in words.verdict(found.result)[1:]:
             _tell(f"At best, {line}")
+        for line in preset.wrapped(["", *advice.for_job(job, found.result)] if job else []):
+            _tell(line)
         return NOT_FITTING
     _finish(found.result, arguments)
     changes = [(change.what, change.duty) for change in found.changes]
     if arguments.json:
         listed = [{"change": what, "trainer_must": duty} for what, duty in changes]
         data = {**found.result, "preset": found.plan.to_dict(), "changes": listed}
-        print(json.dumps(data, indent=2))
+        print(json.dumps(data | ({"job": job} if job else {}), indent=2))
     else:
-        print(preset.fitted(found.plan.to_dict(), found.result, changes), end="")
+        print(preset.fitted(found.plan.to_dict(), found.result, changes, job), end="")
     return OK
+
+
+def _fit_job(
+    plan: Plan, model: catalog.Model, budgets: dry_run.Budgets
+) -> tuple[fit.Fit | None, JobResult | None]:
+    """A job with the lines changed that make it fit, if any do, and those lines."""
+    job = job_of(plan)
+    adviser = job and Adviser(plan, job, model, budgets)
+    if not adviser or not (advised := adviser.advise()):
+        return None, None
+    if not advised.found.fits:
+        return None, adviser.describe(advised)
+    found = fit.fit(advised.found.plan, model, budgets)
+    if other := adviser.quantised_alternative(advised):
+        how = advice.other_lines(adviser.describe(other))
+        found.result["notes"].insert(0, advice.other_choice(how, found.result, other.found.result))
+    return found, adviser.describe(advised)
+
+
+def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> fit.Fit:
+    found = fit.fit(plan, model, budgets)
+    if found.fits and (choice := fit.quantised_alternative(plan, model, budgets, found)):
+        method, other = choice
+        options = [f"--set workload.quantize.unet={method}"]
+        options += ["--set workload.apply=true"] * bool(found.plan.workload.apply)
+        how = f"add {' '.join(options)}"
+        found.result["notes"].insert(0, advice.other_choice(how, found.result, other.result))
+    return found
 
 
 def _presets(arguments: argparse.Namespace) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from placement.errors import PlanError, quote
-from placement.estimate import catalog
 from placement.estimate import fit as search
+from placement.estimate import jobs
 from placement.estimate.dry_run import Budgets, on_missing_roles
 from placement.log import logger
 from placement.policy.plan import Plan, amended
@@ -30,7 +30,7 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
         _host_share() if host_budget is None else _bytes(host_budget, "host_budget"),
     )
     plan = amended(plan, {"workload": {"apply": True}})
-    model = catalog.find_model(plan, logger.info)
+    plan, model = jobs.with_model(plan, logger.info)
     for warning in on_missing_roles(plan, model):
         logger.warning("fit: %s", warning)
     found = search.fit(plan, model, budgets, may_ask_trainer=False)

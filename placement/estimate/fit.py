@@ -19,10 +19,15 @@ from placement.estimate.remedies import Remedy, Streaming
 from placement.estimate.result import Result, largest_needs
 from placement.log import logger
 from placement.policy.formats import schema
-from placement.policy.plan import Plan, amended
+from placement.policy.plan import Plan, amended, quantisation_of
+from placement.policy.quantization import FP8, NF4
 from placement.policy.stepping import why_not_stream_trainable
 from placement.policy.streaming import BUFFERS
 from placement.policy.units import GIB, MIB, format_size
+
+DESKTOP = GIB // 2
+"""What is left free on the card for a desktop, where more streamed blocks can buy it."""
+SEVERALFOLD = 3
 
 
 @attrs.frozen
@@ -36,6 +41,14 @@ class Fit:
     @property
     def fits(self) -> bool:
         return bool(self.result["fits"])
+
+    @property
+    def is_known(self) -> bool:
+        return _is_known(self.result)
+
+    @property
+    def upload_bytes(self) -> int:
+        return self.result["phases"]["train"]["cost"]["upload_bytes"] or 0
 
     @property
     def is_lossy(self) -> bool:
@@ -72,15 +85,47 @@ def _is_known(result: Result) -> bool:
     return not any(None in phase["memory"].values() for phase in result["phases"].values())
 
 
+def with_desktop(budgets: Budgets) -> Budgets:
+    return attrs.evolve(budgets, device=budgets.device and max(1, budgets.device - DESKTOP))
+
+
+def cuts_traffic(found: Fit, other: Fit) -> bool:
+    return other.fits and SEVERALFOLD * other.upload_bytes <= found.upload_bytes
+
+
+def quantised_alternative(
+    plan: Plan, model: Model, budgets: Budgets, found: Fit
+) -> tuple[str, Fit] | None:
+    """A quantisation of the denoiser, and the plan with it, if a step then moves far less."""
+    if not found.upload_bytes or any(quantisation_of(found.plan, n) for n in _denoisers(model)):
+        return None
+    plan = _applied_if_unsaid(plan)
+    for method in (FP8, NF4):
+        for change in remedies.quantising(plan, found.result, "unet", method):
+            other = fit(amended(plan, change.data), model, budgets)
+            if cuts_traffic(found, other):
+                return method, other
+    return None
+
+
+def _denoisers(model: Model) -> list[str]:
+    return model.roles.addressed("unet", model.tables)
+
+
+def _applied_if_unsaid(plan: Plan) -> Plan:
+    """A plan that says `quantize` without `apply` is of a trainer that quantises in its own way."""
+    if plan.workload.apply is None and not plan.workload.quantize:
+        return amended(plan, {"workload": {"apply": True}})
+    return plan
+
+
 def fit(plan: Plan, model: Model, budgets: Budgets, may_ask_trainer: bool = True) -> Fit:
     """The plan that fits, or else the one that comes nearest."""
 
     def is_allowed(changes: Sequence[Remedy]) -> bool:
         return may_ask_trainer or not any(change.duty for change in changes)
 
-    # A plan that says `quantize` without `apply` is of a trainer that quantises in its own way.
-    if plan.workload.apply is None and not plan.workload.quantize:
-        plan = amended(plan, {"workload": {"apply": True}})
+    plan = _applied_if_unsaid(plan)
     start = estimate(plan, model, budgets)
     if not _is_known(start):
         raise PlanError(" ".join(["cannot fit a plan whose memory is not known.", *start["notes"]]))
@@ -93,7 +138,7 @@ def fit(plan: Plan, model: Model, budgets: Budgets, may_ask_trainer: bool = True
         range(len(lossless) + 1),
     ):
         if found := search.attempt([*lossless[:count], *stepping, *residence, *lossy]):
-            return search.polish(found)
+            return search.leave_room(search.polish(found))
     return min(search.tried, key=search.distance)
 
 
@@ -114,7 +159,7 @@ class _Search:
         plan = amended(self.plan, data)
         found = Fit(plan, estimate(plan, self.model, self.budgets), changes)
         logger.debug("fit tries %s: fits is %s", [c.what for c in changes], found.result["fits"])
-        if _is_known(found.result):
+        if found.is_known:
             self.tried.append(found)
         return found
 
@@ -148,6 +193,15 @@ class _Search:
             if change.streaming:
                 found = self._lighten_train(found, index, change.streaming)
         return found
+
+    def leave_room(self, found: Fit) -> Fit:
+        """Stream further blocks of what streams already, if that leaves a desktop its share."""
+        tighter = _Search(self.plan, self.model, with_desktop(self.budgets))
+        if not any(c.streaming for c in found.changes) or tighter.evaluate(found.changes).fits:
+            return found
+        most = [c.streaming.change(c.streaming.blocks) if c.streaming else c for c in found.changes]
+        roomy = tighter.attempt(most)
+        return self.evaluate(tighter.polish(roomy).changes) if roomy else found
 
     def _lighten_train(self, found: Fit, index: int, streaming: Streaming) -> Fit:
         component = found.result["phases"]["train"]["components"][streaming.name]

@@ -266,24 +266,25 @@ def _tiling(plan: Plan, model: Model) -> Remedy | None:
     return Remedy("Tile the VAE, which changes the results", duty, data, lossy=True)
 
 
-def _quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
+def quantising(plan: Plan, start: Result, role: str, method: str) -> list[Remedy]:
+    """The change that quantises a role's members, if they are frozen and it would shrink them."""
     train, roles = start["phases"]["train"]["components"], roles_of(plan)
+    members = roles.addressed(role, train)
+    given = [roles.lookup(plan.workload.quantize, name) for name in members]
+    frozen = all(train[name]["trainable"] in ("none", "lora") for name in members)
+    if not members or not frozen or {NF4, method} & set(given):
+        return []
+    what = f"Quantise {', '.join(members)} to {method}, which changes the results"
+    data = {"workload": {"quantize": dict.fromkeys(members, method)}}
+    duty = _duty(plan, f"quantise the linear layers with {LIBRARIES[method]}")
+    return [Remedy(what, duty, data, lossy=True)]
 
-    def quantise(role: str, method: str) -> list[Remedy]:
-        members = roles.addressed(role, train)
-        given = [roles.lookup(plan.workload.quantize, name) for name in members]
-        frozen = all(train[name]["trainable"] in ("none", "lora") for name in members)
-        if not members or not frozen or {NF4, method} & set(given):
-            return []
-        what = f"Quantise {', '.join(members)} to {method}, which changes the results"
-        data = {"workload": {"quantize": dict.fromkeys(members, method)}}
-        duty = _duty(plan, f"quantise the linear layers with {LIBRARIES[method]}")
-        return [Remedy(what, duty, data, lossy=True)]
 
+def _quantisations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
     yield []
     for text, denoiser in ((FP8, None), (FP8, FP8), (NF4, FP8), (NF4, NF4)):
-        changes = quantise("text_encoder", text)
+        changes = quantising(plan, start, "text_encoder", text)
         for role in DENOISERS if denoiser else ():
-            changes += quantise(role, str(denoiser))
+            changes += quantising(plan, start, role, str(denoiser))
         if changes:
             yield changes

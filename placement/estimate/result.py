@@ -118,6 +118,30 @@ class Result(TypedDict):
     fits: bool | None
 
 
+class JobLine(TypedDict):
+    """One setting to change in a trainer's job."""
+
+    key: str
+    """Its keys and list indices, joined by dots."""
+    value: object
+    text: str
+    """The two as the file's format has them."""
+    at: str | None
+    """The file and line that set it now, if any does."""
+    why: str
+    changes_results: bool
+
+
+class JobResult(TypedDict):
+    """`job` in `placement fit --json`: how far a job gets with what its own trainer can do."""
+
+    trainer: str
+    fits: bool
+    needs: int
+    host_needs: int
+    lines: list[JobLine]
+
+
 def device_need(memory: Memory) -> int | None:
     """The card that a phase needs: its peak, and the allowance on top."""
     if memory["peak"] is None or memory["allowance"] is None:

@@ -111,6 +111,19 @@ def _usual_side(denoiser: Geometry, vae: Geometry) -> int:
     return denoiser.native // denoiser.scale * denoiser.scale * _pixels_per_cell(denoiser, vae)
 
 
+def size_steps(model: Model) -> tuple[int, int | None] | None:
+    """What an image's sides are multiples of, and a clip's frames less one, if it makes clips."""
+    denoiser = denoiser_of(model)
+    try:
+        vae = _vae_of(model)
+    except NotTraced:
+        return None
+    if denoiser is None:
+        return None
+    side = _pixels_per_cell(denoiser, vae) * denoiser.scale
+    return side, vae.frame_scale if denoiser.video else None
+
+
 def for_sampling(workload: Workload) -> Workload:
     return attrs.evolve(
         workload, resolution=workload.sample_resolution, frames=workload.sample_frames

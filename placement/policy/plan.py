@@ -18,6 +18,7 @@ from placement.policy import phases, quantization, sources
 from placement.policy.formats import schema
 from placement.policy.formats.position import Position
 from placement.policy.formats.values import Text, component_context
+from placement.policy.jobs.job import Job
 from placement.policy.roles import ATTACHED, MEMBERS, Roles
 from placement.policy.rules import HOST, Flags
 from placement.policy.sources import Document
@@ -54,11 +55,11 @@ class Plan:
 
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str], **overrides: Any) -> Plan:
-        """Read a shipped preset or a file. `overrides` are top-level keys, laid over it."""
+        """Read a preset or a trainer's job. `overrides` are top-level keys, laid over it."""
         path = sources.locate(
             Text().parse(name_or_path, Position() / "name_or_path"), Path(), Position()
         )
-        return cls(sources.layer(sources.load(path), overrides, {}))
+        return cls(sources.layer(sources.load(path, model=overrides.get("model")), overrides, {}))
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> Plan:
@@ -131,6 +132,15 @@ def to_yaml(data: Mapping[str, Any]) -> str:
 
 def amended(plan: Plan, data: Mapping[str, Any]) -> Plan:
     return Plan(sources.layer(plan._document, data, {}))
+
+
+def job_of(plan: Plan) -> Job | None:
+    return plan._document.job
+
+
+def with_job(plan: Plan, job: Job) -> Plan:
+    """The plan from another reading of its job, under the same overrides."""
+    return Plan(sources.of_job(job, plan._document.overrides))
 
 
 def position(plan: Plan, *path: str) -> Position:

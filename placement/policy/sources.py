@@ -9,10 +9,11 @@ from typing import Any
 
 import attrs
 
-from placement.errors import quote, unknown
+from placement.errors import PlanError, quote, unknown
 from placement.policy.formats import files, schema
 from placement.policy.formats.position import Origins, Position
-from placement.policy.trainers import ai_toolkit
+from placement.policy.jobs.job import Job
+from placement.policy.trainers import known
 
 MAX_EXTENDS = 32
 
@@ -24,6 +25,10 @@ class Document:
     data: Mapping[str, Any] = attrs.field(factory=dict)
     origins: Origins = attrs.field(factory=dict)
     notes: tuple[str, ...] = ()
+    job: Job | None = None
+    """The trainer's job that it was read from, if it was."""
+    overrides: tuple[tuple[Any, Origins], ...] = ()
+    """What has been laid over that job since."""
 
 
 def shipped_presets() -> dict[str, Path]:
@@ -41,20 +46,52 @@ def locate(name: str, folder: Path, at: Position) -> Path:
     path = folder / os.path.expanduser(name)
     if os.path.exists(path):
         return path
-    if path.suffix.lower() in (".yaml", ".yml", ".json") or Path(name).name != name:
+    if path.suffix.lower() in (".yaml", ".yml", ".json", ".toml") or Path(name).name != name:
         raise at.error(f"there is no file {quote(str(path))}.")
     raise at.error(unknown("preset", name, shipped))
 
 
-def load(path: Path, chain: tuple[Path, ...] = ()) -> Document:
+def load(path: Path, chain: tuple[Path, ...] = (), model: object = None) -> Document:
+    """`model` is what a later layer will set. How a job is read depends on it."""
     data, origins = files.read_file(path)
-    under = Document()
-    if ai_toolkit.is_job(data):
-        job = ai_toolkit.read_job(data, origins)
-        under, data, origins = Document(notes=job.notes), job.data, job.origins
-    return layer(
-        under, {} if data is None else data, origins, path.parent, (*chain, path.resolve())
-    )
+    given = str(model).strip() if isinstance(model, str | os.PathLike) else None
+    if job := known.read_job(path, data, origins, given):
+        return of_job(job)
+    if files.is_toml(path):
+        raise _unknown_format(path, data)
+    try:
+        preset = {} if data is None else data
+        return layer(Document(), preset, origins, path.parent, (*chain, path.resolve()), given)
+    except PlanError as error:
+        if _resembles_preset(data):
+            raise
+        cause = str(error).removeprefix(f"{path}:")
+        raise PlanError(f"{_unknown_format(path, data)} As a preset, line {cause}") from None
+
+
+def of_job(job: Job, overrides: tuple[tuple[Any, Origins], ...] = ()) -> Document:
+    document = layer(Document(notes=job.notes), job.data, job.origins, job.path.parent)
+    document = attrs.evolve(document, job=job)
+    for data, origins in overrides:
+        document = layer(document, data, origins)
+    return document
+
+
+def _resembles_preset(data: Any) -> bool:
+    """A key or two out of place are a mistake in a preset. Mostly other keys are another format."""
+    if not isinstance(data, Mapping):
+        return False
+    strangers = [key for key in data if key.strip().lower() not in schema.DOCUMENT.fields]
+    return len(strangers) < 3 or 2 * len(strangers) <= len(data)
+
+
+def _unknown_format(path: Path, data: Any) -> PlanError:
+    names = ", ".join(trainer.name for trainer in known.TRAINERS)
+    message = f"{path}: unknown format. It is not a preset, nor a job for any of {names}."
+    is_dataset_list = isinstance(data, list) and any(isinstance(item, Mapping) for item in data)
+    if is_dataset_list or (isinstance(data, Mapping) and "datasets" in data):
+        message += " If it describes a dataset, give the job file that names it."
+    return PlanError(message)
 
 
 def layer(
@@ -63,6 +100,7 @@ def layer(
     origins: Origins,
     folder: Path = Path(),
     chain: tuple[Path, ...] = (),
+    model: str | None = None,
 ) -> Document:
     """Check `data`, and lay it over what it extends and over `under`."""
     at = Position(origins)
@@ -70,30 +108,34 @@ def layer(
     if (name := own.pop("extends", None)) is not None:
         if under.data:
             raise (at / "extends").error("'extends' cannot be overridden. Write it in the file.")
-        under = _parent(locate(name, folder, at / "extends"), chain, at / "extends")
+        parent = locate(name, folder, at / "extends")
+        under = _parent(parent, chain, at / "extends", model or own.get("model"))
     if own.get("model"):
         own["model"] = _anchor(own["model"], folder)
-    known = [*schema.PHASE_NAMES, *under.data.get("phases", {})]
+    phases = [*schema.PHASE_NAMES, *under.data.get("phases", {})]
     for name, phase in (own.get("phases") or {}).items():
         if phase is None and name == "train":
             raise (at / "phases" / name).error("'train' cannot be removed: the rest start from it.")
-        if phase is None and name not in known:
-            raise (at / "phases" / name).error(unknown("phase", name, known))
+        if phase is None and name not in phases:
+            raise (at / "phases" / name).error(unknown("phase", name, phases))
     # A key that this layer sets no longer comes from where it first stood.
     inherited = {path: o for path, o in under.origins.items() if not _sets(own, path)}
     placed = dict.fromkeys(_paths(own), origins[()]) if () in origins else {}
     given = {path: origin for path, origin in origins.items() if path}
     given |= {tuple(str(key).lower() for key in path): origin for path, origin in given.items()}
-    return Document(schema.merge(under.data, own), inherited | placed | given, under.notes)
+    overrides = (*under.overrides, (data, origins)) if under.job else ()
+    merged = schema.merge(under.data, own)
+    return Document(merged, inherited | placed | given, under.notes, under.job, overrides)
 
 
-def _parent(path: Path, chain: tuple[Path, ...], at: Position) -> Document:
+def _parent(path: Path, chain: tuple[Path, ...], at: Position, model: str | None) -> Document:
     if path.resolve() in chain:
         cycle = " -> ".join(link.name for link in (*chain, path))
         raise at.error(f"'extends' goes round in a cycle: {cycle}.")
     if len(chain) >= MAX_EXTENDS:
         raise at.error(f"'extends' is deeper than the limit of {MAX_EXTENDS} files.")
-    return load(path, chain)
+    # What extends a job is a preset, and no longer something that its trainer can run.
+    return attrs.evolve(load(path, chain, model), job=None)
 
 
 def _anchor(model: str, folder: Path) -> str:

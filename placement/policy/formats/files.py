@@ -1,4 +1,4 @@
-"""Reading YAML and JSON as plain data, with line numbers and within limits."""
+"""Reading YAML, JSON and TOML as plain data, with line numbers and within limits."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from placement.errors import PlanError, first_line, quote
+from placement.policy.formats import toml
 from placement.policy.formats.position import KeyPath
 
 MAX_BYTES = 256 * 1024
@@ -29,10 +30,29 @@ def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
         raise PlanError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise PlanError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB.")
+    if is_toml(path):
+        data, origins = toml.parse(content, str(path), MAX_DEPTH)
+        _check_limits(data, path)
+        return data, origins
     if path.suffix.lower() == ".json":
         # JSON may be indented with tabs and YAML may not. No JSON string holds a raw tab.
         content = content.replace(b"\t", b" ")
     return read_text(content, str(path))
+
+
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
+def _check_limits(data: Any, path: Path) -> None:
+    level, values = [data], 1
+    for _ in range(MAX_DEPTH + 1):
+        tables = [list(item.values()) for item in level if isinstance(item, dict)]
+        lists = [item for item in level if isinstance(item, list)]
+        level = [value for group in tables + lists for value in group]
+        values += len(level)
+    if level or values > MAX_VALUES:
+        raise PlanError(f"{path}: past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
 
 
 def read_text(content: bytes | str, label: str) -> tuple[Any, dict[KeyPath, str]]:

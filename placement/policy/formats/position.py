@@ -26,8 +26,11 @@ class Position:
     def name(self) -> str:
         return repr(".".join(map(str, self.path))) if self.path else "a preset"
 
+    @property
+    def origin(self) -> str:
+        """Where this key was written, or else the nearest one around it. It may be empty."""
+        around = (self.path[:length] for length in range(len(self.path), -1, -1))
+        return next(filter(None, map(self.origins.get, around)), "")
+
     def error(self, message: str) -> PlanError:
-        for length in range(len(self.path), -1, -1):
-            if origin := self.origins.get(self.path[:length]):
-                return PlanError(f"{origin}: {message}")
-        return PlanError(message)
+        return PlanError(f"{self.origin}: {message}" if self.origin else message)

@@ -73,6 +73,17 @@ class Probability:
         return {"type": "number", "minimum": 0, "exclusiveMaximum": 1}
 
 
+class Fraction:
+    def parse(self, value: Any, at: Position) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 <= float(str(value)) <= 1:
+                return float(value)
+        raise wrong_type(value, at, "a number from 0 to 1")
+
+    def json_schema(self) -> Json:
+        return {"type": "number", "minimum": 0, "maximum": 1}
+
+
 class PinnedMemory:
     """`auto`, a size, or false. A number is bytes, and too few of those are a forgotten unit."""
 

@@ -1,199 +1,400 @@
-"""Reading an ai-toolkit job file as a plan, and saying what was and was not accounted for."""
+"""Reading an ai-toolkit job as a plan."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+
+import attrs
 
 from placement.errors import quote
-from placement.policy.formats.position import Origins, Position
-from placement.policy.formats.schema import DTYPE, OPTIMIZERS
-from placement.policy.formats.values import (
-    Boolean,
-    Integer,
-    Probability,
-    Text,
-    as_mapping,
-    wrong_type,
-)
-from placement.policy.trainers.job import Job
+from placement.policy.formats.schema import DTYPE
+from placement.policy.formats.values import Choice, Fraction, Probability
+from placement.policy.jobs import models
+from placement.policy.jobs.job import Job, Trainer
+from placement.policy.jobs.levers import Price
+from placement.policy.jobs.settings import Settings
+from placement.policy.quantization import FP8, NF4
+from placement.policy.state import ON_DEMAND
 
 _FLAG_ARCHITECTURES = {
-    f"is_{flag}": arch
-    for flag, arch in (
-        *(("v2", "sd2"), ("v3", "sd3"), ("xl", "sdxl"), ("flux", "flux")),
-        *((name, name) for name in ("pixart", "auraflow", "lumina2", "vega", "ssd")),
-    )
+    **{"is_v2": "sd2", "is_v3": "sd3", "is_xl": "sdxl", "is_flux": "flux"},
+    **{f"is_{a}": a for a in ("pixart", "pixart_sigma", "auraflow", "lumina2", "vega", "ssd")},
 }
-_METHODS = {"qfloat8": "fp8", "float8": "fp8", "qint8": "fp8", "int8": "fp8"}
-_OPTIMIZERS = {"adam": "adamw", "adam8bit": "adamw8bit", "adamw8": "adamw8bit"}
-# Settings that take memory in ways that a plan cannot describe.
+_FAMILIES = {
+    "sd1": ["sd15"],
+    "sd15": ["sd15"],
+    "sdxl": ["sdxl"],
+    "sd3": ["sd35-large", "sd35-medium"],
+    "flux": ["flux1-dev"],
+    "flux_kontext": ["flux1-kontext"],
+    "chroma": ["chroma"],
+    "flux2": ["flux2-dev"],
+    "flux2_klein_4b": ["flux2-klein-4b"],
+    "flux2_klein_9b": ["flux2-klein-9b"],
+    "zimage": ["z-image"],
+    "krea2": ["krea2"],
+    "qwen_image": ["qwen-image"],
+    "qwen_image_edit": ["qwen-image-edit-2509"],
+    "qwen_image_edit_plus": ["qwen-image-edit-2509"],
+    "wan21": ["wan21-t2v-1.3b", "wan21-t2v-14b"],
+    "wan22_14b": ["wan22-t2v-a14b"],
+    "wan22_14b_i2v": ["wan22-i2v-a14b"],
+    "wan22_5b": ["wan22-ti2v-5b"],
+    "ltx2.3": ["ltx-2.3"],
+}
+# Each architecture loads itself, so what a setting does depends on it. These are their prefixes.
+_NEVER_QUANTISED = ("sd1", "sd2", "sdxl", "ssd", "vega", "pixart", "auraflow")
+_NEVER_OFFLOADED = (*_NEVER_QUANTISED, "sd3", "flux_kontext", "chroma", "flex", "lumina2")
+_TILED_BY_LOW_VRAM = ("wan", "qwen_image", "krea2")
+_TAKES_CONTROL_IMAGES = ("flux_kontext", "flux2", "qwen_image_edit", "krea2")
+# The one encoder that these quantise. They use `qtype` for it, whatever `qtype_te` says.
+_LARGE_ENCODER = {
+    "sd3": "text_encoder_3",
+    "flux": "text_encoder_2",
+    "flux_kontext": "text_encoder_2",
+    "flux2": "text_encoder",
+}
+_EXACT_QTYPES = ("qfloat8", "float8", "qint8", "int8")
+_DTYPE = Choice("dtype", DTYPE.names, {**DTYPE.aliases, "single": "fp32"})
+_ASSUMED_FRAMES = 81
 _UNACCOUNTED = {
     "decorator": "the decorator's weights",
     "slider": "the slider's extra passes",
+    "adapter": "only a ControlNet that copies the UNet has a known size",
     "model.assistant_lora_path": "the assistant LoRA",
+    "model.inference_lora_path": "the LoRA for sampling",
+    "model.unconditional_lora_path": "that LoRA",
+    "model.accuracy_recovery_adapter": "that LoRA",
     "model.only_if_contains": "training only some layers",
+    "model.ignore_if_contains": "training only some layers",
+    "model.quantize_kwargs": "every linear layer is counted as quantised",
     "model.text_encoder_bits": "its effect on the text encoder",
-    "model.low_vram": "how it orders loading",
+    "model.te_name_or_path": "the model's own text encoder is counted",
+    "model.te_device": "everything is counted on one card",
+    "model.vae_device": "everything is counted on one card",
+    "model.split_model_over_gpus": "everything is counted on one card",
+    "model.attn_masking": "attention with a mask",
+    "model.compile": "compiled layers may keep less",
     "network.network_kwargs": "its choice of layers",
     "network.conv": "LoRA on convolutions",
+    "network.layer_offloading": "the LoRA is counted on the card",
     "train.diff_output_preservation": "its second pass",
+    "train.blank_prompt_preservation": "its second pass",
+    "train.do_cfg": "it doubles the batch",
+    "train.do_guidance_loss": "its second pass",
+    "train.short_and_long_captions": "it doubles the batch",
+    "train.single_item_batching": "the whole batch is counted",
     "train.do_paramiter_swapping": "training part of the weights at a time",
+    "train.diffusion_feature_extractor_path": "that network",
+    "train.latent_feature_extractor_path": "that network",
+    "train.adapter_assist_name_or_path": "that adapter",
 }
-_COUNT = Integer(0, 10**6)
 
 
-def is_job(data: object) -> bool:
-    return isinstance(data, Mapping) and ("job" in data or "config" in data)
+def _claims(whole: Settings) -> bool:
+    return whole.has("job") or _is_section(whole, "config") or _is_process(whole)
 
 
-def read_job(data: Mapping[str, Any], origins: Origins) -> Job:
-    at = Position(origins) / "config"
-    config = as_mapping(data.get("config"), at)
-    processes, at = config.get("process"), at / "process"
-    if not isinstance(processes, list):
-        raise wrong_type(processes, at, "a list of processes")
-    trainers = [i for i, p in enumerate(processes) if isinstance(p, Mapping) and "train" in p]
-    if not trainers:
-        raise at.error("no process has a 'train' section, so this job trains nothing to plan.")
-    job = Job(processes[trainers[0]], at / trainers[0])
-    job.origins[()] = origins[()]
-    if len(trainers) > 1:
+def _is_section(settings: Settings, key: str) -> bool:
+    return isinstance(settings.find(key)[0], Mapping)
+
+
+def _is_process(whole: Settings) -> bool:
+    """Its UI prints one by itself. A preset's `model` is text."""
+    return _is_section(whole, "train") and (whole.has("type") or _is_section(whole, "model"))
+
+
+def _select(whole: Settings) -> Settings:
+    if _is_process(whole):
+        return attrs.evolve(whole, expands_variables=True)
+    training = [p for p in whole.items("config.process") if whole.has(f"{p}.train")]
+    if not training:
+        raise whole.find("config.process")[1].error(
+            "no process has a 'train' section, so this job trains nothing to plan."
+        )
+    process, at = whole.find(training[0])
+    # These two stand outside the process, and no process has such keys.
+    outside = {"job_name": whole.text("config.name", "job"), "other_processes": training[1:]}
+    return Settings({**process, **outside}, at, expands_variables=True)
+
+
+def _read(job: Job) -> None:
+    settings = job.settings
+    name = settings.find("job_name")[0]
+    if name:
+        job.put("description", f"ai-toolkit: {name}")
+    if settings.is_on("other_processes"):
         job.unaccounted.append("the processes after the first that trains")
-    name = str(config.get("name") or "job")
-    job.put("description", f"ai-toolkit: {name}")
-    _read_model(job, name)
+    arch = _read_model(job, name or "job")
     _read_flags(job)
-    _read_workload(job)
-    _read_quantisation(job)
-    job.unaccounted += [f"{k} ({why})" for k, why in _UNACCOUNTED.items() if job.find(k)[0]]
-    return job
+    _read_training(job)
+    _read_datasets(job, arch)
+    _read_quantisation(job, arch)
+    _read_offloading(job, arch)
+    _read_sampling(job, arch)
+    job.list_unaccounted(_UNACCOUNTED)
+    _offer_caching(job)
+    _offer_savings(job, arch)
 
 
-def _read_model(job: Job, name: str) -> None:
-    flagged = [arch for key, arch in _FLAG_ARCHITECTURES.items() if _is_set(job, f"model.{key}")]
-    arch = job.get("model.arch", Text(), next(iter(flagged), "sd1"))
-    arch, _, size = arch.lower().partition(":")
-    path = job.get("model.name_or_path", Text(), "").replace("[name]", name)
-    hint = f"{size} {os.path.basename(path.rstrip('/'))}".lower()
-    family = {
-        "sd1": "sd15",
-        "sdxl": "sdxl",
-        "flux": None if "flex" in hint else "flux1-dev",
-        "sd3": next((f"sd35-{word}" for word in ("large", "medium") if word in hint), None),
-        "qwen_image": "qwen-image",
-        "wan21": None if "14b" in hint else "wan21-t2v-1.3b",
-    }.get(arch)
-    if os.path.isfile(os.path.join(os.path.expanduser(path), "model_index.json")):
-        family = None
-    if not (family or path):
-        raise job.find("model")[1].error(f"the architecture {quote(arch)} needs a name_or_path.")
-    if family and path:
-        job.unaccounted.append(f"model.name_or_path (sized as {family}; --model overrides that)")
-    job.put("model", family or path)
+def _read_model(job: Job, name: str) -> str:
+    """Return ai-toolkit's name for the architecture."""
+    settings, key = job.settings, "model.name_or_path"
+    flagged = [
+        arch
+        for flag, arch in _FLAG_ARCHITECTURES.items()
+        if settings.is_on(f"model.{flag}") and settings.flag(f"model.{flag}")
+    ]
+    arch, _, size = settings.text("model.arch", next(iter(flagged), "sd1")).lower().partition(":")
+    path = settings.text(key).replace("[name]", name)
+    families = _FAMILIES.get(arch, [])
+    hint = f"{size} {models.file_name(path)}".lower()
+    if arch == "flux" and "flex" in hint:
+        families = []
+    elif arch == "wan21" and not models.named_in(hint, families):
+        families = families[:1]
+    elif arch == "sd3" and not models.named_in(hint, families) and not os.path.isdir(path):
+        families = families[:1]  # That is the model whose other components it loads.
+    if path and not families and not job.given_model:
+        job.use_model(path)  # A Placer can use the plan without knowing the model's sizes.
+    else:
+        job.choose_model(key, families, size)
+    return "flux" if arch == "flex1" else arch
 
 
-def _is_set(job: Job, path: str) -> bool:
-    value, at = job.find(path)
-    return value is not None and Boolean().parse(value, at) and job.get(path, Boolean())
+def _caches_latents(settings: Settings, dataset: str) -> bool:
+    keys = ("cache_latents", "cache_latents_to_disk")
+    is_asked = any(settings.flag(f"{dataset}.{key}") for key in keys)
+    return is_asked and not _is_augmented(settings, dataset)
 
 
-def _datasets(job: Job) -> list[str]:
-    datasets, at = job.find("datasets")
-    if not isinstance(datasets, list | None):
-        raise wrong_type(datasets, at, "a list")
-    return [f"datasets.{index}" for index in range(len(datasets or ()))]
+def _is_augmented(settings: Settings, dataset: str) -> bool:
+    return any(settings.is_on(f"{dataset}.{key}") for key in ("augmentations", "augments"))
 
 
 def _read_flags(job: Job) -> None:
-    def cached(dataset: str) -> bool:
-        keys = ("cache_latents", "cache_latents_to_disk")
-        augmented = any(job.find(f"{dataset}.{key}")[0] for key in ("augmentations", "augments"))
-        return any(_is_set(job, f"{dataset}.{key}") for key in keys) and not augmented
-
-    job.put("flags.train_unet", job.get("train.train_unet", Boolean(), True))
-    job.put("flags.train_text_encoder", job.get("train.train_text_encoder", Boolean(), False))
-    refiner = job.has("model.refiner_name_or_path")
-    job.put("flags.train_refiner", refiner and job.get("train.train_refiner", Boolean(), True))
-    job.put("flags.train_lora", job.has("network"))
-    job.put("flags.train_embedding", job.has("embedding"))
-    job.put("flags.train_adapter", job.get("adapter.train", Boolean(), False))
-    job.put("flags.cached_latents", all(map(cached, _datasets(job))))
-    keys = [f"{section}.cache_text_embeddings" for section in ("train", *_datasets(job))]
-    unload = any(_is_set(job, key) for key in ("train.unload_text_encoder", *keys))
-    job.put("flags.unload_text_encoder", unload)
-    if job.find("adapter")[0] is not None:
-        job.unaccounted.append("adapter (only a ControlNet that copies the UNet has a known size)")
+    settings = job.settings
+    datasets = settings.items("datasets")
+    job.put("flags.train_unet", settings.flag("train.train_unet", True))
+    job.put("flags.train_text_encoder", settings.flag("train.train_text_encoder"))
+    refiner = settings.has("model.refiner_name_or_path")
+    job.put("flags.train_refiner", refiner and settings.flag("train.train_refiner", True))
+    job.put("flags.train_lora", settings.has("network"))
+    job.put("flags.train_embedding", settings.has("embedding"))
+    job.put("flags.train_adapter", settings.flag("adapter.train"))
+    job.put("flags.cached_latents", all(_caches_latents(settings, d) for d in datasets))
+    keys = [f"{section}.cache_text_embeddings" for section in ("train", *datasets)]
+    unloads = any(map(settings.flag, ("train.unload_text_encoder", *keys)))
+    job.put("flags.unload_text_encoder", unloads)
     # With one of these and no network, ai-toolkit does not fine-tune the model itself.
-    if not job.has("network") and (job.has("decorator") or job.has("embedding")):
+    if not settings.has("network") and (settings.has("decorator") or settings.has("embedding")):
         job.put("flags.train_unet", False)
         job.put("flags.train_text_encoder", False)
 
 
-def _read_workload(job: Job) -> None:
-    dtype = job.get("train.dtype", DTYPE, "fp32")
+def _read_training(job: Job) -> None:
+    settings, flags = job.settings, job.data["flags"]
+    dtype = settings.get("train.dtype", _DTYPE, "fp32")
     # ai-toolkit keeps a LoRA in fp32, and trains a whole model in the training dtype.
-    flags = job.data["flags"]
-    small = flags["train_lora"] or flags["train_embedding"] or flags["train_adapter"]
-    job.put("dtypes", {"frozen": dtype, "trainable": "fp32" if small else dtype})
-    job.put("workload.batch_size", job.get("train.batch_size", _COUNT, 1))
-    checkpointing = job.get("train.gradient_checkpointing", Boolean(), True)
-    job.put("workload.gradient_checkpointing", checkpointing)
-    job.put("workload.ema", job.get("train.ema_config.use_ema", Boolean(), False))
-    optimizer = job.get("train.optimizer", Text(), "adamw").lower()
-    if (known := _OPTIMIZERS.get(optimizer, optimizer)) not in OPTIMIZERS:
-        job.unaccounted.append(f"train.optimizer ({quote(optimizer)} is counted as adamw)")
-    job.put("workload.optimizer", known if known in OPTIMIZERS else "adamw")
+    is_small = flags["train_lora"] or flags["train_embedding"] or flags["train_adapter"]
+    job.put("dtypes", {"frozen": dtype, "trainable": "fp32" if is_small else dtype})
+    for role, key in (("vae", "model.vae_dtype"), ("text_encoder", "model.te_dtype")):
+        if own := settings.get(key, _DTYPE):
+            job.put(f"dtypes.{role}", own)
+    job.put("workload.gradient_checkpointing", settings.flag("train.gradient_checkpointing", True))
+    job.put("workload.ema", settings.flag("train.ema_config.use_ema"))
+    job.set_optimizer("train.optimizer", settings.text("train.optimizer", "adamw"))
+    batches = settings.count("train.gradient_accumulation", 1)
+    if str(settings.find("train.gradient_accumulation_steps")[0]).strip() == "-1":
+        batches = 2  # A whole epoch. Any number above one takes the same memory.
+    else:
+        batches = max(batches, settings.count("train.gradient_accumulation_steps", 1))
+    if batches > 1:
+        job.put("workload.gradient_accumulation", batches)
     if flags["train_lora"]:
-        rank = job.get("network.rank", _COUNT) or job.get("network.linear", _COUNT, 4)
+        kind = settings.text("network.type", "lora").lower()
+        rank = settings.count("network.rank") or settings.count("network.linear", 4)
         job.put("workload.lora_rank", rank)
-        job.put("workload.lora_dropout", job.get("network.dropout", Probability()))
-        if (kind := job.get("network.type", Text(), "lora")).lower() not in ("lora", "lierla"):
+        job.put("workload.lora_dropout", settings.get("network.dropout", Probability()))
+        if kind not in ("lora", "lierla"):
             job.unaccounted.append(f"network.type ({quote(kind)} is counted as a plain LoRA)")
         job.put("workload.lora_targets", "all-linear")
         job.unaccounted.append("which layers get LoRA (every linear one is counted)")
-    sides = [side for dataset in _datasets(job) for side in _sides(job, f"{dataset}.resolution")]
-    side = max(sides or [job.get("sample.width", _COUNT, 512)])
-    # Buckets are cut to what the model can take. Some that go by a path need multiples of 32.
-    step = 32 if re.search(r"[/\\]", job.data["model"]) else 16
-    job.put("workload.resolution", side // step * step or side)
-    frames = max((job.get(f"{d}.num_frames", _COUNT, 1) for d in _datasets(job)), default=1)
-    job.put("workload.frames", frames - (frames - 1) % 4 if frames > 0 else frames)
-    if any(job.find(f"{dataset}.control_path")[0] for dataset in _datasets(job)):
-        job.unaccounted.append("datasets.control_path (the control images' tokens)")
-    if job.get("train.disable_sampling", Boolean(), False):
-        job.put("phases", dict.fromkeys(("sample", "denoise", "decode")))
-    elif job.find("sample")[0]:
-        job.unaccounted.append("sample (sampling is counted at the training size)")
-    keys = ("train.gradient_accumulation", "train.gradient_accumulation_steps")
-    job.unaccounted += [
-        f"{key} (gradients stay through the next forward)"
-        for key in keys
-        if str(job.find(key)[0]) not in ("None", "1")
-    ]
 
 
-def _sides(job: Job, path: str) -> list[int]:
-    value = job.find(path)[0]
-    paths = [f"{path}.{i}" for i in range(len(value))] if isinstance(value, list) else [path]
-    return [job.get(item, _COUNT, 512) for item in paths]
+def _read_datasets(job: Job, arch: str) -> None:
+    """The dataset whose batch has the most pixels decides the peak."""
+    settings = job.settings
+    batch = settings.count("train.batch_size", 1)
+    job.put("workload.batch_size", batch)
+    loads = [_load_of(job, dataset, batch) for dataset in settings.items("datasets")]
+    if not loads:
+        loads = [(batch, settings.count("sample.width", 512), 1)]
+    own_batch, side, frames = max(loads, key=lambda load: load[0] * load[1] ** 2 * load[2])
+    if own_batch != batch:
+        job.put("workload.batch_size", own_batch)
+    job.set_size(side, side, frames)
+    controls = max((_controls_of(settings, d) for d in settings.items("datasets")), default=0)
+    if arch.startswith(_TAKES_CONTROL_IMAGES):
+        job.set_control_images(controls, "datasets.control_path")
+    elif controls:
+        job.unaccounted.append("datasets.control_path (this model is sized without control images)")
 
 
-def _read_quantisation(job: Job) -> None:
-    quantize = job.get("model.quantize", Boolean(), False)
-    for role, is_on, key in (
-        ("unet", quantize, "model.qtype"),
-        ("text_encoder", job.get("model.quantize_te", Boolean(), quantize), "model.qtype_te"),
-    ):
-        if is_on:
-            qtype = job.get(key, Text(), "qfloat8").lower()
-            stem = qtype.partition("|")[0]
-            # Every 8-bit type here is a wrapper subclass, which allocates as fp8 does.
-            method = _METHODS.get(stem, "nf4" if re.search("[2-4]$", stem) else "fp8")
-            if qtype not in _METHODS:
-                job.unaccounted.append(f"{key} ({quote(stem)} is counted as {method})")
-            job.put(f"workload.quantize.{role}", method)
-    if job.find("model.layer_offloading")[0]:
-        job.unaccounted.append("model.layer_offloading (`placement fit` chooses blocks to stream)")
+def _load_of(job: Job, dataset: str, batch: int) -> tuple[int, int, int]:
+    """Its batch size, its longest side and its frames."""
+    settings = job.settings
+    sides = [settings.count(item, 512) for item in settings.one_or_more(f"{dataset}.resolution")]
+    frames = settings.count(f"{dataset}.num_frames", 1)
+    if settings.flag(f"{dataset}.auto_frame_count") and job.facts.frame_step:
+        frames = frames if frames > 1 else _ASSUMED_FRAMES
+        job.assumed.append(
+            f"clips of {frames} frames, since auto_frame_count takes each at its own length. Give "
+            "the longest with --set workload.frames=N"
+        )
+    return settings.count(f"{dataset}.batch_size", batch), max(sides, default=512), frames
+
+
+def _controls_of(settings: Settings, dataset: str) -> int:
+    numbered = sum(settings.has(f"{dataset}.control_path_{number}") for number in (1, 2, 3))
+    count = numbered or sum(map(settings.has, settings.one_or_more(f"{dataset}.control_path")))
+    if settings.flag(f"{dataset}.control_from_same_folder"):
+        return max(count, settings.count(f"{dataset}.num_controls_from_same_folder", 1))
+    return count
+
+
+def _read_quantisation(job: Job, arch: str) -> None:
+    settings = job.settings
+    if arch.startswith(_NEVER_QUANTISED):
+        job.list_unaccounted({"model.quantize": "ai-toolkit does not quantise this model"})
+        return
+    if quantize := settings.flag("model.quantize"):
+        job.put("workload.quantize.unet", _method(job, "model.qtype"))
+    if quantize if arch == "sd3" else settings.flag("model.quantize_te", quantize):
+        key = "model.qtype" if arch in _LARGE_ENCODER else "model.qtype_te"
+        job.put(f"workload.quantize.{_LARGE_ENCODER.get(arch, 'text_encoder')}", _method(job, key))
+
+
+def _method(job: Job, key: str) -> str:
+    qtype, _, adapter = job.settings.text(key, "qfloat8").lower().partition("|")
+    # Every 8-bit type here is a wrapper subclass, which allocates as fp8 does.
+    method = NF4 if re.search(r"(?<![\dm])[1-4]$|bitnet", qtype) else FP8
+    if qtype not in _EXACT_QTYPES:
+        job.unaccounted.append(f"{key} ({quote(qtype)} is counted as {method})")
+    if adapter:
+        job.unaccounted.append(f"{key} (the accuracy recovery adapter, a small LoRA)")
+    return method
+
+
+def _can_offload(arch: str) -> bool:
+    return arch != "flux" and not arch.startswith(_NEVER_OFFLOADED)
+
+
+def _offloads(settings: Settings) -> bool:
+    return settings.flag("model.layer_offloading", settings.flag("model.auto_memory"))
+
+
+def _read_offloading(job: Job, arch: str) -> None:
+    """It picks that share of the layers at random. The same share of the blocks weighs as much."""
+    settings, flags = job.settings, job.data["flags"]
+    if arch.startswith("wan22_14b") and settings.flag("model.low_vram"):
+        job.put("phases.train.unet.device", ON_DEMAND)
+    if not _offloads(settings):
+        return
+    if not _can_offload(arch):
+        job.unaccounted.append("model.layer_offloading (ai-toolkit ignores it for this model)")
+        return
+    for role, part in (("unet", "transformer"), ("text_encoder", "text_encoder")):
+        share = settings.get(f"model.layer_offloading_{part}_percent", Fraction(), 1.0)
+        names = [name for name in job.facts.members(role) if name.startswith(part)]
+        counts = {name: round(share * job.facts.blocks[name]) for name in names}
+        learns = flags[f"train_{role}"] and not flags["train_lora"]
+        job.stream("model.layer_offloading", counts, with_learners=learns)
+
+
+def _read_sampling(job: Job, arch: str) -> None:
+    settings = job.settings
+    low_vram = settings.flag("model.low_vram")
+    options = settings.find("model.model_kwargs")[0]
+    unknown = sorted(set(options) - {"vae_tiling"}) if isinstance(options, Mapping) else []
+    if unknown:
+        job.unaccounted.append(f"model.model_kwargs ({', '.join(unknown)})")
+    if settings.flag("train.disable_sampling"):
+        job.never_samples()
+        return
+    if low_vram and arch.startswith(_TILED_BY_LOW_VRAM):
+        job.tile_vae("model.low_vram")
+    elif arch.startswith("wan") and settings.flag("model.model_kwargs.vae_tiling"):
+        job.tile_vae("model.model_kwargs.vae_tiling")
+    elif low_vram:
+        job.unaccounted.append("model.low_vram (how it orders loading)")
+    if low_vram and arch.startswith("wan22"):
+        job.sample_in_turn("text_encoder", "unet", "vae")
+    elif job.data["flags"]["unload_text_encoder"] or (low_vram and arch == "wan21"):
+        job.sample_in_turn("text_encoder", "unet")
+    if settings.has("sample"):
+        defaults = {"height": 512, "width": 512, "num_frames": 1}
+        usual = {key: settings.count(f"sample.{key}", size) for key, size in defaults.items()}
+        sizes = [
+            [settings.count(f"{sample}.{key}", size) for key, size in usual.items()]
+            for sample in settings.items("sample.samples") or ["sample"]
+        ]
+        job.set_sample_size(*max(sizes, key=lambda size: size[0] * size[1] * size[2]))
+
+
+def _offer_caching(job: Job) -> None:
+    settings, flags = job.settings, job.data["flags"]
+    uncached = [d for d in settings.items("datasets") if not _caches_latents(settings, d)]
+    if uncached and not any(_is_augmented(settings, dataset) for dataset in uncached):
+        edits = {f"{dataset}.cache_latents_to_disk": True for dataset in uncached}
+        job.offer("Encode the images once, before training", edits)
+    if not (flags["train_text_encoder"] or flags["train_embedding"]):
+        job.offer(
+            "Encode the captions once, before training", {"train.cache_text_embeddings": True}
+        )
+    job.offer("Recompute instead of remembering", {"train.gradient_checkpointing": True})
+
+
+def _offer_savings(job: Job, arch: str) -> None:
+    settings, flags = job.settings, job.data["flags"]
+    if arch.startswith(_TILED_BY_LOW_VRAM):
+        what = "Keep less on the card, and decode samples in tiles"
+        job.offer(what, {"model.low_vram": True})
+    if _can_offload(arch):
+        _offer_offloading(job)
+    if not arch.startswith(_NEVER_QUANTISED):
+        if arch != "sd3" and not (flags["train_text_encoder"] or flags["train_embedding"]):
+            edits = {"model.quantize_te": True}
+            job.offer("Store the text encoder in 8 bits", edits, price=Price.RESULTS)
+        if flags["train_lora"]:
+            for bits, more in (("8", {}), ("4", {"model.qtype": "uint4"})):
+                job.offer(
+                    f"Store the model in {bits} bits",
+                    {"model.quantize": True, **more},
+                    price=Price.RESULTS,
+                    quantises_denoiser=True,
+                )
+    if job.data["workload"]["optimizer"] == "adamw":
+        edits_to = {"train.optimizer": "adamw8bit"}
+        job.offer("Store the optimizer's state in 8 bits", edits_to, price=Price.RESULTS)
+    if settings.has("sample") or "sample" not in job.data.get("phases", {}):
+        job.offer("Make no samples", {"train.disable_sampling": True}, price=Price.SAMPLES)
+
+
+def _offer_offloading(job: Job) -> None:
+    """Each share is 1 unless it is set, so turning this on takes the whole text encoder."""
+    settings = job.settings
+    nouns = {"transformer": "model"}
+    if _offloads(settings):
+        nouns["text_encoder"] = "text encoder"
+    for part, noun in nouns.items():
+        key = f"model.layer_offloading_{part}_percent"
+        now = settings.get(key, Fraction(), 1.0) if _offloads(settings) else 0
+        shares = [percent / 100 for percent in range(5, 101, 5) if percent / 100 > now]
+        steps = [{"model.layer_offloading": True, key: share} for share in shares]
+        job.offer(f"Keep part of the {noun} in RAM", *steps)
+
+
+TRAINER = Trainer("ai-toolkit", _claims, _read, _select)

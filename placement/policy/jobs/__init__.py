@@ -1,0 +1,1 @@
+"""What every reader of another trainer's job needs. The readers are in `trainers`."""

@@ -1,0 +1,64 @@
+"""What `fit` says about another trainer's job, and about the choice of quantising."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+
+from placement.estimate.result import JobLine, JobResult, Result
+from placement.policy.units import format_size
+from placement.report import words
+
+VERBATIM = "    "
+"""A line that starts with this is to be copied, and is never wrapped."""
+
+
+def for_job(job: JobResult, result: Result) -> Iterator[str]:
+    """`result` has the budgets."""
+    trainer, budgets = job["trainer"], words.budgets(result)
+    needs = (
+        f"needs {format_size(job['needs'])} on the device (the graphics card), allowance included, "
+        f"and {format_size(job['host_needs'])} on the host (RAM)."
+    )
+    if job["fits"] and not job["lines"]:
+        yield f"This {trainer} job fits {budgets} as it is. It {needs}"
+    elif job["fits"]:
+        yield f"This {trainer} job fits {budgets} once you set these lines in its file:"
+        yield from _lines(job["lines"])
+        yield f"It then {needs}"
+    else:
+        yield f"{trainer}'s settings for saving memory are not enough for {budgets}."
+        if job["lines"]:
+            yield "These lines come nearest:"
+            yield from _lines(job["lines"])
+        yield f"The job {'then ' * bool(job['lines'])}{needs}"
+        yield "To get lower, train at a smaller resolution, batch size or rank."
+
+
+def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
+    for why, group in itertools.groupby(lines, key=lambda line: line["why"]):
+        same = list(group)
+        price = ", which changes the results a little" * same[0]["changes_results"]
+        places = [os.path.basename(line["at"]) for line in same if line["at"]]
+        yield ""
+        yield f"{why}{price}" + (f" (now at {', '.join(places)}):" if places else ":")
+        yield from (f"{VERBATIM}{line['text']}" for line in same)
+    yield ""
+    if any("." in line["key"] for line in lines):
+        yield "In a name with dots, each part is a section that holds the next."
+
+
+def other_lines(job: JobResult) -> str:
+    quoted = [f"`{line['text']}`" for line in job["lines"]]
+    return f"set only {' and '.join(quoted)}"
+
+
+def other_choice(how: str, chosen: Result, other: Result) -> str:
+    """`how` is what to do to get from the result that was chosen to the other."""
+    before, after = (r["phases"]["train"]["cost"]["upload_bytes"] for r in (chosen, other))
+    traffic = format_size(after) if after else "nothing"
+    return (
+        f"Another choice, which quantises the model and so changes the results a little: {how}. "
+        f"A step then sends {traffic} to the card, in place of {format_size(before)}."
+    )
