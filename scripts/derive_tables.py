@@ -9,6 +9,8 @@ presets' sizes are stored. The calls' FLOPs get polynomials of their own, in the
 else is traced on the user's machine when first needed.
 
 With --missing, what is already stored is kept. That is right unless the tracer has changed.
+
+Last, it writes placement/policy/jobs/families.json, which the readers of trainers' jobs go by.
 """
 
 import argparse
@@ -25,9 +27,11 @@ from polynomials.shortened import Tracer
 from placement.errors import first_line
 from placement.estimate import catalog
 from placement.estimate.families import shipped_families, shipped_specs
+from placement.estimate.jobs import describe_families
 from placement.estimate.tables.trace_settings import trace_key
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
+from placement.policy.jobs import models
 
 CHECKED_WHOLE = 12
 """Of this many calls, one is also traced with all the model's blocks."""
@@ -146,6 +150,8 @@ def main():
             f"{time.monotonic() - start:.0f} s",
             flush=True,
         )
+    catalog.shipped_table.cache_clear()
+    models.FAMILIES.write_text(describe_families())
 
 
 if __name__ == "__main__":

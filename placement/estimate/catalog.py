@@ -86,14 +86,17 @@ class Model:
         return self._direct(name, settings, sizes)
 
     def flops(self, name: str, settings: TraceSettings, sizes: Sizes) -> int | None:
-        """The arithmetic of that call: as shipped, or else from its direct trace."""
-        if table := self.tables[name]:
-            if (stored := flops.look_up(table, settings, sizes)) is not None:
-                return stored
-            known = table.traces.get(trace_key(settings, sizes))
-            if known and known.flops is not None:
-                return known.flops
-        return self._direct(name, settings, sizes).flops
+        """The arithmetic of that call: as shipped, or else from the trace that gave its bytes.
+
+        Nothing is traced for this alone, so it never makes an estimate slow or in need of torch.
+        """
+        table = self.tables[name]
+        if table is None:
+            return None
+        if (stored := flops.look_up(table, settings, sizes)) is not None:
+            return stored
+        known = table.traces.get(trace_key(settings, sizes))
+        return known.flops if known else None
 
     def _direct(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
         table, key = self.tables[name], trace_key(settings, sizes)

@@ -10,6 +10,10 @@ from placement.policy.units import format_size
 
 STACK: Final = ("weights", "gradients", "optimizer", "activations", "allowance")
 """What a phase's bar is made of, from left to right."""
+PCIE_4: Final = 25 * 10**9
+"""The bytes per second that 16 lanes are taken to carry each way, of a nominal 31.5 billion."""
+# Their rated TFLOPS in bf16, dense and summed in fp32, as training runs.
+_CARDS = "an RTX 3090 has 71, a 4090 165, a 5090 210"
 _PLACES = {"accelerator": "GPU", "on_demand": "visits"}
 
 
@@ -103,39 +107,86 @@ def reasons(component: ComponentResult) -> str:
 
 
 def streaming(result: Result) -> list[str]:
+    return [*_streamed(result), *_moving(result), *_speed(result)]
+
+
+def _streamed(result: Result) -> list[str]:
+    """A line for each count of each component. What `train` uploads is in the line on speed."""
+    train = result["phases"]["train"]
     lines: dict[tuple[str, int], str] = {}
-    for phase in result["phases"].values():
+    for phase in (train, *result["phases"].values()):
         for name, c in phase["components"].items():
-            if c["stream_blocks"] and c["blocks"]:
-                saved = max(0, c["stream_saved_bytes"] or 0)
-                learners = ""
-                if c["stream_trainable"] and c["trainable"] not in ("none", "lora", "embedding"):
-                    learners = " Their gradients come down, and the CPU steps them."
-                    if result["phases"]["train"]["step_in_backward"]:
-                        learners = " Their new weights come down, and their state goes both ways."
-                lines.setdefault(
-                    (name, c["stream_blocks"]),
-                    f"{name} streams {c['stream_blocks']} of {c['blocks']} blocks, which saves "
-                    f"{format_size(saved)} and uploads at most "
-                    f"{format_size(c['stream_bytes_per_step'])} per step.{learners}",
-                )
+            if not (c["stream_blocks"] and c["blocks"]):
+                continue
+            saved = format_size(max(0, c["stream_saved_bytes"] or 0))
+            line = (
+                f"{name} streams {c['stream_blocks']} of {c['blocks']} blocks, which saves {saved}"
+            )
+            if phase is not train or train["cost"]["upload_bytes"] is None:
+                line += f" and uploads at most {format_size(c['stream_bytes_per_step'])} per call"
+            line += "."
+            if _streams_learners(c) and train["step_in_backward"]:
+                line += " Their new weights come down, and their state goes both ways."
+            elif _streams_learners(c):
+                line += " Their gradients come down, and the CPU steps them."
+            lines.setdefault((name, c["stream_blocks"]), line)
+    return list(lines.values())
+
+
+def _streams_learners(component: ComponentResult) -> bool:
+    is_fine_tune = component["trainable"] not in ("none", "lora", "embedding")
+    return bool(component["stream_blocks"]) and component["stream_trainable"] and is_fine_tune
+
+
+def _speed(result: Result) -> list[str]:
+    """The card that would do a step's arithmetic in just the time that its copies take."""
+    train = result["phases"]["train"]
+    components, cost = train["components"].values(), train["cost"]
+    up, down = cost["upload_bytes"], cost["download_bytes"] or 0
+    if not up or not any(component["stream_blocks"] for component in components):
+        return []
+    line = f"Will streaming slow training? It uploads at most {format_size(up)} per step"
+    line += f", and downloads {format_size(down)}." if down else "."
+    if cost["flops"] is None:
+        return [f"{line} Whether a card waits for that is not known for these settings."]
+    seconds = max(up, down) / PCIE_4  # The link carries both directions at once.
+    tflops = cost["flops"] / seconds / 10**12
+    line += (
+        f" At best, a PCIe 4 x16 slot keeps up with a card below {_rounded(tflops)} TFLOPS "
+        f"({_CARDS}). A faster card waits, unless you stream fewer blocks. This is a bound, not a "
+        "timing: halve it for PCIe 3 or an x8 slot."
+    )
+    if any(map(_streams_learners, components)):
+        line += " The optimizer's step takes time on top."
+    if "visits" in map(place, components):
+        line += " What visits is not uploaded ahead, so every card waits for that."
+    return [line]
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
+
+
+def _moving(result: Result) -> list[str]:
+    """Whatever else leaves the device within a phase."""
+    lines = []
     phases = result["phases"].items()
     for thing, device in dict.fromkeys(pair for _, p in phases for pair in p["attached"].items()):
         names = [name for name, phase in phases if phase["attached"].get(thing) == device]
         where = "every phase" if len(names) == len(phases) else ", ".join(names)
-        lines[thing, len(lines)] = f"In {where}, the {thing}'s state is on {device}."
+        lines.append(f"In {where}, the {thing}'s state is on {device}.")
     if early := [name for name, phase in phases if phase["step_in_backward"]]:
-        lines["", 1] = (
+        lines.append(
             f"In {', '.join(early)}, each block is stepped in backward, so gradients cannot be "
             "accumulated or clipped by their norm."
         )
     visited = [n for n, p in phases if "visits" in map(place, p["components"].values())]
     if visited:
-        lines["", 0] = (
+        lines.append(
             f"In {', '.join(visited)}, what visits is on demand: it is on the device from when it "
             "is called until another is."
         )
-    return list(lines.values())
+    return lines
 
 
 def budgets(result: Result) -> str:

@@ -114,9 +114,6 @@ def wanted_calls(families, tables):
                 calls[component][polynomial_key(settings_of, sizes_of)][sizes_of] = settings_of
             return Trace(Usage(0), Usage(0))
 
-        def flops(self, name, settings, sizes):
-            return 0  # A step makes no call but those whose bytes are asked for.
-
     for family in families:
         components = shipped_families()[family].components
         roles = {name: role for name, role in EXTRA_ROLES.items() if name in components}

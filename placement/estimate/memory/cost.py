@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import attrs
 
 from placement.estimate.catalog import Model
-from placement.estimate.memory.calls import PhaseCalls, is_controlnet
+from placement.estimate.memory.calls import Call, PhaseCalls, is_controlnet
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, ShareInPhase
 from placement.estimate.memory.learners import Learners
 from placement.estimate.result import Cost
@@ -34,6 +34,7 @@ class _Traffic:
 
 
 def cost_of_step(plan: Plan, model: Model, workload: Workload, train: PhaseLayout) -> Cost:
+    """The phase's memory must have been added up, since its traces have the arithmetic too."""
     cost = Cost(flops=None, upload_bytes=None, download_bytes=None)
     step = _Step(model, workload, train)
     if not step.calls.is_training:
@@ -42,6 +43,8 @@ def cost_of_step(plan: Plan, model: Model, workload: Workload, train: PhaseLayou
     with contextlib.suppress(NotTraced):
         traffic = _Traffic() if plan.device == HOST else step.traffic()
         cost["upload_bytes"], cost["download_bytes"] = traffic.up, traffic.down
+    with contextlib.suppress(NotTraced):
+        cost["flops"] = step.flops()
     return cost
 
 
@@ -52,6 +55,20 @@ class _Step:
         self._model, self._workload, self._phase = model, workload, phase
         self._batches = workload.gradient_accumulation or 1
         self.calls = PhaseCalls(model, workload, phase)
+
+    def flops(self) -> int:
+        """The optimizer multiplies no matrices, so it adds nothing."""
+        self.calls.check_known(self.calls.running)
+        calls = self.calls.training(self.calls.running)
+        always = sum(map(self._flops_of, (*calls.frozen, *calls.texts)))
+        turn = max(map(self._flops_of, calls.denoisers), default=0)
+        return self._batches * (always + turn)
+
+    def _flops_of(self, call: Call) -> int:
+        counted = self._model.flops(call.component.name, call.settings, call.sizes)
+        if counted is None:
+            raise NotTraced(f"the arithmetic of {call.component.name!r} is not known")
+        return counted
 
     def traffic(self) -> _Traffic:
         always, turns = _Traffic(), [_Traffic()]
