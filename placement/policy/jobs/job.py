@@ -90,11 +90,17 @@ class Job:
 
     def other_file(self, key: str) -> Settings | None:
         """The file that a setting names, such as a dataset's. If it is missing, a note says so."""
+        if not (path := self.find_file(key)):
+            return None
+        data, origins = files.read_file(path)
+        return self._other_files.setdefault(path, Settings(data, Position(origins)))
+
+    def find_file(self, key: str) -> Path | None:
+        """The same, for a file that the reader parses itself."""
         name = self.settings.text(key)
         for path in _places(name, self.path) if name else ():
             if os.path.isfile(path):
-                data, origins = files.read_file(path)
-                return self._other_files.setdefault(path, Settings(data, Position(origins)))
+                return path
         if name:
             self.assumed.append(
                 f"the sizes in {name} ({key}), since that file was not found. Put a copy of it "
