@@ -21,6 +21,7 @@ from placement.policy.jobs.settings import Edits, Settings
 from placement.policy.state import ON_DEMAND
 
 _SAMPLING = ("sample", "denoise", "decode")
+_CHECKPOINT_ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 
 @attrs.frozen
@@ -119,7 +120,7 @@ class Job:
         family = likely[0] if len(likely) == 1 else None
         if self.given_model:
             model = self.given_model
-        elif self._is_diffusers_folder(weights) or (not family and is_hub_id(weights)):
+        elif self._is_diffusers_folder(weights) or (not family and _is_repository(weights)):
             model = weights
         elif family:
             model = family
@@ -220,6 +221,11 @@ class Job:
         """Let `fit` advise this. Offer only what the trainer accepts beside the other offers."""
         if steps:
             self.levers.append(Lever(what, steps, price, quantises_denoiser))
+
+
+def _is_repository(weights: str) -> bool:
+    """`models/base.safetensors` has the form of a hub id too."""
+    return is_hub_id(weights) and not weights.lower().endswith(_CHECKPOINT_ENDINGS)
 
 
 def _narrowed(families: Sequence[str], weights: str, hint: str) -> list[str]:
