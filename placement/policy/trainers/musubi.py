@@ -13,7 +13,7 @@ from placement.policy.jobs.job import Job, Trainer
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Settings
 from placement.policy.quantization import FP8
-from placement.policy.state import EXTERNAL, ON_DEMAND
+from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED
 from placement.policy.trainers import kohya
 from placement.policy.trainers.kohya import Scope, Swap
 
@@ -46,6 +46,7 @@ _MODULES = {
 }
 _NEUTRAL_MODULES = r"|.*(loha|lokr|lycoris).*"
 _EXTRACTION = Choice("frame_extraction", ("head", "chunk", "slide", "uniform", "full"))
+_EDIT_MODELS = ("flux1-kontext", "flux2", "qwen-image-edit")
 _DEFAULT_SIZE = (544, 960)
 _ASSUMED_FRAMES = 81
 _UNACCOUNTED = {
@@ -124,10 +125,11 @@ def _read(job: Job) -> None:
     # Other scripts fill both caches before the job starts.
     caches = {"cached_latents": True, "unload_text_encoder": True}
     job.put("flags", {"train_unet": True, "train_lora": is_lora, **caches})
+    job.put("phases.train.text_encoder.device", RELEASED)
     job.assumed.append("the caches are made with this job's batch size, VAE dtype and fp8 settings")
     if is_lora:
         kohya.read_lora(job)
-    _read_datasets(job)
+    _read_datasets(job, family)
     _read_dtypes(job, family, script)
     _read_quantisation(job, family, script)
     kohya.read_step(job, job.settings.text("optimizer_type", "AdamW"))
@@ -173,7 +175,7 @@ def _families(settings: Settings) -> list[str]:
     return [family] if family else []
 
 
-def _read_datasets(job: Job) -> None:
+def _read_datasets(job: Job, family: str) -> None:
     loads = [_load_of(job, scopes) for scopes in kohya.dataset_scopes(job)]
     if not loads:
         frames = _ASSUMED_FRAMES if job.facts.frame_step else 1
@@ -181,8 +183,10 @@ def _read_datasets(job: Job) -> None:
         what = f"clip of {frames} frames" if frames > 1 else "image"
         job.assumed.append(f"one {what} of 960x544 in each step, for want of a dataset file")
     load = kohya.set_heaviest(job, loads)
-    job.set_control_images(load.controls, "control_directory")
-    if load.controls and job.facts.takes_control_images:
+    if load.controls and not family.startswith(_EDIT_MODELS):
+        job.unaccounted.append("control_directory (this model is sized without control images)")
+    elif load.controls:
+        job.set_control_images(load.controls, "control_directory")
         job.assumed.append(
             "one control image for each sample, of the same size. For more, add "
             "--set workload.control_images=N"
@@ -196,6 +200,8 @@ def _load_of(job: Job, scopes: list[Scope]) -> kohya.Load:
         note = f"{key} (each sample is counted with one target, and controls of its size)"
         if file.is_on(kohya.nearest(scopes, key)[1]) and note not in job.unaccounted:
             job.unaccounted.append(note)
+    if file.has(f"{table}image_jsonl_file") and job.facts.takes_control_images:
+        job.unaccounted.append(f"{table}image_jsonl_file (any control images that it lists)")
     return kohya.Load(
         batch=kohya.inherited(scopes, "batch_size", kohya.POSITIVE, 1),
         size=kohya.inherited(scopes, "resolution", kohya.SIZE, _DEFAULT_SIZE),
@@ -281,9 +287,9 @@ def _read_offloading(job: Job, script: _Script, denoisers: list[str]) -> None:
         job.put("phases.train.unet.offload_activations", True)
     number = settings.count("blocks_to_swap")
     kohya.swap_blocks(job, number, script.swap, denoisers)
-    if number and settings.flag("block_swap_h2d_only"):
-        if settings.count("block_swap_ring_size", 2) != 2:
-            job.unaccounted.append("block_swap_ring_size (two buffers are counted)")
+    has_ring = number and settings.flag("block_swap_h2d_only")
+    if has_ring and settings.count("block_swap_ring_size", 2) != 2:
+        job.unaccounted.append("block_swap_ring_size (two buffers are counted)")
 
 
 def _offer_offloading(job: Job, script: _Script) -> None:

@@ -38,7 +38,6 @@ _UNACCOUNTED = {
     "num_last_block_to_freeze": "every block is counted as learning",
     "block_lr": "every block is counted as learning",
     "fused_optimizer_groups": "all the gradients are counted",
-    "unsloth_offload_checkpointing": "the activations are counted on the card",
 }
 
 
@@ -223,8 +222,8 @@ def _read_dtypes(job: Job, scripts: _Scripts) -> None:
                     job, f"full_{half}", f'needs mixed_precision = "{half}" for this'
                 )
             trainable = half
-    if _is_fine_tune(job) and scripts.name == "flux":
-        trainable = dtype  # It loads the model in that dtype, and never widens it.
+    if _is_fine_tune(job) and scripts.t5:
+        trainable = dtype  # These scripts load the model in 16 bits, and never widen it.
     elif _is_fine_tune(job) and scripts.name == "sd" and trainable == "bf16":
         trainable = "fp32"
         job.unaccounted.append("full_bf16 (sd-scripts ignores it when it fine-tunes this model)")
@@ -270,6 +269,8 @@ def _read_step(job: Job, scripts: _Scripts) -> None:
     elif settings.flag("use_lion_optimizer"):
         optimizer = "Lion"
     kohya.read_step(job, optimizer)
+    if scripts.has_unet and not any(map(settings.flag, ("sdpa", "xformers", "mem_eff_attn"))):
+        job.unaccounted.append("attention without sdpa = true, which takes far more memory")
     for key in filter(settings.flag, ("fused_backward_pass", "blockwise_fused_optimizers")):
         is_for_unet = scripts.has_unet and key == "blockwise_fused_optimizers"
         if _can_fuse(job, scripts) and not is_for_unet:
@@ -360,19 +361,18 @@ def _offer_caching(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> N
 def _offer_savings(job: Job, scripts: _Scripts, swapped: int) -> None:
     settings, dtypes = job.settings, job.data["dtypes"]
     job.offer("Recompute instead of remembering", {"gradient_checkpointing": True})
-    beside = _those_on(settings, {"cpu_offload_checkpointing": False})
-    if beside and job.data["workload"]["gradient_checkpointing"]:
-        beside = {**beside, "gradient_checkpointing": True}
+    beside: Edits = {}
+    if settings.is_on("cpu_offload_checkpointing"):
+        beside = {"cpu_offload_checkpointing": False, "gradient_checkpointing": True}
     kohya.offer_swap(job, swapped, scripts.swap, beside)
-    is_fp32 = dtypes["frozen"] == "fp32"
-    if is_fp32:
+    if dtypes["frozen"] == "fp32":
         job.offer("Compute in 16 bits", {"mixed_precision": "bf16"}, price=Price.RESULTS)
     if job.data["flags"]["train_lora"]:
         _offer_fp8(job, scripts)
     old_switches = _those_on(settings, {"use_8bit_adam": False, "use_lion_optimizer": False})
     is_fused = any(map(settings.is_on, ("blockwise_fused_optimizers", "fused_optimizer_groups")))
     kohya.offer_smaller_optimizer(job, _can_fuse(job, scripts) and not is_fused, old_switches)
-    if _can_fuse(job, scripts) and dtypes["frozen"] != "fp16":
+    if _is_fine_tune(job) and scripts.name == "sdxl" and dtypes["frozen"] != "fp16":
         job.offer("Train the weights in 16 bits", {"full_bf16": True}, price=Price.RESULTS)
 
 
