@@ -89,7 +89,7 @@ class Job:
         """These settings take memory in ways that a plan cannot describe. List those in use."""
         self.unaccounted += [f"{k} ({why})" for k, why in effects.items() if self.settings.is_on(k)]
 
-    def other_file(self, key: str) -> Settings | None:
+    def other_file(self, key: str, default: str = "") -> Settings | None:
         """The file that a setting names, such as a dataset's. If it is missing, a note says so."""
         if not (path := self.find_file(key)):
             return None
@@ -98,7 +98,7 @@ class Job:
 
     def find_file(self, key: str) -> Path | None:
         """The same, for a file that the reader parses itself."""
-        name = self.settings.text(key)
+        name = self.settings.text(key, default)
         for path in _places(name, self.path) if name else ():
             if os.path.isfile(path):
                 return path
