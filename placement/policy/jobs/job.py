@@ -91,12 +91,12 @@ class Job:
 
     def other_file(self, key: str, default: str = "") -> Settings | None:
         """The file that a setting names, such as a dataset's. If it is missing, a note says so."""
-        if not (path := self.find_file(key)):
+        if not (path := self.find_file(key, default)):
             return None
         data, origins = files.read_file(path)
         return self._other_files.setdefault(path, Settings(data, Position(origins)))
 
-    def find_file(self, key: str) -> Path | None:
+    def find_file(self, key: str, default: str = "") -> Path | None:
         """The same, for a file that the reader parses itself."""
         name = self.settings.text(key, default)
         for path in _places(name, self.path) if name else ():
