@@ -9,16 +9,14 @@ from placement.errors import quote
 from placement.policy.formats.values import Probability, Resolution
 from placement.policy.jobs import models
 from placement.policy.jobs.job import Job, Trainer
-from placement.policy.jobs.levers import Price
-from placement.policy.jobs.optimizers import nearest_optimizer
 from placement.policy.jobs.settings import Settings
 from placement.policy.quantization import FP8, INT8, NF4, NONE
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import ON_DEMAND, RELEASED
 from placement.policy.streaming import BUFFERS
 from placement.policy.trainers.onetrainer_config import MODEL_TYPES, PLAIN_DTYPES, VERSION, Config
+from placement.policy.trainers.onetrainer_levers import offer_levers
 
-_CAN_FUSE = ("ADAFACTOR", "CAME", "CAME_8BIT", "ADAM", "ADAMW", "PRODIGY_PLUS_SCHEDULE_FREE")
 _FEWEST_LOADED_BLOCKS = 2
 _CAPTION_LENGTHS = {
     "FLUX_DEV_1": ("text_encoder_2_sequence_length", 77),
@@ -57,8 +55,7 @@ def _read(job: Job) -> None:
     _read_sampling(job, config)
     _read_what_stays(job, config)
     job.list_unaccounted(_UNACCOUNTED)
-    _offer_slower_ways(job, config)
-    _offer_smaller_numbers(job, config)
+    offer_levers(job, config)
 
 
 def _read_version(job: Job, config: Config) -> None:
@@ -69,11 +66,6 @@ def _read_version(job: Job, config: Config) -> None:
         job.list_unaccounted({"layer_offload_fraction": why})
         if job.settings.find("gradient_checkpointing")[0] is not None:
             job.unaccounted.append(f"gradient_checkpointing ({why})")
-
-
-def _encoders(job: Job, config: Config) -> list[str]:
-    names = config.model_type.encoder_names
-    return [name for name in names if name in job.facts.blocks or not job.facts.blocks]
 
 
 def _has_embedding(config: Config, encoder: str) -> bool:
@@ -93,7 +85,7 @@ def _has_embedding(config: Config, encoder: str) -> bool:
 
 def _read_learning(job: Job, config: Config) -> None:
     """One switch caches the latents, and the output of each encoder in which nothing learns."""
-    denoiser, encoders = config.model_type.denoiser, _encoders(job, config)
+    denoiser, encoders = config.model_type.denoiser, config.encoders(job.facts)
     caches = job.settings.flag("latent_caching", True)
     selectors = {name: _selector(config, name) for name in encoders}
     running = [n for n in encoders if selectors[n] != "none" or _has_embedding(config, n)]
@@ -133,9 +125,9 @@ def _selector(config: Config, encoder: str) -> str:
 
 def _read_dtypes(job: Job, config: Config) -> None:
     """What is not a linear layer of a quantised part is stored in `train_dtype`."""
-    model_type, encoders = config.model_type, _encoders(job, config)
+    model_type, encoders = config.model_type, config.encoders(job.facts)
     compute = config.plain_dtype("train_dtype", "FLOAT_16")
-    if compute == "fp16" and (_is_fused(config) or _streams_learners(job, config)):
+    if compute == "fp16" and (config.is_fused or _streams_learners(config)):
         compute = "bf16"  # The same bytes. OneTrainer's scaler can step early, and torch's cannot.
     job.put("workload.autocast", None if compute == "fp32" else compute)
     dtypes, methods = {}, {}
@@ -206,19 +198,7 @@ def _read_lora(job: Job, config: Config) -> None:
     job.list_unaccounted({"lora_decompose": "DoRA is counted as a plain LoRA"})
 
 
-def _can_fuse(optimizer: str) -> bool:
-    return optimizer in _CAN_FUSE or optimizer.endswith("_ADV")
-
-
-def _is_fused(config: Config) -> bool:
-    """Whether weights are stepped in backward, and that frees gradients that are worth counting."""
-    if config.method != "FINE_TUNE" or not _can_fuse(config.optimizer):
-        return False
-    is_asked = config.settings.flag(config.optimizer_option("fused_back_pass"))
-    return is_asked and config.settings.count("gradient_accumulation_steps", 1) <= 1
-
-
-def _streams_learners(job: Job, config: Config) -> list[str]:
+def _streams_learners(config: Config) -> list[str]:
     parts = config.model_type.offloadable if config.method == "FINE_TUNE" else []
     return [part for part in parts if config.learns(part) and config.offload_fraction(part)]
 
@@ -233,9 +213,9 @@ def _read_optimizer(job: Job, config: Config) -> None:
     if (batches := settings.count("gradient_accumulation_steps", 1)) > 1:
         job.put("workload.gradient_accumulation", batches)
     keys = config.optimizer_keys("fused_back_pass")
-    if _is_fused(config) and optimizer == "prodigy":
+    if config.is_fused and optimizer == "prodigy":
         job.unaccounted.append(f"{keys[0]} (this optimizer is counted with all its gradients)")
-    elif _is_fused(config):
+    elif config.is_fused:
         job.put("phases.train.optimizer.step_in_backward", True)
     written = [key for key in keys if settings.find(key)[0] is not None]
     if config.method == "FINE_TUNE" and len(set(map(settings.is_on, written))) > 1:
@@ -301,14 +281,14 @@ def _read_sizes(job: Job, config: Config) -> None:
 def _read_offloading(job: Job, config: Config) -> None:
     """The share that it keeps on the card includes the blocks that are on their way."""
     settings, model_type = job.settings, config.model_type
-    learners = _streams_learners(job, config)
-    if learners and not _is_fused(config):
+    learners = _streams_learners(config)
+    if learners and not config.is_fused:
         key = config.offload_key(learners[0])
         raise settings.find(key)[1].error(
             f"OneTrainer cannot fine-tune with {key} unless the optimizer has fused_back_pass, as "
             "ADAFACTOR can, and gradient_accumulation_steps is 1."
         )
-    for part in (model_type.denoiser, *_encoders(job, config)):
+    for part in (model_type.denoiser, *config.encoders(job.facts)):
         fraction, key = config.offload_fraction(part), config.offload_key(part)
         if part not in model_type.offloadable:
             if fraction and config.offloads_by_part:
@@ -369,7 +349,7 @@ def _read_what_stays(job: Job, config: Config) -> None:
         device = ACCELERATOR if job.settings.text("ema").upper() == "GPU" else HOST
         for phase in ("train", "cache_latents", "cache_text", "sample", "denoise", "decode"):
             job.put(f"phases.{phase}.ema.device", device)
-    encoders = _encoders(job, config)
+    encoders = config.encoders(job.facts)
     if all(map(config.is_loaded, encoders)):
         return
     flags = job.data["flags"]
@@ -380,71 +360,6 @@ def _read_what_stays(job: Job, config: Config) -> None:
         for name in encoders:
             own = states.get(name, {}).get("device", device)
             job.put(f"phases.{phase}.{name}.device", own if config.is_loaded(name) else RELEASED)
-
-
-def _offer_slower_ways(job: Job, config: Config) -> None:
-    denoiser = config.model_type.denoiser
-    if not job.data["flags"]["cached_latents"]:
-        job.offer("Encode the images and captions once, before training", {"latent_caching": True})
-    if not config.checkpoints(denoiser):
-        job.offer("Recompute instead of remembering", config.to_checkpoint(denoiser))
-    if job.settings.says("ema", "GPU"):
-        job.offer("Keep the moving average in RAM", {"ema": "CPU"})
-    if not config.can_offload:
-        return
-    parts = config.model_type.offloadable if config.offloads_by_part else [denoiser]
-    for part in filter(config.is_loaded, reversed(parts)):
-        shares = [n / 100 for n in range(5, 101, 5) if n / 100 > config.offload_fraction(part)]
-        noun = "model" if part == denoiser else "text encoder"
-        job.offer(f"Keep part of the {noun} in RAM", *(config.to_offload(part, s) for s in shares))
-    if not config.offloads_activations(denoiser):
-        job.offer("Keep what backward needs in RAM", config.to_offload_activations(denoiser))
-
-
-def _offer_smaller_numbers(job: Job, config: Config) -> None:
-    model_type, fine_tunes = config.model_type, config.method == "FINE_TUNE"
-    denoiser = model_type.denoiser
-    parts = [part for part in (denoiser, *_encoders(job, config)) if config.is_loaded(part)]
-
-    def offer_type(what: str, names: list[str], weight_type: str) -> None:
-        if edits := {config.key(name, "weight_dtype"): weight_type for name in names}:
-            quantises = denoiser in names and weight_type not in PLAIN_DTYPES
-            job.offer(what, edits, price=Price.RESULTS, quantises_denoiser=quantises)
-
-    wide = [part for part in parts if PLAIN_DTYPES.get(config.weight_type(part)) == "fp32"]
-    is_fp16 = config.plain_dtype("train_dtype", "FLOAT_16") == "fp16" and not fine_tunes
-    offer_type("Store the weights in 16 bits", wide, "FLOAT_16" if is_fp16 else "BFLOAT_16")
-    if fine_tunes and _can_fuse(config.optimizer) and not _is_fused(config):
-        edits = dict.fromkeys(config.optimizer_keys("fused_back_pass"), True)
-        what = "Update each layer as soon as it has its gradients (Fused Back Pass)"
-        job.offer(what, edits, price=Price.RESULTS)  # Each tensor is then clipped by itself.
-    frozen = [part for part in parts if not (fine_tunes and config.learns(part))]
-    plain = [part for part in frozen if config.weight_type(part) in PLAIN_DTYPES]
-    large = [name for name in model_type.encoder_names[model_type.clips :] if name in plain]
-    offer_type("Store the text encoder in 8 bits", large, "FLOAT_8")
-    if denoiser in plain:
-        offer_type("Store the model in 8 bits", [denoiser], "FLOAT_8")
-    if denoiser in frozen and not config.weight_type(denoiser).startswith(("NFLOAT_4", "GGUF")):
-        offer_type("Store the model in 4 bits", [denoiser], "NFLOAT_4")
-    _offer_optimizer(job, config)
-    if job.data["phases"]["sample"] is not None:
-        job.offer("Make no samples", {"sample_after_unit": "NEVER"}, price=Price.SAMPLES)
-
-
-def _offer_optimizer(job: Job, config: Config) -> None:
-    """No 8-bit Adam can step in backward, which a large fine-tune needs."""
-    key = config.optimizer_key("optimizer")
-    if config.method != "FINE_TUNE":
-        if config.optimizer in ("ADAM", "ADAMW"):
-            edits = {key: f"{config.optimizer}_8BIT"}
-            job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
-    elif nearest_optimizer(config.optimizer)[0] != "adafactor":
-        # Left unset, the last two make Adafactor ignore the learning rate.
-        options = {"fused_back_pass": True, "relative_step": False, "scale_parameter": False}
-        switch = {key: "ADAFACTOR", **{config.optimizer_key(k): v for k, v in options.items()}}
-        if job.settings.is_on(config.optimizer_key("beta1")):
-            switch[config.optimizer_key("beta1")] = None
-        job.offer("Use Adafactor, which keeps almost no state", switch, price=Price.RESULTS)
 
 
 TRAINER = Trainer("OneTrainer", _claims, _read)

@@ -8,6 +8,7 @@ import attrs
 
 from placement.errors import quote, unknown
 from placement.policy.formats.values import Fraction, Integer
+from placement.policy.jobs.models import ModelFacts
 from placement.policy.jobs.settings import Edits, Settings
 
 VERSION = 11
@@ -15,6 +16,7 @@ VERSION = 11
 _OPTIMIZER_SECTION, _PART_SECTIONS, _OFFLOADING = 1, 2, 5
 _TRANSFORMER_SECTION, _NO_SHARED_DTYPE, _OFFLOADING_BY_PART = 9, 10, 11
 _FIRST_KEYS = ("train_unet", "train_prior", "train_text_encoder", "unet_weight_dtype")
+_CAN_FUSE = ("ADAFACTOR", "CAME", "CAME_8BIT", "ADAM", "ADAMW", "PRODIGY_PLUS_SCHEDULE_FREE")
 
 PLAIN_DTYPES = {"FLOAT_32": "fp32", "TFLOAT_32": "fp32", "FLOAT_16": "fp16", "BFLOAT_16": "bf16"}
 _DATA_TYPES = (
@@ -115,6 +117,11 @@ class Config:
         methods = ("FINE_TUNE", "LORA", "EMBEDDING", "FINE_TUNE_VAE")
         return self.choice("training_method", methods, "FINE_TUNE")
 
+    def encoders(self, facts: ModelFacts) -> list[str]:
+        """Those of this model type, less any that the model is known to lack."""
+        names = self.model_type.encoder_names
+        return [name for name in names if name in facts.blocks or not facts.blocks]
+
     def key(self, part: str, name: str) -> str:
         """Where this version keeps one setting of a part."""
         if part == "transformer" and self.version < _TRANSFORMER_SECTION:
@@ -142,6 +149,18 @@ class Config:
         """The key that decides it."""
         keys = self.optimizer_keys(name)
         return next((key for key in keys if self.settings.find(key)[0] is not None), keys[0])
+
+    @property
+    def can_fuse(self) -> bool:
+        return self.optimizer in _CAN_FUSE or self.optimizer.endswith("_ADV")
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether a fine-tune frees its gradients in backward. Accumulation keeps them."""
+        if self.method != "FINE_TUNE" or not self.can_fuse:
+            return False
+        is_asked = self.settings.flag(self.optimizer_option("fused_back_pass"))
+        return is_asked and self.settings.count("gradient_accumulation_steps", 1) <= 1
 
     def plain_dtype(self, key: str, default: str) -> str:
         return PLAIN_DTYPES[self.choice(key, list(PLAIN_DTYPES), default)]
