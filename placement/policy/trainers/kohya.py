@@ -21,6 +21,7 @@ from placement.policy.formats.values import Choice, Integer, Probability, Resolu
 from placement.policy.jobs.job import Job
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Edits, Settings
+from placement.policy.rules import ACCELERATOR
 
 POSITIVE = Integer(1, 4096)
 SCHEDULE = ("sample_at_first", "sample_every_n_steps", "sample_every_n_epochs")
@@ -261,6 +262,12 @@ def read_sampling(job: Job, default_side: int) -> bool:
     if sizes := [list({**defaults, **prompt}.values()) for prompt in prompts]:
         job.set_sample_size(*max(sizes, key=math.prod))
     return True
+
+
+def sample_from_cached_prompts(job: Job, encoder: str, denoiser: str = ACCELERATOR) -> None:
+    """The prompts are encoded before training, and the denoiser stays while the VAE decodes."""
+    job.sample_in_turn(encoder, "unet", "vae")
+    job.put("phases.decode.unet.device", denoiser)
 
 
 def _text_prompts(path: Path | None) -> list[dict[str, int]]:

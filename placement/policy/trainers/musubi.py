@@ -11,9 +11,10 @@ from placement.policy.formats.values import Choice
 from placement.policy.jobs import models
 from placement.policy.jobs.job import Job, Trainer
 from placement.policy.jobs.levers import Price
-from placement.policy.jobs.settings import Settings
+from placement.policy.jobs.settings import Edits, Settings
 from placement.policy.quantization import FP8
-from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED
+from placement.policy.rules import ACCELERATOR
+from placement.policy.state import ON_DEMAND, RELEASED
 from placement.policy.trainers import kohya
 from placement.policy.trainers.kohya import Scope, Swap
 
@@ -59,6 +60,12 @@ _UNACCOUNTED = {
     "num_layers": "the model is counted with all its blocks",
     "use_32bit_attention": "attention is counted in 16 bits",
     "turbo_dit": "the second model, for samples",
+}
+_UNACCOUNTED_IN_DATASET = {
+    "control_resolution": "control images are counted at the target's size",
+    "no_resize_control": "control images are counted at the target's size",
+    "multiple_target": "each sample is counted with one target",
+    "image_jsonl_file": "any control images that it lists",
 }
 
 
@@ -122,11 +129,8 @@ def _read(job: Job) -> None:
     is_lora = job.settings.has("network_module")
     if family in _SCRIPTS and not (is_lora or script.can_fine_tune):
         raise kohya.refuse(job, "network_module", f"needs a network_module to train {family}")
-    # Other scripts fill both caches before the job starts.
-    caches = {"cached_latents": True, "unload_text_encoder": True}
-    job.put("flags", {"train_unet": True, "train_lora": is_lora, **caches})
-    job.put("phases.train.text_encoder.device", RELEASED)
-    job.assumed.append("the caches are made with this job's batch size, VAE dtype and fp8 settings")
+    job.put("flags", {"train_unet": True, "train_lora": is_lora})
+    _describe_caches(job, family)
     if is_lora:
         kohya.read_lora(job)
     _read_datasets(job, family)
@@ -135,9 +139,8 @@ def _read(job: Job) -> None:
     kohya.read_step(job, job.settings.text("optimizer_type", "AdamW"))
     if not is_lora and job.settings.flag("fused_backward_pass"):
         kohya.step_in_backward(job, "fused_backward_pass")
+    samples = _read_sampling(job)
     _read_offloading(job, script, _read_experts(job))
-    if samples := kohya.read_sampling(job, default_side=256):
-        job.sample_in_turn("text_encoder", "unet")
     job.list_unaccounted(_UNACCOUNTED)
     _offer_offloading(job, script)
     _offer_savings(job, script)
@@ -175,6 +178,20 @@ def _families(settings: Settings) -> list[str]:
     return [family] if family else []
 
 
+def _describe_caches(job: Job, family: str) -> None:
+    """Other scripts fill both caches before the job starts, and take options of their own."""
+    job.put("flags.cached_latents", True)
+    job.put("flags.unload_text_encoder", True)
+    job.put("phases.train.text_encoder.device", RELEASED)
+    job.assumed.append("the caches are made with this job's batch size, VAE dtype and fp8 settings")
+    if family == "flux2-dev":
+        job.put("phases.cache_text", None)
+        job.unaccounted.append(
+            "caching the captions, which takes 45 GiB on the card unless that script is given "
+            "--device cpu"
+        )
+
+
 def _read_datasets(job: Job, family: str) -> None:
     loads = [_load_of(job, scopes) for scopes in kohya.dataset_scopes(job)]
     if not loads:
@@ -196,12 +213,10 @@ def _read_datasets(job: Job, family: str) -> None:
 def _load_of(job: Job, scopes: list[Scope]) -> kohya.Load:
     file, table = scopes[0]
     is_still = file.has(f"{table}image_directory") or file.has(f"{table}image_jsonl_file")
-    for key in ("control_resolution", "no_resize_control", "multiple_target"):
-        note = f"{key} (each sample is counted with one target, and controls of its size)"
+    for key, why in _UNACCOUNTED_IN_DATASET.items():
+        note = f"{key} ({why})"
         if file.is_on(kohya.nearest(scopes, key)[1]) and note not in job.unaccounted:
             job.unaccounted.append(note)
-    if file.has(f"{table}image_jsonl_file") and job.facts.takes_control_images:
-        job.unaccounted.append(f"{table}image_jsonl_file (any control images that it lists)")
     return kohya.Load(
         batch=kohya.inherited(scopes, "batch_size", kohya.POSITIVE, 1),
         size=kohya.inherited(scopes, "resolution", kohya.SIZE, _DEFAULT_SIZE),
@@ -253,12 +268,20 @@ def _read_quantisation(job: Job, family: str, script: _Script) -> None:
             job.put(f"workload.quantize.{encoder}", FP8)
 
 
+def _read_sampling(job: Job) -> bool:
+    if not kohya.read_sampling(job, default_side=256):
+        return False
+    takes_turns = _has_two_experts(job) and job.settings.flag("offload_inactive_dit")
+    kohya.sample_from_cached_prompts(job, "text_encoder", ON_DEMAND if takes_turns else ACCELERATOR)
+    return True
+
+
 def _has_two_experts(job: Job) -> bool:
     return "transformer_2" in job.facts.blocks and job.settings.has("dit_high_noise")
 
 
 def _read_experts(job: Job) -> list[str]:
-    """Return the denoisers that the job loads. Wan 2.2's experts take turns under one LoRA."""
+    """Return the denoisers that the job loads. Wan 2.2 has two, and `dit` is one of them."""
     settings = job.settings
     if "transformer_2" not in job.facts.blocks:
         job.list_unaccounted({"dit_high_noise": "one model is counted"})
@@ -267,10 +290,12 @@ def _read_experts(job: Job) -> list[str]:
         job.unaccounted.append(
             "a time embedding for each token, which force_v2_1_time_embedding = true avoids"
         )
-    job.put("phases.train.transformer_2.trainable", "none")
     if not _has_two_experts(job):
-        job.put("phases.train.transformer_2.device", EXTERNAL)
+        job.put("phases.train.transformer_2.trainable", "none")
+        for phase in ("train", "sample", "denoise", "decode"):
+            job.put(f"phases.{phase}.transformer_2.device", RELEASED)
         return ["transformer"]
+    job.unaccounted.append("that both models share one LoRA (each is counted with its own)")
     if settings.flag("offload_inactive_dit"):
         if settings.count("blocks_to_swap"):
             cause = "cannot use offload_inactive_dit with blocks_to_swap. Remove one"
@@ -295,15 +320,26 @@ def _read_offloading(job: Job, script: _Script, denoisers: list[str]) -> None:
 def _offer_offloading(job: Job, script: _Script) -> None:
     settings = job.settings
     job.offer("Recompute instead of remembering", {"gradient_checkpointing": True})
-    number, beside = settings.count("blocks_to_swap"), {}
-    if _has_two_experts(job):
-        if not number:
-            job.offer("Keep the idle one of the two models in RAM", {"offload_inactive_dit": True})
-        beside = {"offload_inactive_dit": False}
-    kohya.offer_swap(job, number, script.swap, beside)
+    number = settings.count("blocks_to_swap")
+    if script.swap and _has_two_experts(job) and not number:
+        _offer_experts(job, script.swap)
+    else:
+        kohya.offer_swap(job, number, script.swap, {})
     if script.can_offload_activations:
         edits = {"gradient_checkpointing": True, "gradient_checkpointing_cpu_offload": True}
         job.offer("Keep what is remembered for the backward pass in RAM", edits)
+
+
+def _offer_experts(job: Job, swap: Swap) -> None:
+    """The two ways exclude each other. Swapping saves more only from half of the blocks on."""
+    key = "offload_inactive_dit"
+    numbers = range(job.facts.blocks["transformer"] // 2 + 2, swap.most + 1)
+    steps: list[Edits] = [{"blocks_to_swap": number} for number in numbers]
+    if job.settings.flag(key):
+        steps = [{**step, key: False} for step in steps]
+    else:
+        steps.insert(0, {key: True})
+    job.offer("Keep part of the two models in RAM", *steps)
 
 
 def _offer_savings(job: Job, script: _Script) -> None:

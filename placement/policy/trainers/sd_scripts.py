@@ -8,9 +8,8 @@ from placement.policy.jobs import models
 from placement.policy.jobs.job import Job, Trainer
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Edits, Settings
-from placement.policy.quantization import FP8, NONE
-from placement.policy.rules import HOST
-from placement.policy.state import ON_DEMAND
+from placement.policy.quantization import FP8
+from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.trainers import kohya
 from placement.policy.trainers.kohya import Scope, Swap
 
@@ -248,13 +247,13 @@ def _read_quantisation(job: Job, scripts: _Scripts) -> None:
     if "fp8_base_unet" in keys:
         return
     # The encoders are cast after the captions are cached. Until then T5 is as its file has it.
-    caches = _caches_text(settings, scripts)
-    if not flags["unload_text_encoder"]:
+    if not _caches_text(settings, scripts):
         job.put("workload.quantize.text_encoder", FP8)
-    if scripts.t5 and caches and _has_fp8_t5(settings):
+        return
+    if scripts.t5 and _has_fp8_t5(settings):
         job.put(f"workload.quantize.{scripts.t5}", FP8)
-    elif scripts.t5 and caches and not flags["unload_text_encoder"]:
-        job.put(f"workload.quantize.{scripts.t5}", NONE)
+    if not flags["unload_text_encoder"]:
+        job.unaccounted.append("fp8_base (CLIP is counted in 16 bits)")
 
 
 def _has_fp8_t5(settings: Settings) -> bool:
@@ -317,10 +316,11 @@ def _read_sampling(job: Job, scripts: _Scripts) -> bool:
     if not kohya.read_sampling(job, default_side=512):
         return False
     if job.data["flags"]["unload_text_encoder"]:
-        job.sample_in_turn("text_encoder", "unet")
+        kohya.sample_from_cached_prompts(job, "text_encoder")
     elif scripts.t5 and _caches_text(job.settings, scripts):
-        job.put(f"phases.sample.{scripts.t5}.device", ON_DEMAND)
-        job.sample_in_turn("unet")
+        kohya.sample_from_cached_prompts(job, scripts.t5)
+        job.put("phases.decode.text_encoder.device", ACCELERATOR)
+        job.put(f"phases.decode.{scripts.t5}.device", HOST)
     return True
 
 

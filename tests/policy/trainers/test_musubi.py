@@ -5,6 +5,7 @@ import pytest
 
 from placement import Plan, PlanError
 from placement.cli import main
+from placement.policy.plan import job_of
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "jobs"
 STILLS = '[[datasets]]\nimage_directory = "a"\n'
@@ -102,7 +103,7 @@ def test_each_model_has_its_own_counting_and_limit(read, module, options, most, 
 
 def test_wan_22_loads_a_second_expert_only_when_it_is_named(read):
     one = read("lora_wan", task="t2v-A14B", blocks_to_swap=20)["phases"]["train"]
-    assert one["transformer_2"]["device"] == "external"
+    assert one["transformer_2"]["device"] == "released"
     both = read("lora_wan", **EXPERTS, blocks_to_swap=20)["phases"]["train"]
     assert both["transformer"]["stream_blocks"] == both["transformer_2"]["stream_blocks"] == 20
     in_turn = read("lora_wan", **EXPERTS, offload_inactive_dit=True)["phases"]["train"]
@@ -130,7 +131,7 @@ def test_only_an_edit_model_takes_control_images(read):
 
 
 def test_a_missing_dataset_file_is_named(write):
-    notes = " ".join(Plan.load(write("lora_wan", dataset_config="gone.toml")).notes)
+    notes = " ".join(job_of(Plan.load(write("lora_wan", dataset_config="gone.toml"))).notes)
     assert "Assumed: the sizes in gone.toml" in notes and "Assumed: one clip of 81 frames" in notes
 
 
@@ -153,6 +154,7 @@ def test_samples_have_the_size_of_their_prompts_and_need_no_text_encoder(tmp_pat
     workload = data["workload"]
     assert (workload["sample_resolution"], workload["sample_frames"]) == ([256, 832], 33)
     assert data["phases"]["sample"]["text_encoder"]["device"] == "on_demand"
+    assert data["phases"]["decode"]["unet"]["device"] == "accelerator"
 
 
 def test_fit_trades_the_idle_expert_for_swapped_blocks(write, capsys):

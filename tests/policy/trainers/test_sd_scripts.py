@@ -5,6 +5,7 @@ import pytest
 
 from placement import Plan, PlanError
 from placement.cli import main
+from placement.policy.plan import job_of
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "jobs"
 WEIGHTS = "pretrained_model_name_or_path"
@@ -43,7 +44,7 @@ def output(capsys, *arguments):
 
 
 def notes(file):
-    return " ".join(Plan.load(file).notes)
+    return " ".join(job_of(Plan.load(file)).notes)
 
 
 def test_the_defaults_are_those_of_train_network(read):
