@@ -67,6 +67,7 @@ def _departures(has_controlnet):
     yield _plan(LORA, MIXED | {"vae": "fp32"}, "bf16", quantize={"text_encoder": "int8"})
     yield _plan({**LORA, "train_text_encoder": True}, MIXED, "bf16")
     yield _plan(LORA, MIXED, "bf16", vae_tiling=True)
+    yield _plan(LORA, MIXED, None, vae_tiling=True, lora_targets="all-linear")
     for method in ("fp8", "nf4") if has_controlnet else ():
         more = {"quantize": {"unet": method}}
         yield _plan({"train_embedding": True}, MIXED, "bf16", **more)
