@@ -144,6 +144,7 @@ def _read(job: Job) -> None:
     weights.read_quantisation(job)
     weights.read_offloading(job, family)
     sizes.read_sampling(job, backends)
+    _leave_out_second_expert(job)
     job.list_unaccounted(_UNACCOUNTED)
     job.list_unaccounted(
         {key: why for key, (usual, why) in _USUAL.items() if not settings.says(key, usual)}
@@ -175,9 +176,6 @@ def _read_model(job: Job) -> str | None:
             "models` lists. Add --model with its diffusers folder or its hub id."
         )
     family = job.choose_model(_WEIGHTS, families)
-    if "transformer_2" in job.facts.blocks:
-        # A run has one of Wan 2.2's experts, and they are the same size.
-        job.put("phases.train.transformer_2", {"device": RELEASED, "trainable": "none"})
     has_assistant = flavour == "schnell" or (name == "z_image" and flavour in _ASSISTED)
     if has_assistant and not settings.flag("disable_assistant_lora"):
         job.unaccounted.append("model_flavour (the assistant LoRA that it loads)")
@@ -195,6 +193,14 @@ def _told_by_name(name: str, file_name: str) -> list[str]:
     if name in ("sd3", "flux2"):
         return list(known)
     return [family for family, flavours in known.items() if "" in flavours]
+
+
+def _leave_out_second_expert(job: Job) -> None:
+    """A run loads one of Wan 2.2's experts, and they are the same size."""
+    if "transformer_2" in job.facts.blocks:
+        job.put("phases.train.transformer_2.trainable", "none")
+        for phase in ("train", "sample", "denoise"):
+            job.put(f"phases.{phase}.transformer_2.device", RELEASED)
 
 
 def _is_lora(settings: Settings) -> bool:
@@ -223,6 +229,8 @@ def _read_flags(job: Job, backends: list[sizes.Backend]) -> None:
         keeps_encoder = keeps_encoder or lora
         job.unaccounted.append("train_text_encoder (the encoders are counted as frozen)")
     job.put("flags.unload_text_encoder", not keeps_encoder)
+    if not keeps_encoder:
+        job.unaccounted.append("the RAM that SimpleTuner gets back by dropping the text encoders")
 
 
 def _encodes_in_steps(settings: Settings, backends: list[sizes.Backend], cache: str) -> bool:
