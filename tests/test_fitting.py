@@ -1,5 +1,6 @@
 """`placement.fit`. That its plans run within their budgets is in the examples' and CUDA's tests."""
 
+import json
 import logging
 import re
 import types
@@ -158,3 +159,23 @@ def test_what_is_no_plan_or_has_no_model_is_refused():
         fit("flux-lora")
     with pytest.raises(PlanError, match="model"):
         fit(Plan.from_flags(train_unet=True), "8GB")
+
+
+def test_a_few_more_streamed_blocks_leave_a_desktop_half_a_gib(capsys):
+    assert main(["fit", "qwen-image-lora", "--budget", "16GB", "--json"]) == 0
+    phases = json.loads(capsys.readouterr().out)["phases"].values()
+    needs = max(phase["memory"]["peak"] + phase["memory"]["allowance"] for phase in phases)
+    assert 15 * 2**30 < needs <= 15.5 * 2**30
+
+
+def test_the_quantised_choice_is_shown_where_it_cuts_the_traffic_severalfold(capsys):
+    def fitted(card, *options):
+        assert main(["fit", "flux-lora", "--budget", card, "--json", *options]) == 0
+        result = json.loads(capsys.readouterr().out)
+        choices = [note for note in result["notes"] if note.startswith("Another choice")]
+        return result["phases"]["train"]["cost"]["upload_bytes"], choices
+
+    lossless, [choice] = fitted("16GB")
+    quantised, choices = fitted("16GB", *re.search(r": add (.*?)\. A step", choice)[1].split())
+    assert 3 * quantised <= lossless and choices == []
+    assert fitted("80GB") == (0, [])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from full_size import GIB, MIB, allowed, plan_for, predicted
 from support import needs
+from torch.utils.flop_counter import FlopCounterMode
 
 from placement import Plan, fit
 from placement.cli import main
@@ -83,6 +84,21 @@ def test_a_fitted_full_fine_tune_runs_on_its_card_with_its_copies_on_the_side(
     assert seen.h2d_side_stream_bytes + seen.d2h_side_stream_bytes > 0.95 * moved > 10 * GIB
     assert seen.h2d_pinned_bytes + seen.d2h_pinned_bytes > 0.95 * moved
     assert seen.syncs <= 4 and seen.pins == 0 and run.placer.check() == []
+
+
+@pytest.mark.parametrize("preset", ["flux-lora", "flux-lora-12gb"])
+def test_a_step_of_flux_costs_what_is_said(start, null, preset):
+    plan = plan_for(preset)
+    run = start(plan)
+    said = dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]["cost"]
+    with FlopCounterMode(display=False) as counter:
+        run.step()
+    assert said["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)
+    run.step()
+    with null.counting() as seen:
+        run.step()
+    print(said, counter.get_total_flops(), seen.h2d_bytes, seen.d2h_bytes)
+    assert (said["upload_bytes"], said["download_bytes"]) == (seen.h2d_bytes, seen.d2h_bytes)
 
 
 def test_a_few_streamed_blocks_free_little_of_what_autocast_keeps(start):

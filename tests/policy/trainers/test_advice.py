@@ -1,0 +1,131 @@
+"""For each trainer's sample job: what `fit` advises, once typed into the file, makes it fit."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+from support import ROOT
+
+from placement import Plan, PlanError
+from placement.cli import main
+
+SAMPLES = ROOT / "examples" / "jobs"
+JOBS = {
+    "ai-toolkit": "ai-toolkit.yaml",
+    "sd-scripts": "sd-scripts.toml",
+    "musubi-tuner": "musubi-tuner.toml",
+    "OneTrainer": "onetrainer.json",
+    "SimpleTuner": "simpletuner.json",
+}
+GIB = 1 << 30
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SAMPLES, tmp_path / "jobs")
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(command, file, *arguments):
+        status = main([command, str(file), *arguments])
+        printed = capsys.readouterr()
+        return status, json.loads(printed.out) if "--json" in arguments else printed
+
+    return ask
+
+
+def type_in(file, lines):
+    """Change the file as its user would, going by the text of each line alone."""
+    text = file.read_text()
+    if file.suffix == ".toml":
+        for line in lines:
+            old = rf"^{re.escape(line.partition(' = ')[0])} *=.*\n"
+            text = f"{line}\n" + re.sub(old, "", text, flags=re.M)
+        file.write_text(text)
+        return
+    data = yaml.safe_load(text)
+    for line in lines:
+        [(key, value)] = yaml.safe_load(line).items()
+        section = data["config"]["process"][0] if "job" in data else data
+        *sections, last = [
+            int(part) if part.isdigit() else part for part in re.findall(r"[\w-]+", key)
+        ]
+        for name in sections:
+            section = section[name] if isinstance(name, int) else section.setdefault(name, {})
+        section[last] = value
+    file.write_text(json.dumps(data))
+
+
+@pytest.mark.parametrize("card", ["12GB", "16GB"])
+@pytest.mark.parametrize("trainer", JOBS)
+def test_the_advice_gives_a_job_that_fits(ask, folder, trainer, card):
+    file = folder / JOBS[trainer]
+    before = file.read_bytes()
+    assert ask("plan", file, "--budget", "12GB")[0] == 1
+    status, fitted = ask("fit", file, "--budget", card, "--json")
+    job = fitted["job"]
+    assert (status, job["trainer"], job["fits"], file.read_bytes()) == (0, trainer, True, before)
+
+    type_in(file, [line["text"] for line in job["lines"]])
+    status, planned = ask("plan", file, "--budget", card, "--json")
+    memories = [phase["memory"] for phase in planned["phases"].values()]
+    needs = max(memory["peak"] + memory["allowance"] for memory in memories)
+    assert (status, planned["fits"]) == (0, True)
+    assert needs == pytest.approx(job["needs"], abs=GIB / 100)
+    assert ask("fit", file, "--budget", card, "--json")[1]["job"]["lines"] == []
+
+
+@pytest.mark.parametrize("trainer", JOBS)
+def test_it_says_when_the_trainers_settings_are_not_enough(ask, folder, trainer):
+    status, printed = ask("fit", folder / JOBS[trainer], "--budget", "2GB")
+    assert (status, printed.out) == (1, "")
+    assert f"{trainer}'s settings for saving memory are not enough" in printed.err
+
+
+@pytest.mark.parametrize("trainer", JOBS)
+def test_a_job_saved_on_windows_reads_as_the_clean_one(folder, trainer):
+    clean = Plan.load(folder / JOBS[trainer])
+    for file in folder.iterdir():
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    assert Plan.load(folder / JOBS[trainer]).to_dict() == clean.to_dict()
+
+
+@pytest.mark.parametrize("trainer", ["sd-scripts", "musubi-tuner", "SimpleTuner"])
+def test_a_missing_dataset_file_is_named(ask, folder, trainer):
+    file = folder / JOBS[trainer]
+    dataset = file.with_stem(f"{file.stem}-dataset")
+    dataset.unlink()
+    notes = ask("plan", file, "--json")[1]["notes"]
+    assert any(note.startswith("Assumed:") and dataset.name in note for note in notes)
+
+
+def test_text_from_a_job_stays_text(ask, folder):
+    file = folder / JOBS["ai-toolkit"]
+    name = json.dumps("<script>\x1b[2J\nflags: {}")
+    file.write_text(file.read_text().replace("harbour-style", name).replace("adamw8bit", name))
+    printed = ask("fit", file, "--budget", "80GB", "--html", str(folder / "page.html"))[1].out
+    assert "\x1b" not in printed and yaml.safe_load(printed)["flags"]["train_lora"]
+    page = (folder / "page.html").read_text()
+    assert "&lt;script&gt;" in page and "<script>" not in page
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("job.toml", "#" * 300_000, "larger than the limit of 256 KiB"),
+        ("job.json", " " * 300_000, "larger than the limit of 256 KiB"),
+        ("job.toml", "a = " + "[" * 5000 + "]" * 5000, "nested deeper than the limit"),
+        ("job.toml", "a" + ".a" * 50_000 + " = 1", "nested deeper than the limit"),
+        ("job.json", "[" * 5000 + "]" * 5000, "nested deeper than the limit"),
+        ("job.toml", 'a = 1\nb = "C:\\Users"', r"job.toml:2: .* Windows path in single quotes"),
+        ("job.toml", "[tool]\na = 1\n[b]\n[c]", "unknown format"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_that_cannot_be_read_is_refused_by_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(PlanError, match=message):
+        Plan.load(tmp_path / name)
