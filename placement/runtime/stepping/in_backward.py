@@ -81,7 +81,7 @@ class BackwardSteps:
             if wrappers.process_group_is_active():
                 raise StateError(f"step_in_backward {stepping.HIDDEN_FROM_DDP}.")
             self.stage, self._settings = Stage.BACKWARD, self._read_settings()
-            torch_private.call_after_backward(self._end)
+            torch_private.call_after_backward(self._end_after_the_streamers)
 
     def admit(self, parameter: torch.Tensor) -> None:
         """Refuse a gradient that comes too late."""
@@ -113,6 +113,10 @@ class BackwardSteps:
             self.blocks.step(part, parameters)
             for parameter in parameters:
                 parameter.grad = None
+
+    def _end_after_the_streamers(self) -> None:
+        """They step their last block as backward ends, and `_end` would drop its fetched state."""
+        torch_private.call_after_backward(self._end)
 
     def _end(self) -> None:
         self.flush()
@@ -174,9 +178,7 @@ class BackwardSteps:
     def finish(self) -> None:
         """Refuse a loop that counted on changing the step after backward."""
         self.rest()
-        stepped, settings = self._stepped, self._settings
-        # A streamed block that was still bound when backward ended has been stepped since.
-        left = [gradient for gradient in self._left if id(gradient.parameter) not in stepped]
+        stepped, settings, left = self._stepped, self._settings, self._left
         self._reset()
         if not stepped:
             return
