@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 
 from placement.errors import quote
 from placement.policy.formats.values import Probability, Resolution
@@ -23,7 +24,17 @@ _CAPTION_LENGTHS = {
     "FLUX_FILL_DEV_1": ("text_encoder_2_sequence_length", 77),
     "FLUX_2": ("text_encoder_sequence_length", 512),
 }
-_STATE_OPTIONS = ("amsgrad", "nnmf_factor", "use_ademamix", "factored", "is_paged")
+# Each option that changes the size of the state, and the optimizers that read it. A saved config
+# has them all, whichever optimizer it uses.
+_STATE_OPTIONS = {
+    "amsgrad": r"ADAMW?|LAMB(_8BIT)?|ADABELIEF",
+    "beta1": r"ADAFACTOR",
+    "factored": r"PRODIGY_PLUS_SCHEDULE_FREE",
+    "is_paged": r"(ADAMW?|LION)_8BIT|ADEMAMIX(_8BIT)?",
+    "momentum": r"SGD",
+    "nnmf_factor": r".*_ADV",
+    "use_ademamix": r"(ADAMW|ADOPT|PRODIGY)_ADV",
+}
 _UNACCOUNTED = {
     "compile": "compiled layers may keep less",
     "multi_gpu": "one card is counted, without buffers for the others' gradients",
@@ -42,7 +53,7 @@ def _claims(whole: Settings) -> bool:
 
 def _read(job: Job) -> None:
     config = Config.of(job.settings)
-    config.check_method()
+    config.check()
     hint = models.file_name(job.settings.text(config.key("transformer", "model_name")))
     job.choose_model("base_model_name", config.model_type.families, hint)
     _read_version(job, config)
@@ -68,82 +79,81 @@ def _read_version(job: Job, config: Config) -> None:
             job.unaccounted.append(f"gradient_checkpointing ({why})")
 
 
-def _has_embedding(config: Config, encoder: str) -> bool:
-    """Whether a token's embedding learns through this encoder."""
-    settings, model_type = config.settings, config.model_type
-    if not model_type.trains_embeddings or not config.is_loaded(encoder):
-        return False
-    learning = [
-        e for e in settings.items("additional_embeddings") if settings.flag(f"{e}.train", True)
-    ]
-    if config.method == "EMBEDDING":
-        learning.append("embedding")
-    if all(settings.flag(f"{embedding}.is_output_embedding") for embedding in learning):
-        return False
-    return model_type.encoders == 1 or settings.flag(f"{encoder}.train_embedding", True)
-
-
 def _read_learning(job: Job, config: Config) -> None:
-    """One switch caches the latents, and the output of each encoder in which nothing learns."""
     denoiser, encoders = config.model_type.denoiser, config.encoders(job.facts)
-    caches = job.settings.flag("latent_caching", True)
     selectors = {name: _selector(config, name) for name in encoders}
-    running = [n for n in encoders if selectors[n] != "none" or _has_embedding(config, n)]
-    is_alike = len(set(selectors.values())) <= 1 and len(running) in (0, len(encoders))
-    learning = set(selectors.values()) - {"none"}
-    if not learning and not running and not config.learns(denoiser):
-        job.unaccounted.append("a backward pass, since no weights of the model are set to learn")
+    with_backward = [name for name in encoders if config.learns(name) or config.has_embedding(name)]
     job.put("flags.train_unet", config.learns(denoiser))
     job.put("flags.train_lora", config.method == "LORA")
-    job.put("flags.train_text_encoder", is_alike and bool(learning - {"embedding"}))
-    job.put("flags.train_embedding", is_alike and "embedding" in learning)
-    job.put("flags.cached_latents", caches)
-    job.put("flags.unload_text_encoder", caches and len(running) < len(encoders))
-    for name in () if is_alike else encoders:
-        device = ACCELERATOR if name in running or not caches else HOST
-        state = {"device": device, "training": name in running, "trainable": selectors[name]}
-        job.put(f"phases.train.{name}", state)
-    if "embedding" in learning:
+    _place_encoders(job, selectors, with_backward)
+    if not with_backward and not config.learns(denoiser):
+        job.unaccounted.append("a backward pass, since no weights of the model are set to learn")
+    if "embedding" in selectors.values():
         job.put(f"phases.train.{denoiser}.training", True)
         job.assumed.append("all token embeddings have gradients, though only the new ones learn")
-    elif any(_has_embedding(config, name) for name in encoders):
+    elif any(map(config.has_embedding, encoders)):
         job.unaccounted.append("additional_embeddings (the backward pass through the encoders)")
     checkpoints = config.checkpoints(denoiser)
     job.put("workload.gradient_checkpointing", checkpoints)
-    for name in running:
+    for name in with_backward:
         if config.checkpoints(name) != checkpoints:
             job.unaccounted.append(f"{name}.gradient_checkpointing (the {denoiser}'s is counted)")
+
+
+def _place_encoders(job: Job, selectors: Mapping[str, str], with_backward: list[str]) -> None:
+    """One switch caches the latents, and the output of each encoder that has no backward pass."""
+    caches = job.settings.flag("latent_caching", True)
+    job.put("flags.cached_latents", caches)
+    job.put("flags.unload_text_encoder", caches and len(with_backward) < len(selectors))
+    # A flag speaks for every encoder, so encoders that differ each need a state of their own.
+    kinds = {(selector, name in with_backward) for name, selector in selectors.items()}
+    shared = next(iter(selectors.values())) if len(kinds) == 1 else None
+    job.put("flags.train_text_encoder", shared in ("lora", "all"))
+    job.put("flags.train_embedding", shared == "embedding")
+    if shared:
+        return
+    for name, selector in selectors.items():
+        trains = name in with_backward
+        device = ACCELERATOR if trains or not caches else HOST
+        job.put(
+            f"phases.train.{name}", {"device": device, "training": trains, "trainable": selector}
+        )
 
 
 def _selector(config: Config, encoder: str) -> str:
     if config.learns(encoder):
         return "lora" if config.method == "LORA" else "all"
-    if config.method == "EMBEDDING" and _has_embedding(config, encoder):
+    if config.method == "EMBEDDING" and config.has_embedding(encoder):
         return "embedding"
     return "none"
 
 
 def _read_dtypes(job: Job, config: Config) -> None:
-    """What is not a linear layer of a quantised part is stored in `train_dtype`."""
     model_type, encoders = config.model_type, config.encoders(job.facts)
     compute = config.plain_dtype("train_dtype", "FLOAT_16")
-    if compute == "fp16" and (config.is_fused or _streams_learners(config)):
+    if compute == "fp16" and config.is_fused:
         compute = "bf16"  # The same bytes. OneTrainer's scaler can step early, and torch's cannot.
     job.put("workload.autocast", None if compute == "fp32" else compute)
     dtypes, methods = {}, {}
     for part in (model_type.denoiser, *encoders, "vae"):
         weight_type = config.weight_type(part)
+        # What is not a linear layer of a quantised part is stored in `train_dtype`.
         dtypes[part] = PLAIN_DTYPES.get(weight_type, compute)
-        is_large_encoder = part in encoders[model_type.clips :]
-        if dtypes[part] == "fp16" and (is_large_encoder or compute == "bf16"):
+        if dtypes[part] == "fp16" and (part in model_type.large_encoders or compute == "bf16"):
             dtypes[part] = "bf16"  # In fp16, part of T5 would be counted in fp32.
         job.put(f"dtypes.{part}", dtypes[part])
         if part != "vae" and weight_type not in PLAIN_DTYPES:
             methods[part] = _quantisation(job, config, part)
-    for part in (model_type.denoiser, *encoders) if methods else ():
-        job.put(f"workload.quantize.{part}", methods.get(part, NONE))
+    if methods:
+        for part in (model_type.denoiser, *encoders):
+            job.put(f"workload.quantize.{part}", methods.get(part, NONE))
     if model_type.denoiser in methods:
         job.list_unaccounted({"quantization.layer_filter": "every linear layer is quantised"})
+    if FP8 in methods.values():
+        job.assumed.append(
+            "8-bit weights are unpacked through fp32. OneTrainer needs less, by several GiB for "
+            "the largest text encoders"
+        )
     learners = [part for part in dtypes if part != "vae" and config.learns(part)]
     if config.method == "LORA":
         job.put("dtypes.trainable", config.plain_dtype("lora_weight_dtype", "FLOAT_32"))
@@ -159,9 +169,10 @@ def _read_dtypes(job: Job, config: Config) -> None:
 def _quantisation(job: Job, config: Config, part: str) -> str:
     weight_type, key = config.weight_type(part), config.key(part, "weight_dtype")
     if config.method == "FINE_TUNE" and config.learns(part):
-        raise job.settings.find(key)[1].error(
+        raise config.error(
+            key,
             f"{key} is {weight_type}, and quantised weights cannot learn. Use BFLOAT_16, or set "
-            f"{config.key(part, 'train')} to false."
+            f"{config.key(part, 'train')} to false.",
         )
     method = {"NFLOAT_4": NF4, "INT_8": INT8}.get(weight_type, FP8)
     if weight_type.startswith("GGUF"):
@@ -174,23 +185,18 @@ def _quantisation(job: Job, config: Config, part: str) -> str:
 
 def _read_lora(job: Job, config: Config) -> None:
     settings = job.settings
-    is_old = settings.has("lora_layers") or settings.has("lora_layer_preset")
-    keys = (
-        ("lora_layers", "lora_layer_preset") if is_old else ("layer_filter", "layer_filter_preset")
-    )
-    is_filtered = settings.is_on(keys[0]) or settings.text(keys[1], "full") not in (
-        "full",
-        "custom",
-    )
-    if is_filtered and config.method == "FINE_TUNE" and not is_old:
-        job.unaccounted.append(f"{keys[0]} (every layer is counted as learning)")
+    filter_key, preset_key = config.layer_filter_keys
+    has_preset = settings.text(preset_key, "full") not in ("full", "custom")
+    is_filtered = has_preset or settings.is_on(filter_key)
+    if is_filtered and config.method == "FINE_TUNE":
+        job.unaccounted.append(f"{filter_key} (every layer is counted as learning)")
     if config.method != "LORA":
         return
     job.put("workload.lora_rank", settings.count("lora_rank", 16))
     job.put("workload.lora_dropout", settings.get("dropout_probability", Probability()) or None)
     job.put("workload.lora_targets", "all-linear")
     if is_filtered:
-        job.unaccounted.append(f"{keys[0]} (every linear layer is counted with a LoRA)")
+        job.unaccounted.append(f"{filter_key} (every linear layer is counted with a LoRA)")
     elif config.model_type.denoiser == "unet":
         job.unaccounted.append("the LoRA on convolutions")
     if (kind := settings.text("peft_type", "LORA")).upper() != "LORA":
@@ -198,28 +204,24 @@ def _read_lora(job: Job, config: Config) -> None:
     job.list_unaccounted({"lora_decompose": "DoRA is counted as a plain LoRA"})
 
 
-def _streams_learners(config: Config) -> list[str]:
-    parts = config.model_type.offloadable if config.method == "FINE_TUNE" else []
-    return [part for part in parts if config.learns(part) and config.offload_fraction(part)]
-
-
 def _read_optimizer(job: Job, config: Config) -> None:
-    settings = job.settings
     job.set_optimizer(config.optimizer_key("optimizer"), config.optimizer)
-    optimizer = job.data["workload"]["optimizer"]
-    moment = {"sgd": "momentum", "adafactor": "beta1"}.get(optimizer)
-    for option in (*_STATE_OPTIONS, *([moment] if moment else [])):
-        job.list_unaccounted({config.optimizer_option(option): "its effect on the state's size"})
-    if (batches := settings.count("gradient_accumulation_steps", 1)) > 1:
-        job.put("workload.gradient_accumulation", batches)
-    keys = config.optimizer_keys("fused_back_pass")
-    if config.is_fused and optimizer == "prodigy":
-        job.unaccounted.append(f"{keys[0]} (this optimizer is counted with all its gradients)")
+    for option, readers in _STATE_OPTIONS.items():
+        if re.fullmatch(readers, config.optimizer):
+            job.list_unaccounted(
+                {config.optimizer_option(option): "its effect on the state's size"}
+            )
+    if config.accumulates:
+        job.put("workload.gradient_accumulation", job.settings.count("gradient_accumulation_steps"))
+    key = config.optimizer_option("fused_back_pass")
+    if config.is_fused and job.data["workload"]["optimizer"] == "prodigy":
+        job.unaccounted.append(f"{key} (this optimizer is counted with all its gradients)")
     elif config.is_fused:
         job.put("phases.train.optimizer.step_in_backward", True)
-    written = [key for key in keys if settings.find(key)[0] is not None]
-    if config.method == "FINE_TUNE" and len(set(map(settings.is_on, written))) > 1:
-        job.assumed.append(f"{keys[0]} holds. OneTrainer's window takes optimizer_defaults instead")
+    elif config.method != "FINE_TUNE" and config.asks_to_fuse:
+        job.unaccounted.append(f"{key} (the few gradients that it frees are counted)")
+    if config.method == "FINE_TUNE" and not config.window_agrees_on("fused_back_pass"):
+        job.assumed.append(f"{key} holds. OneTrainer's window takes optimizer_defaults instead")
     job.put("workload.ema", config.choice("ema", ("OFF", "GPU", "CPU"), "OFF") != "OFF")
 
 
@@ -244,8 +246,7 @@ def _sizes_at(settings: Settings, key: str) -> list[list[int]]:
     return [size if isinstance(size, list) else [size, size] for size in sizes]
 
 
-def _rounded(config: Config, *sides: int) -> list[int]:
-    step = config.model_type.side_step
+def _rounded(sides: Sequence[int], step: int) -> list[int]:
     return [max(1, round(side / step)) * step for side in sides]
 
 
@@ -263,7 +264,7 @@ def _read_sizes(job: Job, config: Config) -> None:
     sizes = [size for c in own for size in _sizes_at(source, f"{c}.image.resolution_override")]
     if not own or len(own) < len(concepts):
         sizes += _sizes_at(settings, "resolution")
-    height, width = _rounded(config, *max(sizes, key=math.prod))
+    height, width = _rounded(max(sizes, key=math.prod), config.model_type.side_step)
     frames = settings.count("frames", 25) if config.type_name == "HUNYUAN_VIDEO" else 1
     job.set_size(height, width, frames)
     if config.type_name == "HUNYUAN_VIDEO":
@@ -279,66 +280,62 @@ def _read_sizes(job: Job, config: Config) -> None:
 
 
 def _read_offloading(job: Job, config: Config) -> None:
-    """The share that it keeps on the card includes the blocks that are on their way."""
-    settings, model_type = job.settings, config.model_type
-    learners = _streams_learners(config)
-    if learners and not config.is_fused:
-        key = config.offload_key(learners[0])
-        raise settings.find(key)[1].error(
-            f"OneTrainer cannot fine-tune with {key} unless the optimizer has fused_back_pass, as "
-            "ADAFACTOR can, and gradient_accumulation_steps is 1."
-        )
-    for part in (model_type.denoiser, *config.encoders(job.facts)):
-        fraction, key = config.offload_fraction(part), config.offload_key(part)
-        if part not in model_type.offloadable:
-            if fraction and config.offloads_by_part:
-                job.unaccounted.append(f"{key} (OneTrainer ignores it for this part)")
+    denoiser, offloadable = config.model_type.denoiser, config.model_type.offloadable
+    if denoiser in offloadable and config.offloads_activations(denoiser):
+        job.put(f"phases.train.{denoiser}.offload_activations", True)
+    for part in (denoiser, *config.encoders(job.facts)):
+        if not config.offload_fraction(part) or not config.is_loaded(part):
             continue
-        if (fraction or config.offloads_activations(part)) and config.learns(part):
-            _require_checkpointing(config, part)
-        if part == model_type.denoiser and config.offloads_activations(part):
-            job.put(f"phases.train.{part}.offload_activations", True)
-        if fraction and config.is_loaded(part):
-            blocks = job.facts.blocks.get(part, 0)
-            loaded = max(_FEWEST_LOADED_BLOCKS, math.floor(round(blocks * (1 - fraction), 6)))
-            counts = {part: blocks - loaded + BUFFERS} if blocks else {}
-            job.stream(key, counts, with_learners=part in learners)
-            if part != model_type.denoiser and settings.count("dataloader_threads", 2) > 1:
-                job.assumed.append(f"dataloader_threads is 1, or OneTrainer cannot offload {part}")
-    if learners and job.data["workload"]["optimizer"] != "adafactor":
+        if part in offloadable:
+            _offload(job, config, part)
+        elif config.offloads_by_part:
+            key = config.offload_key(part)
+            job.unaccounted.append(f"{key} (OneTrainer ignores it for this part)")
+
+
+def _offload(job: Job, config: Config, part: str) -> None:
+    key, learns = config.offload_key(part), part in config.offloaded_learners
+    if learns and job.data["workload"]["optimizer"] != "adafactor":
+        # A streamed block would take its state along, and that is as large as its weights or more.
         job.unaccounted.append(
-            "the optimizer's state for offloaded blocks, which stays on the card"
+            f"{key} (all of {part} is counted on the card. OneTrainer moves that share of its "
+            "weights, but none of the optimizer's state)"
         )
-
-
-def _require_checkpointing(config: Config, part: str) -> None:
-    if not config.checkpoints(part):
-        key = f"{part}.gradient_checkpointing"
-        raise config.settings.find(key)[1].error(
-            f"OneTrainer offloads only what it checkpoints. Set {key} to true."
-        )
+        return
+    blocks = job.facts.blocks.get(part, 0)
+    # The share that OneTrainer keeps on the card includes the blocks that are on their way.
+    share = round(blocks * (1 - config.offload_fraction(part)), 6)
+    loaded = max(_FEWEST_LOADED_BLOCKS, math.floor(share))
+    counts = {part: blocks - loaded + BUFFERS} if blocks else {}
+    job.stream(key, counts, with_learners=learns)
 
 
 def _read_sampling(job: Job, config: Config) -> None:
-    listed = None
-    if job.settings.text("sample_after_unit", "MINUTE").upper() == "NEVER":
-        listed = job.settings, []
-    listed = listed or _listed(
-        job, "samples", "sample_definition_file_name", "training_samples/samples.json"
-    )
-    if listed and not listed[1]:
+    is_never = job.settings.text("sample_after_unit", "MINUTE").upper() == "NEVER"
+    sizes = [] if is_never else _sample_sizes(job, config)
+    if not sizes:
         job.never_samples()
         return
     job.sample_in_turn("text_encoder", "unet", "vae")
-    side = config.model_type.sample_side
-    sizes = [[side, side, 1]]
-    if listed:
-        source, samples = listed
-        usual = {"height": side, "width": side, "frames": 1}
-        sizes = [[source.count(f"{s}.{key}", n) for key, n in usual.items()] for s in samples]
     *sides, frames = max(sizes, key=math.prod)
-    height, width = _rounded(config, *sides)
+    height, width = _rounded(sides, config.model_type.sample_step or config.model_type.side_step)
     job.set_sample_size(height, width, frames if config.type_name == "HUNYUAN_VIDEO" else 1)
+
+
+def _sample_sizes(job: Job, config: Config) -> list[list[int]]:
+    """The height, width and frames of each sample."""
+    height, width = config.model_type.sample_size
+    listed = _listed(job, "samples", "sample_definition_file_name", "training_samples/samples.json")
+    if not listed:
+        return [[height, width, 1]]
+    source, samples = listed
+    if source is job.settings:  # OneTrainer reads these without regard to the model.
+        height = width = 512
+    defaults = {"height": height, "width": width, "frames": 1}
+    return [
+        [source.count(f"{sample}.{key}", default) for key, default in defaults.items()]
+        for sample in samples
+    ]
 
 
 def _read_what_stays(job: Job, config: Config) -> None:

@@ -6,15 +6,21 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from placement.errors import quote, unknown
+from placement.errors import PlanError, quote, unknown
 from placement.policy.formats.values import Fraction, Integer
 from placement.policy.jobs.models import ModelFacts
 from placement.policy.jobs.settings import Edits, Settings
 
 VERSION = 11
 # The first version that has each of these.
-_OPTIMIZER_SECTION, _PART_SECTIONS, _OFFLOADING = 1, 2, 5
-_TRANSFORMER_SECTION, _NO_SHARED_DTYPE, _OFFLOADING_BY_PART = 9, 10, 11
+_OPTIMIZER_SECTION = 1
+_PART_SECTIONS = 2
+_OFFLOADING = 5
+_LAYER_FILTER = 8
+_TRANSFORMER_SECTION = 9
+_NO_SHARED_DTYPE = 10
+_OFFLOADING_BY_PART = 11
+
 _FIRST_KEYS = ("train_unet", "train_prior", "train_text_encoder", "unet_weight_dtype")
 _CAN_FUSE = ("ADAFACTOR", "CAME", "CAME_8BIT", "ADAM", "ADAMW", "PRODIGY_PLUS_SCHEDULE_FREE")
 
@@ -33,30 +39,37 @@ class ModelType:
     families: Sequence[str] = ()
     denoiser: str = "transformer"
     encoders: int = 1
-    clips: int = 0
-    """How many of the encoders, from the first, are CLIP's. Those are never offloaded."""
+    clips: Sequence[str] = ()
+    """The encoders that are CLIP's. Those are never offloaded."""
     trains_encoders: bool = True
     trains_embeddings: bool = True
     may_omit_encoders: bool = False
     side_step: int = 64
-    sample_side: int = 1024
+    sample_step: int | None = None
+    """What the sides of a sample are rounded to, if that is not `side_step`."""
+    sample_size: tuple[int, int] = (1024, 1024)
 
     @property
     def encoder_names(self) -> list[str]:
         return ["text_encoder", *(f"text_encoder_{n}" for n in range(2, self.encoders + 1))]
 
     @property
+    def large_encoders(self) -> list[str]:
+        return [name for name in self.encoder_names if name not in self.clips]
+
+    @property
     def offloadable(self) -> list[str]:
         transformer = ["transformer"] if self.denoiser == "transformer" else []
-        return [*transformer, *self.encoder_names[self.clips :]]
+        return [*transformer, *self.large_encoders]
 
 
-_SD1 = ModelType(["sd15"], "unet", clips=1, side_step=8, sample_side=512)
-_SD2 = attrs.evolve(_SD1, families=(), sample_side=768)
+_FIRST, _SECOND = ("text_encoder",), ("text_encoder_2",)
+_SD1 = ModelType(["sd15"], "unet", clips=_FIRST, side_step=8, sample_size=(512, 512))
+_SD2 = attrs.evolve(_SD1, families=(), sample_size=(768, 768))
 _SD2_KINDS = ("20", "20_BASE", "20_INPAINTING", "20_DEPTH", "21", "21_BASE")
-_SDXL = ModelType(["sdxl"], "unet", encoders=2, clips=2)
-_SD3 = ModelType(encoders=3, clips=2, may_omit_encoders=True)
-_FLUX1 = ModelType(["flux1-dev"], encoders=2, clips=1, may_omit_encoders=True)
+_SDXL = ModelType(["sdxl"], "unet", encoders=2, clips=_FIRST + _SECOND)
+_SD3 = ModelType(encoders=3, clips=_FIRST + _SECOND, may_omit_encoders=True, sample_step=16)
+_FLUX1 = ModelType(["flux1-dev"], encoders=2, clips=_FIRST, may_omit_encoders=True)
 _DENOISER_ONLY = ModelType(trains_encoders=False, trains_embeddings=False)
 MODEL_TYPES = {
     **dict.fromkeys(("STABLE_DIFFUSION_15", "STABLE_DIFFUSION_15_INPAINTING"), _SD1),
@@ -76,10 +89,13 @@ MODEL_TYPES = {
     **dict.fromkeys(("ANIMA", "ERNIE", "IDEOGRAM_4"), _DENOISER_ONLY),
     **dict.fromkeys(("PIXART_ALPHA", "PIXART_SIGMA"), ModelType(side_step=16)),
     "SANA": ModelType(side_step=32),
-    "HUNYUAN_VIDEO": ModelType(encoders=2, may_omit_encoders=True, sample_side=640),
-    "HI_DREAM_FULL": ModelType(encoders=4, clips=2, may_omit_encoders=True),
+    "HUNYUAN_VIDEO": ModelType(
+        encoders=2, clips=_SECOND, may_omit_encoders=True, sample_size=(480, 848)
+    ),
+    "HI_DREAM_FULL": ModelType(encoders=4, clips=_FIRST + _SECOND, may_omit_encoders=True),
     **dict.fromkeys(
-        ("WUERSTCHEN_2", "STABLE_CASCADE_1"), ModelType(denoiser="prior", clips=1, side_step=128)
+        ("WUERSTCHEN_2", "STABLE_CASCADE_1"),
+        ModelType(denoiser="prior", clips=_FIRST, side_step=128),
     ),
 }
 
@@ -101,7 +117,7 @@ class Config:
     def choice(self, key: str, names: Sequence[str], default: str) -> str:
         word = self.settings.text(key, default)
         if word.upper() not in names:
-            raise self.settings.find(key)[1].error(unknown(key, word.upper(), names))
+            raise self.error(key, unknown(key, word.upper(), names))
         return word.upper()
 
     @property
@@ -130,6 +146,13 @@ class Config:
             return f"train_{part}" if name == "train" else f"{part}_{name}"
         return f"{part}.{name}"
 
+    @property
+    def layer_filter_keys(self) -> tuple[str, str]:
+        """That of the filter, and that of the preset from which the window fills it in."""
+        if self.version < _LAYER_FILTER:
+            return "lora_layers", "lora_layer_preset"
+        return "layer_filter", "layer_filter_preset"
+
     def optimizer_key(self, name: str) -> str:
         if self.version >= _OPTIMIZER_SECTION:
             return f"optimizer.{name}"
@@ -139,28 +162,58 @@ class Config:
     def optimizer(self) -> str:
         return self.settings.text(self.optimizer_key("optimizer"), "ADAMW").upper()
 
-    def optimizer_keys(self, name: str) -> list[str]:
-        """Where an option of the optimizer may be. The window copies the second over the first."""
-        saved = f"optimizer_defaults.{self.optimizer.lower()}"
-        is_saved = isinstance(self.settings.find(saved)[0], Mapping)
-        return [self.optimizer_key(name), *([f"{saved}.{name}"] if is_saved else [])]
+    def _has_saved_options(self, optimizer: str) -> bool:
+        return isinstance(self.settings.find(f"optimizer_defaults.{optimizer.lower()}")[0], Mapping)
 
     def optimizer_option(self, name: str) -> str:
-        """The key that decides it."""
-        keys = self.optimizer_keys(name)
-        return next((key for key in keys if self.settings.find(key)[0] is not None), keys[0])
+        """The key that decides it. Presets have their options in `optimizer_defaults` alone."""
+        key = self.optimizer_key(name)
+        if self.settings.find(key)[0] is None and self._has_saved_options(self.optimizer):
+            return f"optimizer_defaults.{self.optimizer.lower()}.{name}"
+        return key
+
+    def window_agrees_on(self, name: str) -> bool:
+        """On opening a file, the window replaces `optimizer` with `optimizer_defaults`."""
+        if self.version < _OPTIMIZER_SECTION:
+            return True
+        saved = f"optimizer_defaults.{self.optimizer.lower()}.{name}"
+        return self.settings.is_on(saved) == self.settings.is_on(self.optimizer_option(name))
+
+    def to_set_options(self, optimizer: str, options: Mapping[str, object]) -> Edits:
+        """Each goes where the command line reads it, and where the window does."""
+        edits = {self.optimizer_key(name): value for name, value in options.items()}
+        if self.version < _OPTIMIZER_SECTION:
+            return edits
+        if self._has_saved_options(optimizer):
+            section = f"optimizer_defaults.{optimizer.lower()}"
+        else:
+            # A new section needs OneTrainer's own spelling, and is AdamW's unless it says not.
+            section = f"optimizer_defaults.{optimizer}"
+            edits[f"{section}.optimizer"] = optimizer
+        return edits | {f"{section}.{name}": value for name, value in options.items()}
 
     @property
     def can_fuse(self) -> bool:
         return self.optimizer in _CAN_FUSE or self.optimizer.endswith("_ADV")
 
     @property
+    def asks_to_fuse(self) -> bool:
+        return self.can_fuse and self.settings.flag(self.optimizer_option("fused_back_pass"))
+
+    @property
+    def accumulates(self) -> bool:
+        return self.settings.count("gradient_accumulation_steps", 1) > 1
+
+    @property
     def is_fused(self) -> bool:
         """Whether a fine-tune frees its gradients in backward. Accumulation keeps them."""
-        if self.method != "FINE_TUNE" or not self.can_fuse:
-            return False
-        is_asked = self.settings.flag(self.optimizer_option("fused_back_pass"))
-        return is_asked and self.settings.count("gradient_accumulation_steps", 1) <= 1
+        return self.method == "FINE_TUNE" and self.asks_to_fuse and not self.accumulates
+
+    @property
+    def rivals_of_fusing(self) -> list[str]:
+        """The options in use that OneTrainer refuses beside `fused_back_pass`."""
+        names = ("fused", "foreach") if self.optimizer in ("ADAM", "ADAMW") else ()
+        return [name for name in names if self.settings.is_on(self.optimizer_option(name))]
 
     def plain_dtype(self, key: str, default: str) -> str:
         return PLAIN_DTYPES[self.choice(key, list(PLAIN_DTYPES), default)]
@@ -181,7 +234,26 @@ class Config:
             return False
         if self.method == "EMBEDDING" or not self.is_loaded(part):
             return False
-        return self.settings.flag(self.key(part, "train"), True)
+        return self._is_set_to_train(part)
+
+    def has_embedding(self, encoder: str) -> bool:
+        """Whether a token's embedding learns through this encoder."""
+        settings = self.settings
+        if not self.model_type.trains_embeddings or not self.is_loaded(encoder):
+            return False
+        additional = settings.items("additional_embeddings")
+        learning = [key for key in additional if settings.flag(f"{key}.train", True)]
+        if self.method == "EMBEDDING":
+            learning.append("embedding")
+        if all(settings.flag(f"{key}.is_output_embedding") for key in learning):
+            return False
+        return self.model_type.encoders == 1 or settings.flag(f"{encoder}.train_embedding", True)
+
+    @property
+    def offloaded_learners(self) -> list[str]:
+        """The parts whose own weights both learn and leave the card."""
+        parts = self.model_type.offloadable if self.method == "FINE_TUNE" else []
+        return [part for part in parts if self.learns(part) and self.offload_fraction(part)]
 
     def _shared_mode(self, part: str) -> str:
         """The one setting that older files have. It reaches only the parts that they mention."""
@@ -237,14 +309,75 @@ class Config:
     def to_offload_activations(self, part: str) -> Edits:
         if self.offloads_by_part:
             return {**self.to_checkpoint(part), f"{part}.activation_offloading": True}
-        return {"gradient_checkpointing": "CPU_OFFLOADED", "enable_activation_offloading": True}
+        edits = {"gradient_checkpointing": "CPU_OFFLOADED", "enable_activation_offloading": True}
+        if self.settings.is_on("layer_offload_fraction"):  # That mode puts it to use.
+            edits["dataloader_threads"] = 1
+        return edits
 
-    def check_method(self) -> None:
-        at = self.settings.find("training_method")[1]
+    def check(self) -> None:
+        """Refuse what OneTrainer would stop at, and what cannot be sized."""
+        self._check_method()
+        self._check_fusing()
+        self._check_threads()
+        for part in filter(self.is_loaded, self.model_type.offloadable):
+            self._check_checkpointing(part)
+
+    def error(self, key: str, message: str) -> PlanError:
+        return self.settings.find(key)[1].error(message)
+
+    def _check_method(self) -> None:
+        key, name = "training_method", quote(self.type_name)
         if self.method == "FINE_TUNE_VAE":
-            raise at.error("training_method FINE_TUNE_VAE trains a VAE, which cannot be sized.")
+            raise self.error(key, f"{key} FINE_TUNE_VAE trains a VAE, which cannot be sized.")
         if self.method == "EMBEDDING" and not self.model_type.trains_embeddings:
-            raise at.error(
-                f"OneTrainer trains no embedding for {quote(self.type_name)}. Use LORA or "
-                "FINE_TUNE."
+            message = f"OneTrainer trains no embedding for {name}. Use LORA or FINE_TUNE."
+            raise self.error(key, message)
+
+    def _is_set_to_train(self, part: str) -> bool:
+        """OneTrainer's checks go by this switch, even for a part that never learns."""
+        return self.settings.flag(self.key(part, "train"), True)
+
+    def _check_fusing(self) -> None:
+        if self.rivals_of_fusing and self.asks_to_fuse:
+            key = self.optimizer_option(self.rivals_of_fusing[0])
+            raise self.error(key, f"OneTrainer refuses fused_back_pass with {key}. Turn one off.")
+        if self.method != "FINE_TUNE":
+            return
+        for part in (self.model_type.denoiser, *self.model_type.encoder_names, "vae"):
+            key = self.offload_key(part)
+            needs_fusing = self.offload_fraction(part) and self._is_set_to_train(part)
+            if needs_fusing and not self.asks_to_fuse:
+                raise self.error(
+                    key,
+                    f"OneTrainer cannot fine-tune with {key} unless the optimizer has "
+                    "fused_back_pass on. ADAFACTOR and ADAMW can have it.",
+                )
+            if part in self.offloaded_learners and self.accumulates:
+                raise self.error(
+                    key,
+                    f"OneTrainer cannot fine-tune with {key} while it accumulates gradients. Set "
+                    "gradient_accumulation_steps to 1.",
+                )
+
+    def _check_threads(self) -> None:
+        offloaded = list(filter(self.offload_fraction, self.model_type.encoder_names))
+        if offloaded and self.settings.count("dataloader_threads", 2) > 1:
+            raise self.error(
+                "dataloader_threads",
+                f"OneTrainer cannot offload {offloaded[0]} ({self.offload_key(offloaded[0])}) "
+                "with several threads. Set dataloader_threads to 1.",
+            )
+
+    def _check_checkpointing(self, part: str) -> None:
+        offloads = self.offload_fraction(part) or self.offloads_activations(part)
+        if not offloads or self.checkpoints(part):
+            return
+        if (
+            part == self.model_type.denoiser
+            or self._is_set_to_train(part)
+            or self.has_embedding(part)
+        ):
+            key = f"{part}.gradient_checkpointing"
+            raise self.error(
+                key, f"OneTrainer offloads only what it checkpoints. Set {key} to true."
             )

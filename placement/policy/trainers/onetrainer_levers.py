@@ -44,13 +44,14 @@ def _offer_smaller_numbers(job: Job, config: Config) -> None:
     wide = [part for part in parts if PLAIN_DTYPES.get(config.weight_type(part)) == "fp32"]
     is_fp16 = config.plain_dtype("train_dtype", "FLOAT_16") == "fp16" and not fine_tunes
     offer_type("Store the weights in 16 bits", wide, "FLOAT_16" if is_fp16 else "BFLOAT_16")
-    if fine_tunes and config.can_fuse and not config.is_fused:
-        edits = dict.fromkeys(config.optimizer_keys("fused_back_pass"), True)
+    if fine_tunes and config.can_fuse and not config.asks_to_fuse:
+        options = {"fused_back_pass": True, **dict.fromkeys(config.rivals_of_fusing, False)}
+        edits = config.to_set_options(config.optimizer, options)
         what = "Update each layer as soon as it has its gradients (Fused Back Pass)"
         job.offer(what, edits, price=Price.RESULTS)  # Each tensor is then clipped by itself.
     frozen = [part for part in parts if not (fine_tunes and config.learns(part))]
     plain = [part for part in frozen if config.weight_type(part) in PLAIN_DTYPES]
-    large = [name for name in model_type.encoder_names[model_type.clips :] if name in plain]
+    large = [name for name in model_type.large_encoders if name in plain]
     offer_type("Store the text encoder in 8 bits", large, "FLOAT_8")
     if denoiser in plain:
         offer_type("Store the model in 8 bits", [denoiser], "FLOAT_8")
@@ -69,9 +70,11 @@ def _offer_optimizer(job: Job, config: Config) -> None:
             edits = {key: f"{config.optimizer}_8BIT"}
             job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
     elif config.optimizer != "ADAFACTOR":
-        # Left unset, the last two make Adafactor ignore the learning rate.
-        options = {"fused_back_pass": True, "relative_step": False, "scale_parameter": False}
-        switch = {key: "ADAFACTOR", **{config.optimizer_key(k): v for k, v in options.items()}}
-        if job.settings.is_on(config.optimizer_key("beta1")):
-            switch[config.optimizer_key("beta1")] = None
+        # Left over from another optimizer, or null, these would change Adafactor's learning rate.
+        options: dict[str, object] = {"relative_step": False, "scale_parameter": False}
+        options["fused_back_pass"] = True
+        beta1_keys = (config.optimizer_key("beta1"), "optimizer_defaults.adafactor.beta1")
+        if any(map(job.settings.is_on, beta1_keys)):  # With it, Adafactor keeps a full moment.
+            options["beta1"] = None
+        switch = {key: "ADAFACTOR", **config.to_set_options("ADAFACTOR", options)}
         job.offer("Use Adafactor, which keeps almost no state", switch, price=Price.RESULTS)
