@@ -17,7 +17,7 @@ UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
 ONLY_TRAIN = dict.fromkeys(("sample", "cache_latents", "cache_text", "denoise", "decode"))
 STREAMED = {"stream_blocks": 4}
 LEARNERS = {"stream_blocks": 4, "stream_trainable": True}
-VISITS = dict.fromkeys(("unet", "vae", "text_encoder"), {"device": "on_demand"})
+VISITS = {name: {"device": "on_demand"} for name in ("unet", "vae", "text_encoder")}
 # What the cost leaves out. Each is far less than the smallest block of the tiny FLUX.
 PADDING, FINGERPRINTS = 6000, 9000
 # Each has the flags, the states in `train`, and the batches of a step.

@@ -9,7 +9,7 @@ from placement.policy.formats.values import Choice, Probability
 from placement.policy.jobs import models
 from placement.policy.jobs.job import Job, Trainer
 from placement.policy.jobs.levers import Price
-from placement.policy.jobs.settings import Settings
+from placement.policy.jobs.settings import Settings, plain_key
 from placement.policy.rules import HOST
 from placement.policy.state import RELEASED
 from placement.policy.trainers import simpletuner_sizes as sizes
@@ -17,7 +17,7 @@ from placement.policy.trainers import simpletuner_weights as weights
 
 _WEIGHTS = "pretrained_model_name_or_path"
 # The flavours of each `model_family` that have a shipped architecture. "" is its default.
-_FLAVOURS = {
+_FLAVOURS: dict[str, dict[str, tuple[str, ...]]] = {
     "sd1x": {"sd15": ("", "1.5", "1.4", "dreamshaper")},
     "sdxl": {"sdxl": ("", "base-1.0", "base-0.9"), "sdxl-refiner": ("refiner-1.0", "refiner-0.9")},
     "sd3": {"sd35-medium": ("", "medium"), "sd35-large": ("large",)},
@@ -46,7 +46,8 @@ _FLAVOURS = {
     },
     "ltxvideo2": {"ltx-2.3": ("2.3-dev", "2.3-distilled")},
 }
-_ASSISTED = ("", "turbo", "turbo-ostris-v2")
+_PRESET_KEYS = {"extends", "flags", "workload", "phases", "model"}
+_TELLING_KEYS = {"model_family", "data_backend_config"}
 _MODEL_TYPE = Choice("model type", ("full", "lora"))
 _LORA_TYPE = Choice("LoRA type", ("standard", "lycoris"))
 _MIXED_PRECISION = Choice("precision", ("bf16", "fp16", "fp8", "no"), {"false": "no"})
@@ -97,6 +98,7 @@ _UNACCOUNTED = {
     "group_offload_vae": "the VAE is counted on the card",
     "group_offload_text_encoder": "the text encoder is counted on the card",
     "group_offload_to_disk_path": "the blocks are counted in RAM",
+    "optimizer_cpu_offload_method": "the optimizer is counted on the card",
     "optimizer_offload_gradients": "the gradients are counted on the card",
     "keep_vae_loaded": "the VAE's weights during training",
     "vae_enable_patch_conv": "the VAE may need less",
@@ -105,6 +107,7 @@ _UNACCOUNTED = {
     "unet_attention_slice": "attention in slices",
     "flux_attention_masked_training": "attention with a mask",
     "fuse_qkv_projections": "the projections are counted apart",
+    "fused_qkv_projections": "the projections are counted apart",
     "dynamo_backend": "compiled layers may keep less",
     "deepspeed_config": "nothing is counted as sharded or offloaded by DeepSpeed",
     "accelerate_config": "what that file sets",
@@ -128,9 +131,9 @@ _USUAL = {
 
 
 def _claims(whole: Settings) -> bool:
-    if any(map(whole.has, ("extends", "flags", "workload", "phases", "model"))):
-        return False
-    return whole.has("model_family") or whole.has("data_backend_config")
+    # Only the keys are looked at, since a lookup refuses a setting that is spelt in two ways.
+    keys = {plain_key(key) for key in whole.data}
+    return bool(keys & _TELLING_KEYS) and not keys & _PRESET_KEYS
 
 
 def _read(job: Job) -> None:
@@ -146,9 +149,9 @@ def _read(job: Job) -> None:
     sizes.read_sampling(job, backends)
     _leave_out_second_expert(job)
     job.list_unaccounted(_UNACCOUNTED)
-    job.list_unaccounted(
-        {key: why for key, (usual, why) in _USUAL.items() if not settings.says(key, usual)}
-    )
+    for key, (usual, why) in _USUAL.items():
+        if not settings.says(key, usual):
+            job.list_unaccounted({key: why})
     _offer_lossless(job)
     weights.offer_offloading(job, family)
     weights.offer_quantisation(job)
@@ -171,15 +174,30 @@ def _read_model(job: Job) -> str | None:
     elif path and not flavour:
         families = _told_by_name(name, models.file_name(path).lower())
     if not (families or path or job.given_model):
-        raise settings.find("model_flavour" if known and flavour else "model_family")[1].error(
-            f"{quote(f'{name} {flavour}'.strip())} is not one of the models that `placement "
-            "models` lists. Add --model with its diffusers folder or its hub id."
+        if known:
+            named = f"the flavour {quote(flavour)}" if flavour else "the default flavour"
+            key, what = "model_flavour", f"{named} of {name}"
+        else:
+            key, what = "model_family", quote(name)
+        raise settings.find(key)[1].error(
+            f"{what} is not one of the models that `placement models` lists. Add --model with "
+            "its diffusers folder or its hub id."
         )
     family = job.choose_model(_WEIGHTS, families)
-    has_assistant = flavour == "schnell" or (name == "z_image" and flavour in _ASSISTED)
-    if has_assistant and not settings.flag("disable_assistant_lora"):
+    if _has_assistant_lora(settings):
         job.unaccounted.append("model_flavour (the assistant LoRA that it loads)")
     return family
+
+
+def _has_assistant_lora(settings: Settings) -> bool:
+    flavour = sizes.flavour_of(settings)
+    if settings.flag("disable_assistant_lora") or not _is_lora(settings):
+        return False
+    if sizes.family_of(settings) != "z_image":
+        return flavour == "schnell"
+    if not flavour:  # The default flavour applies only to a job that names no weights.
+        return not settings.has(_WEIGHTS)
+    return flavour in ("turbo", "turbo-ostris-v2")
 
 
 def _told_by_name(name: str, file_name: str) -> list[str]:
@@ -246,12 +264,13 @@ def _read_training(job: Job) -> None:
     mixed = settings.get("mixed_precision", _MIXED_PRECISION, "bf16")
     if mixed == "fp8":
         job.unaccounted.append("mixed_precision (activations are counted in bf16)")
-    dtype = {"no": "fp32", "fp8": "bf16"}.get(mixed, mixed)
-    if mixed != "no":
-        job.put("workload.autocast", dtype)
-    if _is_lora(settings) and weights.precision(settings):
-        is_bf16 = settings.text("base_model_default_dtype", "bf16") == "bf16"
-        dtype = "bf16" if is_bf16 else dtype
+        job.put("workload.autocast", "bf16")
+    elif mixed != "no":
+        job.put("workload.autocast", mixed)
+    dtype = mixed if mixed in ("bf16", "fp16") else "fp32"
+    is_quantised = _is_lora(settings) and weights.precision(settings)
+    if is_quantised and settings.text("base_model_default_dtype", "bf16") == "bf16":
+        dtype = "bf16"
     # What learns has the model's dtype too, be it a LoRA.
     job.put("dtypes", {"frozen": dtype, "trainable": dtype})
     job.put("dtypes.vae", settings.get("vae_dtype", _VAE_DTYPE, "bf16"))
@@ -279,7 +298,7 @@ def _read_lora(job: Job) -> None:
     if settings.is_on("peft_lora_target_modules"):
         targets = "all-linear"
         job.unaccounted.append("peft_lora_target_modules (every linear layer is counted)")
-    elif settings.says("model_family", "flux"):
+    elif sizes.family_of(settings) in ("flux", "chroma"):
         choice = settings.text("flux_lora_target", "all").lower()
         targets = "attention" if choice in _FLUX_ATTENTION_TARGETS else "all-linear"
         if choice != "all":
@@ -296,15 +315,10 @@ def _read_optimizer(job: Job) -> None:
         job.unaccounted.append(f"optimizer ({quote(name)} is counted as {larger[0]})")
     else:
         job.set_optimizer("optimizer", name)
-    in_parts = workload["optimizer"] != "prodigy"
-    if settings.is_on("optimizer_cpu_offload_method"):
-        if settings.text("optimizer_cpu_offload_method") == "torchao" and in_parts:
-            job.put("phases.train.optimizer.device", HOST)
-        else:
-            job.unaccounted.append("optimizer_cpu_offload_method (it is counted on the card)")
     if name.startswith("optimi-") and settings.flag("optimizer_release_gradients"):
+        steps_in_parts = workload["optimizer"] != "prodigy"
         steps_each_batch = workload["gradient_accumulation"] == 1
-        if in_parts and steps_each_batch and weights.can_move_gradients(job):
+        if steps_in_parts and steps_each_batch and weights.can_move_gradients(job):
             job.put("phases.train.optimizer.step_in_backward", True)
         else:
             job.unaccounted.append("optimizer_release_gradients (every gradient is counted)")
@@ -328,7 +342,9 @@ def _offer_lossless(job: Job) -> None:
 def _offer_lossy(job: Job) -> None:
     settings = job.settings
     name = settings.text("optimizer", "adamw_bf16").lower()
-    if re.fullmatch(r"(torch-|optimi-|bnb-)?adamw?(_bf16)?", name):
+    is_adam = re.fullmatch(r"(torch-|optimi-|bnb-)?adamw?(_bf16)?", name)
+    # With optimizer_release_gradients, SimpleTuner never steps an optimizer that is not optimi's.
+    if is_adam and not settings.is_on("optimizer_release_gradients"):
         edits = {"optimizer": "bnb-adamw8bit"}
         job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
     job.offer("Make no samples", {"validation_disable": True}, price=Price.SAMPLES)

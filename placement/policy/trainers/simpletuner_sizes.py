@@ -15,11 +15,16 @@ from placement.policy.jobs.settings import Settings
 
 _RESOLUTION_TYPE = Choice("resolution type", ("pixel_area", "pixel", "area"))
 # What these families set `aspect_bucket_alignment` to, whatever the file says.
-_ALIGNMENT = {"flux": 64, "ltxvideo2": 64, "qwen_image": 32, "wan": 32}
+_ALIGNMENT = {
+    **dict.fromkeys(("sd1x", "sdxl", "sd3", "flux", "ltxvideo2"), 64),
+    **dict.fromkeys(("qwen_image", "wan"), 32),
+    "flux2": 16,
+}
 _FRAME_RATE = {"wan": 15, "ltxvideo2": 25}
 _CLIP_SECONDS = 5
 _MOST_SAMPLE_FRAMES = {"wan": 81, "ltxvideo2": 125}
 _SD3_TOKENS, _CLIP_TOKENS = 154, 77
+_SMALLEST_SAMPLE = 128
 _PROMPT_SOURCES = (
     *("validation_prompt", "validation_prompt_library", "user_prompt_library"),
     *("validation_using_datasets", "validation_input", "controlnet", "control"),
@@ -68,10 +73,8 @@ def flavour_of(settings: Settings) -> str:
 
 def read_backends(job: Job) -> list[Backend]:
     """Those that are not disabled."""
-    file = job.other_file("data_backend_config")
+    file = job.other_file("data_backend_config", "multidatabackend.json")
     if file is None:
-        if not job.settings.has("data_backend_config"):
-            job.assumed.append("the job's own resolution, since it names no data_backend_config")
         return []
     backends = [Backend(file, item) for item in file.items("")]
     return [b for b in backends if not (b.flag("disabled") or b.flag("disable"))]
@@ -124,13 +127,27 @@ def _load_of(job: Job, dataset: Backend | None) -> _Load:
             )
         side = math.sqrt(side * 10**6)
     elif unit == "pixel" and not (dataset and _is_cropped_square(dataset)):
-        note = "square images, though with resolution_type 'pixel' only the short side is fixed"
-        job.assumed += [] if note in job.assumed else [note]
-    step = _ALIGNMENT.get(family_of(settings)) or settings.count("aspect_bucket_alignment") or 64
-    if "5b" in flavour_of(settings):
-        step = 64
+        _assume(job, "square images, though resolution_type 'pixel' fixes only the short side")
+    step = _alignment(settings)
+    aligned = max(1, round(side / step)) * step
     file, key = source("train_batch_size")
-    return _Load(file.count(key, 4), max(1, round(side / step)) * step, _frames_of(job, dataset))
+    return _Load(file.count(key, 4), aligned, _frames_of(job, dataset))
+
+
+def _assume(job: Job, note: str) -> None:
+    if note not in job.assumed:
+        job.assumed.append(note)
+
+
+def _alignment(settings: Settings) -> int:
+    """The sides of every bucket are multiples of this."""
+    family = family_of(settings)
+    if family == "wan" and "5b" in flavour_of(settings):
+        return 64
+    may_choose = family == "qwen_image" and settings.flag("i_know_what_i_am_doing")
+    if family in _ALIGNMENT and not may_choose:
+        return _ALIGNMENT[family]
+    return settings.count("aspect_bucket_alignment") or 64
 
 
 def _is_cropped_square(dataset: Backend) -> bool:
@@ -148,8 +165,7 @@ def _frames_of(job: Job, dataset: Backend | None) -> int:
         return dataset.file.count(dataset.key("video.num_frames"))
     rate = settings.count("framerate") if settings.is_on("framerate") else 0
     frames = _CLIP_SECONDS * (rate or _FRAME_RATE.get(family, 30))
-    note = f"clips of {_CLIP_SECONDS} seconds, SimpleTuner's default for video.num_frames"
-    job.assumed += [] if note in job.assumed else [note]
+    _assume(job, f"clips of {_CLIP_SECONDS} seconds, SimpleTuner's default for video.num_frames")
     return frames
 
 
@@ -192,12 +208,7 @@ def read_sampling(job: Job, backends: list[Backend]) -> None:
     settings, family = job.settings, family_of(job.settings)
     if family == "wan" or settings.flag("vae_enable_tiling"):
         job.tile_vae("vae_enable_tiling")
-    # An edit model takes its prompts from the datasets.
-    has_references = "control_images" in job.data["workload"] or any(
-        _kind(backend) == "conditioning" for backend in backends
-    )
-    has_prompts = has_references or any(map(settings.is_on, _PROMPT_SOURCES))
-    if settings.flag("validation_disable") or not has_prompts:
+    if settings.flag("validation_disable") or not _has_prompts(job, backends):
         job.never_samples()
         return
     if job.data["flags"]["unload_text_encoder"]:
@@ -209,10 +220,27 @@ def read_sampling(job: Job, backends: list[Backend]) -> None:
     job.set_sample_size(height, width, frames or job.data["workload"]["frames"])
 
 
+def _has_prompts(job: Job, backends: list[Backend]) -> bool:
+    settings = job.settings
+    # Every family but Wan also samples an empty prompt, unless it is told not to.
+    if family_of(settings) != "wan" and not settings.flag("validation_disable_unconditional"):
+        return True
+    # An edit model takes its prompts from the datasets.
+    if "control_images" in job.data["workload"] or "conditioning" in map(_kind, backends):
+        return True
+    return any(map(settings.is_on, _PROMPT_SOURCES))
+
+
 def _sample_sizes(settings: Settings) -> list[tuple[int, int]]:
     """Each as its width and its height."""
+    written = settings.text("validation_resolution", "256").lower()
+    if re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", written):
+        number = int(float(written))
+        if 0 < number < _SMALLEST_SAMPLE:  # SimpleTuner takes it for thousands of pixels.
+            side = 1024 if number == 1 else number * 1000
+            return [(side, side)]
     sizes = []
-    for text in settings.text("validation_resolution", "256").lower().split(","):
+    for text in written.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,5})(?:\.0)?(?:\s*x\s*([0-9]{1,5}))?\s*", text)
         if not match:
             raise settings.find("validation_resolution")[1].error(

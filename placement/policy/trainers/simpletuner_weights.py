@@ -4,47 +4,77 @@ from __future__ import annotations
 
 import math
 import re
+from typing import NamedTuple, NoReturn
 
 from placement.errors import quote
 from placement.policy.jobs.job import Job
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Edits, Settings
 from placement.policy.quantization import FP8, NF4, NONE
+from placement.policy.trainers.simpletuner_sizes import family_of
 
 BASE = "base_model_precision"
 _SWAP = "musubi_blocks_to_swap"
 _QUANTISED_AS_LOADED = ("nf4-bnb", "int4-torchao")
+# By default the whole model goes to the card to be quantised.
+_OFF_CARD: Edits = {"quantize_via": "cpu"}
+_PRECISION = r"(u?int|fp|nf)[0-9]{1,2}[a-z]*(-int4)?-[a-z]+"
+# The libraries that diffusers can apply as it loads, which SimpleTuner calls `pipeline`.
+_PIPELINE_LIBRARIES = ("quanto", "torchao", "bnb")
+_LIBRARIES = (*_PIPELINE_LIBRARIES, "sdnq", "native", "transformerengine")
 _FOUR_BITS = {"quanto": "int4-quanto", "sdnq": "uint4-sdnq"}
-# Block swap takes the last blocks. These end in single blocks, which are lighter than the double
-# ones before them: how many of each there are, and how many singles a double weighs.
-_UNEVEN_BLOCKS = {
-    "flux1-dev": (38, 19, 2.4),
-    "flux1-kontext": (38, 19, 2.4),
-    "chroma": (38, 19, 2),
-    "flux2-dev": (48, 8, 2),
-    "flux2-klein-4b": (20, 5, 2),
-    "flux2-klein-9b": (24, 8, 2),
+# What SimpleTuner has quanto skip in these families. It is a third of the weights or more.
+_SKIPPED_BY_QUANTO = {"wan": "the feed-forward layers", "sd3": "the modulation layers"}
+
+
+class _Stack(NamedTuple):
+    """A transformer of double blocks, and then lighter single ones."""
+
+    doubles: int
+    singles: int
+    double_weight: float
+    """In single blocks."""
+    linears_per_double: int
+    linears_per_single: int
+
+    def share(self, doubles: float, singles: float) -> float:
+        """The part of the whole weight that so many blocks have."""
+        whole = self.doubles * self.double_weight + self.singles
+        return (doubles * self.double_weight + singles) / whole
+
+
+_STACKS = {
+    "flux1-dev": _Stack(19, 38, 2.4, 14, 6),
+    "flux1-kontext": _Stack(19, 38, 2.4, 14, 6),
+    "chroma": _Stack(19, 38, 2, 12, 5),
+    "flux2-dev": _Stack(8, 48, 2, 12, 2),
+    "flux2-klein-4b": _Stack(5, 20, 2, 12, 2),
+    "flux2-klein-9b": _Stack(8, 24, 2, 12, 2),
 }
-_Z_IMAGE_LAYERS = 30
+# A plan counts further blocks in these, which block swap does not reach.
+_MAIN_BLOCKS = {"z-image": 30, "krea2": 28}
 
 
 def precision(settings: Settings, key: str = BASE) -> str:
     """A quantisation, spelt as TYPE-LIBRARY, or "" for none."""
-    name = settings.text(key).lower() if settings.is_on(key) else ""
-    if name in ("", "no_change"):
-        is_implied = key == BASE and settings.says("mixed_precision", "fp8")
-        return "fp8-torchao" if is_implied else ""
-    if not re.fullmatch(r"[a-z]+[0-9]{1,2}[a-z]*(-int4)?-[a-z]+", name):
+    if not settings.is_on(key) or settings.says(key, "no_change"):
+        return ""
+    name = settings.text(key).lower()
+    if not re.fullmatch(_PRECISION, name) or _library(name) not in _LIBRARIES:
         raise settings.find(key)[1].error(
             f"{key} is {quote(name)}. Use no_change, or a type and a library, as in int8-quanto."
         )
     return name
 
 
+def _library(name: str) -> str:
+    return name.rpartition("-")[2]
+
+
 def can_move_gradients(job: Job) -> bool:
     """A plan cannot take gradients off the card under a GradScaler, or under DDP."""
     workload = job.data["workload"]
-    return workload.get("autocast") != "fp16" and workload["processes"] == 1
+    return bool(workload.get("autocast") != "fp16" and workload["processes"] == 1)
 
 
 def _learns_whole(job: Job) -> bool:
@@ -62,8 +92,15 @@ def _encoder_keys(job: Job) -> dict[str, str]:
 def _method(job: Job, key: str) -> str:
     name = precision(job.settings, key)
     bits = min(map(int, re.findall(r"[0-9]+", name)), default=16)
-    if bits > 8:
+    # Transformer Engine multiplies in fp8, and keeps the weights as they were.
+    if bits > 8 or _library(name) == "transformerengine":
         return NONE
+    if key == BASE and (skipped := _skipped_by_quanto(job.settings)):
+        job.unaccounted.append(
+            f"{key} (quanto skips {skipped} of this model, so it is counted at "
+            f"{8 if bits <= 4 else 16} bits)"
+        )
+        return FP8 if bits <= 4 else NONE
     # Every 8-bit type here is a wrapper subclass, which allocates as fp8 does.
     method = NF4 if bits <= 4 else FP8
     if bits != 8 and name != "nf4-bnb":
@@ -71,9 +108,56 @@ def _method(job: Job, key: str) -> str:
     return method
 
 
+def _skipped_by_quanto(settings: Settings) -> str:
+    if _library(precision(settings)) != "quanto" or settings.says("quantize_via", "pipeline"):
+        return ""
+    return _SKIPPED_BY_QUANTO.get(family_of(settings), "")
+
+
 def read_quantisation(job: Job) -> None:
+    _refuse_clashes(job)
+    _quantise_denoiser(job)
+    _quantise_encoders(job)
+
+
+def _refuse_clashes(job: Job) -> None:
+    """Refuse what SimpleTuner does. That also keeps `fit` from advising it."""
     settings, base = job.settings, precision(job.settings)
-    if base and _learns_whole(job):
+
+    def refuse(key: str, beside: str) -> NoReturn:
+        raise settings.find(key)[1].error(
+            f"SimpleTuner refuses {key} {quote(precision(settings, key))} beside {beside}. "
+            "Change one."
+        )
+
+    is_excused = settings.is_on("controlnet") or settings.is_on("i_know_what_i_am_doing")
+    if base and _learns_whole(job) and not is_excused:
+        refuse(BASE, "model_type 'full'")
+    if base not in ("", "fp8-torchao") and settings.says("mixed_precision", "fp8"):
+        refuse(BASE, "mixed_precision 'fp8'")
+    earlier: dict[str, str] = {}
+    for key in (BASE, *_encoder_keys(job).values()):
+        name = precision(settings, key)
+        library = _library(name)
+        if name and library not in _PIPELINE_LIBRARIES:
+            if settings.says("quantize_via", "pipeline"):
+                refuse(key, "quantize_via 'pipeline'")
+            if _library(base) in _PIPELINE_LIBRARIES:
+                refuse(key, quote(base))
+        rival = {"quanto": "torchao", "torchao": "quanto"}.get(library, "")
+        if rival in earlier:
+            refuse(key, quote(earlier[rival]))
+        if name and not (key == BASE and name in _QUANTISED_AS_LOADED):
+            earlier[library] = name
+
+
+def _quantise_denoiser(job: Job) -> None:
+    settings, base = job.settings, precision(job.settings)
+    if settings.text("pretrained_model_name_or_path").endswith(".gguf"):
+        job.unaccounted.append("pretrained_model_name_or_path (the GGUF file's own quantisation)")
+    if not base:
+        return
+    if _learns_whole(job):
         job.unaccounted.append(f"{BASE} (weights that learn are counted unquantised)")
     elif (method := _method(job, BASE)) != NONE:
         job.put("workload.quantize.unet", method)
@@ -83,17 +167,29 @@ def read_quantisation(job: Job) -> None:
                 "quantize_via (the whole model is first put on the card unquantised. Set it to "
                 "cpu if that is more than the card holds)"
             )
+
+
+def _quantise_encoders(job: Job) -> None:
     methods = {}
     for name, key in _encoder_keys(job).items():
-        own = precision(settings, key)
-        if own and base == "nf4-bnb" and own not in _QUANTISED_AS_LOADED:
-            job.unaccounted.append(f"{key} (SimpleTuner skips it beside {base})")
+        if cause := _why_skipped(job.settings, key):
+            job.unaccounted.append(f"{key} (SimpleTuner skips it beside {cause})")
         else:
             methods[name] = _method(job, key)
     if set(methods.values()) - {NONE}:
         # `text_encoder` is a role too, so the others have to be named.
         for name in job.facts.members("text_encoder") or methods:
             job.put(f"workload.quantize.{name}", methods.get(name, NONE))
+
+
+def _why_skipped(settings: Settings, key: str) -> str:
+    """The setting that keeps a text encoder from being quantised after it is loaded, if any."""
+    name, base = precision(settings, key), precision(settings)
+    if not name or name in _QUANTISED_AS_LOADED or settings.says("quantize_via", "pipeline"):
+        return ""
+    if base in _QUANTISED_AS_LOADED:
+        return base
+    return "ramtorch_text_encoder" if _percent(settings, "text_encoder") else ""
 
 
 def _percent(settings: Settings, part: str) -> int:
@@ -104,29 +200,45 @@ def _percent(settings: Settings, part: str) -> int:
     return min(100, settings.count(f"ramtorch_{part}_percent", 100))
 
 
-def _swapped(job: Job, family: str | None, count: int) -> int:
-    """How many blocks, spread evenly as a plan's are, weigh what the last `count` do."""
-    blocks = job.facts.blocks["transformer"]
-    count = min(count, _most_swapped(job, family))
-    if family not in _UNEVEN_BLOCKS:
+# A plan's blocks are spread evenly, so these two give the count that weighs as much as the job's.
+
+
+def _swapped(job: Job, family: str | None) -> int:
+    """Block swap takes the last blocks."""
+    count = min(job.settings.count(_SWAP), _most_swapped(job, family))
+    if family not in _STACKS:
         return count
-    singles, doubles, ratio = _UNEVEN_BLOCKS[family]
-    weight = min(count, singles) + ratio * max(0, count - singles)
-    return math.floor(blocks * weight / (singles + ratio * doubles))
+    stack = _STACKS[family]
+    singles = min(count, stack.singles)
+    return math.floor(job.facts.blocks["transformer"] * stack.share(count - singles, singles))
+
+
+def _in_ramtorch(job: Job, family: str | None) -> int:
+    """RamTorch takes the first linear layers, by their number and not by their size."""
+    blocks, percent = job.facts.blocks["transformer"], _percent(job.settings, "transformer")
+    if family not in _STACKS:
+        return blocks * percent // 100
+    stack = _STACKS[family]
+    in_doubles = stack.doubles * stack.linears_per_double
+    in_singles = stack.singles * stack.linears_per_single
+    taken = (in_doubles + in_singles) * percent / 100
+    doubles = min(taken, in_doubles) / stack.linears_per_double
+    singles = max(0, taken - in_doubles) / stack.linears_per_single
+    return math.floor(blocks * stack.share(doubles, singles))
 
 
 def _most_swapped(job: Job, family: str | None) -> int:
     """The first block always stays."""
-    if family in _UNEVEN_BLOCKS:
-        singles, doubles, _ = _UNEVEN_BLOCKS[family]
-        return singles + doubles - 1
-    return (_Z_IMAGE_LAYERS if family == "z-image" else job.facts.blocks["transformer"]) - 1
+    if family in _STACKS:
+        return _STACKS[family].doubles + _STACKS[family].singles - 1
+    return _MAIN_BLOCKS.get(family or "", job.facts.blocks["transformer"]) - 1
 
 
 def read_offloading(job: Job, family: str | None) -> None:
     settings, blocks = job.settings, job.facts.blocks
     in_use = [key for key in ("ramtorch", "enable_group_offload") if settings.flag(key)]
-    in_use += [_SWAP] if settings.count(_SWAP) else []
+    if settings.count(_SWAP):
+        in_use.append(_SWAP)
     if not in_use:
         return
     key = in_use[0]
@@ -141,19 +253,13 @@ def read_offloading(job: Job, family: str | None) -> None:
     else:
         count = blocks["transformer"]
         if key == _SWAP:
-            count = _swapped(job, family, settings.count(_SWAP))
+            count = _swapped(job, family)
         elif key == "ramtorch":
-            count = count * _percent(settings, "transformer") // 100
+            count = _in_ramtorch(job, family)
         job.stream(key, {"transformer": count}, with_learners=_learns_whole(job))
     if percent := _percent(settings, "text_encoder"):
         names = [name for name in _encoder_keys(job) if name in blocks]
         job.stream("ramtorch_text_encoder", {name: blocks[name] * percent // 100 for name in names})
-
-
-def _quantised_off_card(job: Job) -> Edits:
-    """By default the whole model goes to the card to be quantised."""
-    via = job.settings.text("quantize_via", "accelerator")
-    return {"quantize_via": "cpu"} if via == "accelerator" else {}
 
 
 def offer_offloading(job: Job, family: str | None) -> None:
@@ -162,7 +268,7 @@ def offer_offloading(job: Job, family: str | None) -> None:
     if "transformer" not in job.facts.blocks or settings.flag("enable_group_offload"):
         return
     swapped, uses_ramtorch = settings.count(_SWAP), settings.flag("ramtorch")
-    via = _quantised_off_card(job) if base and base not in _QUANTISED_AS_LOADED else {}
+    via = _OFF_CARD if base and base not in _QUANTISED_AS_LOADED else {}
     what = "Keep part of the model in RAM"
     if swapped and not _learns_whole(job):
         counts = range(swapped + 1, _most_swapped(job, family) + 1)
@@ -172,7 +278,9 @@ def offer_offloading(job: Job, family: str | None) -> None:
         if not swapped:
             job.offer("Keep the model in RAM", {"enable_group_offload": True})
         return
-    turned_on = {"ramtorch": True, **({_SWAP: 0} if swapped else {}), **via}
+    turned_on = {"ramtorch": True, **via}
+    if swapped:
+        turned_on[_SWAP] = 0
     now = _percent(settings, "transformer")
     if _percent(settings, "text_encoder") < 100:
         edits = {**turned_on, "ramtorch_text_encoder": True, "ramtorch_transformer_percent": now}
@@ -187,20 +295,31 @@ def offer_quantisation(job: Job) -> None:
     settings, base = job.settings, precision(job.settings)
     if settings.is_on("quantization_config") or base in _QUANTISED_AS_LOADED:
         return
-    encoders, via = list(_encoder_keys(job).values()), _quantised_off_card(job)
-    # One job cannot mix libraries.
-    in_use = " ".join(precision(settings, key) for key in (BASE, *encoders))
-    library = next((name for name in ("torchao", "sdnq") if name in in_use), "quanto")
-    if base and library not in base:
-        return
-    if not precision(settings, encoders[-1]):
-        edits = {encoders[-1]: f"int8-{library}", **via}
+    library = _library_to_offer(job)
+    largest_encoder = list(_encoder_keys(job).values())[-1]
+    if not precision(settings, largest_encoder):
+        edits = {largest_encoder: f"int8-{library}", **_OFF_CARD}
         job.offer("Store the text encoder in 8 bits", edits, price=Price.RESULTS)
     if not job.data["flags"]["train_lora"]:
         return
-    smaller = {} if base else {8: f"int8-{library}"}
-    if library in _FOUR_BITS and job.data["workload"].get("quantize", {}).get("unet") != NF4:
+    method = job.data["workload"].get("quantize", {}).get("unet")
+    smaller = {}
+    if method is None:
+        smaller[8] = "fp8-torchao" if settings.says("mixed_precision", "fp8") else f"int8-{library}"
+    if method != NF4 and library in _FOUR_BITS:
         smaller[4] = _FOUR_BITS[library]
     for bits, name in smaller.items():
         what = f"Store the model in {bits} bits"
-        job.offer(what, {BASE: name, **via}, price=Price.RESULTS, quantises_denoiser=True)
+        job.offer(what, {BASE: name, **_OFF_CARD}, price=Price.RESULTS, quantises_denoiser=True)
+
+
+def _library_to_offer(job: Job) -> str:
+    """The job's own if it can be, since most do not mix."""
+    settings = job.settings
+    in_use = {_library(precision(settings, key)) for key in (BASE, *_encoder_keys(job).values())}
+    for library in ("sdnq", "torchao"):
+        if library in in_use:
+            return library
+    if family_of(settings) in _SKIPPED_BY_QUANTO or settings.says("mixed_precision", "fp8"):
+        return "torchao"
+    return "quanto"
