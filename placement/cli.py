@@ -147,13 +147,14 @@ def _budgets(arguments: argparse.Namespace) -> dry_run.Budgets:
     return dry_run.Budgets(*(None if t is None else parse_size(t, o) for o, t in given.items()))
 
 
-def _finish(result: Result, arguments: argparse.Namespace) -> None:
+def _finish(result: Result, arguments: argparse.Namespace, job: JobResult | None = None) -> None:
     typed = f"{arguments.budget} {arguments.host_budget}".lower()
     if any(f"{prefix}b" in typed for prefix in "kmgt"):
         result["notes"].append("GB is read as GiB, as cards and RAM are sold.")
     if arguments.html is not None:
+        text = page.page(result, job)
         try:
-            Path(os.path.expanduser(arguments.html)).write_text(page.page(result), encoding="utf-8")
+            Path(os.path.expanduser(arguments.html)).write_text(text, encoding="utf-8")
         except OSError as error:
             raise PlanError(f"{arguments.html}: {error.strerror or first_line(error)}.") from None
 
@@ -175,8 +176,6 @@ def _fit(arguments: argparse.Namespace) -> int:
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     plan, model = _with_model(plan, arguments)
     found, job = _fit_job(plan, model, budgets)
-    if found is None:
-        found = _fit_preset(plan, model, budgets)
     if not found.fits:
         _tell(f"Nothing fits. {found.smallest_budgets}")
         for line in words.verdict(found.result)[1:]:
@@ -184,7 +183,7 @@ def _fit(arguments: argparse.Namespace) -> int:
         for line in preset.wrapped(["", *advice.for_job(job, found.result)] if job else []):
             _tell(line)
         return NOT_FITTING
-    _finish(found.result, arguments)
+    _finish(found.result, arguments, job)
     changes = [(change.what, change.duty) for change in found.changes]
     if arguments.json:
         listed = [{"change": what, "trainer_must": duty} for what, duty in changes]
@@ -197,19 +196,19 @@ def _fit(arguments: argparse.Namespace) -> int:
 
 def _fit_job(
     plan: Plan, model: catalog.Model, budgets: dry_run.Budgets
-) -> tuple[fit.Fit | None, JobResult | None]:
-    """A job with the lines changed that make it fit, if any do, and those lines."""
+) -> tuple[fit.Fit, JobResult | None]:
+    """A plan that fits, and the lines to change if it was read from another trainer's job."""
     job = job_of(plan)
     adviser = job and Adviser(plan, job, model, budgets)
     if not adviser or not (advised := adviser.advise()):
-        return None, None
-    if not advised.found.fits:
-        return None, adviser.describe(advised)
+        return _fit_preset(plan, model, budgets), None
+    # A Placer can do more than the job's trainer, and a script may count on the `sample` phase.
+    if not advised.found.fits or adviser.gives_up_samples(advised):
+        own = _fit_preset(plan, model, budgets)
+        if own.fits or not advised.found.fits:
+            return own, adviser.describe(advised, is_the_preset=False)
     found = fit.fit(advised.found.plan, model, budgets)
-    if other := adviser.quantised_alternative(advised):
-        how = advice.other_lines(adviser.describe(other))
-        found.result["notes"].insert(0, advice.other_choice(how, found.result, other.found.result))
-    return found, adviser.describe(advised)
+    return found, adviser.describe(advised, is_the_preset=True)
 
 
 def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> fit.Fit:
@@ -218,8 +217,9 @@ def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> f
         method, other = choice
         options = [f"--set workload.quantize.unet={method}"]
         options += ["--set workload.apply=true"] * bool(found.plan.workload.apply)
-        how = f"add {' '.join(options)}"
-        found.result["notes"].insert(0, advice.other_choice(how, found.result, other.result))
+        how = f"add `{' '.join(options)}`."
+        note = advice.other_choice(how, found.upload_bytes, other.upload_bytes)
+        found.result["notes"].insert(0, note)
     return found
 
 

@@ -176,6 +176,6 @@ def test_the_quantised_choice_is_shown_where_it_cuts_the_traffic_severalfold(cap
         return result["phases"]["train"]["cost"]["upload_bytes"], choices
 
     lossless, [choice] = fitted("16GB")
-    quantised, choices = fitted("16GB", *re.search(r": add (.*?)\. A step", choice)[1].split())
+    quantised, choices = fitted("16GB", *re.search("add `(.*?)`", choice)[1].split())
     assert 3 * quantised <= lossless and choices == []
     assert fitted("80GB") == (0, [])

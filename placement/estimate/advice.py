@@ -15,7 +15,7 @@ from placement.errors import PlanError
 from placement.estimate.catalog import Model
 from placement.estimate.dry_run import Budgets, estimate
 from placement.estimate.fit import Fit, cuts_traffic, with_desktop
-from placement.estimate.result import JobLine, JobResult
+from placement.estimate.result import JobLine, JobResult, QuantisedChoice
 from placement.log import logger
 from placement.policy.jobs.job import Job
 from placement.policy.jobs.levers import Price, spell
@@ -53,25 +53,42 @@ class Adviser:
                 return advice
         return self._nearest()
 
-    def quantised_alternative(self, advice: Advice) -> Advice | None:
-        """Advice that moves far fewer bytes in a step, at the price of a quantised denoiser."""
+    def describe(self, advice: Advice, is_the_preset: bool) -> JobResult:
+        return JobResult(
+            trainer=self.job.trainer.name,
+            fits=advice.found.fits,
+            needs=advice.found.needs.device or 0,
+            host_needs=advice.found.needs.host or 0,
+            upload_bytes=advice.found.upload_bytes,
+            lines=self._lines(advice),
+            quantised=self._quantised_choice(advice),
+            is_the_preset=is_the_preset,
+        )
+
+    def gives_up_samples(self, advice: Advice) -> bool:
+        return any(index in advice.positions for index in self._priced(Price.SAMPLES))
+
+    def _quantised_choice(self, advice: Advice) -> QuantisedChoice | None:
         paid = [i for i in advice.positions if self.job.levers[i].price != Price.TIME]
-        if any(self.job.levers[index].quantises_denoiser for index in paid):
+        is_quantised = any(self.job.levers[index].quantises_denoiser for index in paid)
+        if is_quantised or not (advice.found.fits and advice.found.upload_bytes):
             return None
         for index, lever in enumerate(self.job.levers):
-            if lever.quantises_denoiser and advice.found.upload_bytes:
-                other = self._cheapest([*paid, index], may_drop=False)
-                if other and cuts_traffic(advice.found, other.found):
-                    return other
+            if not lever.quantises_denoiser:
+                continue
+            other = self._cheapest([*paid, index], may_drop=False)
+            if other and cuts_traffic(advice.found, other.found):
+                uploaded = other.found.upload_bytes or 0
+                return QuantisedChoice(lines=self._lines(other), upload_bytes=uploaded)
         return None
 
-    def describe(self, advice: Advice) -> JobResult:
+    def _lines(self, advice: Advice) -> list[JobLine]:
         lines: dict[str, JobLine] = {}
         for index, step in sorted(advice.positions.items()):
             lever = self.job.levers[index]
             for key, value in lever.steps[step].items():
+                lines.pop(key, None)  # A setting is listed with the last lever that sets it.
                 if self.job.settings.says(key, value):
-                    lines.pop(key, None)
                     continue
                 at = self.job.settings.find(key)[1]
                 lines[key] = JobLine(
@@ -82,13 +99,7 @@ class Adviser:
                     why=lever.what,
                     changes_results=lever.price == Price.RESULTS,
                 )
-        return JobResult(
-            trainer=self.job.trainer.name,
-            fits=advice.found.fits,
-            needs=advice.found.needs.device or 0,
-            host_needs=advice.found.needs.host or 0,
-            lines=list(lines.values()),
-        )
+        return list(lines.values())
 
     def _priced(self, price: Price) -> list[int]:
         return [index for index, lever in enumerate(self.job.levers) if lever.price == price]

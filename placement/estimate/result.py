@@ -132,6 +132,13 @@ class JobLine(TypedDict):
     changes_results: bool
 
 
+class QuantisedChoice(TypedDict):
+    """Other lines that fit too. They quantise the denoiser, and a step uploads far less."""
+
+    lines: list[JobLine]
+    upload_bytes: int
+
+
 class JobResult(TypedDict):
     """`job` in `placement fit --json`: how far a job gets with what its own trainer can do."""
 
@@ -139,7 +146,11 @@ class JobResult(TypedDict):
     fits: bool
     needs: int
     host_needs: int
+    upload_bytes: int | None
     lines: list[JobLine]
+    quantised: QuantisedChoice | None
+    is_the_preset: bool
+    """Whether the preset and the dry run beside this describe the job with `lines` set."""
 
 
 def device_need(memory: Memory) -> int | None:

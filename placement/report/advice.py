@@ -34,6 +34,11 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
             yield from _lines(job["lines"])
         yield f"The job {'then ' * bool(job['lines'])}{needs}"
         yield "To get lower, train at a smaller resolution, batch size or rank."
+    if other := job["quantised"]:
+        how = "set these lines instead:" if job["lines"] else "set these lines:"
+        yield ""
+        yield other_choice(how, job["upload_bytes"], other["upload_bytes"])
+        yield from (f"{VERBATIM}{line['text']}" for line in other["lines"])
 
 
 def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
@@ -49,16 +54,11 @@ def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
         yield "In a name with dots, each part is a section that holds the next."
 
 
-def other_lines(job: JobResult) -> str:
-    quoted = [f"`{line['text']}`" for line in job["lines"]]
-    return f"set only {' and '.join(quoted)}"
-
-
-def other_choice(how: str, chosen: Result, other: Result) -> str:
-    """`how` is what to do to get from the result that was chosen to the other."""
-    before, after = (r["phases"]["train"]["cost"]["upload_bytes"] for r in (chosen, other))
-    traffic = format_size(after) if after else "nothing"
+def other_choice(how: str, chosen_upload: int | None, other_upload: int | None) -> str:
+    """`how` is what to do to get from the plan that was chosen to one that uploads less."""
+    before = format_size(chosen_upload)
+    after = format_size(other_upload) if other_upload else "nothing"
     return (
-        f"Another choice, which quantises the model and so changes the results a little: {how}. "
-        f"A step then sends {traffic} to the card, in place of {format_size(before)}."
+        "Another choice quantises the model, which changes the results a little. A step then sends "
+        f"{after} to the card, in place of {before}. For that, {how}"
     )

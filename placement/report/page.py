@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from placement.estimate.result import ComponentResult, Result, device_need
+from placement.estimate.result import ComponentResult, JobResult, Result, device_need
 from placement.policy.units import format_size
-from placement.report import words
+from placement.report import advice, words
 
 # Every rule is under `.placement`, so that a notebook's own page is left alone.
 _STYLE = """
@@ -16,6 +16,7 @@ margin:0 auto;padding:16px 20px;overflow-wrap:anywhere}
 .placement h1{font-size:20px;margin:0 0 2px}
 .placement h2{font-size:15px;margin:22px 0 6px}
 .placement p{margin:4px 0}
+.placement pre{margin:2px 0;font-weight:600;white-space:pre-wrap}
 .placement .quiet{color:#566072}
 .placement .scroll{overflow-x:auto}
 .placement table{border-collapse:collapse;width:100%;margin:0;table-layout:auto;font-size:13px}
@@ -48,21 +49,23 @@ def _escape(value: object) -> str:
     return html.escape(words.printable(value))
 
 
-def page(result: Result) -> str:
+def page(result: Result, job: JobResult | None = None) -> str:
     title = _escape(result["description"] or "Placement plan")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f"<title>{title}</title></head><body>{fragment(result)}</body></html>\n"
+        f"<title>{title}</title></head><body>{fragment(result, job)}</body></html>\n"
     )
 
 
-def fragment(result: Result) -> str:
+def fragment(result: Result, job: JobResult | None = None) -> str:
     parts = [
         f"<h1>{_escape(result['description'] or 'Placement plan')}</h1>",
         f'<p class="quiet">{_escape(words.subtitle(result))}</p>',
     ]
-    if verdict := words.verdict(result):
+    if job:
+        parts.append(_advice(job, result))
+    elif verdict := words.verdict(result):
         kind = {True: "fits", False: "over", None: ""}[result["fits"]]
         parts.append(f'<div class="verdict {kind}">{_paragraphs(verdict)}</div>')
     parts += ["<h2>Memory</h2>", _memory(result), "<h2>Placement</h2>", _grid(result)]
@@ -71,6 +74,18 @@ def fragment(result: Result) -> str:
     if result["largest_tensors"]:
         parts += ["<h2>Largest tensors</h2>", _largest(result)]
     return f'<style>{_STYLE}</style><div class="placement">{"".join(parts)}</div>'
+
+
+def _advice(job: JobResult, result: Result) -> str:
+    parts = []
+    for line in filter(None, advice.for_job(job, result)):
+        tag = "pre" if line.startswith(advice.VERBATIM) else "p"
+        parts.append(f"<{tag}>{_escape(line)}</{tag}>")
+    box = f'<div class="verdict {"fits" if job["fits"] else "over"}">{"".join(parts)}</div>'
+    if not job["is_the_preset"]:
+        below = f"Below is a plan for a script that uses placement, and not for {job['trainer']}."
+        return box + _paragraphs([below])
+    return box + _paragraphs(["Below is the job with those lines set."] if job["lines"] else [])
 
 
 def _paragraphs(lines: Iterable[str]) -> str:

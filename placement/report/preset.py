@@ -16,12 +16,24 @@ Changes = Sequence[tuple[str, str | None]]
 
 
 def fitted(data: Mapping[str, Any], result: Result, changes: Changes, job: JobResult | None) -> str:
+    details = [*words.streaming(result), *result["notes"]]
     if job is None:
-        lines = [*_summary(result, changes), *words.streaming(result), *result["notes"]]
+        return _comments([*_summary(result, changes), *details]) + to_yaml(data)
+    # The answer to a job comes last, where it is still on the screen.
+    before = [
+        f"The answer for your {job['trainer']} job is at the end. First comes a preset, which is "
+        "only for a training script that uses placement."
+    ]
+    after = ["", *advice.for_job(job, result)]
+    if job["is_the_preset"]:
+        after = ["", *details, *after]
     else:
-        lines = [*advice.for_job(job, result), "", *_beside_job(job, result, changes)]
-    comments = [f"# {part}".rstrip() + "\n" for part in wrapped(lines)]
-    return "".join(comments) + to_yaml(data)
+        before += [*_summary(result, changes), *details]
+    return _comments(before) + to_yaml(data) + _comments(after)
+
+
+def _comments(lines: Iterable[str]) -> str:
+    return "".join(f"# {part}".rstrip() + "\n" for part in wrapped(lines))
 
 
 def wrapped(lines: Iterable[str]) -> Iterator[str]:
@@ -41,11 +53,3 @@ def _summary(result: Result, changes: Changes) -> list[str]:
         "Changes:" if changes else "No change was needed.",
         *(f"- {what}." + (f" The trainer must {duty}." if duty else "") for what, duty in changes),
     ]
-
-
-def _beside_job(job: JobResult, result: Result, changes: Changes) -> list[str]:
-    details = [*words.streaming(result), *result["notes"]]
-    audience = f"for a training script that uses placement. {job['trainer']} cannot read it."
-    if job["fits"]:
-        return [*details, "", f"The rest is the same run as a preset, {audience}"]
-    return [f"The rest is a preset that does fit, {audience}", *_summary(result, changes), *details]

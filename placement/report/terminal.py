@@ -65,7 +65,7 @@ def plan(result: Result, width: int = 80) -> Iterator[RenderableType]:
     style = {True: "bold green", False: "red", None: ""}[result["fits"]]
     yield from (_text(line, style) for line in words.verdict(result))
     if result["fits"] is False:
-        yield _text("`placement fit`, with the same arguments, looks for a plan that does.")
+        yield _text("`placement fit`, with the same arguments, looks for what to change.")
 
 
 def _grid(result: Result, width: int) -> Iterator[Table]:

@@ -174,7 +174,8 @@ def _moving(result: Result) -> list[str]:
     for thing, device in dict.fromkeys(pair for _, p in phases for pair in p["attached"].items()):
         names = [name for name, phase in phases if phase["attached"].get(thing) == device]
         where = "every phase" if len(names) == len(phases) else ", ".join(names)
-        lines.append(f"In {where}, the {thing}'s state is on {device}.")
+        side = "the device" if device == "accelerator" else device
+        lines.append(f"In {where}, the {thing}'s state is on {side}.")
     if early := [name for name, phase in phases if phase["step_in_backward"]]:
         lines.append(
             f"In {', '.join(early)}, each block is stepped in backward, so gradients cannot be "
@@ -183,8 +184,8 @@ def _moving(result: Result) -> list[str]:
     visited = [n for n, p in phases if "visits" in map(place, p["components"].values())]
     if visited:
         lines.append(
-            f"In {', '.join(visited)}, what visits is on demand: it is on the device from when it "
-            "is called until another is."
+            f"In {', '.join(visited)}, some components take turns: each visits the device from "
+            "when it is called until another is."
         )
     return lines
 

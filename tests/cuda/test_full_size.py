@@ -97,7 +97,6 @@ def test_a_step_of_flux_costs_what_is_said(start, null, preset):
     run.step()
     with null.counting() as seen:
         run.step()
-    print(said, counter.get_total_flops(), seen.h2d_bytes, seen.d2h_bytes)
     assert (said["upload_bytes"], said["download_bytes"]) == (seen.h2d_bytes, seen.d2h_bytes)
 
 

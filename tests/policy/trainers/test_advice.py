@@ -78,6 +78,29 @@ def test_the_advice_gives_a_job_that_fits(ask, folder, trainer, card):
     assert ask("fit", file, "--budget", card, "--json")[1]["job"]["lines"] == []
 
 
+def test_the_quantised_choice_fits_too_and_sends_far_less(ask, folder):
+    file = folder / JOBS["OneTrainer"]
+    job = ask("fit", file, "--budget", "12GB", "--json")[1]["job"]
+    type_in(file, [line["text"] for line in job["quantised"]["lines"]])
+    status, planned = ask("plan", file, "--budget", "12GB", "--json")
+    sent = planned["phases"]["train"]["cost"]["upload_bytes"]
+    assert (status, sent) == (0, job["quantised"]["upload_bytes"])
+    assert 3 * sent <= job["upload_bytes"]
+
+
+def test_the_preset_keeps_its_samples_where_the_trainer_has_to_give_them_up(ask, folder):
+    fitted = ask("fit", folder / JOBS["ai-toolkit"], "--budget", "12GB", "--json")[1]
+    assert "train.disable_sampling: true" in [line["text"] for line in fitted["job"]["lines"]]
+    assert fitted["phases"]["sample"]["fits"] and not fitted["job"]["is_the_preset"]
+
+
+def test_the_lines_end_the_output_and_begin_the_page(ask, folder):
+    page = folder / "page.html"
+    printed = ask("fit", folder / JOBS["sd-scripts"], "--budget", "12GB", "--html", str(page))[1]
+    assert "blocks_to_swap = " in printed.out.partition("\nversion: 1")[2]
+    assert "blocks_to_swap = " in page.read_text().partition("<h2>")[0]
+
+
 @pytest.mark.parametrize("trainer", JOBS)
 def test_it_says_when_the_trainers_settings_are_not_enough(ask, folder, trainer):
     status, printed = ask("fit", folder / JOBS[trainer], "--budget", "2GB")
