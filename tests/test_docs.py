@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,7 +33,8 @@ def blocks(page, language=r"\w+"):
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch, capsys):
-    """Follows a page in an empty folder. It yields the page's names after each Python block."""
+    """Follows a page beside the sample jobs. It yields the names after each Python block."""
+    shutil.copytree(ROOT / "examples" / "jobs", tmp_path / "examples" / "jobs")
     monkeypatch.chdir(tmp_path)
 
     def run_command(line):
@@ -193,10 +195,10 @@ def test_from_ai_toolkit(device, follow):
 
 
 @pytest.mark.parametrize(
-    "page", ["streaming.md", "presets.md", "command.md", "architecture.md", "models.md"]
+    "page", ["streaming", "presets", "command", "architecture", "models", "will-my-job-fit"]
 )
 def test_the_pages_with_presets_and_commands_alone(follow, page):
-    assert blocks(page, "yaml|sh|console") and list(follow(page)) == []
+    assert blocks(f"{page}.md", "yaml|sh|console") and list(follow(f"{page}.md")) == []
 
 
 def test_the_architecture_page_follows_apply_down_the_real_files():

@@ -11,6 +11,8 @@ from placement import Placer, Plan, PlanError, fit
 from placement.cli import main
 from placement.estimate import catalog, dry_run
 from placement.estimate.families import is_edit_pipeline, shipped_families
+from placement.estimate.jobs import describe_families
+from placement.policy.jobs.models import FAMILIES
 
 
 def estimate(plan):
@@ -43,6 +45,11 @@ def test_the_usual_settings_have_a_peak_in_every_phase_with_no_trace(capsys, fam
         )
         assert progress == "" and all(p["memory"]["peak"] >= 0 for p in result["phases"].values())
         assert result["phases"]["train"]["memory"]["activations"] > 0
+        assert result["phases"]["train"]["cost"]["flops"] > 0
+
+
+def test_what_the_job_readers_know_of_the_families_is_up_to_date():
+    assert FAMILIES.read_text() == describe_families()
 
 
 def test_a_hub_id_of_a_shipped_family_needs_no_network(monkeypatch):
