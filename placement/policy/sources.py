@@ -59,9 +59,10 @@ def load(path: Path, chain: tuple[Path, ...] = (), model: object = None) -> Docu
         return of_job(job)
     if files.is_toml(path):
         raise _unknown_format(path, data)
+    if data is None:
+        return Document(notes=(f"{path} is empty.",))
     try:
-        preset = {} if data is None else data
-        return layer(Document(), preset, origins, path.parent, (*chain, path.resolve()), given)
+        return layer(Document(), data, origins, path.parent, (*chain, path.resolve()), given)
     except PlanError as error:
         if _resembles_preset(data):
             raise

@@ -12,6 +12,7 @@ import yaml
 from placement.errors import PlanError, first_line, quote
 from placement.policy.formats import toml
 from placement.policy.formats.position import KeyPath
+from placement.policy.formats.slips import syntax_error
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -66,7 +67,10 @@ def read_text(content: bytes | str, label: str) -> tuple[Any, dict[KeyPath, str]
         cause = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in cause:
             cause = "YAML does not allow a tab here. Use spaces"
-        raise PlanError(f"{label}:{mark.line + 1 if mark else 1}: {cause}.") from None
+        line = mark.line + 1 if mark else 1
+        if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
+            raise syntax_error(content, label, line, cause) from None
+        raise PlanError(f"{label}:{line}: {cause}.") from None
     except yaml.reader.ReaderError as error:
         line = len(f"{content[: error.position]!r}".split("\\n"))
         cause = "a control character" if error.encoding == "unicode" else "not UTF-8 text"

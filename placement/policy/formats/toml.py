@@ -9,6 +9,7 @@ from typing import Any
 
 from placement.errors import PlanError, first_line
 from placement.policy.formats.position import KeyPath
+from placement.policy.formats.slips import syntax_error
 
 _KEY = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
 
@@ -38,7 +39,7 @@ def _refusal(cause: str, text: str, label: str) -> PlanError:
     cause = cause[: where.start()]
     if "\\" in text.split("\n")[int(where[1]) - 1]:
         cause += ". Put a Windows path in single quotes"
-    return PlanError(f"{label}:{where[1]}: not valid TOML: {cause}.")
+    return syntax_error(text, label, int(where[1]), f"not valid TOML: {cause}")
 
 
 def _origins(text: str, label: str) -> dict[KeyPath, str]:

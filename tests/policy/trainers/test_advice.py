@@ -125,6 +125,11 @@ def test_a_missing_dataset_file_is_named(ask, folder, trainer):
     assert any(note.startswith("Assumed:") and dataset.name in note for note in notes)
 
 
+def test_an_empty_file_is_named(ask, tmp_path):
+    (file := tmp_path / "job.json").touch()
+    assert any("job.json is empty" in note for note in ask("plan", file, "--json")[1]["notes"])
+
+
 def test_text_from_a_job_stays_text(ask, folder):
     file = folder / JOBS["ai-toolkit"]
     name = json.dumps("<script>\x1b[2J\nflags: {}")
@@ -145,6 +150,11 @@ def test_text_from_a_job_stays_text(ask, folder):
         ("job.json", "[" * 5000 + "]" * 5000, "nested deeper than the limit"),
         ("job.toml", 'a = 1\nb = "C:\\Users"', r"job.toml:2: .* Windows path in single quotes"),
         ("job.toml", "[tool]\na = 1\n[b]\n[c]", "unknown format"),
+        ("job.toml", "a = 1\nb =\xa02", "job.toml:2: a no-break space"),
+        ("job.yaml", "job:\xa0extension\nconfig:\n  name: a", "job.yaml:1: a no-break space"),
+        ("job.yaml", "a: 'b\xa0c'\nd: [", "job.yaml:2: while parsing"),
+        ("job.toml", "```toml\na = 1\n```", "job.toml:1: a line of ```"),
+        ("job.json", '// saved\n{\n"a": 1}', "job.json:1: this format has no such comments"),
     ],
     ids=lambda value: value[:12],
 )
