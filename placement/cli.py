@@ -18,7 +18,7 @@ import attrs
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, first_line, quote, unknown
 from placement.estimate import catalog, dry_run, fit, jobs
-from placement.estimate.advice import Adviser
+from placement.estimate.advice import Advice, Adviser
 from placement.estimate.result import JobResult, Result
 from placement.policy import sources
 from placement.policy.formats import files, schema
@@ -161,7 +161,7 @@ def _finish(result: Result, arguments: argparse.Namespace, job: JobResult | None
 
 def _plan(arguments: argparse.Namespace) -> int:
     plan, budgets = _load(arguments), _budgets(arguments)
-    result = dry_run.estimate(*_with_model(plan, arguments), budgets)
+    result = jobs.as_its_trainer(*_with_model(plan, arguments), budgets)
     _finish(result, arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
@@ -175,40 +175,38 @@ def _fit(arguments: argparse.Namespace) -> int:
     if budgets == dry_run.Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     plan, model = _with_model(plan, arguments)
-    found, job = _fit_job(plan, model, budgets)
+    if job := job_of(plan):
+        adviser = Adviser(plan, job, model, budgets)
+        if advised := adviser.advise():
+            return _fit_job(adviser, advised, arguments)
+    found = _fit_preset(plan, model, budgets)
     if not found.fits:
-        _tell(f"Nothing fits. {found.smallest_budgets}")
-        for line in words.verdict(found.result)[1:]:
-            _tell(f"At best, {line}")
-        for line in preset.wrapped(["", *advice.for_job(job, found.result)] if job else []):
-            _tell(line)
-        return NOT_FITTING
-    _finish(found.result, arguments, job)
-    changes = [(change.what, change.duty) for change in found.changes]
+        return _nothing_fits(found, "Nothing fits.")
+    _finish(found.result, arguments)
     if arguments.json:
-        listed = [{"change": what, "trainer_must": duty} for what, duty in changes]
-        data = {**found.result, "preset": found.plan.to_dict(), "changes": listed}
-        print(json.dumps(data | ({"job": job} if job else {}), indent=2))
+        print(json.dumps(_as_json(found), indent=2))
     else:
-        print(preset.fitted(found.plan.to_dict(), found.result, changes, job), end="")
+        print(_as_yaml(found), end="")
     return OK
 
 
-def _fit_job(
-    plan: Plan, model: catalog.Model, budgets: dry_run.Budgets
-) -> tuple[fit.Fit, JobResult | None]:
-    """A plan that fits, and the lines to change if it was read from another trainer's job."""
-    job = job_of(plan)
-    adviser = job and Adviser(plan, job, model, budgets)
-    if not adviser or not (advised := adviser.advise()):
-        return _fit_preset(plan, model, budgets), None
-    # A Placer can do more than the job's trainer, and a script may count on the `sample` phase.
-    if not advised.found.fits or adviser.gives_up_samples(advised):
-        own = _fit_preset(plan, model, budgets)
-        if own.fits or not advised.found.fits:
-            return own, adviser.describe(advised, is_the_preset=False)
-    found = fit.fit(advised.found.plan, model, budgets)
-    return found, adviser.describe(advised, is_the_preset=True)
+def _fit_job(adviser: Adviser, advised: Advice, arguments: argparse.Namespace) -> int:
+    """The lines to change in another trainer's job, and a preset for doing it with a Placer."""
+    job, result = adviser.describe(advised), advised.found.result
+    _finish(result, arguments, job)
+    found = fit.fit(adviser.plan, adviser.model, adviser.budgets)
+    if not found.fits and job["fits"]:  # The trainer has a way that a Placer has not.
+        found = fit.fit(advised.found.plan, adviser.model, adviser.budgets)
+    if not found.fits:
+        for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):
+            _tell(line)
+        return _nothing_fits(found, "For a script that uses placement, nothing fits.")
+    if arguments.json:
+        print(json.dumps(_as_json(found) | {"job": job}, indent=2))
+    else:
+        found.result["notes"] = [n for n in found.result["notes"] if n not in adviser.job.notes]
+        print(preset.for_job(job, result, _as_yaml(found)), end="")
+    return OK
 
 
 def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> fit.Fit:
@@ -221,6 +219,23 @@ def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> f
         note = advice.other_choice(how, found.upload_bytes, other.upload_bytes)
         found.result["notes"].insert(0, note)
     return found
+
+
+def _nothing_fits(nearest: fit.Fit, verdict: str) -> int:
+    _tell(f"{verdict} {nearest.smallest_budgets}")
+    for line in words.verdict(nearest.result)[1:]:
+        _tell(f"At best, {line}")
+    return NOT_FITTING
+
+
+def _as_json(found: fit.Fit) -> dict[str, Any]:
+    changes = [{"change": change.what, "trainer_must": change.duty} for change in found.changes]
+    return {**found.result, "preset": found.plan.to_dict(), "changes": changes}
+
+
+def _as_yaml(found: fit.Fit) -> str:
+    changes = [(change.what, change.duty) for change in found.changes]
+    return preset.fitted(found.plan.to_dict(), found.result, changes)
 
 
 def _presets(arguments: argparse.Namespace) -> int:

@@ -7,22 +7,26 @@ Each attempt reads the job again with those lines changed. What is advised is th
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import attrs
 
 from placement.errors import PlanError
 from placement.estimate.catalog import Model
-from placement.estimate.dry_run import Budgets, estimate
+from placement.estimate.dry_run import Budgets
 from placement.estimate.fit import Fit, cuts_traffic, with_desktop
+from placement.estimate.jobs import as_its_trainer
 from placement.estimate.result import JobLine, JobResult, QuantisedChoice
 from placement.log import logger
 from placement.policy.jobs.job import Job
 from placement.policy.jobs.levers import Price, spell
-from placement.policy.plan import Plan, with_job
+from placement.policy.plan import Plan, overridden_in_job, with_job
+from placement.policy.units import MIB
 
 Positions = Mapping[int, int]
 """The step of each lever that is pulled, by the lever's index."""
+_NEGLIGIBLE = 100 * MIB
 
 
 @attrs.frozen
@@ -31,6 +35,12 @@ class Advice:
 
     positions: Positions
     found: Fit
+
+    @property
+    def excesses(self) -> dict[tuple[str, str], int]:
+        """How far each phase is over each budget that it exceeds."""
+        phases = self.found.result["phases"].items()
+        return {(name, o["budget"]): o["by"] for name, phase in phases for o in phase["over"]}
 
 
 @attrs.define
@@ -53,7 +63,7 @@ class Adviser:
                 return advice
         return self._nearest()
 
-    def describe(self, advice: Advice, is_the_preset: bool) -> JobResult:
+    def describe(self, advice: Advice) -> JobResult:
         return JobResult(
             trainer=self.job.trainer.name,
             fits=advice.found.fits,
@@ -62,11 +72,8 @@ class Adviser:
             upload_bytes=advice.found.upload_bytes,
             lines=self._lines(advice),
             quantised=self._quantised_choice(advice),
-            is_the_preset=is_the_preset,
+            overridden=overridden_in_job(self.plan),
         )
-
-    def gives_up_samples(self, advice: Advice) -> bool:
-        return any(index in advice.positions for index in self._priced(Price.SAMPLES))
 
     def _quantised_choice(self, advice: Advice) -> QuantisedChoice | None:
         paid = [i for i in advice.positions if self.job.levers[i].price != Price.TIME]
@@ -114,7 +121,7 @@ class Adviser:
             edits = {name: value for step in steps for name, value in step.items()}
             try:
                 plan = with_job(self.plan, self.job.again(edits))
-                found = Fit(plan, estimate(plan, self.model, budgets), ())
+                found = Fit(plan, as_its_trainer(plan, self.model, budgets), ())
             except PlanError as error:  # The trainer, or an option of the command, rules it out.
                 logger.debug("fit cannot try %s: %s", edits, error)
                 self._tried[key] = None
@@ -165,27 +172,37 @@ class Adviser:
             # A lever that the card can do without may be there for the sake of the RAM.
             need = target if self._fits(positions, target) else card
             if index not in kept:
-                positions = self._lowered(positions, index, need)
+                fits = functools.partial(self._fits, budgets=need)
+                positions = self._lowered(positions, index, fits)
         return positions
 
-    def _lowered(self, positions: Positions, index: int, budgets: Budgets) -> Positions:
+    def _lowered(
+        self, positions: Positions, index: int, is_enough: Callable[[Positions], bool]
+    ) -> Positions:
         others = {other: step for other, step in positions.items() if other != index}
-        if self._fits(others, budgets):
+        if is_enough(others):
             return others
         lower = range(positions[index])
-        step = bisect.bisect(lower, False, key=lambda n: self._fits({**others, index: n}, budgets))
+        step = bisect.bisect(lower, False, key=lambda n: is_enough({**others, index: n}))
         return {**others, index: step}
 
     def _expense(self, index: int) -> tuple[int, int]:
         return self.job.levers[index].price.value, index
 
     def _nearest(self) -> Advice | None:
-        everything = self._accepted(list(range(len(self.job.levers))), {})
-        if not (best := self._try(everything, self.budgets)):
+        """The fewest levers that leave no phase further over a budget than all of them do."""
+        positions = self._accepted(list(range(len(self.job.levers))), {})
+        if not (best := self._try(positions, self.budgets)):
             return None
-        least = best.found.needs
-        target = Budgets(
-            self.budgets.device and max(self.budgets.device, least.device or 0),
-            self.budgets.host and max(self.budgets.host, least.host or 0),
-        )
-        return self._try(self._needed(everything, target, []), self.budgets)
+        least = best.excesses
+
+        def is_as_near(fewer: Positions) -> bool:
+            advice = self._try(fewer, self.budgets)
+            return advice is not None and all(
+                by <= least.get(where, -_NEGLIGIBLE) + _NEGLIGIBLE
+                for where, by in advice.excesses.items()
+            )
+
+        for index in sorted(positions, key=self._expense, reverse=True):
+            positions = self._lowered(positions, index, is_as_near)
+        return self._try(positions, self.budgets)

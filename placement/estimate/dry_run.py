@@ -19,6 +19,7 @@ from placement.estimate.memory.layout import (
     PhaseLayout,
     lay_out,
 )
+from placement.estimate.memory.loading import loading_phase
 from placement.estimate.memory.tally import add_up_phase
 from placement.estimate.memory.weights import Share, Weight
 from placement.estimate.result import (
@@ -32,6 +33,7 @@ from placement.estimate.result import (
     device_need,
 )
 from placement.policy import streaming
+from placement.policy.jobs.habits import PLACER, Habits
 from placement.policy.plan import (
     Plan,
     check_names,
@@ -60,6 +62,7 @@ def estimate(
     model: Model,
     budgets: Budgets | None = None,
     phases: Mapping[str, States] | None = None,
+    habits: Habits = PLACER,
 ) -> Result:
     """`phases` stands in for the plan's own, for a Placer that has none."""
     budgets = budgets or Budgets()
@@ -71,9 +74,15 @@ def estimate(
     parked = {share for layout in layouts.values() for share in _parked_in(layout)}
     notes = [*notes_of(plan), *_notes(plan, layouts), *_assumptions(plan, model)]
     notes += _on_tiling(model, workload)
+    tallies = {
+        name: add_up_phase(plan, model, workload, layout, parked, habits)
+        for name, layout in layouts.items()
+    }
+    if loading := loading_phase(layouts["train"], habits):
+        layouts["load"], tallies["load"] = loading
     results, gaps = {}, {}
     for name, layout in layouts.items():
-        tally = add_up_phase(plan, model, workload, layout, parked)
+        tally = tallies[name]
         memory = tally.memory
         notes += tally.notes
         gaps[name] = tally.gaps if memory["peak"] is not None else 0
@@ -84,7 +93,7 @@ def estimate(
             memory=memory,
             fits=False if over else _fits_if_known(memory, budgets),
             over=over,
-            step_in_backward=steps_in_backward(phases[name]),
+            step_in_backward=steps_in_backward(phases.get(name, {})),
         )
     results["train"]["cost"] = cost_of_step(plan, model, workload, layouts["train"])
     if model.gpu:

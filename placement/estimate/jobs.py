@@ -1,4 +1,4 @@
-"""Telling the readers of other trainers' jobs what the tables know about a model."""
+"""The dry run of another trainer's job, and what the tables tell its reader about a model."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ import attrs
 from placement.errors import PlanError
 from placement.estimate import catalog, workloads
 from placement.estimate.catalog import Model, Progress
+from placement.estimate.dry_run import Budgets, estimate
 from placement.estimate.families import EXTRA_ROLES, shipped_families
+from placement.estimate.result import Result
+from placement.policy.jobs.habits import PLACER
 from placement.policy.jobs.models import ModelFacts
 from placement.policy.plan import Plan, job_of, roles_of, with_job
 from placement.policy.roles import Roles
@@ -29,6 +32,12 @@ def with_model(plan: Plan, progress: Progress) -> tuple[Plan, Model]:
         return plan, model
     plan = with_job(plan, job.again({}, facts_of(model)))
     return plan, attrs.evolve(model, roles=roles_of(plan))
+
+
+def as_its_trainer(plan: Plan, model: Model, budgets: Budgets) -> Result:
+    """The dry run of a plan. One that was read from a job has that trainer's habits counted."""
+    job = job_of(plan)
+    return estimate(plan, model, budgets, habits=job.habits if job else PLACER)
 
 
 def facts_of(model: Model) -> ModelFacts:

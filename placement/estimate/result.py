@@ -149,8 +149,8 @@ class JobResult(TypedDict):
     upload_bytes: int | None
     lines: list[JobLine]
     quantised: QuantisedChoice | None
-    is_the_preset: bool
-    """Whether the preset and the dry run beside this describe the job with `lines` set."""
+    overridden: list[str]
+    """The keys of the plan that the answer takes from elsewhere than the job's file."""
 
 
 def device_need(memory: Memory) -> int | None:

@@ -143,6 +143,20 @@ def with_job(plan: Plan, job: Job) -> Plan:
     return Plan(sources.of_job(job, plan._document.overrides))
 
 
+def overridden_in_job(plan: Plan) -> list[str]:
+    """The dotted keys that were laid over a job. Saying which model it is changes nothing of it."""
+    paths = [path for data, _ in plan._document.overrides for path in _leaves(data)]
+    return list(dict.fromkeys(".".join(p) for p in paths if p[0] not in ("model", "roles")))
+
+
+def _leaves(data: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    for key, value in data.items():
+        if isinstance(value, Mapping):
+            yield from ((key, *rest) for rest in _leaves(value))
+        else:
+            yield (key,)
+
+
 def position(plan: Plan, *path: str) -> Position:
     return Position(plan._document.origins, path)
 

@@ -92,6 +92,8 @@ def _unknown_format(path: Path, data: Any) -> PlanError:
     is_dataset_list = isinstance(data, list) and any(isinstance(item, Mapping) for item in data)
     if is_dataset_list or (isinstance(data, Mapping) and "datasets" in data):
         message += " If it describes a dataset, give the job file that names it."
+    elif isinstance(data, Mapping) and "pretrained_model_name_or_path" in data:
+        message += " If the kohya_ss window saved it, give the .toml that it writes for a run."
     return PlanError(message)
 
 

@@ -15,7 +15,7 @@ VERBATIM = "    "
 
 
 def for_job(job: JobResult, result: Result) -> Iterator[str]:
-    """`result` has the budgets."""
+    """`result` is the dry run of the job with its lines set."""
     trainer, budgets = job["trainer"], words.budgets(result)
     needs = (
         f"needs {format_size(job['needs'])} on the device (the graphics card), allowance included, "
@@ -28,12 +28,16 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
         yield from _lines(job["lines"])
         yield f"It then {needs}"
     else:
-        yield f"{trainer}'s settings for saving memory are not enough for {budgets}."
+        yield f"The settings that {trainer} has for saving memory are not enough for {budgets}."
         if job["lines"]:
             yield "These lines come nearest:"
             yield from _lines(job["lines"])
         yield f"The job {'then ' * bool(job['lines'])}{needs}"
-        yield "To get lower, train at a smaller resolution, batch size or rank."
+        yield from words.verdict(result)[1:]
+        if any(over["budget"] == "device" for over in result["phases"]["train"]["over"]):
+            yield "To get train lower, use a smaller resolution, batch size or rank."
+    if keys := ", ".join(job["overridden"]):
+        yield f"That holds only if you also change the job as you have changed {keys} here."
     if other := job["quantised"]:
         how = "set these lines instead:" if job["lines"] else "set these lines:"
         yield ""

@@ -82,9 +82,6 @@ def _advice(job: JobResult, result: Result) -> str:
         tag = "pre" if line.startswith(advice.VERBATIM) else "p"
         parts.append(f"<{tag}>{_escape(line)}</{tag}>")
     box = f'<div class="verdict {"fits" if job["fits"] else "over"}">{"".join(parts)}</div>'
-    if not job["is_the_preset"]:
-        below = f"Below is a plan for a script that uses placement, and not for {job['trainer']}."
-        return box + _paragraphs([below])
     return box + _paragraphs(["Below is the job with those lines set."] if job["lines"] else [])
 
 

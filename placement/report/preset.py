@@ -15,21 +15,23 @@ Changes = Sequence[tuple[str, str | None]]
 """Each change, with what the trainer must do about it."""
 
 
-def fitted(data: Mapping[str, Any], result: Result, changes: Changes, job: JobResult | None) -> str:
-    details = [*words.streaming(result), *result["notes"]]
-    if job is None:
-        return _comments([*_summary(result, changes), *details]) + to_yaml(data)
-    # The answer to a job comes last, where it is still on the screen.
-    before = [
-        f"The answer for your {job['trainer']} job is at the end. First comes a preset, which is "
-        "only for a training script that uses placement."
-    ]
-    after = ["", *advice.for_job(job, result)]
-    if job["is_the_preset"]:
-        after = ["", *details, *after]
-    else:
-        before += [*_summary(result, changes), *details]
-    return _comments(before) + to_yaml(data) + _comments(after)
+def fitted(data: Mapping[str, Any], result: Result, changes: Changes) -> str:
+    return _comments([*_summary(result, changes), *_details(result)]) + to_yaml(data)
+
+
+def for_job(job: JobResult, advised: Result, preset: str) -> str:
+    """The answer to a job comes first. The last line points to it, as it may be off the screen."""
+    between = (
+        f"The rest is a preset. It is for a script that uses placement, and not for "
+        f"{job['trainer']}."
+    )
+    answer = [*advice.for_job(job, advised), "", *_details(advised), "", between]
+    ending = ["", f"The answer for your {job['trainer']} job is at the top."]
+    return _comments(answer) + preset + _comments(ending)
+
+
+def _details(result: Result) -> list[str]:
+    return [*words.streaming(result), *result["notes"]]
 
 
 def _comments(lines: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 
 import attrs
 
@@ -12,16 +13,18 @@ from placement.estimate.memory.calls import CACHING, Call, PhaseCalls, is_contro
 from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
 from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
+from placement.policy.jobs.habits import Habits
+from placement.policy.quantization import FP8
 from placement.policy.roles import DENOISERS
 from placement.policy.rules import ACCELERATOR
 from placement.policy.state import ON_DEMAND, Workload
 from placement.policy.streaming import activations_in_flight, buffer_bytes
 
 
-def visitor_sets(phase: PhaseLayout) -> list[frozenset[str]]:
+def visitor_sets(phase: PhaseLayout, idle: Collection[str]) -> list[frozenset[str]]:
     """The on-demand components that are on the device together, at one time or another."""
     running = [c for c in phase.components.values() if c.place in RUNNING]
-    visitors = [c for c in running if c.place == ON_DEMAND]
+    visitors = [c for c in running if c.place == ON_DEMAND and c.name not in idle]
     staying = set()
     if any(component.trains for component in running):
         # These feed a denoiser, and stay for their backward. Denoisers are taken to take turns.
@@ -39,8 +42,14 @@ class PhaseActivations:
     """
 
     def __init__(
-        self, model: Model, workload: Workload, phase: PhaseLayout, visitors: frozenset[str]
+        self,
+        model: Model,
+        workload: Workload,
+        phase: PhaseLayout,
+        visitors: frozenset[str],
+        habits: Habits,
     ) -> None:
+        self._habits = habits
         self._model, self._workload, self._phase = model, workload, phase
         self._calls = PhaseCalls(model, workload, phase)
         self._running = self._calls.running
@@ -90,6 +99,9 @@ class PhaseActivations:
 
     def _usage_of(self, made: Call) -> Usage:
         component, settings, sizes = made
+        cast = self._cast_layer(made)
+        if cast:
+            settings = attrs.evolve(settings, quantize=None)
         usage = self._traced(component, settings, sizes)
         learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
         own = [component, *filter(is_controlnet, self._running if settings.controlnet else ())]
@@ -105,9 +117,21 @@ class PhaseActivations:
         else:
             gaps = allowance.gaps_in_network(usage, learning)
         self.gaps = max(self.gaps, gaps)
-        buffers = buffer_bytes(list(component.streamed.values()))
+        buffers = cast + buffer_bytes(list(component.streamed.values()))
         buffers += activations_in_flight(usage.host)
         return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
+
+    def _cast_layer(self, call: Call) -> int:
+        """The 16-bit copy of an encoder's largest fp8 layer, where that is all unpacking takes.
+
+        Through fp32, the head of a language model takes several GiB. Other layers are too small
+        for the difference to matter.
+        """
+        is_only_run = call.component.role == "text_encoder" and call.settings.task == "infer"
+        if not (self._habits.casts_8_bits and is_only_run and call.settings.quantize == FP8):
+            return 0
+        weights = call.component.weights.weights if call.component.weights else []
+        return 2 * max((weight.numel for weight in weights if weight.itemsize == 1), default=0)
 
     def _traced(self, component: ComponentInPhase, settings: TraceSettings, sizes: Sizes) -> Usage:
         try:

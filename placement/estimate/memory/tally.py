@@ -15,6 +15,7 @@ from placement.estimate.memory.weights import Share
 from placement.estimate.result import Memory, device_need
 from placement.estimate.tables.table import TOKENS
 from placement.estimate.tables.trace_settings import NotTraced
+from placement.policy.jobs.habits import Habits
 from placement.policy.plan import Plan
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, Workload
@@ -30,7 +31,12 @@ class PhaseMemory(NamedTuple):
 
 
 def add_up_phase(
-    plan: Plan, model: Model, workload: Workload, phase: PhaseLayout, parked: Collection[Share]
+    plan: Plan,
+    model: Model,
+    workload: Workload,
+    phase: PhaseLayout,
+    parked: Collection[Share],
+    habits: Habits,
 ) -> PhaseMemory:
     """On-demand components take turns, so each figure is that of the turn in which it is largest.
 
@@ -38,9 +44,9 @@ def add_up_phase(
     there while they are on the device.
     """
     turns = []
-    for visitors in visitor_sets(phase):
+    for visitors in visitor_sets(phase, _idle_in(phase.name, plan, model, habits)):
         tally = _Tally(plan, workload, phase, parked, visitors)
-        memory = tally.add_up(PhaseActivations(model, workload, phase, visitors))
+        memory = tally.add_up(PhaseActivations(model, workload, phase, visitors, habits))
         turns.append(PhaseMemory(memory, tally.usage, tally.gaps, tally.notes))
     # A turn whose peak is not known makes the phase's unknown.
     highest = max(turns, key=lambda t: (t.memory["peak"] is None, t.usage[ACCELERATOR].total()))
@@ -54,6 +60,13 @@ def add_up_phase(
         memory["host"] = on_host.usage[HOST].total()
     usage = {ACCELERATOR: highest.usage[ACCELERATOR], HOST: on_host.usage[HOST]}
     return PhaseMemory(memory, usage, gaps, [note for turn in turns for note in turn.notes])
+
+
+def _idle_in(phase: str, plan: Plan, model: Model, habits: Habits) -> list[str]:
+    """Encoding the samples' prompts beforehand takes no more than `cache_text` does."""
+    if phase != "sample" or "cache_text" not in plan.phases:
+        return []
+    return [n for key in habits.caches_prompts for n in model.roles.addressed(key, model.tables)]
 
 
 class _Tally:

@@ -14,11 +14,15 @@ from placement.policy.formats import files
 from placement.policy.formats.model_folder import is_hub_id
 from placement.policy.formats.position import KeyPath, Position
 from placement.policy.jobs import models
+from placement.policy.jobs.habits import PLACER, Habits
 from placement.policy.jobs.levers import Lever, Price
 from placement.policy.jobs.models import ModelFacts
 from placement.policy.jobs.optimizers import nearest_optimizer
 from placement.policy.jobs.settings import Edits, Settings
-from placement.policy.state import ON_DEMAND
+from placement.policy.state import ON_DEMAND, RELEASED
+
+ASSUMED_FRAMES = 81
+"""For clips whose length a job does not give."""
 
 _SAMPLING = ("sample", "denoise", "decode")
 _CHECKPOINT_ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
@@ -45,6 +49,9 @@ class Job:
     given_model: str | None = None
     """What the user says the model is, over what the file says."""
     facts: ModelFacts = attrs.field(factory=ModelFacts)
+    warnings: tuple[str, ...] = ()
+    """What is amiss in the file, though it could be read."""
+    habits: Habits = attrs.field(default=PLACER, init=False)
     data: dict[str, Any] = attrs.field(factory=dict, init=False)
     origins: dict[KeyPath, str] = attrs.field(factory=dict, init=False)
     assumed: list[str] = attrs.field(factory=list, init=False)
@@ -70,8 +77,9 @@ class Job:
         used = {label: ", ".join(dict.fromkeys(s.used)) for label, s in sources.items()}
         return (
             *(f"From {label}: {keys}." for label, keys in used.items() if keys),
-            *(f"Assumed: {text}." for text in self.assumed),
-            *(f"Not accounted for: {text}." for text in self.unaccounted),
+            *(f"Assumed: {text}." for text in dict.fromkeys(self.assumed)),
+            *(f"Not accounted for: {text}." for text in dict.fromkeys(self.unaccounted)),
+            *(f"Mend this: {text}." for text in self.warnings),
         )
 
     def put(self, path: str, value: Any) -> None:
@@ -203,13 +211,23 @@ class Job:
                 self.put(f"phases.train.{name}.stream_trainable", True)
 
     def sample_in_turn(self, *roles: str) -> None:
-        """While sampling, the components of these roles are never on the card together.
-
-        That also describes a trainer that encoded its prompts beforehand, and a Placer can still
-        sample under such a plan.
-        """
+        """While sampling, the components of these roles are never on the card together."""
         for role in roles:
             self.put(f"phases.sample.{role}.device", ON_DEMAND)
+
+    def cache_prompts(self, encoder: str) -> None:
+        """Samples need no encoder. It stays on demand, so that a Placer can still make them."""
+        self.sample_in_turn(encoder, "unet")
+        self.habits = attrs.evolve(self.habits, caches_prompts=(encoder,))
+
+    def cast_8_bits(self) -> None:
+        self.habits = attrs.evolve(self.habits, casts_8_bits=True)
+
+    def leave_out_second_expert(self) -> None:
+        """The run loads only one of Wan 2.2's two denoisers, which are the same size."""
+        self.put("phases.train.transformer_2.trainable", "none")
+        for phase in ("train", *_SAMPLING):
+            self.put(f"phases.{phase}.transformer_2.device", RELEASED)
 
     def never_samples(self) -> None:
         for phase in _SAMPLING:

@@ -18,7 +18,7 @@ FAMILIES = Path(__file__).with_name("families.json")
 
 # What people call the weights of the families that one trainer's setting can stand for.
 _NAMES = {
-    "sd15": r"v1[-_. ]?[45]|sd[-_ ]?1[-_. ]?[45]",
+    "sd15": r"(^|diffusion[-_]|sd[-_]?)v1[-_. ]?[45]|sd[-_ ]?1[-_. ]?[45]",
     "sdxl": r"(?<!x)xl(?![a-z])|sdxl|pony|illustrious|noobai",
     "sd35-medium": r"medium",
     "sd35-large": r"large",

@@ -44,14 +44,17 @@ class Settings:
     def find(self, path: str) -> tuple[Any, Position]:
         """The value as written, and where. What is left out or empty is `None`."""
         value, at = self.data, self.at
-        for key in path.split(".") if path else ():
+        keys = path.split(".") if path else []
+        for depth, key in enumerate(keys, 1):
             if isinstance(value, list) and key.isdigit():
                 value, at = value[int(key)], at / int(key)
             elif value is None:
                 at /= key
+            elif not (at.path or isinstance(value, Mapping)):
+                raise at.error("this file must hold named settings, and not a list or a value.")
             else:
                 value, at = _child(as_mapping(value, at), key, at)
-        value = self.edits.get(path, value)
+            value = self.edits.get(".".join(keys[:depth]), value)
         is_blank = isinstance(value, str) and not value.strip()
         return None if is_blank else value, at
 
@@ -98,6 +101,8 @@ class Settings:
         """The path of each item of a list. The path "" is the whole file."""
         value, at = self.find(path)
         if not isinstance(value, list | None):
+            if not at.path:
+                raise at.error("this file must hold a list, between [ and ].")
             raise wrong_type(value, at, "a list")
         return [f"{path}.{index}".lstrip(".") for index in range(len(value or ()))]
 

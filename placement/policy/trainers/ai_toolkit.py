@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 
 import attrs
 
 from placement.errors import quote
 from placement.policy.formats.schema import DTYPE
-from placement.policy.formats.values import Choice, Fraction, Probability
+from placement.policy.formats.values import Choice, Probability
 from placement.policy.jobs import models
-from placement.policy.jobs.job import Job, Trainer
+from placement.policy.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Settings
-from placement.policy.quantization import FP8, NF4
-from placement.policy.state import ON_DEMAND
+from placement.policy.trainers import ai_toolkit_weights as weights
 
 _FLAG_ARCHITECTURES = {
     **{"is_v2": "sd2", "is_v3": "sd3", "is_xl": "sdxl", "is_flux": "flux"},
@@ -44,21 +42,9 @@ _FAMILIES = {
     "wan22_5b": ["wan22-ti2v-5b"],
     "ltx2.3": ["ltx-2.3"],
 }
-# Each architecture loads itself, so what a setting does depends on it. These are their prefixes.
-_NEVER_QUANTISED = ("sd1", "sd2", "sdxl", "ssd", "vega", "pixart", "auraflow")
-_NEVER_OFFLOADED = (*_NEVER_QUANTISED, "sd3", "flux_kontext", "chroma", "flex", "lumina2")
-_TILED_BY_LOW_VRAM = ("wan", "qwen_image", "krea2")
 _TAKES_CONTROL_IMAGES = ("flux_kontext", "flux2", "qwen_image_edit", "krea2")
-# The one encoder that these quantise. They use `qtype` for it, whatever `qtype_te` says.
-_LARGE_ENCODER = {
-    "sd3": "text_encoder_3",
-    "flux": "text_encoder_2",
-    "flux_kontext": "text_encoder_2",
-    "flux2": "text_encoder",
-}
-_EXACT_QTYPES = ("qfloat8", "float8", "qint8", "int8")
 _DTYPE = Choice("dtype", DTYPE.names, {**DTYPE.aliases, "single": "fp32"})
-_ASSUMED_FRAMES = 81
+_VARIES_CAPTIONS = ("caption_dropout_rate", "token_dropout_rate", "shuffle_tokens")
 _UNACCOUNTED = {
     "decorator": "the decorator's weights",
     "slider": "the slider's extra passes",
@@ -127,16 +113,18 @@ def _read(job: Job) -> None:
         job.put("description", f"ai-toolkit: {name}")
     if settings.is_on("other_processes"):
         job.unaccounted.append("the processes after the first that trains")
-    arch = _read_model(job, name or "job")
+    arch = _read_model(job, str(name or "job"))
     _read_flags(job)
     _read_training(job)
     _read_datasets(job, arch)
-    _read_quantisation(job, arch)
-    _read_offloading(job, arch)
+    weights.read_quantisation(job, arch)
+    weights.read_loading(job, arch)
+    weights.read_offloading(job, arch)
     _read_sampling(job, arch)
     job.list_unaccounted(_UNACCOUNTED)
     _offer_caching(job)
-    _offer_savings(job, arch)
+    weights.offer_savings(job, arch)
+    _offer_lossy(job)
 
 
 def _read_model(job: Job, name: str) -> str:
@@ -249,7 +237,7 @@ def _load_of(job: Job, dataset: str, batch: int) -> tuple[int, int, int]:
     sides = [settings.count(item, 512) for item in settings.one_or_more(f"{dataset}.resolution")]
     frames = settings.count(f"{dataset}.num_frames", 1)
     if settings.flag(f"{dataset}.auto_frame_count") and job.facts.frame_step:
-        frames = frames if frames > 1 else _ASSUMED_FRAMES
+        frames = frames if frames > 1 else ASSUMED_FRAMES
         job.assumed.append(
             f"clips of {frames} frames, since auto_frame_count takes each at its own length. Give "
             "the longest with --set workload.frames=N"
@@ -265,55 +253,6 @@ def _controls_of(settings: Settings, dataset: str) -> int:
     return count
 
 
-def _read_quantisation(job: Job, arch: str) -> None:
-    settings = job.settings
-    if arch.startswith(_NEVER_QUANTISED):
-        job.list_unaccounted({"model.quantize": "ai-toolkit does not quantise this model"})
-        return
-    if quantize := settings.flag("model.quantize"):
-        job.put("workload.quantize.unet", _method(job, "model.qtype"))
-    if quantize if arch == "sd3" else settings.flag("model.quantize_te", quantize):
-        key = "model.qtype" if arch in _LARGE_ENCODER else "model.qtype_te"
-        job.put(f"workload.quantize.{_LARGE_ENCODER.get(arch, 'text_encoder')}", _method(job, key))
-
-
-def _method(job: Job, key: str) -> str:
-    qtype, _, adapter = job.settings.text(key, "qfloat8").lower().partition("|")
-    # Every 8-bit type here is a wrapper subclass, which allocates as fp8 does.
-    method = NF4 if re.search(r"(?<![\dm])[1-4]$|bitnet", qtype) else FP8
-    if qtype not in _EXACT_QTYPES:
-        job.unaccounted.append(f"{key} ({quote(qtype)} is counted as {method})")
-    if adapter:
-        job.unaccounted.append(f"{key} (the accuracy recovery adapter, a small LoRA)")
-    return method
-
-
-def _can_offload(arch: str) -> bool:
-    return arch != "flux" and not arch.startswith(_NEVER_OFFLOADED)
-
-
-def _offloads(settings: Settings) -> bool:
-    return settings.flag("model.layer_offloading", settings.flag("model.auto_memory"))
-
-
-def _read_offloading(job: Job, arch: str) -> None:
-    """It picks that share of the layers at random. The same share of the blocks weighs as much."""
-    settings, flags = job.settings, job.data["flags"]
-    if arch.startswith("wan22_14b") and settings.flag("model.low_vram"):
-        job.put("phases.train.unet.device", ON_DEMAND)
-    if not _offloads(settings):
-        return
-    if not _can_offload(arch):
-        job.unaccounted.append("model.layer_offloading (ai-toolkit ignores it for this model)")
-        return
-    for role, part in (("unet", "transformer"), ("text_encoder", "text_encoder")):
-        share = settings.get(f"model.layer_offloading_{part}_percent", Fraction(), 1.0)
-        names = [name for name in job.facts.members(role) if name.startswith(part)]
-        counts = {name: round(share * job.facts.blocks[name]) for name in names}
-        learns = flags[f"train_{role}"] and not flags["train_lora"]
-        job.stream("model.layer_offloading", counts, with_learners=learns)
-
-
 def _read_sampling(job: Job, arch: str) -> None:
     settings = job.settings
     low_vram = settings.flag("model.low_vram")
@@ -324,16 +263,18 @@ def _read_sampling(job: Job, arch: str) -> None:
     if settings.flag("train.disable_sampling"):
         job.never_samples()
         return
-    if low_vram and arch.startswith(_TILED_BY_LOW_VRAM):
+    if low_vram and arch.startswith(weights.TILED_BY_LOW_VRAM):
         job.tile_vae("model.low_vram")
     elif arch.startswith("wan") and settings.flag("model.model_kwargs.vae_tiling"):
         job.tile_vae("model.model_kwargs.vae_tiling")
-    elif low_vram:
+    elif low_vram and arch not in weights.LOADED_WHOLE:
         job.unaccounted.append("model.low_vram (how it orders loading)")
     if low_vram and arch.startswith("wan22"):
         job.sample_in_turn("text_encoder", "unet", "vae")
-    elif job.data["flags"]["unload_text_encoder"] or (low_vram and arch == "wan21"):
+    elif low_vram and arch == "wan21":
         job.sample_in_turn("text_encoder", "unet")
+    if job.data["flags"]["unload_text_encoder"]:
+        job.cache_prompts("text_encoder")
     if settings.has("sample"):
         defaults = {"height": 512, "width": 512, "num_frames": 1}
         usual = {key: settings.count(f"sample.{key}", size) for key, size in defaults.items()}
@@ -351,50 +292,21 @@ def _offer_caching(job: Job) -> None:
         edits = {f"{dataset}.cache_latents_to_disk": True for dataset in uncached}
         job.offer("Encode the images once, before training", edits)
     if not (flags["train_text_encoder"] or flags["train_embedding"]):
-        job.offer(
-            "Encode the captions once, before training", {"train.cache_text_embeddings": True}
-        )
+        what, price = "Encode the captions once, before training", Price.TIME
+        datasets = settings.items("datasets")
+        if any(settings.is_on(f"{d}.{key}") for d in datasets for key in _VARIES_CAPTIONS):
+            what, price = f"{what}, and so stop varying them", Price.RESULTS
+        job.offer(what, {"train.cache_text_embeddings": True}, price=price)
     job.offer("Recompute instead of remembering", {"train.gradient_checkpointing": True})
 
 
-def _offer_savings(job: Job, arch: str) -> None:
-    settings, flags = job.settings, job.data["flags"]
-    if arch.startswith(_TILED_BY_LOW_VRAM):
-        what = "Keep less on the card, and decode samples in tiles"
-        job.offer(what, {"model.low_vram": True})
-    if _can_offload(arch):
-        _offer_offloading(job)
-    if not arch.startswith(_NEVER_QUANTISED):
-        if arch != "sd3" and not (flags["train_text_encoder"] or flags["train_embedding"]):
-            edits = {"model.quantize_te": True}
-            job.offer("Store the text encoder in 8 bits", edits, price=Price.RESULTS)
-        if flags["train_lora"]:
-            for bits, more in (("8", {}), ("4", {"model.qtype": "uint4"})):
-                job.offer(
-                    f"Store the model in {bits} bits",
-                    {"model.quantize": True, **more},
-                    price=Price.RESULTS,
-                    quantises_denoiser=True,
-                )
+def _offer_lossy(job: Job) -> None:
+    settings = job.settings
     if job.data["workload"]["optimizer"] == "adamw":
         edits_to = {"train.optimizer": "adamw8bit"}
         job.offer("Store the optimizer's state in 8 bits", edits_to, price=Price.RESULTS)
     if settings.has("sample") or "sample" not in job.data.get("phases", {}):
         job.offer("Make no samples", {"train.disable_sampling": True}, price=Price.SAMPLES)
-
-
-def _offer_offloading(job: Job) -> None:
-    """Each share is 1 unless it is set, so turning this on takes the whole text encoder."""
-    settings = job.settings
-    nouns = {"transformer": "model"}
-    if _offloads(settings):
-        nouns["text_encoder"] = "text encoder"
-    for part, noun in nouns.items():
-        key = f"model.layer_offloading_{part}_percent"
-        now = settings.get(key, Fraction(), 1.0) if _offloads(settings) else 0
-        shares = [percent / 100 for percent in range(5, 101, 5) if percent / 100 > now]
-        steps = [{"model.layer_offloading": True, key: share} for share in shares]
-        job.offer(f"Keep part of the {noun} in RAM", *steps)
 
 
 TRAINER = Trainer("ai-toolkit", _claims, _read, _select)

@@ -8,6 +8,7 @@ from typing import Any
 
 from placement.policy.formats.position import Origins, Position
 from placement.policy.jobs.job import Job
+from placement.policy.jobs.mistakes import mistakes
 from placement.policy.jobs.settings import Settings
 from placement.policy.trainers import ai_toolkit, musubi, onetrainer, sd_scripts, simpletuner
 
@@ -26,5 +27,6 @@ def read_job(path: Path, data: Any, origins: Origins, model: str | None) -> Job 
     whole = Settings(data, Position(origins))
     for trainer in TRAINERS if isinstance(data, Mapping) else ():
         if trainer.claims(whole):
-            return Job(trainer, path, trainer.select(Settings(data, whole.at)), model).read()
+            settings = trainer.select(Settings(data, whole.at))
+            return Job(trainer, path, settings, model, warnings=mistakes(path, origins)).read()
     return None

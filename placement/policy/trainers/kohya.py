@@ -266,7 +266,8 @@ def read_sampling(job: Job, default_side: int) -> bool:
 
 def sample_from_cached_prompts(job: Job, encoder: str, denoiser: str = ACCELERATOR) -> None:
     """The prompts are encoded before training, and the denoiser stays while the VAE decodes."""
-    job.sample_in_turn(encoder, "unet", "vae")
+    job.cache_prompts(encoder)
+    job.sample_in_turn("vae")
     job.put("phases.decode.unet.device", denoiser)
 
 

@@ -9,7 +9,7 @@ import attrs
 
 from placement.policy.formats.values import Choice
 from placement.policy.jobs import models
-from placement.policy.jobs.job import Job, Trainer
+from placement.policy.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Edits, Settings
 from placement.policy.quantization import FP8
@@ -49,7 +49,6 @@ _NEUTRAL_MODULES = r"|.*(loha|lokr|lycoris).*"
 _EXTRACTION = Choice("frame_extraction", ("head", "chunk", "slide", "uniform", "full"))
 _EDIT_MODELS = ("flux1-kontext", "flux2", "qwen-image-edit")
 _DEFAULT_SIZE = (544, 960)
-_ASSUMED_FRAMES = 81
 _UNACCOUNTED = {
     "compile": "compiled layers may keep less",
     "split_attn": "attention is counted for the whole batch at once",
@@ -195,7 +194,7 @@ def _describe_caches(job: Job, family: str) -> None:
 def _read_datasets(job: Job, family: str) -> None:
     loads = [_load_of(job, scopes) for scopes in kohya.dataset_scopes(job)]
     if not loads:
-        frames = _ASSUMED_FRAMES if job.facts.frame_step else 1
+        frames = ASSUMED_FRAMES if job.facts.frame_step else 1
         loads = [kohya.Load(1, _DEFAULT_SIZE, frames)]
         what = f"clip of {frames} frames" if frames > 1 else "image"
         job.assumed.append(f"one {what} of 960x544 in each step, for want of a dataset file")
@@ -214,9 +213,8 @@ def _load_of(job: Job, scopes: list[Scope]) -> kohya.Load:
     file, table = scopes[0]
     is_still = file.has(f"{table}image_directory") or file.has(f"{table}image_jsonl_file")
     for key, why in _UNACCOUNTED_IN_DATASET.items():
-        note = f"{key} ({why})"
-        if file.is_on(kohya.nearest(scopes, key)[1]) and note not in job.unaccounted:
-            job.unaccounted.append(note)
+        if file.is_on(kohya.nearest(scopes, key)[1]):
+            job.unaccounted.append(f"{key} ({why})")
     return kohya.Load(
         batch=kohya.inherited(scopes, "batch_size", kohya.POSITIVE, 1),
         size=kohya.inherited(scopes, "resolution", kohya.SIZE, _DEFAULT_SIZE),
@@ -251,6 +249,7 @@ def _read_dtypes(job: Job, family: str, script: _Script) -> None:
 
 def _read_quantisation(job: Job, family: str, script: _Script) -> None:
     settings = job.settings
+    job.cast_8_bits()
     base, scaled = settings.flag("fp8_base"), settings.flag("fp8_scaled")
     if not job.data["flags"]["train_lora"]:
         job.list_unaccounted({"fp8_base": "musubi-tuner ignores it in a fine-tune"})
@@ -291,9 +290,7 @@ def _read_experts(job: Job) -> list[str]:
             "a time embedding for each token, which force_v2_1_time_embedding = true avoids"
         )
     if not _has_two_experts(job):
-        job.put("phases.train.transformer_2.trainable", "none")
-        for phase in ("train", "sample", "denoise", "decode"):
-            job.put(f"phases.{phase}.transformer_2.device", RELEASED)
+        job.leave_out_second_expert()
         return ["transformer"]
     job.unaccounted.append("that both models share one LoRA (each is counted with its own)")
     if settings.flag("offload_inactive_dit"):

@@ -149,11 +149,7 @@ def _read_dtypes(job: Job, config: Config) -> None:
             job.put(f"workload.quantize.{part}", methods.get(part, NONE))
     if model_type.denoiser in methods:
         job.list_unaccounted({"quantization.layer_filter": "every linear layer is quantised"})
-    if FP8 in methods.values():
-        job.assumed.append(
-            "8-bit weights are unpacked through fp32. OneTrainer needs less, by several GiB for "
-            "the largest text encoders"
-        )
+    job.cast_8_bits()
     learners = [part for part in dtypes if part != "vae" and config.learns(part)]
     if config.method == "LORA":
         job.put("dtypes.trainable", config.plain_dtype("lora_weight_dtype", "FLOAT_32"))

@@ -242,6 +242,7 @@ def _read_quantisation(job: Job, scripts: _Scripts) -> None:
     if job.data["dtypes"]["frozen"] == "fp32":
         raise kohya.refuse(job, keys[0], f'needs mixed_precision = "bf16" or "fp16" for {keys[0]}')
     job.put("workload.quantize.unet", FP8)
+    job.cast_8_bits()
     if scripts.has_unet:
         job.unaccounted.append(f"{keys[0]} (the UNet's convolutions are counted in 16 bits)")
     if "fp8_base_unet" in keys:

@@ -11,7 +11,6 @@ from placement.policy.jobs.job import Job, Trainer
 from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Settings, plain_key
 from placement.policy.rules import HOST
-from placement.policy.state import RELEASED
 from placement.policy.trainers import simpletuner_sizes as sizes
 from placement.policy.trainers import simpletuner_weights as weights
 
@@ -147,7 +146,8 @@ def _read(job: Job) -> None:
     weights.read_quantisation(job)
     weights.read_offloading(job, family)
     sizes.read_sampling(job, backends)
-    _leave_out_second_expert(job)
+    if "transformer_2" in job.facts.blocks:
+        job.leave_out_second_expert()
     job.list_unaccounted(_UNACCOUNTED)
     for key, (usual, why) in _USUAL.items():
         if not settings.says(key, usual):
@@ -211,14 +211,6 @@ def _told_by_name(name: str, file_name: str) -> list[str]:
     if name in ("sd3", "flux2"):
         return list(known)
     return [family for family, flavours in known.items() if "" in flavours]
-
-
-def _leave_out_second_expert(job: Job) -> None:
-    """A run loads one of Wan 2.2's experts, and they are the same size."""
-    if "transformer_2" in job.facts.blocks:
-        job.put("phases.train.transformer_2.trainable", "none")
-        for phase in ("train", "sample", "denoise"):
-            job.put(f"phases.{phase}.transformer_2.device", RELEASED)
 
 
 def _is_lora(settings: Settings) -> bool:

@@ -77,7 +77,10 @@ def read_backends(job: Job) -> list[Backend]:
     if file is None:
         return []
     backends = [Backend(file, item) for item in file.items("")]
-    return [b for b in backends if not (b.flag("disabled") or b.flag("disable"))]
+    backends = [b for b in backends if not (b.flag("disabled") or b.flag("disable"))]
+    if not any(_kind(backend) in ("image", "video") for backend in backends):
+        job.assumed.append("the job's own sizes, since data_backend_config has no images or clips")
+    return backends
 
 
 def read_sizes(job: Job, backends: list[Backend]) -> None:
@@ -127,16 +130,13 @@ def _load_of(job: Job, dataset: Backend | None) -> _Load:
             )
         side = math.sqrt(side * 10**6)
     elif unit == "pixel" and not (dataset and _is_cropped_square(dataset)):
-        _assume(job, "square images, though resolution_type 'pixel' fixes only the short side")
+        job.assumed.append(
+            "square images, though resolution_type 'pixel' fixes only the short side"
+        )
     step = _alignment(settings)
     aligned = max(1, round(side / step)) * step
     file, key = source("train_batch_size")
     return _Load(file.count(key, 4), aligned, _frames_of(job, dataset))
-
-
-def _assume(job: Job, note: str) -> None:
-    if note not in job.assumed:
-        job.assumed.append(note)
 
 
 def _alignment(settings: Settings) -> int:
@@ -165,7 +165,9 @@ def _frames_of(job: Job, dataset: Backend | None) -> int:
         return dataset.file.count(dataset.key("video.num_frames"))
     rate = settings.count("framerate") if settings.is_on("framerate") else 0
     frames = _CLIP_SECONDS * (rate or _FRAME_RATE.get(family, 30))
-    _assume(job, f"clips of {_CLIP_SECONDS} seconds, SimpleTuner's default for video.num_frames")
+    job.assumed.append(
+        f"clips of {_CLIP_SECONDS} seconds, SimpleTuner's default for video.num_frames"
+    )
     return frames
 
 
@@ -212,7 +214,7 @@ def read_sampling(job: Job, backends: list[Backend]) -> None:
         job.never_samples()
         return
     if job.data["flags"]["unload_text_encoder"]:
-        job.sample_in_turn("text_encoder", "unet")
+        job.cache_prompts("text_encoder")
     width, height = max(_sample_sizes(settings), key=math.prod)
     frames = settings.count("validation_num_video_frames")
     if most := _MOST_SAMPLE_FRAMES.get(family):

@@ -88,24 +88,60 @@ def test_the_quantised_choice_fits_too_and_sends_far_less(ask, folder):
     assert 3 * sent <= job["upload_bytes"]
 
 
-def test_the_preset_keeps_its_samples_where_the_trainer_has_to_give_them_up(ask, folder):
-    fitted = ask("fit", folder / JOBS["ai-toolkit"], "--budget", "12GB", "--json")[1]
-    assert "train.disable_sampling: true" in [line["text"] for line in fitted["job"]["lines"]]
-    assert fitted["phases"]["sample"]["fits"] and not fitted["job"]["is_the_preset"]
+def test_the_preset_streams_where_the_trainer_can_only_quantise(ask, folder):
+    file = folder / JOBS["ai-toolkit"]
+    file.write_text(re.sub(r"qwen_image\n.*", "flux", file.read_text()))
+    fitted = ask("fit", file, "--budget", "16GB", "--json")[1]
+    assert 'model.qtype: "uint4"' in [line["text"] for line in fitted["job"]["lines"]]
+    assert fitted["preset"]["workload"]["quantize"]["unet"] == "fp8"
+    assert fitted["phases"]["sample"]["fits"] and not fitted["job"]["fits"]
 
 
-def test_the_lines_end_the_output_and_begin_the_page(ask, folder):
+def test_the_lines_begin_the_output_and_the_page(ask, folder):
     page = folder / "page.html"
     printed = ask("fit", folder / JOBS["sd-scripts"], "--budget", "12GB", "--html", str(page))[1]
-    assert "blocks_to_swap = " in printed.out.partition("\nversion: 1")[2]
+    assert "blocks_to_swap = " in printed.out.partition("\nversion: 1")[0]
     assert "blocks_to_swap = " in page.read_text().partition("<h2>")[0]
+
+
+def test_the_answer_names_what_was_set_outside_the_file(ask, folder):
+    arguments = ["--budget", "12GB", "--model", "flux1-dev", "--set", "workload.resolution=512"]
+    job = ask("fit", folder / JOBS["sd-scripts"], *arguments, "--json")[1]["job"]
+    assert job["overridden"] == ["workload.resolution"]
+    assert "workload.resolution" in ask("fit", folder / JOBS["sd-scripts"], *arguments)[1].out
 
 
 @pytest.mark.parametrize("trainer", JOBS)
 def test_it_says_when_the_trainers_settings_are_not_enough(ask, folder, trainer):
-    status, printed = ask("fit", folder / JOBS[trainer], "--budget", "2GB")
+    page = folder / "page.html"
+    status, printed = ask("fit", folder / JOBS[trainer], "--budget", "2GB", "--html", str(page))
     assert (status, printed.out) == (1, "")
-    assert f"{trainer}'s settings for saving memory are not enough" in printed.err
+    for text in (printed.err, page.read_text()):
+        assert f"that {trainer} has for saving memory are not enough" in text
+        assert re.search(r"train is [\d.]+ GiB over on the device", text)
+
+
+def test_the_nearest_lines_mend_every_phase_that_can_be_mended(ask, folder):
+    file = folder / JOBS["ai-toolkit"]
+    file.write_text(re.sub(r"qwen_image\n.*", "flux_kontext", file.read_text()))
+    job = ask("fit", file, "--budget", "16GB", "--json")[1]["job"]
+    type_in(file, [line["text"] for line in job["lines"]])
+    phases = ask("plan", file, "--budget", "16GB", "--json")[1]["phases"]
+    assert [name for name, phase in phases.items() if not phase["fits"]] == ["load"]
+
+
+@pytest.mark.parametrize(
+    ("pasted", "note"),
+    [
+        ('"transformer.offload_fraction": 0.7,', "job.json:1: 'transformer.offload_fraction' does"),
+        ("dataloader_threads: 1,", "not valid JSON"),
+    ],
+)
+def test_advice_that_was_typed_in_wrongly_is_pointed_out(ask, folder, pasted, note):
+    file = folder / "job.json"
+    file.write_text((folder / JOBS["OneTrainer"]).read_text().replace("{", "{" + pasted, 1))
+    (found,) = [n for n in ask("plan", file, "--json")[1]["notes"] if n.startswith("Mend this:")]
+    assert note in found
 
 
 @pytest.mark.parametrize("trainer", JOBS)
@@ -150,6 +186,7 @@ def test_text_from_a_job_stays_text(ask, folder):
         ("job.json", "[" * 5000 + "]" * 5000, "nested deeper than the limit"),
         ("job.toml", 'a = 1\nb = "C:\\Users"', r"job.toml:2: .* Windows path in single quotes"),
         ("job.toml", "[tool]\na = 1\n[b]\n[c]", "unknown format"),
+        ("job.json", '{"pretrained_model_name_or_path": "a", "b": 1, "c": 2}', "kohya_ss window"),
         ("job.toml", "a = 1\nb =\xa02", "job.toml:2: a no-break space"),
         ("job.yaml", "job:\xa0extension\nconfig:\n  name: a", "job.yaml:1: a no-break space"),
         ("job.yaml", "a: 'b\xa0c'\nd: [", "job.yaml:2: while parsing"),

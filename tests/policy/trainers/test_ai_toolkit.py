@@ -157,6 +157,41 @@ def test_with_cached_prompts_the_encoder_and_the_denoiser_sample_in_turn(tmp_pat
     assert sample["memory"]["weights"] < both
 
 
+def test_cached_prompts_leave_the_encoder_out_of_the_samples_peak(tmp_path, capsys):
+    model = {"quantize": True, "layer_offloading": True}
+    file = lora(tmp_path, "qwen_image", {"cache_text_embeddings": True}, model)
+    peaks = {name: p["memory"]["peak"] for name, p in dry_run(file, capsys)["phases"].items()}
+    assert peaks["sample"] < peaks["cache_text"]
+
+
+# In bf16, from the counts of their parameters.
+FLUX_BYTES, T5_BYTES = 2 * 11_901_408_320, 2 * 4_762_310_656
+
+
+@pytest.mark.parametrize(
+    ("arch", "low_vram", "peak"),
+    [
+        ("flux", False, FLUX_BYTES),
+        ("flux", True, FLUX_BYTES / 2 + T5_BYTES),
+        ("flux_kontext", True, FLUX_BYTES),
+    ],
+)
+def test_an_older_model_is_on_the_card_before_it_is_quantised(
+    tmp_path, capsys, arch, low_vram, peak
+):
+    file = lora(tmp_path, arch, model={"quantize": True, "low_vram": low_vram})
+    assert dry_run(file, capsys)["phases"]["load"]["memory"]["peak"] == pytest.approx(peak, 0.002)
+    assert "load" not in dry_run(lora(tmp_path, arch), capsys)["phases"]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.05])
+def test_caching_captions_changes_the_results_if_they_vary(tmp_path, capsys, dropout):
+    datasets = [{"caption_dropout_rate": dropout, "resolution": 1024}]
+    main(["fit", str(lora(tmp_path, "chroma", datasets=datasets)), "--budget", "28GB", "--json"])
+    lines = {line["key"]: line for line in json.loads(capsys.readouterr().out)["job"]["lines"]}
+    assert lines["train.cache_text_embeddings"]["changes_results"] == bool(dropout)
+
+
 def test_low_vram_lets_wans_experts_take_turns(tmp_path):
     plan = Plan.load(lora(tmp_path, "wan22_14b", model={"low_vram": True}))
     assert plan.to_dict()["phases"]["train"]["unet"] == {"device": "on_demand"}

@@ -73,6 +73,16 @@ def test_the_rest_of_a_quantised_part_is_in_the_training_dtype(read, spelling, m
     assert (data["dtypes"]["transformer"], data["dtypes"]["trainable"]) == ("bf16", "fp32")
 
 
+def test_an_encoder_in_8_bits_takes_one_16_bit_copy_of_its_head(write, capsys):
+    def activations(weight_type):
+        encoder = {**FROZEN, "weight_dtype": weight_type}
+        main(["plan", str(write(QWEN, text_encoder=encoder)), "--json"])
+        return json.loads(capsys.readouterr().out)["phases"]["cache_text"]["memory"]["activations"]
+
+    head = 152_064 * 3584  # The vocabulary and the width of Qwen2.5-VL.
+    assert activations("FLOAT_8") - activations("BFLOAT_16") == pytest.approx(2 * head, 0.01)
+
+
 def test_only_an_encoder_that_learns_stays_on_the_card(read):
     train = read(FLUX, text_encoder={})["phases"]["train"]
     assert train["text_encoder"] == {"device": "accelerator", "training": True, "trainable": "lora"}

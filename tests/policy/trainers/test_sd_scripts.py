@@ -47,6 +47,17 @@ def notes(file):
     return " ".join(job_of(Plan.load(file)).notes)
 
 
+@pytest.mark.parametrize("arguments", [[], ["weight_decay=0.01"], ["a=1"] * 5])
+def test_advice_replaces_a_list_of_any_length(write, capsys, arguments):
+    file = write(FULL_SDXL, optimizer_args=arguments)
+    assert 'optimizer_args = ["relative_step=False"' in output(capsys, "fit", file, "--budget=12GB")
+
+
+def test_a_checkpoints_own_version_does_not_make_it_sd15(read):
+    with pytest.raises(PlanError, match="--model with one of: sd15, sdxl"):
+        read({**SDXL, WEIGHTS: "harbourMix_v14.safetensors"})
+
+
 def test_the_defaults_are_those_of_train_network(read):
     data = read({WEIGHTS: "v1-5.ckpt", "network_module": "networks.lora", "resolution": 512})
     on = {flag for flag, is_on in data["flags"].items() if is_on}

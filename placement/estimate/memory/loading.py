@@ -1,0 +1,63 @@
+"""The start of a run under a trainer that brings its weights to the card and then quantises."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import attrs
+
+from placement.estimate.memory.allowance import allowance
+from placement.estimate.memory.layout import PhaseLayout
+from placement.estimate.memory.tally import PhaseMemory
+from placement.estimate.memory.weights import ComponentWeights
+from placement.estimate.result import Memory
+from placement.policy.jobs.habits import Habits
+from placement.policy.rules import ACCELERATOR, HOST
+from placement.policy.state import State
+
+
+def loading_phase(train: PhaseLayout, habits: Habits) -> tuple[PhaseLayout, PhaseMemory] | None:
+    """`None` if nothing is quantised, as the other phases then take more."""
+    loaded = {n: c.weights for n in habits.loads if (c := train.components.get(n)) and c.weights}
+    if not any(weight.itemsize == 1 for own in loaded.values() for weight in own.weights):
+        return None
+    held: Counter[str] = Counter()
+    moments = []
+    for name, weights in loaded.items():
+        if name in habits.quantises_on_card:
+            moments.append(held + Counter({f"{name} before it is quantised": _whole(weights)}))
+        held[f"{name} weights"] = weights.nbytes - weights.adapter_bytes
+    on_card = max([*moments, held], key=Counter.total)
+    in_ram = Counter(
+        {
+            f"{name} before it is quantised": _whole(weights)
+            for name, weights in loaded.items()
+            if name not in habits.quantises_on_card
+        }
+    )
+    memory = Memory(
+        weights=on_card.total(),
+        gradients=0,
+        optimizer=0,
+        activations=0,
+        peak=on_card.total(),
+        allowance=allowance(0),
+        host=in_ram.total(),
+    )
+    return _layout(train, habits), PhaseMemory(memory, {ACCELERATOR: on_card, HOST: in_ram}, 0, [])
+
+
+def _whole(weights: ComponentWeights) -> int:
+    base = [weight for weight in weights.weights if not weight.is_adapter]
+    return sum(weight.numel * max(weight.itemsize, weights.base_itemsize) for weight in base)
+
+
+def _layout(train: PhaseLayout, habits: Habits) -> PhaseLayout:
+    components = {}
+    for name, component in train.components.items():
+        place = ACCELERATOR if name in habits.loads else HOST
+        state = State(device=place, training=False)
+        components[name] = attrs.evolve(
+            component, state=state, place=place, learners=None, streamed={}, trains=False
+        )
+    return attrs.evolve(train, name="load", components=components, shares=[], attached={})
