@@ -76,7 +76,8 @@ def test_the_rest_of_a_quantised_part_is_in_the_training_dtype(read, spelling, m
 def test_an_encoder_in_8_bits_takes_one_16_bit_copy_of_its_head(write, capsys):
     def activations(weight_type):
         encoder = {**FROZEN, "weight_dtype": weight_type}
-        main(["plan", str(write(QWEN, text_encoder=encoder)), "--json"])
+        parts = {"text_encoder": encoder, "transformer": BF16, "vae": BF16}
+        main(["plan", str(write(QWEN, train_dtype="BFLOAT_16", **parts)), "--json"])
         return json.loads(capsys.readouterr().out)["phases"]["cache_text"]["memory"]["activations"]
 
     head = 152_064 * 3584  # The vocabulary and the width of Qwen2.5-VL.
