@@ -67,6 +67,8 @@ class PhaseActivations:
         self._calls.check_known(self._on_device)
         if self.is_training:
             return self._training_step()
+        if self._phase.name == "cache_latents" and self._habits.images_cached_at_once:
+            return self._inference("encode", self._habits.images_cached_at_once, autocast=False)
         if self._phase.name in CACHING:
             return self._inference("encode", self._workload.batch_size or 1, autocast=False)
         return self._inference("decode", None, autocast=True)

@@ -11,6 +11,8 @@ class Habits:
 
     caches_prompts: tuple[str, ...] = ()
     """The roles or encoders that `sample` does not run, as its prompts were encoded beforehand."""
+    images_cached_at_once: int | None = None
+    """`None` is a training batch."""
     casts_8_bits: bool = False
     """Whether a layer in fp8 is unpacked by one cast to 16 bits, and not through fp32."""
     loads: tuple[str, ...] = ()

@@ -220,6 +220,9 @@ class Job:
         self.sample_in_turn(encoder, "unet")
         self.habits = attrs.evolve(self.habits, caches_prompts=(encoder,))
 
+    def cache_images(self, at_once: int) -> None:
+        self.habits = attrs.evolve(self.habits, images_cached_at_once=at_once)
+
     def cast_8_bits(self) -> None:
         self.habits = attrs.evolve(self.habits, casts_8_bits=True)
 

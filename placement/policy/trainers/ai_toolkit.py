@@ -217,6 +217,7 @@ def _read_datasets(job: Job, arch: str) -> None:
     settings = job.settings
     batch = settings.count("train.batch_size", 1)
     job.put("workload.batch_size", batch)
+    job.cache_images(at_once=1)
     loads = [_load_of(job, dataset, batch) for dataset in settings.items("datasets")]
     if not loads:
         loads = [(batch, settings.count("sample.width", 512), 1)]

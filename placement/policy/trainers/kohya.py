@@ -23,7 +23,8 @@ from placement.policy.jobs.levers import Price
 from placement.policy.jobs.settings import Edits, Settings
 from placement.policy.rules import ACCELERATOR
 
-POSITIVE = Integer(1, 4096)
+MOST = 4096
+POSITIVE = Integer(1, MOST)
 SCHEDULE = ("sample_at_first", "sample_every_n_steps", "sample_every_n_epochs")
 
 _PRECISION = Choice(

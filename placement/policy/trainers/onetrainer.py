@@ -248,12 +248,8 @@ def _rounded(sides: Sequence[int], step: int) -> list[int]:
 
 def _read_sizes(job: Job, config: Config) -> None:
     settings = job.settings
-    batch = settings.count("batch_size", 1)
-    job.put("workload.batch_size", batch)
-    if batch > 1:
-        job.assumed.append(
-            "caching takes a batch at once. OneTrainer encodes images singly, in less"
-        )
+    job.put("workload.batch_size", settings.count("batch_size", 1))
+    job.cache_images(at_once=1)
     listed = _listed(job, "concepts", "concept_file_name", "training_concepts/concepts.json")
     source, concepts = listed or (settings, [])
     own = [c for c in concepts if source.flag(f"{c}.image.enable_resolution_override")]

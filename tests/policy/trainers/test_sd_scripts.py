@@ -53,6 +53,14 @@ def test_advice_replaces_a_list_of_any_length(write, capsys, arguments):
     assert 'optimizer_args = ["relative_step=False"' in output(capsys, "fit", file, "--budget=12GB")
 
 
+def test_images_are_cached_in_batches_of_their_own(write, capsys):
+    def peak(**options):
+        main(["plan", str(write(FLUX, **options)), "--json"])
+        return json.loads(capsys.readouterr().out)["phases"]["cache_latents"]["memory"]["peak"]
+
+    assert peak(train_batch_size=4) == peak() < peak(vae_batch_size=4) / 3
+
+
 def test_a_checkpoints_own_version_does_not_make_it_sd15(read):
     with pytest.raises(PlanError, match="--model with one of: sd15, sdxl"):
         read({**SDXL, WEIGHTS: "harbourMix_v14.safetensors"})
