@@ -200,7 +200,12 @@ def _fit_job(adviser: Adviser, advised: Advice, arguments: argparse.Namespace) -
     if not found.fits:
         for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):
             _tell(line)
-        return _nothing_fits(found, "For a script that uses placement, nothing fits.")
+        if arguments.json:
+            print(json.dumps({"preset": None, "job": job}, indent=2))
+        if not job["fits"]:
+            return _nothing_fits(found, "For a script that uses placement, nothing fits.")
+        _tell("There is no preset, since a script that uses placement would need more.")
+        return NOT_FITTING
     if arguments.json:
         print(json.dumps(_as_json(found) | {"job": job}, indent=2))
     else:

@@ -121,6 +121,11 @@ def test_it_says_when_the_trainers_settings_are_not_enough(ask, folder, trainer)
         assert re.search(r"train is [\d.]+ GiB over on the device", text)
 
 
+def test_a_job_gets_its_answer_where_no_preset_fits(ask, folder):
+    status, fitted = ask("fit", folder / JOBS["sd-scripts"], "--budget", "2GB", "--json")
+    assert (status, fitted["preset"], fitted["job"]["fits"]) == (1, None, False)
+
+
 def test_the_nearest_lines_mend_every_phase_that_can_be_mended(ask, folder):
     file = folder / JOBS["ai-toolkit"]
     file.write_text(re.sub(r"qwen_image\n.*", "flux_kontext", file.read_text()))
