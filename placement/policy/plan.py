@@ -146,7 +146,8 @@ def with_job(plan: Plan, job: Job) -> Plan:
 def overridden_in_job(plan: Plan) -> list[str]:
     """The dotted keys that were laid over a job. Saying which model it is changes nothing of it."""
     paths = [path for data, _ in plan._document.overrides for path in _leaves(data)]
-    return list(dict.fromkeys(".".join(p) for p in paths if p[0] not in ("model", "roles")))
+    harmless = ("model", "roles", "description")
+    return list(dict.fromkeys(".".join(path) for path in paths if path[0] not in harmless))
 
 
 def _leaves(data: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:

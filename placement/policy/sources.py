@@ -58,7 +58,7 @@ def load(path: Path, chain: tuple[Path, ...] = (), model: object = None) -> Docu
     if job := known.read_job(path, data, origins, given):
         return of_job(job)
     if files.is_toml(path):
-        raise _unknown_format(path, data)
+        raise _unknown_format(path, data) if data else PlanError(f"{path} is empty.")
     if data is None:
         return Document(notes=(f"{path} is empty.",))
     try:

@@ -28,13 +28,9 @@ def loading_phase(train: PhaseLayout, habits: Habits) -> tuple[PhaseLayout, Phas
             moments.append(held + Counter({f"{name} before it is quantised": _whole(weights)}))
         held[f"{name} weights"] = weights.nbytes - weights.adapter_bytes
     on_card = max([*moments, held], key=Counter.total)
-    in_ram = Counter(
-        {
-            f"{name} before it is quantised": _whole(weights)
-            for name, weights in loaded.items()
-            if name not in habits.quantises_on_card
-        }
-    )
+    # What is quantised in RAM is read from a mapped file, so only the result takes memory there.
+    on_host = [name for name in loaded if name not in habits.quantises_on_card]
+    in_ram = Counter({f"{name} weights": held[f"{name} weights"] for name in on_host})
     memory = Memory(
         weights=on_card.total(),
         gradients=0,

@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from placement.errors import PlanError, quote
 from placement.policy.formats import files
 from placement.policy.formats.position import Origins
+from placement.policy.jobs.levers import Lever
 
 
-def mistakes(path: Path, origins: Origins) -> tuple[str, ...]:
-    return (*_dotted_keys(origins), *_loose_json(path))
-
-
-def _dotted_keys(origins: Origins) -> Iterator[str]:
-    sections = {key for path in origins for key in path[:-1]}
-    for path, origin in origins.items():
-        section, *rest = re.split(r"[.\[]", str(path[-1]) if path else "")
-        if rest and section in sections:
+def mistakes(path: Path, origins: Origins, levers: Sequence[Lever]) -> Iterator[str]:
+    advised = {key.lower() for lever in levers for step in lever.steps for key in step}
+    for keys, origin in origins.items():
+        key = str(keys[-1]) if keys else ""
+        if "." in key and re.sub(r"\[(\d+)\]", r".\1", key).lower() in advised:
             yield (
-                f"{origin}: {quote(str(path[-1]))} does nothing. Write {quote(rest[-1])} by "
-                f"itself, inside the section {quote(section)}"
+                f"{origin}: {quote(key)} does nothing as one name. Each part of it is a section "
+                "that holds the next"
             )
-
-
-def _loose_json(path: Path) -> Iterator[str]:
-    """We read JSON as the YAML that it also is, which allows more."""
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json":  # We read it as the YAML that it also is, which allows more.
         try:
             files.read_json(path)
         except PlanError as error:

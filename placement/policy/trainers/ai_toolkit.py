@@ -44,7 +44,8 @@ _FAMILIES = {
 }
 _TAKES_CONTROL_IMAGES = ("flux_kontext", "flux2", "qwen_image_edit", "krea2")
 _DTYPE = Choice("dtype", DTYPE.names, {**DTYPE.aliases, "single": "fp32"})
-_VARIES_CAPTIONS = ("caption_dropout_rate", "token_dropout_rate", "shuffle_tokens")
+# Dropping whole captions goes on beside a cache. These stop.
+_VARIES_CAPTIONS = ("token_dropout_rate", "shuffle_tokens")
 _UNACCOUNTED = {
     "decorator": "the decorator's weights",
     "slider": "the slider's extra passes",

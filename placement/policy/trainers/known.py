@@ -27,6 +27,7 @@ def read_job(path: Path, data: Any, origins: Origins, model: str | None) -> Job 
     whole = Settings(data, Position(origins))
     for trainer in TRAINERS if isinstance(data, Mapping) else ():
         if trainer.claims(whole):
-            settings = trainer.select(Settings(data, whole.at))
-            return Job(trainer, path, settings, model, warnings=mistakes(path, origins)).read()
+            job = Job(trainer, path, trainer.select(Settings(data, whole.at)), model).read()
+            job.warnings = tuple(mistakes(path, origins, job.levers))
+            return job
     return None

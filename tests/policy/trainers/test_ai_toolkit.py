@@ -186,7 +186,7 @@ def test_an_older_model_is_on_the_card_before_it_is_quantised(
 
 @pytest.mark.parametrize("dropout", [0, 0.05])
 def test_caching_captions_changes_the_results_if_they_vary(tmp_path, capsys, dropout):
-    datasets = [{"caption_dropout_rate": dropout, "resolution": 1024}]
+    datasets = [{"caption_dropout_rate": 0.05, "token_dropout_rate": dropout, "resolution": 1024}]
     main(["fit", str(lora(tmp_path, "chroma", datasets=datasets)), "--budget", "28GB", "--json"])
     lines = {line["key"]: line for line in json.loads(capsys.readouterr().out)["job"]["lines"]}
     assert lines["train.cache_text_embeddings"]["changes_results"] == bool(dropout)
