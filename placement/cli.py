@@ -195,7 +195,7 @@ def _fit_job(adviser: Adviser, advised: Advice, arguments: argparse.Namespace) -
     job, result = adviser.describe(advised), advised.found.result
     _finish(result, arguments, job)
     found = fit.fit(adviser.plan, adviser.model, adviser.budgets)
-    if not found.fits and job["fits"]:  # The trainer has a way that a Placer has not.
+    if not found.fits and job["fits"] and job["lines"]:  # They may do what a Placer cannot.
         found = fit.fit(advised.found.plan, adviser.model, adviser.budgets)
     if not found.fits:
         for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):

@@ -21,7 +21,8 @@ def run(capsys, monkeypatch):
 @pytest.mark.parametrize("preset", shipped_presets())
 def test_every_preset_is_plain_text_within_80_columns(run, preset):
     status, output, errors = run("plan", preset, "--budget", "900GiB")
-    assert (status, errors) == (0, "") and "?" not in output.split() and "Fits" in output
+    assert (status, errors) == (0, "") and "Fits" in output
+    assert "?" not in output.replace("training?", "")  # That one asks about streaming.
     assert output.isascii() and "\x1b" not in output and max(map(len, output.splitlines())) <= 80
     assert preset in run("presets")[1]
 

@@ -85,7 +85,7 @@ class Adviser:
                 continue
             other = self._cheapest([*paid, index], may_drop=False)
             if other and cuts_traffic(advice.found, other.found):
-                uploaded = other.found.upload_bytes or 0
+                uploaded = other.found.upload_bytes
                 return QuantisedChoice(lines=self._lines(other), upload_bytes=uploaded)
         return None
 
@@ -199,7 +199,7 @@ class Adviser:
         def is_as_near(fewer: Positions) -> bool:
             advice = self._try(fewer, self.budgets)
             return advice is not None and all(
-                by <= least.get(where, -_NEGLIGIBLE) + _NEGLIGIBLE
+                where in least and by <= least[where] + _NEGLIGIBLE
                 for where, by in advice.excesses.items()
             )
 

@@ -146,7 +146,7 @@ class JobResult(TypedDict):
     fits: bool
     needs: int
     host_needs: int
-    upload_bytes: int | None
+    upload_bytes: int
     lines: list[JobLine]
     quantised: QuantisedChoice | None
     overridden: list[str]

@@ -145,17 +145,9 @@ def with_job(plan: Plan, job: Job) -> Plan:
 
 def overridden_in_job(plan: Plan) -> list[str]:
     """The dotted keys that were laid over a job. Saying which model it is changes nothing of it."""
-    paths = [path for data, _ in plan._document.overrides for path in _leaves(data)]
+    paths = [path for data, _ in plan._document.overrides for path in sources.key_paths(data)]
     harmless = ("model", "roles", "description")
     return list(dict.fromkeys(".".join(path) for path in paths if path[0] not in harmless))
-
-
-def _leaves(data: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
-    for key, value in data.items():
-        if isinstance(value, Mapping):
-            yield from ((key, *rest) for rest in _leaves(value))
-        else:
-            yield (key,)
 
 
 def position(plan: Plan, *path: str) -> Position:

@@ -123,7 +123,7 @@ def layer(
             raise (at / "phases" / name).error(unknown("phase", name, phases))
     # A key that this layer sets no longer comes from where it first stood.
     inherited = {path: o for path, o in under.origins.items() if not _sets(own, path)}
-    placed = dict.fromkeys(_paths(own), origins[()]) if () in origins else {}
+    placed = dict.fromkeys(key_paths(own), origins[()]) if () in origins else {}
     given = {path: origin for path, origin in origins.items() if path}
     given |= {tuple(str(key).lower() for key in path): origin for path, origin in given.items()}
     overrides = (*under.overrides, (data, origins)) if under.job else ()
@@ -149,10 +149,10 @@ def _anchor(model: str, folder: Path) -> str:
     return model
 
 
-def _paths(data: Mapping[str, Any], path: tuple[str, ...] = ()) -> list[Any]:
+def key_paths(data: Mapping[str, Any], path: tuple[str, ...] = ()) -> list[Any]:
     paths: list[Any] = []
     for key, value in data.items():
-        paths += _paths(value, (*path, key)) if isinstance(value, Mapping) else [(*path, key)]
+        paths += key_paths(value, (*path, key)) if isinstance(value, Mapping) else [(*path, key)]
     return paths
 
 

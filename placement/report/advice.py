@@ -58,7 +58,7 @@ def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
         yield "In a name with dots, each part is a section that holds the next."
 
 
-def other_choice(how: str, chosen_upload: int | None, other_upload: int | None) -> str:
+def other_choice(how: str, chosen_upload: int, other_upload: int) -> str:
     """`how` is what to do to get from the plan that was chosen to one that uploads less."""
     before = format_size(chosen_upload)
     after = format_size(other_upload) if other_upload else "nothing"

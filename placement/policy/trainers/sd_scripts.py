@@ -126,8 +126,9 @@ def _read_datasets(job: Job, scripts: _Scripts) -> list[list[Scope]]:
         own = [[(file, f"{subset}."), *scopes] for subset in file.items(f"{table}subsets")]
         subsets += own or [scopes]
     load = kohya.set_heaviest(job, loads)
-    job.cache_images(at_once=min(settings.count("vae_batch_size", 1), kohya.MOST))
-    if settings.count("vae_batch_size", 1) > 1:
+    at_once = min(settings.count("vae_batch_size", 1), kohya.MOST)
+    job.cache_images(at_once)
+    if at_once > 1:
         job.offer("Encode one image at a time", {"vae_batch_size": 1})
     if settings.count("text_encoder_batch_size", 1) > load.batch:
         job.unaccounted.append("text_encoder_batch_size (captions are cached at the training one)")
