@@ -30,7 +30,7 @@ from placement.policy.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
 from placement.runtime.diagnostics.sharing import find_disputes
-from placement.runtime.loading.recipes import WeightSource
+from placement.runtime.loading.recipes import WeightSource, sources_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.loading.weight_files import Loader
 from placement.runtime.memory import devices
@@ -94,11 +94,13 @@ class Placer:
         load. `components` adds modules of your own, or replaces the folder's; `None` drops one.
         `revision` and `token` are as in huggingface_hub.
         """
-        own = components or {}
-        hub = Hub(revision, token)
-        built, sources = pretrained.build_components(os.fspath(folder_or_id), variant, own, hub)
+        own, loaders = components or {}, loaders or {}
+        roles = roles_of(_checked(plan) or Plan())
+        built, sources = pretrained.build_components(
+            os.fspath(folder_or_id), variant, own, Hub(revision, token), loaders, roles
+        )
         self = cls.__new__(cls)
-        self._set_up({**built, **own}, plan, loaders or {}, token_ids, log, sources, prepare or {})
+        self._set_up({**built, **own}, plan, loaders, token_ids, log, sources, prepare or {})
         return self
 
     def _set_up(
@@ -112,17 +114,12 @@ class Placer:
         prepare: Mapping[str, Prepare],
     ) -> None:
         """`lazy` has the loader of each component that was built empty."""
-        if not isinstance(plan, Plan | None):
-            raise PlanError(
-                f"plan must be a Plan, not {quote(plan)}. Use Plan.load for a name or a file, "
-                "and pass a preset dict to apply()."
-            )
-        self._has_plan = plan is not None
+        self._has_plan = _checked(plan) is not None
         self._plan = plan or Plan()
         for warning in mistyped_phases(self._plan):
             warnings.warn(warning, stacklevel=3)
         self._components = Components(components, roles_of(self._plan), self._take_in)
-        sources = {**lazy, **_sources(loaders, self._components)}
+        sources = sources_of(loaders, self._components, lazy)
         device = devices.resolve(self._plan.device)
         verifier = ReleaseVerifier(sources, device)
         self._tokens = TokenIds(token_ids, self._components)
@@ -318,10 +315,10 @@ class Placer:
         return device if device in used or not used else min(used, key=str)
 
 
-def _sources(loaders: Mapping[str, Loader], components: Components) -> dict[str, WeightSource]:
-    for name, loader in loaders.items():
-        if components.roles.is_stranger(name, components):
-            raise PlanError(unknown("component", name, components, " in loaders"))
-        if not (callable(loader) or isinstance(loader, str | os.PathLike)):
-            raise PlanError(f"loaders[{name!r}] must be a path or a callable.")
-    return {name: WeightSource(name, loader) for name, loader in loaders.items()}
+def _checked(plan: Plan | None) -> Plan | None:
+    if not isinstance(plan, Plan | None):
+        raise PlanError(
+            f"plan must be a Plan, not {quote(plan)}. Use Plan.load for a name or a file, "
+            "and pass a preset dict to apply()."
+        )
+    return plan

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
 import torch
 
-from placement.errors import StateError
+from placement.errors import PlanError, StateError, unknown
 from placement.policy.parameters import original_name
 from placement.runtime.libraries import huggingface, wrappers
 from placement.runtime.libraries.quantizers.base import Pairs
 from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of, shape_of
 from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights, open_weights
 from placement.runtime.memory.devices import CPU
+from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 
 
@@ -32,6 +35,18 @@ class WeightSource:
 
     def open(self) -> StoredWeights:
         return open_weights(self.loader, self.variant)
+
+
+def sources_of(
+    loaders: Mapping[str, Loader], components: Components, lazy: Mapping[str, WeightSource]
+) -> dict[str, WeightSource]:
+    """Each component's source: its entry in `loaders`, or else what `from_pretrained` found."""
+    for name, loader in loaders.items():
+        if components.roles.is_stranger(name, components):
+            raise PlanError(unknown("component", name, components, " in loaders"))
+        if not (callable(loader) or isinstance(loader, str | os.PathLike)):
+            raise PlanError(f"loaders[{name!r}] must be a path or a callable.")
+    return {**lazy, **{name: WeightSource(name, loader) for name, loader in loaders.items()}}
 
 
 @attrs.frozen(eq=False)

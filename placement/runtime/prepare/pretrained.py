@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from torch import nn
@@ -12,13 +12,24 @@ from placement.log import logger
 from placement.policy.formats import model_folder
 from placement.policy.formats.files import read_json
 from placement.policy.formats.model_folder import Hub
+from placement.policy.roles import Roles
 from placement.runtime.loading.recipes import WeightSource
-from placement.runtime.loading.weight_files import preferred_weights, variants_in, weight_names
+from placement.runtime.loading.weight_files import (
+    Loader,
+    preferred_weights,
+    variants_in,
+    weight_names,
+)
 from placement.runtime.modules.build import build_empty
 
 
 def build_components(
-    model: str, variant: str | None, skipped: Collection[str], hub: Hub
+    model: str,
+    variant: str | None,
+    skipped: Collection[str],
+    hub: Hub,
+    loaders: Mapping[str, Loader],
+    roles: Roles,
 ) -> tuple[dict[str, nn.Module], dict[str, WeightSource]]:
     """Every component with its parameters on the meta device, and its loader."""
     folder = model_folder.find_folder(model, hub=hub)
