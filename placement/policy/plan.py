@@ -200,6 +200,10 @@ def pinned_limit(plan: Plan) -> int | None:
     return parse_size(value, "pinned_memory") if isinstance(value, str) else int(value)
 
 
+def rounds_stochastically(plan: Plan) -> bool:
+    return bool(plan._document.data.get("stochastic_rounding", True))
+
+
 def mistyped_phases(plan: Plan) -> Iterator[str]:
     """A warning for each phase of the user's own whose name is nearly a standard one's."""
     for phase in plan.phases:
