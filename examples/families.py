@@ -30,6 +30,7 @@ class StableDiffusion:
         return [tensor.cpu() for tensor in encoded[::2]]
 
     def loss(self, latents, text, step):
+        self.noising.generator.manual_seed(step)  # So that a resumed run draws the same.
         noisy, timestep, target = self.noising(latents)
         states, *pooled = (tensor.to(self.args.device) for tensor in text)
         added = None

@@ -3,12 +3,14 @@
 python examples/train_lora.py --tiny flux        # a tiny random pipeline, on any machine
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 1000 --budget 8GB
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --full --optimizer adafactor
+python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 2000 --resume
 
 It knows Stable Diffusion 1.x, 2.x, XL and 3, FLUX.1, Qwen-Image and Wan.
 """
 
 import functools
 import logging
+import os
 import sys
 
 import common
@@ -32,6 +34,28 @@ def add_lora(denoiser):
     denoiser.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=common.ATTENTION))
 
 
+def save_checkpoint(file, step, weights, optimizer):
+    """The last checkpoint is replaced only by a complete one."""
+    partial = file.with_suffix(".partial")
+    with partial.open("wb") as stream:
+        torch.save({"step": step, "weights": weights, "state": optimizer.state_dict()}, stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
+
+
+def load_checkpoint(file, weights, optimizer):
+    """Return how many steps it had done."""
+    saved = torch.load(file, map_location="cpu")
+    if [each.shape for each in saved["weights"]] != [weight.shape for weight in weights]:
+        sys.exit(f"{file}: is of another model, or differs in --full.")
+    with torch.no_grad():
+        for weight, values in zip(weights, saved["weights"], strict=True):
+            weight.copy_(values)
+    optimizer.load_state_dict(saved["state"])
+    return saved["step"]
+
+
 def main(argv=None):
     parser = common.parser(__doc__, "lora")
     parser.add_argument("--tiny", choices=tiny_pipelines.BY_NAME, default="sd")
@@ -42,7 +66,12 @@ def main(argv=None):
     parser.add_argument(
         "--learn-in", choices=("fp32", "bf16"), default="fp32", help="the dtype of what learns"
     )
+    parser.add_argument("--save-every", type=common.positive, default=100, metavar="STEPS")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     args = common.parse(parser, argv)
+    checkpoint = args.output / "checkpoint.pt"
+    if args.resume and not checkpoint.is_file():
+        sys.exit(f"{checkpoint}: there is no checkpoint to resume from.")
     kind, pipeline_class, names = families.find(args.model)
     args.text_tokens = args.text_tokens or kind.text_tokens
     denoisers = [name for name in ("unet", "transformer", "transformer_2") if name in names]
@@ -73,15 +102,19 @@ def main(argv=None):
         texts = [family.encode_caption(caption) for caption in captions]
 
     placer.apply("train")
-    optimizer = OPTIMIZERS[args.optimizer](placer.trainable_parameters(), lr=args.learning_rate)
+    weights = placer.trainable_parameters()
+    optimizer = OPTIMIZERS[args.optimizer](weights, lr=args.learning_rate)
     placer.attach(optimizer)
-    for step in (progress := trange(1, args.steps + 1, desc="training")):
+    done = load_checkpoint(checkpoint, weights, optimizer) if args.resume else 0
+    for step in (progress := trange(done + 1, args.steps + 1, desc="training")):
         loss = family.loss(latents[step % len(latents)], texts[step % len(texts)], step)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         loss = loss.item()
         progress.set_postfix(loss=f"{loss:.4f}")
+        if step % args.save_every == 0 or step == args.steps:
+            save_checkpoint(checkpoint, step, weights, optimizer)
         if step in (args.steps // 2, args.steps):
             with placer.phase("sample"):
                 common.save_sample(pipe, captions[0], args, step, **family.sample_options)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -22,6 +23,7 @@ from placement.policy.plan import (
     overlay_of,
     pinned_limit,
     roles_of,
+    rounds_stochastically,
     states_of,
     written_state,
 )
@@ -30,19 +32,25 @@ from placement.policy.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
 from placement.runtime.diagnostics.sharing import find_disputes
+from placement.runtime.libraries import wrappers
+from placement.runtime.libraries.torch_private import as_stored
 from placement.runtime.loading.recipes import WeightSource, sources_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.loading.weight_files import Loader
 from placement.runtime.memory import devices
-from placement.runtime.modules.components import Components
-from placement.runtime.modules.inventory import Inventory
+from placement.runtime.modules.components import Components, modules_in
+from placement.runtime.modules.inventory import Inventory, scan
+from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.modules.state_lists import by_element, states_of_preset
+from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload import kinds
 from placement.runtime.prepare import pretrained
 from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
-from placement.runtime.stepping import steppers
+from placement.runtime.stepping import steppers, unattached
+from placement.runtime.stepping.rounding import RoundedWeights
+from placement.runtime.stepping.watch import StepWatch
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import as_intended, keep_released
 from placement.runtime.transition.snapshot import Snapshot
@@ -52,6 +60,20 @@ if TYPE_CHECKING:
 
 Phase = str | Mapping[str, Any]
 StrPath = str | os.PathLike[str]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _seeing_as_stored(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """For a method that reads the inventory. See [Note: marked tensors]."""
+
+    @functools.wraps(method)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with as_stored():
+            return method(*args, **kwargs)
+
+    return run
 
 
 class Placer:
@@ -130,9 +152,19 @@ class Placer:
             self._is_external,
             self._annotate,
             pinned_limit(self._plan),
+            RoundedWeights(rounds_stochastically(self._plan)),
         )
         self._preparer = Preparer(plan, self._engine, verifier, self._tokens)
-        self._lazy = LazyComponents(self._engine, self._components, lazy, prepare)
+        self._lazy = LazyComponents(
+            self._engine,
+            self._components,
+            lazy,
+            prepare,
+            sources,
+            self._plan.dtypes.get("trainable"),
+        )
+        self._with_prepare = frozenset(prepare)
+        self._watch = StepWatch(self._notice)
         self._log = None if log is None else records.MemoryLog(log)
         self._take_in()
 
@@ -181,6 +213,7 @@ class Placer:
         self._engine.restore(saved, self._lazy.unprepared, self._lazy.names)
         self._write_log(f"back to {saved.label}")
 
+    @_seeing_as_stored
     def trainable_parameters(self, name: str | None = None) -> list[nn.Parameter]:
         """What now requires grad where a state has set that: all of it, or one name's part."""
         roles = self._components.roles
@@ -211,8 +244,10 @@ class Placer:
         A released component keeps the hooks that refuse its use. Closing twice does no harm.
         """
         self._engine.close(self._lazy.unprepared)
+        self._watch.close()
         self._write_log()
 
+    @_seeing_as_stored
     def explain(self) -> Explanation:
         """The dry run for these live modules, and who holds the device's memory now."""
         # These bring in the tracer and rich, which a training run need not import.
@@ -229,6 +264,7 @@ class Placer:
             result = live.estimate_without_plan(model, device, self._engine.intent)
         return Explanation(result, self._note(inventory, self._engine.label, sys.exception()))
 
+    @_seeing_as_stored
     def check(self) -> list[Finding]:
         """What has drifted, leaked or will fail to learn. An empty list means all is well."""
         engine, inventory = self._engine, self._engine.inventory()
@@ -249,13 +285,39 @@ class Placer:
             found.append(Finding("workload", None, self._note(inventory, engine.label, error)))
         return found
 
+    @_seeing_as_stored
     def measure(self, label: str) -> dict[str, Any]:
         """The device's counters, and each component's bytes by kind, device and dtype."""
         inventory = self._engine.inventory()
         return records.record(inventory, self._measured(inventory), str(label))
 
+    @_seeing_as_stored
     def _take_in(self) -> None:
-        self._preparer.take_in(self._engine.inventory(), self._lazy.names, self._lazy.unprepared)
+        self._preparer.take_in(
+            self._engine.inventory(), self._lazy.names, self._lazy.unprepared, self._lazy.watched
+        )
+        self._watch.renew()
+
+    @_seeing_as_stored
+    def _notice(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer, which may have nothing to do with us, is about to step."""
+        engine, stepped = self._engine, set(map(id, parameters_of(optimizer)))
+        owners = {}
+        for name, item in self._components.items():
+            if any(id(p) in stepped for module in modules_in(item) for p in module.parameters()):
+                owners[name] = scan(name, modules_in(item))
+        if not owners:
+            return
+        if self._has_plan:
+            train = states_of(self._plan, "train", self._components)
+            unattached.refuse_before_train(owners.values(), engine.intent, train)
+        for name in owners.keys() & self._with_prepare:
+            unattached.refuse_stale(owners[name], stepped)
+        if StepGuard.on(wrappers.inner_optimizer(optimizer) or optimizer) is None:
+            unattached.refuse_rival(engine.attached, stepped)
+            is_rounded = not stepped.isdisjoint(engine.rounded.among(owners.values()))
+            if is_rounded or unattached.needs_attaching(owners, engine.intent):
+                self.attach(optimizer)
 
     def _is_external(self, name: str) -> bool:
         return written_state(self._plan, "train", name).device == EXTERNAL
@@ -287,12 +349,14 @@ class Placer:
             self._preparer.check_states(states)
             not_needed = lazy.not_needed(states, overlay)
             engine.enter(states, new_intent, label, lazy.unprepared, not_needed=not_needed)
+        self._watch.renew()
         return asked
 
     def _write_log(self, label: str | None = None) -> None:
         if self._log:
             self._log.append(self.measure(label or self._engine.label))
 
+    @_seeing_as_stored
     def _annotate(self, error: BaseException, label: str) -> None:
         notes = getattr(error, "__notes__", ())
         is_noted = any(note.startswith(oom.OUT_OF_MEMORY) for note in notes)

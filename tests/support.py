@@ -81,8 +81,14 @@ def devices_of(module):
     return {t.device.type for t in tensors(module).values()}
 
 
+def holds(tensor):
+    """Whether it has memory. A released weight has none, whatever its shape says."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.numel() > 0
+
+
 def nbytes(module):
-    return sum(t.nbytes for t in tensors(module).values())
+    return sum(t.nbytes for t in tensors(module).values() if holds(t))
 
 
 def allocated():

@@ -31,6 +31,11 @@ def test_close_leaves_plain_modules_and_only_the_guards_of_released_ones(sim):
     assert hooks_on(parts["unet"]) == len(optimizer._optimizer_step_pre_hooks) == 0
     step(parts["unet"], forward, "cpu", optimizer)
     with pytest.raises(StateError, match="is released"):
-        parts["text_encoder"].state_dict()
+        parts["text_encoder"](torch.ones(1, 2, dtype=int))
+    assert same_bits(dict(parts["text_encoder"].state_dict()), saved)
+    unet = parts["unet"]
+    assert {type(weight) for weight in unet.parameters()} == {torch.nn.Parameter}
+    assert not any("_apply" in vars(module) for module in unet.modules())
+    del unet
     del optimizer, whole, parts["unet"], placer.components["unet"]
     assert allocated() > empty and simdev.pinned_bytes() == pinned  # The VAE's copy is gone.

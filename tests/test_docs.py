@@ -16,7 +16,7 @@ import train_lora
 from accelerate.state import AcceleratorState
 from fine_tuning import phases_for
 from safetensors.torch import load_file
-from support import ROOT, add_lora, devices_of, nbytes, plan, python, same_bits
+from support import ROOT, add_lora, devices_of, holds, nbytes, plan, python, same_bits
 
 from placement import Placer
 from placement.cli import main
@@ -157,7 +157,7 @@ def test_loading(device, follow):
     for names in follow("loading.md", folder="model"):
         pipe = names["pipe"]
         assert pipe.unet.device == device and learning(pipe.unet)
-        assert sum(p.nbytes for p in pipe.text_encoder.parameters()) == 0
+        assert not any(map(holds, pipe.text_encoder.parameters()))
         sizes.append(nbytes(pipe.vae))
     assert sizes[0] > 0 and sizes[1] == 0  # Lazily, the VAE has not been needed yet.
 

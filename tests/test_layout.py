@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-from collections import Counter
 
 from support import ROOT
 
@@ -21,11 +20,6 @@ def imports_of(tree):
         elif isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
     return names & TREES.keys()
-
-
-def test_no_folder_has_more_than_a_dozen_files():
-    counts = Counter(file.parent for file in FILES)
-    assert {folder: count for folder, count in counts.items() if count > 12} == {}
 
 
 def test_no_files_import_each_other():

@@ -200,8 +200,10 @@ def pinned_limit(plan: Plan) -> int | None:
     return parse_size(value, "pinned_memory") if isinstance(value, str) else int(value)
 
 
-def rounds_stochastically(plan: Plan) -> bool:
-    return bool(plan._document.data.get("stochastic_rounding", True))
+def rounds_stochastically(plan: Plan) -> bool | None:
+    """`None` is for the weights that the Placer cast or loaded, and not for the user's own."""
+    value: bool | None = plan._document.data.get("stochastic_rounding")
+    return value
 
 
 def mistyped_phases(plan: Plan) -> Iterator[str]:

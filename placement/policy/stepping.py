@@ -11,6 +11,9 @@ from placement.policy.state import State, States
 COUPLED_OPTIMIZERS = ("prodigy",)
 """Those of `workload.optimizer` whose step for one parameter depends on the others."""
 
+ROUNDED_AT_ONCE = 1 << 22
+"""How many values of 16-bit weights are stepped together in fp32, unless one weight has more."""
+
 ON_HOST = "`optimizer: {device: cpu}`"
 NEEDS_SCALER = (
     "cannot be used with fp16, whose GradScaler needs every gradient on the device before any "

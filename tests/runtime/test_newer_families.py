@@ -20,6 +20,7 @@ from support import (
     allocated,
     devices_of,
     gradients_of,
+    holds,
     hooks_on,
     late_copies,
     loss_of,
@@ -270,7 +271,7 @@ def test_a_pipeline_on_demand_gives_the_resident_bits(device, tmp_path, family, 
             assert here == ["vocoder" if family == "ltx-2.3" else "vae"] and placer.check() == []
         for name in modules.keys() - denoisers:
             assert devices_of(modules[name]) == {"cpu"}
-            assert any(t.numel() for t in modules[name].parameters()) == (way == "parked")
+            assert any(holds(t) for t in modules[name].parameters()) == (way == "parked")
         assert placer.check() == []
     placer.apply("unload")
     assert allocated() == before
@@ -287,7 +288,7 @@ def test_every_component_is_released_and_comes_back_exact(device, tmp_path, fami
     expected = values_of(modules)
     placer = Placer(modules)
     with placer.phase({name: {"device": "released"} for name in modules}):
-        assert not any(p.numel() for module in modules.values() for p in module.parameters())
+        assert not any(holds(p) for module in modules.values() for p in module.parameters())
         with placer.phase({name: {"device": str(device)} for name in modules}):
             assert same_bits(values_of(modules), expected)
     assert same_bits(values_of(modules), expected) and not any(map(hooks_on, modules.values()))
@@ -306,7 +307,7 @@ def test_an_encoder_that_was_saved_with_its_head_is_released(device, tmp_path, f
     chosen = plan(device, CACHED_TEXT, phases={"train": {"text_encoder": {"device": "released"}}})
     placer = Placer.from_pretrained(tmp_path, chosen) if way == "lazy" else Placer(parts, chosen)
     placer.apply("train")
-    assert not any(p.numel() for p in placer.components["text_encoder"].parameters())
+    assert not any(holds(p) for p in placer.components["text_encoder"].parameters())
     with placer.phase("cache_text"):
         assert same_bits(values_of(placer.components), expected)
 
@@ -316,7 +317,7 @@ def test_an_encoder_with_a_tied_head_is_refilled_from_the_bare_models_checkpoint
     encoder.model.save_pretrained(tmp_path)
     parts = {"text_encoder": type(encoder).from_pretrained(tmp_path)}
     with Placer(parts).phase({"text_encoder": {"device": "released"}}):
-        assert not any(p.numel() for p in parts["text_encoder"].parameters())
+        assert not any(holds(p) for p in parts["text_encoder"].parameters())
     assert same_bits(parts["text_encoder"].state_dict(), encoder.state_dict())
 
 
@@ -384,7 +385,7 @@ def test_the_ltx_preset_loads_a_saved_pipeline_one_phase_at_a_time(device, tmp_p
     pipe = diffusers.LTX2Pipeline.from_pretrained(tmp_path, **placer.components)
 
     def read_so_far():
-        return {name for name in modules if next(pipe.components[name].parameters()).numel()}
+        return {name for name in modules if holds(next(pipe.components[name].parameters()))}
 
     assert read_so_far() == set()
     with placer.phase("cache_text"):

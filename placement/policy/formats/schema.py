@@ -133,6 +133,10 @@ DOCUMENT = Section(
             PerComponent(DTYPE, {"frozen": DTYPE, "trainable": DTYPE}),
             "Casts made once. A component's name or role overrides `frozen`.",
         ),
+        "stochastic_rounding": (
+            Boolean(),
+            "For weights that learn in 16 bits. If omitted, for those that the plan casts.",
+        ),
         "workload": (WORKLOAD, "Describes the run, for estimates and for `apply`."),
         "phases": (Named(PHASE, PHASE_NAMES), "States laid over what the flags give."),
     },

@@ -13,6 +13,8 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, MutableMapping
+from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,6 +38,10 @@ CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 """The attribute of a module that lists the parameters for DDP to leave alone."""
+
+
+CONVERT = "_apply"
+"""The method that `to`, `cuda`, `half` and their like call on every module, with a function."""
 
 
 def own_parameters(module: nn.Module) -> MutableMapping[str, Any]:
@@ -75,11 +81,16 @@ def remove_hooks(module: nn.Module, is_ours: Callable[[Any], bool]) -> None:
                 del hooks[key]
 
 
+def _frames() -> list[FrameType]:
+    """Those of every thread. A caller that keeps the list in a variable makes a cycle."""
+    return [
+        frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
+    ]
+
+
 def is_being_called(module_id: int) -> bool:
     """Whether the module with this id is in its call now, on any thread."""
-    tops = sys._current_frames().values()
-    frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
-    calls = (frame for frame in frames if "_call_impl" in frame.f_code.co_name)
+    calls = [frame for frame in _frames() if "_call_impl" in frame.f_code.co_name]
     return any(id(frame.f_locals.get("self")) == module_id for frame in calls)
 
 
@@ -129,7 +140,21 @@ def make_step_hooks_innermost(
         post.move_to_end(after.id, last=False)
 
 
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    """Whether it has scaled a loss. It makes its scale only then."""
+    return scaler._scale is not None
+
+
 # Tensors and storages.
+
+as_stored: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+"""A context in which no tensor's class is asked, so that each is seen as it is stored."""
+
+as_scripts_see: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
+"""A context that undoes `as_stored`, for running the script's own code."""
+
+outside_transforms: Callable[[], AbstractContextManager[Any]] = torch._C._DisableFuncTorch
+"""A context in which `torch.func` does not wrap the tensors that are made."""
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -153,6 +178,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_view_of(tensor: torch.Tensor, base: torch.Tensor) -> bool:
+    return tensor._base is base
+
+
 def was_born_in_inference(tensor: torch.Tensor) -> bool:
     """Whether the tensor object itself was made under `inference_mode`.
 
@@ -172,15 +201,17 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-def set_wrapper_device(wrapper: torch.Tensor, device: torch.device) -> None:
-    """Make a wrapper subclass report `device`. Its payload is not touched."""
-    with torch._C.DisableTorchFunctionSubclass():
+def set_wrapper_device(
+    wrapper: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> None:
+    """Make a wrapper subclass report `device`, and `dtype`. Its payload is not touched."""
+    with as_stored():
         shell = torch.Tensor._make_wrapper_subclass(
             type(wrapper),
             wrapper.shape,
             strides=wrapper.stride(),
             storage_offset=wrapper.storage_offset(),
-            dtype=wrapper.dtype,
+            dtype=dtype or wrapper.dtype,
             device=device,
         )
         if wrapper.is_meta:  # `.data =` cannot leave that device.
@@ -207,6 +238,19 @@ def in_backward() -> bool:
 def is_in_nested_backward() -> bool:
     """Asked as a pass ends: whether it ran inside another, as a reentrant checkpoint's does."""
     return torch._C._current_autograd_node() is not None
+
+
+def running_losses() -> list[torch.Tensor]:
+    """The tensors that the running `backward()` was called on. Autograd tells its hooks nothing."""
+    code = torch.autograd.backward.__code__
+    given = [frame.f_locals["tensors"] for frame in _frames() if frame.f_code is code]
+    return list(filter(torch.is_tensor, tree_leaves(given)))
+
+
+def gradient_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    """Those from `register_hook`."""
+    hooks: dict[int, Callable[..., Any]] = parameter._backward_hooks or {}
+    return hooks.values()
 
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
@@ -249,6 +293,12 @@ def node_number(node: Any) -> int:
 
 
 SavedTensorHooks = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+def allows_saved_tensor_hooks() -> bool:
+    """`torch.func.grad` and `vjp` do not."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._saved_tensors_hooks_is_enabled())
 
 
 def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:

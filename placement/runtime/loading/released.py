@@ -32,10 +32,9 @@ class ReleasedSpan:
 
 
 class ReleaseGuard(HookSet):
-    """Keeps the records of a component's released spans, and refuses its use while any is gone.
+    """Keeps the records of a component's released spans, and refuses to run while any is gone.
 
-    An emptied module would fail obscurely in forward, and silently save empty tensors. The records
-    live here, on the module's hooks, so that any Placer can refill it.
+    The records live here, on the module's hooks, so that any Placer can refill it.
     """
 
     def __init__(self, component: ComponentInventory, records: Iterable[ReleasedSpan]) -> None:
@@ -49,19 +48,16 @@ class ReleaseGuard(HookSet):
         holders = [ref.holder for ref in component.refs if id(ref.tensor) in emptied]
         module: nn.Module
         for module in dict.fromkeys([*component.roots, *holders]):
-            self.hook_every_use(module, self._refuse, self._refuse)
+            self.hook(module, self._refuse)
 
     @property
     def is_empty(self) -> bool:
         return not any(record.gone for record in self.records)
 
-    def before_copy(self) -> None:
-        self._refuse()
-
     def _refuse(self, *_: Any) -> None:
         if not self.is_empty:
             raise StateError(
-                f"{self._name!r} is released, and has no weights. Use it in a phase that puts it "
+                f"{self._name!r} is released, and cannot run. Call it in a phase that puts it "
                 "on a device, such as `with placer.phase('sample'):`. If no phase does, name it "
                 "in the plan's `roles` or `phases`."
             )

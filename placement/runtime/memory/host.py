@@ -212,6 +212,6 @@ def _next_arena(sizes: Sequence[int], room: int) -> tuple[int, list[int]]:
     return capacity, starts[:count]
 
 
-def is_unshared(buffer: torch.Tensor) -> bool:
-    """Whether no other tensor views this buffer."""
-    return torch_private.storage_users(buffer.untyped_storage()) <= 1
+def is_unshared(buffer: torch.Tensor, beside: int = 0) -> bool:
+    """Whether no other tensor views this buffer, `beside` so many that are known."""
+    return torch_private.storage_users(buffer.untyped_storage()) <= 1 + beside

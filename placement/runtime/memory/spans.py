@@ -9,13 +9,22 @@ from typing import NamedTuple
 import attrs
 import torch
 
+from placement.runtime.away.classes import unmark
 from placement.runtime.libraries import subclasses, torch_private
 
 
 @contextlib.contextmanager
 def plain_mode() -> Iterator[None]:
-    """Tensors made under `inference_mode` would break the next training step."""
-    with torch.inference_mode(False), torch.no_grad():
+    """For handling tensors as they are stored, whatever mode the script is in.
+
+    Tensors made under `inference_mode` would break the next training step.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch_private.as_stored(),
+        torch_private.outside_transforms(),
+    ):
         yield
 
 
@@ -120,8 +129,22 @@ def relabel(tensor: torch.Tensor, place: torch.device) -> None:
         tensor.data = tensor.data.to(place)
 
 
+def cast(tensor: torch.Tensor, dtype: torch.dtype, layout: torch.memory_format) -> None:
+    """Cast a weight and its gradient where they lie. Every object stays the same."""
+    new = tensor.detach().to(dtype, memory_format=layout)
+    if subclasses.is_wrapper(tensor):
+        for (_, old), (_, data) in zip(*map(subclasses.payload, (tensor, new)), strict=True):
+            old.data = data
+        torch_private.set_wrapper_device(tensor, tensor.device, dtype)
+        return
+    tensor.data = new
+    if tensor.grad is not None:
+        tensor.grad.data = tensor.grad.to(dtype, memory_format=layout)
+
+
 def rebind(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """Give a tensor object new contents. Whoever refers to the object sees them."""
+    unmark(tensor)
     is_leaf_view = torch_private.is_view(tensor) and tensor.is_leaf
     if is_leaf_view or torch_private.was_born_in_inference(tensor):
         # `.data =` would leave a view holding its old base, and an inference tensor unusable.

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from torch import nn
 
-from placement.runtime.libraries import torch_private
+from placement.runtime.libraries import overrides, torch_private
 
 Before = Callable[[Any], None]
 """It is given the module."""
@@ -43,6 +43,7 @@ class HookSet:
         while self._modules:
             if (module := self._modules[-1]()) is not None:
                 torch_private.remove_hooks(module, lambda h: getattr(h, "owner", None) is self)
+                overrides.remove(module, self)
             self._modules.pop()
 
     def hook(self, module: nn.Module, before: Before | None, after: After | None = None) -> None:
@@ -140,6 +141,12 @@ def own_pre_hooks(module: nn.Module) -> list[Hook]:
 
 def hook_sets_on(module: nn.Module) -> list[HookSet]:
     return [hook.owner for hook in own_pre_hooks(module)]
+
+
+def hook_sets_on_root(root: nn.Module) -> list[HookSet]:
+    """A set that needs no hook is found through its override."""
+    owner = overrides.owner_of(root, torch_private.CONVERT)
+    return [owner] if isinstance(owner, HookSet) else []
 
 
 def never_compiled(function: _Function) -> _Function:

@@ -11,18 +11,20 @@ import torch
 from torch import nn
 
 from placement.policy.roles import Roles
+from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
+from placement.runtime.libraries.overrides import Override
 from placement.runtime.libraries.quantizers.registry import is_quantisation_state
 from placement.runtime.libraries.torch_private import MODULE_FIELDS
 from placement.runtime.memory.devices import RELEASED_DEVICE
-from placement.runtime.modules.hooks import HookSet, hook_sets_on
+from placement.runtime.modules.hooks import HookSet, hook_sets_on, hook_sets_on_root
 
 WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
 QUANTISATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
 
 _MAX_NESTING = 6
 _CONTAINERS = (torch.Tensor, dict, list, tuple)
-HOLDS_NO_TENSOR = frozenset({bool, int, float, str, type(None), torch.dtype, torch.Size})
+HOLDS_NO_TENSOR = frozenset({bool, int, float, str, type(None), torch.dtype, torch.Size, Override})
 
 
 class TensorRef(NamedTuple):
@@ -60,6 +62,8 @@ class ComponentInventory:
     others: list[TensorRef] = attrs.field(factory=list)
     """Buffers, gradients, payloads, quantisation state, and tensors in attributes."""
     hook_sets: set[HookSet] = attrs.field(factory=set)
+    held_frozen: set[int] = attrs.field(factory=set)
+    """The ids of the adapters' parameters that the script has frozen."""
     memos: list[Callable[[], None]] = attrs.field(factory=list)
     """Functions that clear the caches of its memoised methods."""
     manager: str | None = None
@@ -111,6 +115,7 @@ def scan(name: str, given: Sequence[nn.Module]) -> ComponentInventory:
             found.under_ddp |= wrappers.is_ddp(module)
             module = inner
         found.roots.append(module)
+        found.hook_sets.update(hook_sets_on_root(module))
     for module in _walk(found.roots):
         found.modules.append(module)
         _scan_module(found, module)
@@ -149,7 +154,7 @@ def _scan_parameter(
     found: ComponentInventory, module: nn.Module, key: str, tensor: torch.Tensor
 ) -> None:
     found.parameters.append(TensorRef(module, key, tensor, WEIGHT))
-    if type(tensor) is not nn.Parameter:
+    if plain_class(tensor) is not nn.Parameter:
         kind = WEIGHT if subclasses.is_wrapper(tensor) else QUANTISATION
         for field, value in vars(tensor).items():
             found.others += tensors_in(module, f"{key}.{field}", value, kind, tensor)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import logging
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,9 +14,10 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError
-from placement.runtime.libraries import subclasses, wrappers
+from placement.runtime.away import classes, on_host
+from placement.runtime.libraries import overrides, subclasses, wrappers
 from placement.runtime.memory.host import HostMemory
-from placement.runtime.memory.spans import has_bytes
+from placement.runtime.memory.spans import has_bytes, plain_mode
 from placement.runtime.modules.inventory import (
     HOLDS_NO_TENSOR,
     OPTIMIZER,
@@ -39,8 +40,8 @@ class TrackedOptimizers:
     time, since `load_state_dict` replaces it.
     """
 
-    def __init__(self, host: HostMemory) -> None:
-        self._host = host
+    def __init__(self, host: HostMemory, accelerator: torch.device) -> None:
+        self._host, self._accelerator = host, accelerator
         self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, StepGuard] = WeakKeyDictionary()
         self.emas: WeakKeyDictionary[Any, list[torch.Tensor]] = WeakKeyDictionary()
         self._wrappers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
@@ -50,7 +51,7 @@ class TrackedOptimizers:
             if earlier := StepGuard.on(optimizer):
                 earlier.detach()
             self.optimizers.pop(optimizer, None)  # They are in the order of their latest `add`.
-            self.optimizers[optimizer] = StepGuard(optimizer, rows)
+            self.optimizers[optimizer] = StepGuard(optimizer, rows, self._accelerator)
             if thing is not optimizer:
                 with contextlib.suppress(TypeError):  # It cannot be referred to weakly.
                     self._wrappers[thing] = None
@@ -67,6 +68,25 @@ class TrackedOptimizers:
                 "were given. Call attach(ema, parameters) with those that it was built from."
             )
         self.emas[thing] = followed
+        if hasattr(thing, "load_state_dict"):
+            overrides.remove(thing, overrides.owner_of(thing, "load_state_dict"))
+            overrides.add(thing, "load_state_dict", self._load_average, self)
+
+    def mark_averages(self) -> None:
+        """An average in RAM counts as on the card, so that its step can read weights there."""
+        for ema in self.emas:
+            for average in ema.shadow_params:
+                on_host.clones_for(self._accelerator).mark(average)
+
+    def _load_average(self, ema: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An EMA takes the saved tensors as they are. Each goes to where the one before it was."""
+        places = [average.device for average in ema.shadow_params]
+        result = load(*args, **kwargs)
+        with plain_mode():
+            for index, place in enumerate(places[: len(ema.shadow_params)]):
+                ema.shadow_params[index] = ema.shadow_params[index].to(place)
+        self.mark_averages()
+        return result
 
     def remove(self, thing: Any) -> None:
         """Undo the `add` of an optimizer."""
@@ -89,6 +109,10 @@ class TrackedOptimizers:
     def clear(self) -> None:
         for guard in self.optimizers.values():
             guard.detach()
+        for ema in self.emas:
+            overrides.remove(ema, self)
+            for average in ema.shadow_params:
+                classes.unmark(average)
         self.optimizers.clear()
         self.emas.clear()
         self._wrappers.clear()
@@ -150,7 +174,8 @@ def state_of(
 
 def is_state(ref: TensorRef) -> bool:
     """Whether `state_of` found it."""
-    return ref.owner is not None and ref.key.startswith("state.")
+    is_of_optimizer = ref.holder is wrappers.inner_optimizer(ref.holder)  # And not of its wrapper.
+    return is_of_optimizer and ref.owner is not None and ref.key.startswith("state.")
 
 
 def _is_at_home(tensor: torch.Tensor, host: HostMemory) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from placement.errors import PlanError, StateError
 from placement.policy import parameters as rules
 from placement.policy.parameters import Key
-from placement.policy.state import State
+from placement.policy.state import SELECTORS, State
 from placement.runtime.libraries import huggingface, peft
 from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
@@ -89,6 +89,12 @@ def trainability(
     excused = {key for key, part in components.items() if part.name in excused} | set(excused)
     parameters = parameters_of(components)
     learns = rules.trainability(parameters, states)
+    for key, component in components.items():
+        if held := inventory.components[component.name].held_frozen:
+            globs = set(states.get(key, State()).selectors) - set(SELECTORS)
+            learns |= dict.fromkeys(
+                (held & learns.keys()) - rules.select(parameters[key], globs), False
+            )
     if stuck := rules.find_quantised_learner(parameters, learns):
         raise StateError(
             f"{'.'.join(stuck)} is quantised or not floating-point, and cannot learn. Train a "

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from placement.runtime.away import classes, on_host
 from placement.runtime.libraries import torch_private
-from placement.runtime.modules.hooks import HookSet, WeakHook
+from placement.runtime.modules.hooks import HookSet, WeakHook, never_compiled
 
 TokenRows = Callable[[], list[tuple[Any, list[int]]]]
 """Gives each embedding layer, with the rows of it that may change."""
@@ -46,7 +48,8 @@ class StepGuard(HookSet):
     """Two hooks on an optimizer, without which weight decay and momentum would change too much.
 
     Before a step it takes away the gradients of frozen parameters, and copies the embedding tables.
-    After the step it puts back those gradients, and every row but the given ones.
+    After the step it puts back those gradients, and every row but the given ones. Meanwhile the
+    weights that are away are unmarked, since optimizers choose their kernels by exact classes.
 
     A step that raises skips the second hook. So for the length of a step the tables' layers have
     hooks too, and the rows go back before a table is next run, saved, loaded, moved or stepped.
@@ -54,16 +57,21 @@ class StepGuard(HookSet):
     copies, unless the table is being loaded anew.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, rows: TokenRows) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, rows: TokenRows, home: torch.device
+    ) -> None:
         super().__init__()
         self._rows = rows
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._tables: list[_Table] = []
         self._being_stepped: GradientMark | None = None
         """One of the gradients that are not hidden, by which a `zero_grad` shows."""
+        self._unmarked: list[tuple[torch.Tensor, type]] = []
+        """Each with the class that it had."""
         self._on_optimizer: list[RemovableHandle] = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
+            optimizer.register_state_dict_post_hook(functools.partial(_mark_host_state, home)),
         ]
 
     @classmethod
@@ -86,12 +94,19 @@ class StepGuard(HookSet):
     def before_copy(self) -> None:
         self._put_rows_back()
 
+    @never_compiled
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        with torch_private.as_stored():
+            self._guard(optimizer)
+
+    def _guard(self, optimizer: torch.optim.Optimizer) -> None:
         self.mend()
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         # After a failed backward, a streamed weight may be on the device or on its way home.
         for owner in {owner for p in parameters for owner in WeakHook.owners_on(p)}:
             owner.prepare_for_step()
+        self._unmark(parameters, optimizer.state)
+        _keep_settings_beside_weights(optimizer)
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
         for layer, ids in self._rows():
             if id(layer.weight) in learning:
@@ -105,8 +120,17 @@ class StepGuard(HookSet):
         for parameter, _gradient in stale:
             parameter.grad = None
 
+    def _unmark(self, parameters: list[torch.Tensor], states: Mapping[Any, Any]) -> None:
+        on_host.settle(parameters)
+        for parameter in parameters:
+            if on_host.is_on_host(parameter) and parameter.grad is not None:
+                self._unmarked.append((parameter, type(parameter)))
+                for tensor in (parameter, parameter.grad, *states.get(parameter, {}).values()):
+                    classes.unmark(tensor)
+
+    @never_compiled
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        is_pending = self._tables or self._hidden
+        is_pending = self._tables or self._hidden or self._unmarked
         if is_pending and torch_private.steps_under_way(optimizer) <= 1:
             self._finish()
 
@@ -117,6 +141,10 @@ class StepGuard(HookSet):
         self._hidden = []
         self._let_go_of_rows()
         self.close()
+        for tensor, marked in self._unmarked:
+            if not classes.is_marked(tensor) and tensor.is_cpu:
+                tensor.__class__ = marked
+        self._unmarked = []
 
     def _let_go_of_rows(self, *_: Any) -> None:
         self._put_rows_back()
@@ -128,3 +156,25 @@ class StepGuard(HookSet):
             now = weight.data[: len(before)]
             before[ids] = now[ids].to(before)
             now.copy_(before)
+
+
+def _keep_settings_beside_weights(optimizer: torch.optim.Optimizer) -> None:
+    """accelerate moves a learning rate that is a tensor to the card. On the host it suits both."""
+    for group in optimizer.param_groups:
+        on_card = [
+            k for k, v in group.items() if torch.is_tensor(v) and not v.ndim and not v.is_cpu
+        ]
+        if on_card and any(weight.is_cpu and weight.grad is not None for weight in group["params"]):
+            group.update({key: group[key].cpu() for key in on_card})
+
+
+def _mark_host_state(home: torch.device, _: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """State in RAM counts as on the card, so that `.cpu()` of it is a copy, as a script expects."""
+
+    def marked(value: Any) -> Any:
+        is_on_host = type(value) is torch.Tensor and value.is_cpu and value.ndim
+        return on_host.results_for(home).mark(value.detach()) if is_on_host else value
+
+    for number, state in saved["state"].items():
+        if isinstance(state, dict):
+            saved["state"][number] = {key: marked(value) for key, value in state.items()}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries import torch_private
 from placement.runtime.modules.hooks import HookSet, OutsideGraphs
 
@@ -20,7 +21,7 @@ _PLAIN = tuple(cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3
 def may_cast(layer: nn.Module) -> bool:
     """Whether this is one of torch's own layers, with a weight in a dtype that gets converted."""
     weight = torch_private.own_parameters(layer).get("weight")
-    is_plain = type(layer).forward in _PLAIN and type(weight) is nn.Parameter
+    is_plain = type(layer).forward in _PLAIN and plain_class(weight) is nn.Parameter
     return is_plain and weight is not None and weight.itemsize != 2
 
 

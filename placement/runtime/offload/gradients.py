@@ -88,7 +88,9 @@ class StreamedLearners:
         """Hook the weights that have begun to learn."""
         for weight in block.tensors:
             if weight.requires_grad and id(weight) not in self._watched:
-                self._hooks.append(weight.register_hook(WeakHook(self._pre_accumulate, block)))
+                self._hooks.append(
+                    weight.register_hook(WeakHook(self._pre_accumulate, block, weight))
+                )
                 count = WeakHook(self._post_accumulate)
                 self._hooks.append(weight.register_post_accumulate_grad_hook(count))
                 self._learners.setdefault(block, []).append(weight)
@@ -147,12 +149,14 @@ class StreamedLearners:
 
     # Backward. See [Note: a gradient for each call].
 
-    def _pre_accumulate(self, block: StreamedBlock, gradient: torch.Tensor) -> None:
-        if gradient.is_cpu:
+    def _pre_accumulate(
+        self, block: StreamedBlock, weight: torch.Tensor, gradient: torch.Tensor
+    ) -> None:
+        if self._arrived[id(weight)] and _has_hooks_of_the_script(weight):
             raise StateError(
-                f"{block}: the loss reads one of its weights outside the block's forward, as a "
-                "penalty on the weights does. stream_trainable cannot do that. Add the term to "
-                "the weight's .grad after backward instead."
+                f"{block}: a weight has a hook on its gradient, and is used in two calls that "
+                "share one backward. Under stream_trainable the hook would see each call's part, "
+                "and not their sum. Do what the hook does after backward, on the weight's .grad."
             )
         if need := self._need():
             need(block)
@@ -189,8 +193,7 @@ class StreamedLearners:
         if block not in self._learners:
             return False
         stepped = self._stepped
-        with plain_mode():
-            self._shuttle.send_back(block, self._gradients(block), block.copies_home(stepped))
+        self._shuttle.send_back(block, self._gradients(block), block.copies_home(stepped))
         block.forget_writes(stepped)
         self._stepped = []
         return bool(stepped)
@@ -212,6 +215,30 @@ class StreamedLearners:
             self._forwards.clear()
         self._arrived.clear()
         self._shuttle.drain()
+
+
+def add_after_backward(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+    """Take the gradient from a term that read the weight on the host, as an L2 penalty does."""
+    with torch_private.as_stored():
+        if Stepper.by_stepper([weight]):
+            raise StateError(
+                "the loss reads a streamed weight outside its block, as a penalty on the weights "
+                "does. step_in_backward would step the block without that term. Use the "
+                "optimizer's weight decay, or stream_trainable without step_in_backward."
+            )
+
+    def add() -> None:
+        with plain_mode():
+            term = gradient.to(weight.device)
+            weight.grad = term.clone() if weight.grad is None else weight.grad.add_(term)
+
+    # What a callback queues comes last, when the streamers have sent every gradient home.
+    torch_private.call_after_backward(lambda: torch_private.call_after_backward(add))
+
+
+def _has_hooks_of_the_script(weight: torch.Tensor) -> bool:
+    hooks = [*torch_private.gradient_hooks(weight), *torch_private.post_accumulate_hooks(weight)]
+    return not all(isinstance(hook, WeakHook) for hook in hooks)
 
 
 def unless_stepped(weight: torch.Tensor, fetch: Thunk) -> Thunk:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import nn
 
 from placement.errors import StateError
+from placement.runtime.away import classes
 from placement.runtime.libraries import peft, subclasses, torch_private
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
@@ -65,11 +66,20 @@ class _Marks(NamedTuple):
     """Each PEFT layer's merged adapters."""
 
 
+class _Widened(NamedTuple):
+    """A bound weight that was cast to a wider dtype, as diffusers' layerwise casting does."""
+
+    narrow: torch.Tensor
+    address: int
+    version: int
+
+
 class StreamedBlock:
     """A block's streamed tensors, and where each of them lies in a buffer on the device.
 
-    While it is not bound, they are ordinary host tensors that anyone may write. Binding gives the
-    same tensor objects views of the buffer, so nothing that refers to them needs to know.
+    While it is not bound, they are host tensors that anyone may write. Binding gives the same
+    tensor objects views of the buffer, so nothing that refers to them needs to know. Call its
+    methods under `as_stored`.
     """
 
     def __init__(
@@ -80,13 +90,20 @@ class StreamedBlock:
         self.tensors = tensors
         self.wrappers = {id(tensor): tensor for tensor in tensors if subclasses.is_wrapper(tensor)}
         self.nbytes = 0
+        self._ordinary = [t for t in tensors if classes.plain_class(t) is nn.Parameter]
         self._host = host
         self._pieces: list[_Piece] = []
         self._members: list[_Member] = []
         self._by_offset: list[_Member] = []
         self._in_buffer: dict[int, Layout] = {}
-        self._mergeable = [weakref.ref(layer) for layer in peft.mergeable_layers(module)]
+        self.note_adapters(module)
         self._when_bound: _Marks | None = None
+        self._marked: list[tuple[torch.Tensor, type]] = []
+        """While it is bound: each ordinary weight, and the class that it had on the host."""
+        self.aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each weight whose `.data` was taken while the block ran, and that alias."""
+        self._watched = _noting_aliases(weakref.ref(self))
+        self._widened: dict[torch.Tensor, _Widened] = {}
         self._lay_out()
 
     def __str__(self) -> str:
@@ -113,6 +130,9 @@ class StreamedBlock:
         self._in_buffer = {id(member.tensor): member.in_buffer for member in members}
         # The members come last, since `refresh` goes by them to see if this is to be done again.
         self._pieces, self.nbytes, self._members = pieces, nbytes, members
+
+    def note_adapters(self, module: nn.Module) -> None:
+        self._mergeable = [weakref.ref(layer) for layer in peft.mergeable_layers(module)]
 
     def knows_the_adapters_of(self, module: nn.Module) -> bool:
         return [layer() for layer in self._mergeable] == peft.mergeable_layers(module)
@@ -143,7 +163,9 @@ class StreamedBlock:
             raise StateError(f"a weight of {self} was cast between a forward and its backward.")
         return anchored.layout.over(buffer, in_buffer.offset)
 
-    def bind(self, buffer: torch.Tensor) -> None:
+    def bind(self, buffer: torch.Tensor, is_watched: bool) -> None:
+        """A block that `is_watched` is about to run, and may write its weights through `.data`."""
+        self._marked = [(t, type(t)) for t in self._ordinary]
         dtypes = {member.in_buffer.dtype for member in self._members}
         typed = {dtype: buffer.view(dtype) for dtype in dtypes}
         for tensor, _, layout in self._members:
@@ -152,6 +174,35 @@ class StreamedBlock:
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, buffer.device)
         self._when_bound = self._marks()
+        self.watch(is_watched)
+
+    def watch(self, is_watched: bool) -> None:
+        """Optimizers choose their kernels by a weight's exact class, so a step is not watched."""
+        cls = self._watched if is_watched else nn.Parameter
+        for weight in self._ordinary:
+            weight.__class__ = cls
+
+    def cast(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
+        """Cast a bound weight. One that is widened and narrowed again needs no download."""
+        now = weight.detach()
+        if self._narrow_again(weight, dtype):
+            return
+        spans.cast(weight, dtype, torch.preserve_format)
+        if dtype.itemsize > now.itemsize:
+            self._widened[weight] = _Widened(now, weight.data_ptr(), torch_private.version(weight))
+
+    def _narrow_again(self, weight: torch.Tensor, dtype: torch.dtype | None) -> bool:
+        widened = self._widened.pop(weight, None)
+        if widened is None or dtype not in (None, widened.narrow.dtype) or weight.grad is not None:
+            return False
+        now = (weight.data_ptr(), torch_private.version(weight))
+        if now != (widened.address, widened.version) or id(weight) in self._written_through_data():
+            return False
+        weight.data = widened.narrow
+        return True
+
+    def _written_through_data(self) -> set[int]:
+        return {id(weight) for weight, alias in self.aliases if torch_private.version(alias)}
 
     def _marks(self) -> _Marks:
         tensors = [(m.tensor.data_ptr(), torch_private.version(m.tensor)) for m in self._members]
@@ -172,21 +223,30 @@ class StreamedBlock:
     def unbind(self, trusts_marks: bool) -> bool:
         """Give the tensors their host data again, with whatever was written to them meanwhile.
 
-        A write through `.data` leaves no mark. PEFT's are known by its list of merged adapters, and
-        for any other, say that the marks are not to be trusted. Return whether anything came down.
+        A write through `.data` leaves no mark on the weight. It is seen while the block is watched,
+        and PEFT's by its list of merged adapters. For any other, say that the marks are not to be
+        trusted. Return whether anything came down.
         """
+        for weight in list(self._widened):  # A checkpoint's recomputation may stop inside a layer.
+            self._narrow_again(weight, None)
         now, then = self._marks(), self._when_bound
         if not trusts_marks or then is None or now.merges != then.merges:
             written = list(range(len(self._members)))
         else:
             written = [i for i, mark in enumerate(now.tensors) if mark != then.tensors[i]]
+        if through_data := self._written_through_data():
+            aliased = [i for i, m in enumerate(self._members) if id(m.tensor) in through_data]
+            written = sorted({*written, *aliased})
+        for tensor, marked in self._marked:
+            tensor.__class__ = marked
         for index in written:
             self._write_back(index)
         for member in self._members:
             member.tensor.data = member.on_host
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, CPU)
-        self._when_bound = None
+        self._when_bound, self._marked = None, []
+        self.aliases.clear()
         if written:
             self._lay_out()
         return bool(written)
@@ -202,3 +262,16 @@ class StreamedBlock:
     def let_go(self) -> None:
         """Drop every reference to the host's memory, so that it is freed when the weights move."""
         self._pieces, self._members, self._by_offset = [], [], []
+
+
+def _noting_aliases(block: weakref.ref[StreamedBlock]) -> type:
+    """A class of Parameter that tells the block of each `.data` that is taken of it."""
+    descriptor: Any = torch.Tensor.data
+
+    def data(weight: torch.Tensor) -> torch.Tensor:
+        alias: torch.Tensor = descriptor.__get__(weight)
+        if (found := block()) is not None and found.has(weight) and not alias.is_inference():
+            found.aliases.append((weight, alias))
+        return alias
+
+    return classes.marked_class(nn.Parameter, None, data=property(data, descriptor.__set__))

@@ -27,12 +27,12 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.policy.state import State
 from placement.policy.streaming import BUFFERS
-from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.libraries import peft, torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, quantizer_of
-from placement.runtime.libraries.torch_private import in_backward
+from placement.runtime.libraries.torch_private import as_stored, in_backward
 from placement.runtime.memory import devices
 from placement.runtime.memory.host import HostMemory, aligned
-from placement.runtime.memory.spans import Layout, has_bytes
+from placement.runtime.memory.spans import Layout, has_bytes, plain_mode, rebind
 from placement.runtime.memory.transfers import SideStream
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
@@ -73,7 +73,7 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     At most `BUFFERS` blocks are on the device, beside one that has been stepped and is on its way
     home. At most one is bound. When `IDLE` or `CLOSED`, outside a block's own call, none is: every
-    streamed weight and its gradient are then ordinary host tensors, and no copy is under way.
+    streamed weight and its gradient are then on the host, and no copy is under way.
     """
 
     def __init__(
@@ -99,6 +99,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         """The number of the first autograd node that the running block can have made."""
         self._block_hooks = weakref.WeakSet[BlockHooks]()
         self._show_to_ddp: list[Callable[[], None]] = []
+        self._adapters = {id(root): peft.adapter_names(root) for root in component.roots}
 
     @classmethod
     def settings_for(
@@ -133,7 +134,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
             self.hook(root, self._pre_model_forward, self._post_model_forward)
-            self.hook_saving_and_loading(root, self._recover)
+            self.hook_saving_and_loading(root, self._recover, self.settle)
             self._show_to_ddp.append(wrappers.hide_from_ddp(root, streamed))
         for block in self.blocks:
             steps = (self._pre_forward, self._post_forward, self._hook_layers)
@@ -175,6 +176,24 @@ class Streamer(OffloadHooks[StreamSettings]):
             block.let_go()
         super().close()
 
+    def settle(self, *_: object) -> None:
+        """Let the host read and write the streamed weights, whatever pass is under way."""
+        self._recover()
+        if self.state is Pass.AWAITING_BACKWARD:
+            self._end_pass()
+        elif self.state in (Pass.FORWARD, Pass.BACKWARD):
+            torch.accelerator.synchronize(self.settings.home)
+            for block in self._uploads:
+                if block is not self._bound:  # It would miss a write.
+                    self._uploads.free(block)
+
+    def cast_if_bound(self, weight: torch.Tensor, dtype: torch.dtype) -> bool:
+        if self._bound is None or not self._bound.has(weight):
+            return False
+        with plain_mode():
+            self._bound.cast(weight, dtype)
+        return True
+
     def device_bytes(self, device: torch.device) -> int:
         in_flight = self._uploads.nbytes + self._learners.nbytes
         return in_flight if device == self.settings.home else 0
@@ -192,9 +211,23 @@ class Streamer(OffloadHooks[StreamSettings]):
         if in_backward() or self.state is Pass.CLOSED:
             return
         self.rest()
+        if (adapters := peft.adapter_names(root)) != self._adapters[id(root)]:
+            self._place_new_adapters()
+            self._adapters[id(root)] = adapters
         self._order.begin_forward()
         self._learners.pre_model_forward()
         self.state = Pass.FORWARD
+
+    def _place_new_adapters(self) -> None:
+        """PEFT puts an adapter beside its layer's weight, which it has found on the host."""
+        for block in self.blocks:
+            if (module := block.module()) is not None:
+                with plain_mode():
+                    adapters = peft.adapters(list(module.modules()))
+                    for weight in module.parameters():
+                        if id(weight) in adapters and weight.is_cpu:
+                            rebind(weight, weight.data.to(self.settings.home))
+                block.note_adapters(module)
 
     def _post_model_forward(self, root: nn.Module, output: Any) -> None:
         if in_backward():
@@ -209,7 +242,8 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def _pre_forward(self, block: StreamedBlock, module: nn.Module) -> None:
         if self.settings.with_learners:
-            self._learners.pre_forward(block)
+            with as_stored():
+                self._learners.pre_forward(block)
         if in_backward():
             self._pre_backward(block)
         elif self.state is Pass.FORWARD and self._bound is None:
@@ -220,7 +254,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             self._end_pass()
             self._bind(block, ahead=None)
         self._first_node = torch_private.next_node_number()
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and torch_private.allows_saved_tensor_hooks():
             self._saved.open(functools.partial(self._save_weight, block))
 
     def _post_forward(self, block: StreamedBlock, module: nn.Module, output: Any) -> None:
@@ -262,14 +296,15 @@ class Streamer(OffloadHooks[StreamSettings]):
             self.state = Pass.BACKWARD
             torch_private.call_after_backward(self._end_backward)
         ahead = self._order.next_in_backward(block)
-        with self._leaving_on_error():
+        with self._leaving_on_error(), as_stored():
             self._post_backward()
             self._bind(block, ahead)
             if in_backward():
                 self._learners.pre_backward(block, ahead)
 
     def _post_backward(self) -> None:
-        if self._bound is not None:
+        if self._bound is not None and self.settings.with_learners:
+            self._bound.watch(False)
             self._learners.post_backward(self._bound)
 
     def _end_backward(self) -> None:
@@ -343,26 +378,36 @@ class Streamer(OffloadHooks[StreamSettings]):
         for other in self._uploads:
             if other not in wanted and len(self._uploads) + len(missing) > BUFFERS:
                 self._uploads.free(other)
-        for other in missing:
-            other.refresh()
-            self._learners.pre_upload(other)
-            # Equal sizes let the allocator hand the same two pieces of memory back and forth.
-            size = aligned(max(each.nbytes for each in self.blocks))
-            self._uploads.upload(other, size, other.pieces())
-        self._uploads.wait(block)
-        self._bound = block
-        with torch.inference_mode(False):  # A wrapper cannot be given an inference tensor.
-            block.bind(self._uploads.memory(block))
+        # A wrapper cannot be given an inference tensor.
+        with plain_mode():
+            for other in missing:
+                other.refresh()
+                self._learners.pre_upload(other)
+                self._uploads.upload(other, self._buffer_size(), other.pieces())
+            self._uploads.wait(block)
+            self._bound = block
+            block.bind(self._uploads.memory(block), is_watched=not _is_compiled(block.module()))
+
+    def _buffer_size(self) -> int:
+        """Equal sizes let the allocator hand the same two pieces of memory back and forth."""
+        return aligned(max(each.nbytes for each in self.blocks))
 
     def _unbind(self, trusts_marks: bool = True) -> None:
         if (block := self._bound) is None:
             return
-        was_stepped = self._learners.leave(block)
-        with torch.inference_mode(False):
+        with plain_mode():
+            was_stepped = self._learners.leave(block)
             was_written = block.unbind(trusts_marks)
         if (was_stepped or was_written) and block in self._uploads:
             self._uploads.free(block)
         self._bound = None
+
+
+def _is_compiled(block: nn.Module | None) -> bool:
+    return block is None or (torch_private.compiled_call(block), wrappers.wrapped(block)) != (
+        None,
+        None,
+    )
 
 
 def _explain_failure(block: StreamedBlock, module: nn.Module) -> None:

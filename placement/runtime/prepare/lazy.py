@@ -14,7 +14,10 @@ from placement.log import logger
 from placement.policy.phases import Overlay, overlay_state
 from placement.policy.rules import HOST
 from placement.policy.state import EXTERNAL, RELEASED, State
+from placement.policy.units import DTYPE_NAMES
+from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.modules.components import Components
+from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.prepare.quantize import guarding_prepare
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import keep_released
@@ -36,6 +39,8 @@ class LazyComponents:
         components: Components,
         names: Collection[str],
         prepare: Mapping[str, Prepare],
+        sources: Mapping[str, WeightSource],
+        learning_dtype: str | None,
     ) -> None:
         for name in prepare:
             if name not in names:
@@ -44,6 +49,12 @@ class LazyComponents:
         self._engine = engine
         self._components = components
         self._prepare = dict(prepare)
+        self._sources = sources
+        self._learning_dtype = (
+            getattr(torch, DTYPE_NAMES[learning_dtype]) if learning_dtype else None
+        )
+        self.watched: dict[str, FullPrecision] = {}
+        """What was seen of a `prepare`, while its component is being taken in again."""
 
     @property
     def unprepared(self) -> frozenset[str]:
@@ -94,13 +105,19 @@ class LazyComponents:
         self._apply(name, State(device=HOST), label, f"load {name!r}")
         logger.debug("%r goes through its `prepare`", name)
         module = self._components[name]
+        precision = FullPrecision(module, self._learning_dtype, self._sources[name])
         with guarding_prepare(name, module):
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), precision:
                 result = self._prepare[name](module)
             del self._prepare[name]
             # Setting it, even to the same module, has it checked and cast.
-            is_replaced = isinstance(result, nn.Module)
-            self._components[name] = result if is_replaced else self._components[name]
+            try:
+                self.watched = {name: precision}
+                self._components[name] = (
+                    result if _replaces(result, module) else self._components[name]
+                )
+            finally:
+                self.watched = {}
         # Trainability that earlier phases asked for could not reach parameters that did not exist.
         earlier = self._engine.intent.get(name, State())
         self._apply(name, State(trainable=earlier.trainable), label, f"prepare {name!r}")
@@ -108,3 +125,11 @@ class LazyComponents:
     def _apply(self, name: str, state: State, label: str, title: str) -> None:
         """Change one component, and leave the intent as it is."""
         self._engine.enter({name: state}, self._engine.intent, label, self.unprepared, title)
+
+
+def _replaces(result: object, module: nn.Module) -> bool:
+    """A small part of the module is only what a lambda's call gave, as after resizing a table."""
+    if not isinstance(result, nn.Module):
+        return False
+    is_part = result is not module and result in set(module.modules())
+    return not is_part or 2 * len(list(result.parameters())) > len(list(module.parameters()))

@@ -22,6 +22,8 @@ from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
 from placement.runtime.prepare import dtypes, quantize, switches
 from placement.runtime.prepare.empty import EmptyComponent
+from placement.runtime.prepare.precision import FullPrecision
+from placement.runtime.transition import away_marks
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import place_of, refuse_managed
 
@@ -51,11 +53,16 @@ class Preparer:
         """By module and key."""
 
     def take_in(
-        self, inventory: Inventory, lazy: Collection[str], unprepared: Collection[str]
+        self,
+        inventory: Inventory,
+        lazy: Collection[str],
+        unprepared: Collection[str],
+        watched: Mapping[str, FullPrecision],
     ) -> None:
         """Deal with the components that are new.
 
-        `lazy` ones were built empty. `unprepared` ones are taken in again after their `prepare`.
+        `lazy` ones were built empty. `unprepared` ones are taken in again after their `prepare`,
+        and `watched` then has what was seen of that.
         """
         new = {
             name: component
@@ -70,6 +77,7 @@ class Preparer:
             wanted = dtypes.wanted_dtypes(self._plan, inventory.components, unprepared)
         with plain_mode():
             for name, component in new.items():
+                before = {id(ref.tensor): ref.tensor.dtype for ref in component.parameters}
                 if name in lazy and any(ref.tensor.is_meta for ref in component.parameters):
                     empty = EmptyComponent(component, self._verifier.sources[name])
                     empty.cast(wanted)
@@ -77,10 +85,18 @@ class Preparer:
                     empty.release(self._quantising_device(name))
                 elif not inventory.is_released(component):
                     _finish_quantising(component)
+                    if name in watched:
+                        watched[name].widen(component, wanted)
                     dtypes.cast(component, wanted)
                     self._quantise(inventory, component)
+                taken_in = scan(name, component.given)
+                cast = {key for key, dtype in before.items() if wanted.get(key, dtype) != dtype}
+                everything = {id(ref.tensor) for ref in taken_in.parameters}
+                self._engine.rounded.note(taken_in, everything if name in lazy else cast)
+                away_marks.lift([taken_in])
+                away_marks.put_on([taken_in], self._engine.accelerator)
                 if name not in unprepared:
-                    self._mark_done(scan(name, component.given))
+                    self._mark_done(taken_in)
         for turn_on in due:
             turn_on()
 

@@ -24,6 +24,7 @@ from placement.runtime.libraries.quantizers.registry import (
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.selectors import LiveParameters
 from placement.runtime.offload import kinds
+from placement.runtime.prepare.plain_state import PlainState
 
 
 def layers_to_quantise(
@@ -112,6 +113,7 @@ def quantise(inventory: Inventory, component: ComponentInventory, method: str) -
     for layer in layers.values():
         plain = layer.weight
         quantised = quantizer.quantize(layer, method)
+        PlainState(tuple(plain.shape), plain.dtype).hook(quantised)
         for parent, key in slots.get(layer, ()):
             torch_private.own_children(parent)[key] = quantised
         # The inventory still refers to it, and all the plain weights would add up.
@@ -120,9 +122,16 @@ def quantise(inventory: Inventory, component: ComponentInventory, method: str) -
         quantizer.convert_lora(wrapper, method)
     for root in component.roots:
         model = peft.base_model(root)
-        huggingface.mark_quantised(model, quantizer.library)
+        _mark_quantised(model, quantizer.library)
         quantizer.tell_peft(model, method)
     logger.debug("%r: %d layers are quantised to %s", component.name, len(layers), method)
+
+
+def _mark_quantised(model: Any, library: str) -> None:
+    from placement.runtime.libraries.quantizers.model_mark import DiffusersMark, TransformersMark
+
+    mark = TransformersMark if huggingface.is_transformers(model) else DiffusersMark
+    model.hf_quantizer = mark(library)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from placement.policy.roles import DENOISERS
 from placement.policy.state import State
 from placement.runtime.libraries import huggingface
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.prepare import checkpointing
 
 Switch = Callable[[], None]
 
@@ -42,7 +43,7 @@ def _checkpointing(
         if huggingface.is_checkpointed(root.modules()):
             continue
         if huggingface.can_checkpoint(root):
-            yield functools.partial(huggingface.turn_on_checkpointing, root)
+            yield functools.partial(checkpointing.turn_on, root)
         elif trains and role in (*DENOISERS, "text_encoder"):
             raise position(plan, "workload", "gradient_checkpointing").error(
                 f"{component.name!r} is a {type(root).__name__}, which has no switch for gradient "

@@ -8,11 +8,13 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch.profiler import record_function
 
+from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.shuttle import Shuttle
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.optimizers import state_of
 from placement.runtime.stepping.parts import Narrowing, Part
+from placement.runtime.stepping.rounding import StochasticRounding
 
 
 class BlockOptimizer:
@@ -21,10 +23,16 @@ class BlockOptimizer:
     That state may be read on the host only after `drain`. It holds the optimizer weakly.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, host: HostMemory, on_host: bool) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        host: HostMemory,
+        on_host: bool,
+        rounding: StochasticRounding,
+    ) -> None:
         """With `on_host`, all of the state travels, and otherwise that of streamed blocks."""
         self._optimizer, self._host, self._on_host = weakref.ref(optimizer), host, on_host
-        self._narrowing = Narrowing()
+        self._narrowing, self._rounding = Narrowing(), rounding
         self._shuttles: dict[torch.device, Shuttle] = {}
         self._visit: tuple[Shuttle, Part, Sequence[torch.Tensor]] | None = None
         """Whose state may be on the device now."""
@@ -52,19 +60,20 @@ class BlockOptimizer:
         optimizer, shuttle = self._optimizer(), self._shuttle_for(part, parameters[0])
         if optimizer is None:
             return
-        is_first = not all(optimizer.state.get(parameter) for parameter in parameters)
         with record_function(f"placement.step {part.name}"), plain_mode():
             try:
                 if shuttle:
                     self._visit = (shuttle, part, parameters)
                     shuttle.bring(part, self._state(parameters))
-                self._narrowing.step(optimizer, parameters)
+                for batch in self._rounding.batches(parameters):
+                    self._rounding.widen(optimizer, batch)
+                    with torch_private.as_scripts_see():
+                        self._narrowing.step(optimizer, batch)
+                    self._rounding.narrow(optimizer)
+                _unshare_code_books(optimizer, parameters)
             finally:
+                self._rounding.narrow(optimizer)
                 self._end_visit()
-        if shuttle and is_first and any(map(optimizer.state.get, parameters)):
-            # New state may include a table that the optimizer copies for the next part, as
-            # bitsandbytes does its code book. That must have landed.
-            shuttle.drain()
 
     def _end_visit(self) -> None:
         if self._visit is not None:
@@ -77,6 +86,21 @@ class BlockOptimizer:
         """Wait for the state that is on its way, and finish what Ctrl-C cut short."""
         if (optimizer := self._optimizer()) is not None:
             self._narrowing.mend(optimizer)
+            self._rounding.narrow(optimizer)
         self._end_visit()
         for shuttle in self._shuttles.values():
             shuttle.drain()
+
+
+def _unshare_code_books(
+    optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]
+) -> None:
+    """bitsandbytes gives all parameters the same two tables, and parts come and go separately."""
+    copies = {id(table): None for table in getattr(optimizer, "name2qmap", {}).values()}
+    for parameter in parameters if copies else ():
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if id(value) in copies:
+                if copies[id(value)] is None:
+                    copies[id(value)] = value.clone()
+                state[key] = copies[id(value)]

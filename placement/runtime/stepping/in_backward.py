@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.policy import stepping
 from placement.runtime.libraries import torch_private, wrappers
-from placement.runtime.modules.step_guard import GradientMark
+from placement.runtime.stepping import mistakes
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
 from placement.runtime.stepping.parts import Part
+
+_TOO_LATE = "after backward, when step_in_backward had already stepped the blocks"
 
 
 class Stage(enum.Enum):
@@ -37,23 +40,27 @@ class BackwardSteps:
 
     It outlasts transitions, which replace its `blocks`. What is left with a gradient, such as the
     weights outside the blocks, is stepped by the trainer's own `step()`.
+
+    Autograd has a thread for each device. Only one at a time may use this, under `lock`.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, blocks: BlockOptimizer) -> None:
         self.blocks = blocks
         self.stage = Stage.IDLE
         self._optimizer = weakref.ref(optimizer)
-        self._stepped: set[int] = set()
+        self.lock = threading.RLock()
+        self._stepped: set[torch.Tensor] = set()
         self._parts: set[str] = set()
         """The names of the blocks that have been stepped."""
-        self._part: Part | None = None
-        self._ready: list[torch.Tensor] = []
-        """Those of `_part` that have their gradients, and are yet to be stepped."""
+        self._ready: dict[torch.device, tuple[Part, list[torch.Tensor]]] = {}
+        """The part that backward is in, with those of it that are complete and not yet stepped."""
         self._has_gradient = False
         self._settings: dict[tuple[int, str], object] = {}
         """The groups' settings, as they were when backward began."""
-        self._left: list[GradientMark] = []
-        """The gradients that backward has left for `step()`."""
+        self._spent = mistakes.SpentGradients(_weakly(self._refuse_reading))
+        self._is_first = True
+        self._is_finite = True
+        """Whether this backward's loss is. If not, its gradients are dropped."""
 
     def _groups(self) -> list[dict[str, Any]]:
         optimizer = self._optimizer()
@@ -80,34 +87,49 @@ class BackwardSteps:
         if self.stage is not Stage.BACKWARD:
             if wrappers.process_group_is_active():
                 raise StateError(f"step_in_backward {stepping.HIDDEN_FROM_DDP}.")
+            if self.stage is Stage.IDLE:
+                self._check_loss()
             self.stage, self._settings = Stage.BACKWARD, self._read_settings()
             torch_private.call_after_backward(self._end_after_the_streamers)
 
+    def _check_loss(self) -> None:
+        losses = torch_private.running_losses()
+        if self._is_first:
+            mistakes.refuse_scaled(losses)
+        self._is_first, self._is_finite = False, mistakes.is_finite(losses)
+
     def admit(self, parameter: torch.Tensor) -> None:
         """Refuse a gradient that comes too late."""
-        if id(parameter) in self._stepped:
+        if parameter in self._stepped:
             parameter.grad = None
             raise self._second_backward()
         self.begin()
         self._has_gradient = True
+        if not self._is_finite:
+            parameter.grad = None
 
     def note_complete(self, part: Part, parameter: torch.Tensor) -> None:
         """A part is stepped when all of it is ready, or else when backward reaches another."""
-        if part is not self._part:
-            self.flush()
-            self._part = part
+        device = parameter.device
+        if parameter.grad is None:
+            return
+        if device not in self._ready or self._ready[device][0] is not part:
+            self.flush(device)
+            self._ready[device] = (part, [])
             self.blocks.prefetch(part, part.parameters)
-        self._ready.append(parameter)
-        if len(self._ready) == sum(each.requires_grad for each in part.parameters):
-            self.flush()
+        ready = self._ready[device][1]
+        ready.append(parameter)
+        if len(ready) == sum(each.requires_grad for each in part.parameters):
+            self.flush(device)
 
-    def flush(self) -> None:
-        part, ready, self._part, self._ready = self._part, self._ready, None, []
-        if part is not None and ready:
-            self.step(part, ready)
+    def flush(self, device: torch.device) -> None:
+        if device in self._ready:
+            part, ready = self._ready.pop(device)
+            if ready:
+                self.step(part, ready)
 
     def step(self, part: Part, parameters: Sequence[torch.Tensor]) -> None:
-        self._stepped.update(map(id, parameters))
+        self._stepped.update(parameters)
         self._parts.add(part.name)
         with self.telling_on_error(), _apart_from_the_model(parameters[0].device):
             self.blocks.step(part, parameters)
@@ -119,27 +141,48 @@ class BackwardSteps:
         torch_private.call_after_backward(self._end)
 
     def _end(self) -> None:
-        self.flush()
-        self.blocks.drain()
-        if torch_private.is_in_nested_backward():
+        with self.lock:
+            for device in list(self._ready):
+                self.flush(device)
+            self.blocks.drain()
+            self._spent.mark(self._stepped)
+        if not self._is_finite:
+            logger.warning("The loss is not finite, so step_in_backward has dropped its gradients.")
+            self.stage, self._has_gradient = Stage.IDLE, False
+        elif torch_private.is_in_nested_backward():
             self.stage = Stage.BETWEEN
-            return
-        if not self._has_gradient:  # It was for some other gradient, such as an input's.
-            self.stage = Stage.IDLE
-            return
-        parameters = [p for group in self._groups() for p in group["params"]]
-        self._left = [GradientMark(p) for p in parameters if p.grad is not None]
-        self.stage = Stage.AWAITING_STEP
+        else:  # A backward may be for some other gradient, such as an input's.
+            self.stage = Stage.AWAITING_STEP if self._has_gradient else Stage.IDLE
 
     # Errors.
 
     def _second_backward(self) -> StateError:
-        self._left = []  # It has added to them, which is no clipping.
         return StateError(
             "a second backward came before optimizer.step(), and the first has already stepped "
             f"the blocks. step_in_backward {stepping.NO_ACCUMULATION}, or add the losses up and "
             "call backward once. To skip a batch, decide before its backward. Call step() to go on."
         )
+
+    def _refuse_reading(self) -> None:
+        self._reset()
+        raise StateError(
+            f"the gradients were read, clipped, scaled or cleared {_TOO_LATE}, and freed theirs. "
+            f"Remove that, or use stream_trainable or {stepping.ON_HOST} without step_in_backward. "
+            "To skip a batch, decide before its backward."
+        )
+
+    def refuse_forward(self) -> None:
+        if self._stepped and self.stage is not Stage.BACKWARD:
+            if torch.is_grad_enabled():
+                raise self._second_backward()
+            raise StateError(
+                f"the model was called {_TOO_LATE}, so it would run with their new weights. Call "
+                "optimizer.step() first."
+            )
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._stepped)
 
     @property
     def progress(self) -> str | None:
@@ -178,27 +221,32 @@ class BackwardSteps:
     def finish(self) -> None:
         """Refuse a loop that counted on changing the step after backward."""
         self.rest()
-        stepped, settings, left = self._stepped, self._settings, self._left
+        stepped, settings = self._stepped, self._settings
         self._reset()
         if not stepped:
             return
-        too_late = "after backward, when step_in_backward had already stepped the blocks"
-        if any(gradient.has_changed for gradient in left):
-            raise StateError(
-                f"the gradients were clipped, scaled or cleared {too_late}. Remove that, or use "
-                f"stream_trainable or {stepping.ON_HOST} without step_in_backward."
-            )
         now = self._read_settings()
         for (index, key), value in settings.items():
             if now.get((index, key)) != value:
                 raise StateError(
-                    f"the optimizer's {key} was changed {too_late}. Set it before backward, and "
+                    f"the optimizer's {key} was changed {_TOO_LATE}. Set it before backward, and "
                     "step a scheduler after optimizer.step()."
                 )
 
     def _reset(self) -> None:
-        self._stepped, self._parts, self._part, self._ready, self._left = set(), set(), None, [], []
+        self._spent.lift()
+        self._stepped, self._parts, self._ready = set(), set(), {}
         self.stage, self._has_gradient = Stage.IDLE, False
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call
 
 
 @contextlib.contextmanager

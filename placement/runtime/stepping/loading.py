@@ -1,47 +1,63 @@
-"""Loading an optimizer's state that lives on the host, without it passing through the device."""
+"""Loading an optimizer's state as it was saved: on the host if it lives there, and not rounded."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
+from placement.runtime.away.classes import plain_class
+from placement.runtime.libraries import overrides
 from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.optimizers import parameters_of
 
 
-class LoadOnHost:
-    """Two hooks around `load_state_dict`, which would put all of the state beside its parameters.
+class StateLoader:
+    """Overrides `load_state_dict`, which gives all state its parameter's device and dtype.
 
-    The first gives torch an empty tensor in place of each real one. The second puts the real ones
-    in, on the host, with the dtype that torch chose. Between the two, this holds them.
+    That would fill the card if the state lives on the host. It would also round the fp32 state of
+    a 16-bit weight that `is_rounded`, so that a resumed run had other bits. It is an override since
+    bitsandbytes' method runs no hooks.
     """
 
-    def __init__(self) -> None:
-        self._withheld: list[tuple[torch.Tensor, str, torch.Tensor]] = []
+    def __init__(self, on_host: bool, is_rounded: Callable[[torch.Tensor], bool]) -> None:
+        self._on_host, self._is_rounded = on_host, is_rounded
 
-    def hook(self, optimizer: torch.optim.Optimizer) -> list[RemovableHandle]:
-        return [
-            optimizer.register_load_state_dict_pre_hook(self._before),
-            optimizer.register_load_state_dict_post_hook(self._after, prepend=True),
-        ]
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        overrides.add(optimizer, "load_state_dict", self._load, self)
 
-    def _before(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        state, self._withheld = dict(saved["state"]), []
-        for number, parameter in zip(numbers, parameters, strict=False):
-            if number not in state or parameter.is_cpu:
+    def _load(
+        self,
+        optimizer: torch.optim.Optimizer,
+        load: Callable[..., None],
+        state_dict: dict[str, Any],
+        **options: Any,
+    ) -> None:
+        if self._on_host and "move_to_device" in inspect.signature(load).parameters:
+            options["move_to_device"] = False
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        state, withheld = dict(state_dict["state"]), []
+        for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
+            if number not in state or not (self._on_host or self._is_rounded(parameter)):
                 continue
             state[number] = dict(state[number])
             for key, value in state[number].items():
-                if type(value) is torch.Tensor and value.ndim:
-                    self._withheld.append((parameter, key, value))
-                    state[number][key] = value.new_empty(0)
-        return saved | {"state": state}
+                # An empty tensor in its place shows where the optimizer would put it.
+                is_at_risk = _is_plain(value) and (value.ndim or self._is_rounded(parameter))
+                if is_at_risk and key != "step":
+                    withheld.append((parameter, key, value))
+                    state[number][key] = torch.empty(0, dtype=value.dtype, device=CPU)
+        load(state_dict | {"state": state}, **options)
+        for parameter, key, value in withheld:
+            chosen = optimizer.state[parameter][key]
+            device = CPU if self._on_host and value.ndim else chosen.device
+            dtype = value.dtype if self._is_rounded(parameter) else chosen.dtype
+            with plain_mode():
+                optimizer.state[parameter][key] = value.detach().to(device, dtype)
 
-    def _after(self, optimizer: torch.optim.Optimizer) -> None:
-        for parameter, key, value in self._withheld:
-            state = optimizer.state[parameter]
-            state[key] = value.to(CPU, state[key].dtype)
-        self._withheld = []
+
+def _is_plain(value: object) -> bool:
+    return plain_class(value) is torch.Tensor

@@ -13,6 +13,9 @@ from placement.runtime.libraries import torch_private
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.inventory import ComponentInventory
 
+_KERNELS = {"foreach", "fused", "triton"}
+"""These settings are decided by a part's device, which another part need not share."""
+
 
 @attrs.frozen(eq=False)
 class Part:
@@ -51,6 +54,13 @@ def _is_scalar_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() == 1
 
 
+def _keep_decisions(group: dict[str, Any], copied: dict[str, Any]) -> None:
+    """A step may decide a setting that was left open, as optimi's does its `kahan_sum`."""
+    for key in group.keys() - _KERNELS:
+        if group[key] is None and isinstance(copied.get(key), bool):
+            group[key] = copied[key]
+
+
 class Narrowing:
     """Runs an optimizer's own `step` on some of its parameters, and without its step hooks.
 
@@ -64,11 +74,12 @@ class Narrowing:
 
     def step(self, optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> None:
         wanted = set(map(id, parameters))
-        groups = []
+        groups, originals = [], []
         for group in optimizer.param_groups:
             if own := [parameter for parameter in group["params"] if id(parameter) in wanted]:
                 counters = {k: v.clone() for k, v in group.items() if _is_scalar_tensor(v)}
                 groups.append(group | counters | {"params": own})
+                originals.append(group)
         narrowed = {"param_groups": groups, **torch_private.no_step_hooks()}
         self._real = {key: vars(optimizer)[key] for key in narrowed}
         try:
@@ -76,6 +87,8 @@ class Narrowing:
             torch_private.bare_step(optimizer)
         finally:
             self.mend(optimizer)
+        for original, copied in zip(originals, groups, strict=True):
+            _keep_decisions(original, copied)
 
     def mend(self, optimizer: torch.optim.Optimizer) -> None:
         vars(optimizer).update(self._real)

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -15,13 +15,14 @@ from placement.errors import PlanError, StateError, first_line
 from placement.policy import stepping
 from placement.runtime.libraries import wrappers
 from placement.runtime.memory.devices import CPU
+from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.stepping.parts import Narrowing
 
 _COUPLED = ("prodigy", "dadapt", "lbfgs")
 _SEPARABLE_IN = ("torch.optim.", "transformers.optimization", "bitsandbytes.optim.")
 _TOY_STEPS = 6
 
-_passed = WeakSet[torch.optim.Optimizer]()
+_causes = WeakKeyDictionary[torch.optim.Optimizer, str | None]()
 
 
 def is_under_fp16(device: torch.device) -> bool:
@@ -47,22 +48,35 @@ def refuse_unless_separable(
     optimizer: torch.optim.Optimizer, switch: str, device: torch.device
 ) -> None:
     """Refuse an optimizer that would give other results in parts, which `switch` asks for."""
-    if optimizer in _passed:
-        return
-    if cause := _why_not_in_parts(optimizer, device):
+    if cause := why_not_in_parts(optimizer, device):
         raise PlanError(
             f"{switch} steps the optimizer in parts, but {type(optimizer).__name__} {cause}. Use "
             "another optimizer, or stream_trainable alone, which steps it whole."
         )
-    _passed.add(optimizer)
 
 
-def _why_not_in_parts(optimizer: torch.optim.Optimizer, device: torch.device) -> str | None:
+def why_not_in_parts(optimizer: torch.optim.Optimizer, device: torch.device) -> str | None:
+    if _has_settings_by_position(optimizer):  # These may be registered at any time.
+        return "has settings that bitsandbytes looks up by a parameter's position"
+    if optimizer not in _causes:
+        _causes[optimizer] = _why_coupled(optimizer, device)
+    return _causes[optimizer]
+
+
+def _has_settings_by_position(optimizer: torch.optim.Optimizer) -> bool:
+    """Its overrides for modules become such settings in the first step."""
+    manager = getattr(optimizer, "mng", None)
+    if getattr(manager, "index2config", None):
+        return True
+    overrides = getattr(manager, "module_weight_config_triple", ())
+    overridden = {id(getattr(module, name)) for module, name, _ in overrides}
+    return bool(overridden) and not overridden.isdisjoint(map(id, parameters_of(optimizer)))
+
+
+def _why_coupled(optimizer: torch.optim.Optimizer, device: torch.device) -> str | None:
     cls = type(optimizer)
     if any(name in cls.__name__.lower() for name in _COUPLED):
         return "couples its parameters"
-    if getattr(getattr(optimizer, "mng", None), "index2config", None):
-        return "has settings that bitsandbytes looks up by a parameter's position"
     if cls.__module__.startswith(_SEPARABLE_IN):
         return None
     try:

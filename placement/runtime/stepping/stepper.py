@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from placement.errors import StateError
 from placement.policy import stepping
-from placement.runtime.libraries import torch_private
+from placement.runtime.libraries import overrides, torch_private
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.forwards import Forwards
 from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakHook, never_compiled
@@ -22,8 +22,9 @@ from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
 from placement.runtime.stepping.in_backward import BackwardSteps, Stage
-from placement.runtime.stepping.loading import LoadOnHost
+from placement.runtime.stepping.loading import StateLoader
 from placement.runtime.stepping.parts import Part
+from placement.runtime.stepping.rounding import StochasticRounding
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +34,8 @@ class StepSettings:
     in_backward: bool
     is_replaced: bool
     """Whether an optimizer that was attached later steps some of its parameters in backward."""
+    rounded: Collection[int]
+    """The ids of the weights whose updates are rounded stochastically."""
     parts: Sequence[Part]
     roots: Sequence[nn.Module]
     """The models that the optimizer has parameters of."""
@@ -41,9 +44,10 @@ class StepSettings:
 class Stepper(HookSet):
     """Hooks on one optimizer, on its parameters and on their models.
 
-    In backward they hand complete gradients to `BackwardSteps`. In `step()` they step the rest,
-    part by part if its state is on the host. They then hide those gradients, so the optimizer's own
-    step runs once, with its hooks and a scheduler's counter, and finds only what is on the host.
+    In backward they hand complete gradients to `BackwardSteps`. In `step()` they step the rest part
+    by part, if its state is on the host or its weights are rounded. They then hide those gradients,
+    so the optimizer's own step runs once, with its hooks and a scheduler's counter, and finds only
+    what is left.
 
     It holds the optimizer weakly, and comes off when that dies.
     """
@@ -51,15 +55,18 @@ class Stepper(HookSet):
     def __init__(self, optimizer: torch.optim.Optimizer, host: HostMemory) -> None:
         super().__init__()
         self._optimizer = weakref.ref(optimizer)
-        self._backward = BackwardSteps(optimizer, BlockOptimizer(optimizer, host, on_host=False))
-        self._on_host = self._is_replaced = False
+        self._rounding = StochasticRounding(())
+        self._backward = BackwardSteps(
+            optimizer, BlockOptimizer(optimizer, host, False, self._rounding)
+        )
+        self._on_host = self._is_replaced = self._is_rounding = False
         self._size = 0
         """How many parameters the optimizer had when the parts were found."""
         self._part_of: dict[int, Part] = {}
         self._forwards: dict[int, Forwards] = {}
         """By the id of each model."""
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._on_loading: list[RemovableHandle] = []
+        self._loader: StateLoader | None = None
         self._on_parameters: list[RemovableHandle] = []
         self._on_optimizer = [
             optimizer.register_step_pre_hook(self._before_step),
@@ -87,6 +94,10 @@ class Stepper(HookSet):
     def is_between_steps(self) -> bool:
         return self._backward.stage is Stage.IDLE
 
+    @property
+    def has_stepped_in_backward(self) -> bool:
+        return self._backward.has_stepped
+
     def arrange(self, settings: StepSettings, host: HostMemory) -> None:
         """Serve these settings from now on."""
         optimizer = self._optimizer()
@@ -95,9 +106,14 @@ class Stepper(HookSet):
         self._on_host, self._is_replaced = settings.on_host, settings.is_replaced
         self._size = len(parameters_of(optimizer))
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
-        self._backward.blocks = BlockOptimizer(optimizer, host, settings.on_host)
-        if settings.on_host:
-            self._on_loading = LoadOnHost().hook(optimizer)
+        self._rounding, self._is_rounding = (
+            StochasticRounding(settings.rounded),
+            bool(settings.rounded),
+        )
+        self._backward.blocks = BlockOptimizer(optimizer, host, settings.on_host, self._rounding)
+        if settings.on_host or settings.rounded:
+            self._loader = StateLoader(settings.on_host, self._rounding.applies_to)
+            self._loader.attach(optimizer)
         for root in settings.roots:
             self.will_hook(root)
             root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
@@ -112,9 +128,11 @@ class Stepper(HookSet):
 
     def _lift(self) -> None:
         self.recover()
-        for handle in (*self._on_loading, *self._on_parameters):
+        for handle in self._on_parameters:
             handle.remove()
-        self._on_loading, self._on_parameters, self._forwards = [], [], {}
+        if self._loader and (optimizer := self._optimizer()) is not None:
+            overrides.remove(optimizer, self._loader)
+        self._loader, self._on_parameters, self._forwards = None, [], {}
         self.close()
 
     def detach(self) -> None:
@@ -150,11 +168,13 @@ class Stepper(HookSet):
         if optimizer is None or torch_private.in_backward():
             return
         self.recover()
+        if id(root) in self._forwards:
+            self._backward.refuse_forward()
         # The trainer's own hooks are to see the gradients, whenever they were registered.
         torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
         for handle in self._on_parameters:
             torch_private.make_post_accumulate_hook_last(handle)
-        if len(parameters_of(optimizer)) > self._size:
+        if (self._on_host or self._forwards) and len(parameters_of(optimizer)) > self._size:
             warnings.warn(
                 "the optimizer has gained parameters since it was attached. They are stepped all "
                 "at once, which saves no memory, until you call placer.attach(optimizer) again.",
@@ -171,7 +191,7 @@ class Stepper(HookSet):
         self._forwards[id(root)].end(output)
 
     def _post_accumulate(self, parameter: torch.Tensor) -> None:
-        with self._backward.telling_on_error():
+        with self._backward.lock, self._backward.telling_on_error():
             self._backward.admit(parameter)
             part = self._part_of.get(id(parameter))
             # Under reentrant checkpoints, each forward sends a gradient of its own.
@@ -182,13 +202,15 @@ class Stepper(HookSet):
     def expect(self, weight: torch.Tensor) -> None:
         """A streamed block has been bound for its backward. Its state starts on its way."""
         part = self._part_of[id(weight)]
-        self._backward.begin()
-        self._backward.flush()
-        self._backward.blocks.prefetch(part, part.parameters)
+        with self._backward.lock:
+            self._backward.begin()
+            self._backward.flush(weight.device)
+            self._backward.blocks.prefetch(part, part.parameters)
 
     def step_early(self, weights: Sequence[torch.Tensor]) -> None:
         """Step these weights of one streamed block, which is bound."""
-        self._backward.step(self._part_of[id(weights[0])], weights)
+        with self._backward.lock:
+            self._backward.step(self._part_of[id(weights[0])], weights)
 
     # The trainer's `step()`.
 
@@ -207,15 +229,18 @@ class Stepper(HookSet):
         self.recover()
         self._forget_forwards()
         self._backward.finish()
-        if self._on_host:
-            self._step_the_rest(optimizer)
+        with_gradients = [p for p in parameters_of(optimizer) if p.grad is not None]
+        visited = {p for p in with_gradients if self._on_host and not p.is_cpu}
+        due = [p for p in with_gradients if p in visited or self._rounding.applies_to(p)]
+        if visited:
+            refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, due[0].device)
+        if due and refusals.why_not_in_parts(optimizer, due[0].device):
+            self._rounding.widen(optimizer, due)  # Its own step takes them all at once.
+        elif due:
+            self._step_in_parts(due)
         return args, kwargs
 
-    def _step_the_rest(self, optimizer: torch.optim.Optimizer) -> None:
-        due = [p for p in parameters_of(optimizer) if p.grad is not None and not p.is_cpu]
-        if not due:
-            return
-        refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, due[0].device)
+    def _step_in_parts(self, due: list[torch.Tensor]) -> None:
         outside, blocks = Part("what is in no block", []), self._backward.blocks
         turns: dict[tuple[Part, torch.device], list[torch.Tensor]] = {}
         for parameter in due:
@@ -241,10 +266,14 @@ class Stepper(HookSet):
 
     @never_compiled
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self._hidden and torch_private.steps_under_way(optimizer) <= 1:
-            for parameter, gradient in self._hidden:
-                parameter.grad = gradient
-            self._hidden = []
+        if torch_private.steps_under_way(optimizer) > 1:
+            return
+        for parameter, gradient in self._hidden:
+            parameter.grad = gradient
+        self._hidden = []
+        if self._is_rounding:
+            self._rounding.narrow(optimizer)
+            self._rounding.count_step(optimizer)
 
 
 def _with_closure_run(

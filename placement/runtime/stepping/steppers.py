@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
+from placement.errors import PlanError
 from placement.policy import stepping
 from placement.policy.rules import HOST
 from placement.policy.state import State, States
@@ -15,6 +16,7 @@ from placement.runtime.modules.inventory import Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.parts import find_parts
+from placement.runtime.stepping.rounding import compensates
 from placement.runtime.stepping.stepper import Stepper, StepSettings
 
 
@@ -37,6 +39,7 @@ def arrange(
     inventory: Inventory,
     intent: States,
     streamed: Collection[int],
+    rounded: Collection[int],
     host: HostMemory,
 ) -> None:
     """Give each optimizer the hooks that these states need, and no others.
@@ -48,11 +51,18 @@ def arrange(
     taken: set[int] = set()
     for optimizer in reversed(attached.own_optimizers()):
         stepper = Stepper.on(optimizer)
-        if not (on_host or in_backward) and (stepper is None or stepper.is_between_steps):
+        stepped = set(map(id, parameters_of(optimizer)))
+        is_rounding = not stepped.isdisjoint(rounded) and not compensates(optimizer)
+        if is_rounding and isinstance(optimizer, torch.optim.LBFGS):
+            raise PlanError(
+                "L-BFGS cannot step weights that are rounded stochastically. Set dtypes.trainable "
+                "to fp32, or stochastic_rounding to false."
+            )
+        is_needed = on_host or in_backward or is_rounding
+        if not is_needed and (stepper is None or stepper.is_between_steps):
             if stepper is not None:
                 stepper.detach()
             continue
-        stepped = set(map(id, parameters_of(optimizer)))
         is_replaced = in_backward and not stepped.isdisjoint(taken)
         if not is_replaced:
             taken |= stepped
@@ -62,6 +72,7 @@ def arrange(
             on_host=on_host,
             in_backward=in_backward and not is_replaced,
             is_replaced=is_replaced,
+            rounded=rounded if is_rounding else (),
             parts=find_parts(components, stepped, streamed),
             roots=[root for component in owners for root in component.roots],
         )

@@ -15,16 +15,20 @@ from placement.policy.intent import updated
 from placement.policy.rules import HOST
 from placement.policy.state import RELEASED, State
 from placement.runtime.libraries import wrappers
+from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
 from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.choices import FrozenAdapters
 from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload import kinds, saved_tensors
 from placement.runtime.stepping import steppers
+from placement.runtime.stepping.rounding import RoundedWeights
+from placement.runtime.transition import away_marks
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
@@ -57,10 +61,12 @@ class Engine:
         is_external: Callable[[str], bool],
         on_error: Callable[[BaseException, str], None],
         pinned_limit: int | None,
+        rounded: RoundedWeights,
     ) -> None:
         self.accelerator = accelerator
         self.host = HostMemory(pinned_limit)
-        self.attached = TrackedOptimizers(self.host)
+        self.attached = TrackedOptimizers(self.host, accelerator)
+        self.rounded = rounded
         self.intent: Mapping[str, State] = {}
         """What the states applied so far ask of each component."""
         self.label = "start"
@@ -70,15 +76,21 @@ class Engine:
         self._is_external = is_external
         self._on_error = on_error
         self._mover = Mover(self.host)
+        self._frozen = FrozenAdapters()
         self._synced = SyncedParameters()
         self._visits = Visits(self.inventory, self.resolve, self.host, verifier)
         self._pending_rollback: Snapshot | None = None
         """Set while a rollback is unfinished. The next transition completes it."""
 
     def inventory(self) -> Inventory:
-        components = {name: scan(name, modules_in(item)) for name, item in self._components.items()}
-        attached = self.attached.scan(components.values())
-        released = released_tensors(components.values())
+        """Read its tensors under `as_stored`."""
+        with as_stored():
+            given = self._components.items()
+            components = {name: scan(name, modules_in(item)) for name, item in given}
+            for component in components.values():
+                component.held_frozen = self._frozen.find(component)
+            attached = self.attached.scan(components.values())
+            released = released_tensors(components.values())
         return Inventory(components, attached, released, self._components.roles)
 
     def resolve(self, inventory: Inventory, request: Request) -> Target:
@@ -86,7 +98,14 @@ class Engine:
 
     def save(self, unprepared: Collection[str]) -> Snapshot:
         """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
-        return self._snapshot(self.inventory(), unprepared)
+        with plain_mode():
+            self._release_what_was_read()
+            return self._snapshot(self.inventory(), unprepared)
+
+    def _release_what_was_read(self) -> None:
+        for item in self._components.values():
+            for module in modules_in(item):
+                away_marks.release_what_was_read(wrappers.unwrapped(module))
 
     def enter(
         self,
@@ -154,12 +173,13 @@ class Engine:
         steppers.check(self.attached, request.intent, self.accelerator)
         self._synced.note(inventory, self.intent)
         work = self._work(inventory, request)
-        if not (work or self._pending_rollback):
+        if not (work or request.own_modes or self._pending_rollback):
             self._arrive(inventory, request.intent, label)
             return "nothing moved"
         before = self._snapshot(inventory, unprepared)
         try:
             work.carry_out(self._mover)
+            _call_own_train(request)
             summary = self._mover.summary()
             self._arrive(inventory, request.intent, label)
         except BaseException as error:
@@ -181,13 +201,17 @@ class Engine:
             traceback.clear_frames(error.__traceback__)
             with record_function("placement.transition roll back"), plain_mode():
                 inventory = self._at_rest()
-                self._work(inventory, self._request_for(before, inventory)).carry_out(self._mover)
-            self._arrive(inventory, before.intent, before.label)
+                request = self._request_for(before, inventory)
+                self._work(inventory, request).carry_out(self._mover)
+                _call_own_train(request)
+                self._arrive(inventory, before.intent, before.label)
         except BaseException as second:
-            self._mover.settle()
+            with plain_mode():
+                self._mover.settle()
+                misplaced_now = self._describe_misplaced(before)
             error.add_note(
                 f"Putting things back failed too ({first_line(second)}). No value is lost. "
-                f"Misplaced: {self._describe_misplaced(before)}. The next transition mends it."
+                f"Misplaced: {misplaced_now}. The next transition mends it."
             )
         else:
             cause, traffic = type(error).__name__, self._mover.summary()
@@ -199,7 +223,12 @@ class Engine:
     def _arrive(self, inventory: Inventory, intent: Mapping[str, State], label: str) -> None:
         self._visits.adopt(inventory, intent)
         streamed = kinds.streamed(inventory.components.values())
-        steppers.arrange(self.attached, inventory, intent, streamed, self.host)
+        rounded = (
+            self.rounded.among(inventory.components.values()) if self.attached.optimizers else ()
+        )
+        steppers.arrange(self.attached, inventory, intent, streamed, rounded, self.host)
+        self.attached.mark_averages()
+        self._frozen.note(inventory.components.values())
         self.intent, self.label, self._pending_rollback = intent, label, None
 
     def _snapshot(self, inventory: Inventory, unprepared: Collection[str]) -> Snapshot:
@@ -213,6 +242,7 @@ class Engine:
         for stepper in steppers.running(self.attached):
             stepper.recover()
         saved_tensors.remove_all()
+        self._release_what_was_read()
         for name, source in self._verifier.sources.items():
             if callable(source.loader):
                 unshare_buffers(modules_in(self._components.get(name)), source.loader)
@@ -236,3 +266,12 @@ class Engine:
             if (wrong := misplaced(inventory, component, target))
         ]
         return "; ".join(found) or "no tensor"
+
+
+def _call_own_train(request: Request) -> None:
+    """It comes after the moves, since it may use the weights, as one that merges a LoRA does."""
+    for module, training in request.own_modes.items():
+        with as_scripts_see():
+            module.train(training)
+        for inner in module.modules():
+            inner.training = request.modes.get(id(inner), inner.training)

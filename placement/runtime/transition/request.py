@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 import torch
+from torch import nn
 
 from placement.errors import StateError
 from placement.policy.rules import ACCELERATOR, HOST
@@ -13,6 +14,7 @@ from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
+from placement.runtime.modules.choices import with_own_train
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 from placement.runtime.modules.state_lists import by_element
 from placement.runtime.offload.base import OffloadSettings
@@ -36,6 +38,8 @@ class Request:
     places: Places = attrs.field(factory=dict)
     learns: dict[int, bool] = attrs.field(factory=dict)
     modes: dict[int, bool] = attrs.field(factory=dict)
+    own_modes: dict[nn.Module, bool] = attrs.field(factory=dict)
+    """The modules whose own `train()` is to be called. What is also in `modes` is set after it."""
     offloads: dict[tuple[str, Kind], OffloadSettings | None] = attrs.field(factory=dict)
     """By component and kind. `None` turns that kind off."""
 
@@ -46,6 +50,7 @@ class Request:
             other.places | self.places,
             other.learns | self.learns,
             other.modes | self.modes,
+            other.own_modes | self.own_modes,
             other.offloads | self.offloads,
         )
 
@@ -94,8 +99,7 @@ def from_states(
             refuse_managed(component)
             ask_for_component(request.places, inventory, component, place)
         if state.training is not None:
-            for module in component.modules:  # One that is shared trains if either says so.
-                request.modes[id(module)] = state.training or request.modes.get(id(module), False)
+            _ask_for_mode(request, component, state.training)
     # A component that stays put asks for its shared tensors to stay where they are, unless it has
     # wanted them off the device and another component kept them there.
     for component in staying:
@@ -104,6 +108,17 @@ def from_states(
             if id(ref.tensor) in request.places:
                 ask(request.places, component.name, [ref], wanted or inventory.place(ref.tensor))
     return request
+
+
+def _ask_for_mode(request: Request, component: ComponentInventory, training: bool) -> None:
+    """A module that is shared trains if either component says so."""
+    deciding = list(with_own_train(component.roots))
+    decided = {inner for module in deciding for inner in module.modules()}
+    for module in deciding:
+        request.own_modes[module] = training or request.own_modes.get(module, False)
+    for module in component.modules:
+        if module not in decided:
+            request.modes[id(module)] = training or request.modes.get(id(module), False)
 
 
 def as_intended(

@@ -62,6 +62,7 @@ def resolve(
 
     return Target(
         intent=MappingProxyType(dict(request.intent)),
+        accelerator=accelerator,
         places=MappingProxyType(places),
         learns=MappingProxyType(dict(request.learns)),
         modes=MappingProxyType(dict(request.modes)),

@@ -14,6 +14,7 @@ from placement.policy.state import EXTERNAL, State
 from placement.runtime.libraries.quantizers.registry import is_quantised
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
+from placement.runtime.modules.choices import with_own_train
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 from placement.runtime.offload import kinds
 from placement.runtime.offload.base import OffloadSettings
@@ -79,6 +80,9 @@ class Snapshot:
                 mode = self._modes.get(module, whole.training if whole else None)
                 if mode is not None:
                     request.modes[id(module)] = mode
+            for module in with_own_train(component.roots):
+                if request.modes.get(id(module), module.training) != module.training:
+                    request.own_modes[module] = not module.training
             request.learns |= self._trainability(component)
             if whole:
                 request.offloads |= {(name, kind): whole.offloads.get(kind) for kind in KINDS}

@@ -28,6 +28,7 @@ class Target:
     """
 
     intent: Mapping[str, State]
+    accelerator: torch.device
     places: Mapping[int, torch.device]
     learns: Mapping[int, bool]
     modes: Mapping[int, bool]

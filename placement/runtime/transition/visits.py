@@ -21,7 +21,7 @@ from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import plain_mode
-from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.modules.inventory import Inventory
 from placement.runtime.offload import kinds
 from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
 from placement.runtime.transition.mover import Mover
@@ -105,9 +105,7 @@ class Visits:
         request = Request(self._intent)
         for name, component in moving.items():
             request.offloads[name, OnDemand] = wanted[name]
-            if wanted[name].is_here:
-                _refuse_cast_while_released(inventory, component)
-            else:
+            if not wanted[name].is_here:
                 kinds.rest(component)
         target = self._resolve(inventory, request)
         part = attrs.evolve(inventory, components=moving)
@@ -116,18 +114,6 @@ class Visits:
             Work(part, target, self._host, self._verifier).carry_out(self._mover)
         finally:
             self.adopt(inventory, self._intent)
-
-
-def _refuse_cast_while_released(inventory: Inventory, component: ComponentInventory) -> None:
-    """It would come in the dtype that it had before, which its caller does not expect."""
-    for ref in component.parameters:
-        record = inventory.released.get(id(ref.tensor))
-        if record and record.leaf.dtype != record.layout.dtype:
-            raise StateError(
-                f"{component.name!r} was cast to {record.leaf.dtype} while it was released, as "
-                "SDXL's pipeline does to an fp16 VAE. Let it wait in RAM: give it `device: cpu` "
-                "in train."
-            )
 
 
 def _drop_casts_of_leavers(inventory: Inventory, target: Target) -> None:

@@ -19,6 +19,7 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.offload.base import OffloadHooks
+from placement.runtime.transition import away_marks
 from placement.runtime.transition.diff import Move, compare
 from placement.runtime.transition.hook_diff import compare_hooks
 from placement.runtime.transition.mover import Mover
@@ -36,7 +37,7 @@ class Work:
         self, inventory: Inventory, target: Target, host: HostMemory, verifier: ReleaseVerifier
     ) -> None:
         self._components = list(inventory.components.values())
-        self._host = host
+        self._host, self._accelerator = host, target.accelerator
         self._diff = compare(inventory, target, host)
         self._hooks = compare_hooks(inventory, target, self._diff)
         self._leaving = _verify_releases(self._diff.moves, verifier, host)
@@ -59,6 +60,7 @@ class Work:
     def carry_out(self, mover: Mover) -> None:
         if logger.isEnabledFor(logging.DEBUG):
             self._log_decisions()
+        away_marks.lift(self._components)
         # Closed hooks refer to the host's weights, so each is let go of before those move.
         while self._hooks.closing:
             self._hooks.closing.pop().close()
@@ -74,6 +76,7 @@ class Work:
         for component in self._components:
             offloads = [hooks for hooks in component.hook_sets if isinstance(hooks, OffloadHooks)]
             component.hook_sets.difference_update(h for h in offloads if not h.is_open)
+        away_marks.put_on(self._components, self._accelerator)
 
     def _log_decisions(self) -> None:
         sizes: Counter[tuple[str, str, str]] = Counter()

@@ -1,4 +1,3 @@
-import copy
 import gc
 import json
 import os
@@ -13,6 +12,7 @@ from support import (
     QUANTISED,
     add_lora,
     allocated,
+    holds,
     hooks_on,
     late_copies,
     on,
@@ -105,15 +105,15 @@ def test_the_bytes_go_whoever_refers_to_the_module(sim, clip):
         with placer.phase("cache_text"):
             assert same_bits(forward(keepers[1](), sim).cpu(), expected)
     gc.collect()
-    assert not any(ref() for ref in storages) and not any(p.numel() for p in keepers[2])
+    assert not any(ref() for ref in storages) and not any(holds(p) for p in keepers[2])
     assert (allocated(), simdev.pinned_bytes()) == (empty, pinned)
 
 
-def test_a_released_component_refuses_to_run_or_be_saved(clip):
+def test_a_released_component_refuses_to_run(clip):
     model, forward, file = clip
     Placer({"text_encoder": model}, loaders={"text_encoder": file}).apply(GONE)
     inner = tiny.text_model(model).final_layer_norm
-    for use in (lambda: forward(model, "cpu"), model.state_dict, lambda: inner(torch.ones(16))):
+    for use in (lambda: forward(model, "cpu"), lambda: inner(torch.ones(16))):
         with pytest.raises(StateError, match="'text_encoder' is released"):
             use()
     Placer({"text_encoder": model}).apply({"text_encoder": {"device": "cpu"}})
@@ -129,7 +129,7 @@ def test_changed_weights_and_added_tokens_are_parked(device, clip):
     tiny.text_model(model).final_layer_norm.weight.data[3] = 9
     expected = values_of(placer.components)
     placer.apply(GONE)
-    kept = {name.removeprefix("text_model.") for name, p in model.named_parameters() if p.numel()}
+    kept = {name.removeprefix("text_model.") for name, p in model.named_parameters() if holds(p)}
     assert kept == {"final_layer_norm.weight", "embeddings.token_embedding.weight"}
     placer.apply({"text_encoder": on(device)})
     assert same_bits(values_of(placer.components), expected)
@@ -162,7 +162,7 @@ def test_checkpoint_formats(tmp_path, form, make):
     placer = Placer({"text_encoder": model}, loaders={"text_encoder": str(tmp_path)})
     expected = values_of(placer.components)
     with placer.phase(GONE):
-        assert not any(p.numel() for p in model.parameters())
+        assert not any(holds(p) for p in model.parameters())
     assert same_bits(values_of(placer.components), expected)
 
 
@@ -177,7 +177,7 @@ def test_checkpoints_with_the_key_names_of_older_libraries(make):
         for key, value in model.state_dict().items()
     }
     Placer({"text_encoder": model}, loaders={"text_encoder": lambda: old}).apply(GONE)
-    assert not any(p.numel() for p in model.parameters())
+    assert not any(holds(p) for p in model.parameters())
 
 
 KEY = next(key for key in tiny.clip()[0].state_dict() if key.endswith("final_layer_norm.weight"))
@@ -255,7 +255,7 @@ def test_a_loader_that_reads_the_component_itself_is_refused(clip):
     model = clip[0]
     with pytest.raises(PlanError, match="own state_dict"):
         Placer({"text_encoder": model}, loaders={"text_encoder": model.state_dict}).apply(GONE)
-    assert all(p.numel() for p in model.parameters())
+    assert all(holds(p) for p in model.parameters())
 
 
 def test_what_is_replaced_or_assigned_while_released_is_kept(device, clip, monkeypatch):
@@ -281,7 +281,7 @@ def test_a_loaders_own_tensors_are_never_emptied(device, keep_vars):
     placer.apply({"text_encoder": on(device)})
     assert saved["running_var"].is_cpu and model.own is own
     with placer.phase(GONE):
-        assert same_bits(dict(saved), expected) and not model.running_var.numel()
+        assert same_bits(dict(saved), expected) and not holds(model.running_var)
     assert same_bits({key: value.cpu() for key, value in model.state_dict().items()}, expected)
 
 
@@ -306,7 +306,7 @@ def test_an_index_with_the_variant_after_the_format(tmp_path):
     (index,) = tmp_path.glob("*.index.*")
     index.rename(tmp_path / "diffusion_pytorch_model.safetensors.fp16.index.json")
     Placer({"text_encoder": model}, loaders={"text_encoder": tmp_path}).apply(GONE)
-    assert not any(p.numel() for p in model.parameters())
+    assert not any(holds(p) for p in model.parameters())
 
 
 def test_a_file_that_is_larger_than_ram(tmp_path):
@@ -320,16 +320,9 @@ def test_a_file_that_is_larger_than_ram(tmp_path):
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + 256 + 64 + size)  # It takes no room on the disk.
     with Placer({"text_encoder": model}, loaders={"text_encoder": tmp_path}).phase(GONE):
-        assert not model.weight.numel()
+        assert not holds(model.weight)
     (tmp_path / "model.safetensors").unlink()
     assert same_bits(model.weight.data, torch.zeros(4, 4))
-
-
-def test_a_released_component_cannot_be_pickled_or_copied_without_its_weights(clip, tmp_path):
-    Placer({"text_encoder": clip[0]}, loaders={"text_encoder": clip[2]}).apply(GONE)
-    for make_copy in (copy.deepcopy, lambda model: torch.save(model, tmp_path / "empty.pt")):
-        with pytest.raises(StateError, match="is released"):
-            make_copy(clip[0])
 
 
 @pytest.mark.parametrize("transposed", [False, True])

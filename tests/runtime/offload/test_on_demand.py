@@ -16,6 +16,7 @@ from support import (
     add_lora,
     allocated,
     devices_of,
+    holds,
     hooks_on,
     interrupt_at,
     late_copies,
@@ -125,8 +126,8 @@ def test_it_combines_with_streaming_and_release(device, tmp_path, is_lazy, train
         with late_copies(device), placer.phase("sample"):
             assert {module.device for module in modules_of(pipe).values()} == {device}
             assert same_bits(sample(pipe), expected)
-            held = sum(p.nbytes for p in pipe.text_encoder_2.parameters())
-            assert (held == 0) == ("device" in encoders)
+            is_held = any(map(holds, pipe.text_encoder_2.parameters()))
+            assert is_held != ("device" in encoders)
             assert [f for f in placer.check() if f.kind != "workload"] == []
         assert state_of({"transformer": pipe.transformer}) == before
         assert devices_of(pipe.text_encoder_2) == devices_of(pipe.vae) == {"cpu"}
@@ -317,13 +318,18 @@ def test_a_call_that_ctrl_c_cut_short_keeps_nobody_here(visiting):
     assert not is_here(parts["unet"])
 
 
-def test_a_cast_while_it_waits_released_is_refused(device, tmp_path):
+def test_a_cast_while_it_waits_released_holds(device, tmp_path):
     tiny.build(tiny.vae)[0].half().save_pretrained(tmp_path)
     vae = tiny.build(tiny.vae)[0].half()
     phases = {"train": {"vae": {"device": "released"}}, "sample": SAMPLE}
     placer = Placer({"vae": vae}, plan(device, {}, phases=phases), loaders={"vae": tmp_path})
-    with placer.phase("sample"), pytest.raises(StateError, match=r"cast to torch\.float32.*in RAM"):
-        vae.float().decode(torch.ones(1, 4, 4, 4, device=device))
+    latents = torch.ones(1, 4, 4, 4, device=device)
+    expected = copy.deepcopy(vae).float().to(device).decode(latents).sample
+    with placer.phase("sample"):
+        assert same_bits(vae.float().decode(latents).sample, expected.detach())
+        vae.half()
+    placer.apply("train")
+    assert not any(map(holds, vae.parameters()))
 
 
 def test_any_layer_brings_its_component(visiting, device):
@@ -385,6 +391,8 @@ def test_a_snapshot_records_who_is_visiting_and_close_parks_them_whole(visiting)
 def test_check_sees_a_waiting_component_that_was_moved(visiting, device):
     placer, parts, *_ = visiting
     parts["vae"].to(device)
+    assert placer.check() == [] and not is_here(parts["vae"])
+    parts["vae"].decoder.conv_in.bias = torch.nn.Parameter(torch.ones(16, device=device))
     assert [(f.kind, f.component) for f in placer.check()] == [("drift", "vae")]
     placer.apply("train")
     assert placer.check() == [] and not is_here(parts["vae"])
@@ -429,7 +437,7 @@ def test_what_is_shared_stays_and_so_does_a_first_weight_that_cannot_be_released
         assert same_bits(sample(pipe), expected) and placer.check() == []
         assert devices_of(pipe.unet.mid_block) == {device.type} and not is_here(pipe.unet)
         first, *rest = pipe.text_encoder.parameters()
-        assert (first.device, len(first), sum(p.numel() for p in rest)) == (device, 60, 0)
+        assert (first.device, len(first), sum(holds(p) for p in rest)) == (device, 60, 0)
     placer.apply("sample")
     placer.close()
     with pytest.raises(StateError, match="is released"):

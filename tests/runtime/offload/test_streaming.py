@@ -9,7 +9,6 @@ import simdev
 import tiny
 import tiny_pipelines
 import torch
-from peft import LoraConfig, inject_adapter_in_model
 from support import (
     QUANTISED,
     add_lora,
@@ -341,10 +340,11 @@ def test_a_write_after_a_failed_backward_is_kept(device):
     assert (layer.weight == 1).all() and (layer.bias == 2).all()
 
 
-def test_an_adapter_added_while_streaming_gets_the_way_out(device):
+def test_a_layer_added_while_streaming_gets_the_way_out(device):
     model, forward = quantised_flux("plain")
     placer = streamed(model, device, 4)
-    inject_adapter_in_model(LoraConfig(r=2, target_modules=["to_k"]), model, "late")
+    attention = model.transformer_blocks[0].attn
+    attention.to_k = torch.nn.Sequential(attention.to_k, torch.nn.Linear(32, 32))
     with pytest.raises(RuntimeError, match="Apply the phase again"):
         forward(model, device)
     placer.apply("train")

@@ -10,7 +10,7 @@ import tiny
 import tiny_pipelines
 import torch
 from peft import LoKrConfig, LoraConfig, inject_adapter_in_model
-from support import add_lora, gradients_of, needs, plan, python, same_bits, state_of, trio
+from support import add_lora, gradients_of, holds, needs, plan, python, same_bits, state_of, trio
 
 from placement import Placer, PlanError
 
@@ -83,7 +83,7 @@ def test_loading_quantises_as_the_library_does_and_again_after_a_release(sim, tm
         with placer.phase("cache_text"):
             assert encoder(torch.ones(1, 4, dtype=int, device=sim))[0].isfinite().all()
             assert same_bits(payloads(encoder), expected)
-        assert not any(part.numel() for parts in payloads(encoder).values() for part in parts)
+        assert not any(holds(part) for parts in payloads(encoder).values() for part in parts)
     assert placer.check() == []
     said = placer.explain().to_dict()["phases"]["train"]["components"]["transformer"]
     assert said["weight_bytes"] < sum(p.nbytes for p in pipe.transformer.parameters())
@@ -271,5 +271,5 @@ def test_a_model_from_a_subfolder_is_released_with_no_loader(device, tmp_path):
     }
     expected = copy.deepcopy({name: part.state_dict() for name, part in parts.items()})
     with Placer(parts).phase({name: {"device": "released"} for name in parts}):
-        assert not any(p.numel() for part in parts.values() for p in part.parameters())
+        assert not any(holds(p) for part in parts.values() for p in part.parameters())
     assert same_bits({name: part.state_dict() for name, part in parts.items()}, expected)

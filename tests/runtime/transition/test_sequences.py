@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import plan, same_bits
+from support import holds, plan, same_bits
 
 from placement import Placer
 
@@ -126,7 +126,7 @@ class Trainer(RuleBasedStateMachine):
                 streamed = self.streams and name == "unet" and not learns
                 assert p.is_sim == (name in THERE[self.phase] and not streamed)
                 assert p.requires_grad == learns
-                if p.numel() or not self.is_released(name):
+                if holds(p) or not self.is_released(name):
                     assert same_bits(p.detach().cpu(), twin.detach())
         assert self.placer.check() == []
 

@@ -78,6 +78,10 @@ class Quantizer(abc.ABC):
         """Quantise a linear layer where it lies. Return the layer to use in its place."""
         raise NotImplementedError(f"{type(self).__name__} does not quantise to {method}")
 
+    def dequantize(self, layer: Any) -> torch.Tensor:
+        """The plain values of the weight of a layer that `quantize` gave."""
+        raise NotImplementedError
+
     def tell_peft(self, model: Any, method: str) -> None:
         """Make PEFT give a model that we quantised the wrappers that suit its layers."""
         raise NotImplementedError

@@ -82,6 +82,17 @@ class Bitsandbytes(Quantizer):
         quantised: nn.Module = new.train(layer.training)
         return quantised
 
+    def dequantize(self, layer: Any) -> torch.Tensor:
+        from bitsandbytes import functional
+
+        weight = layer.weight
+        values: torch.Tensor
+        if _is_4bit(weight):
+            values = functional.dequantize_4bit(weight.data, weight.quant_state)
+        else:
+            values = functional.int8_vectorwise_dequant(weight.data, _int8_scales(layer, weight))
+        return values
+
     def tell_peft(self, model: Any, method: str) -> None:
         setattr(model, "is_loaded_in_4bit" if method == NF4 else "is_loaded_in_8bit", True)
 
@@ -127,11 +138,15 @@ class _LateTensors:
         return iter((None, self.weight.data.view(self.shape)))
 
 
+def _int8_scales(layer: Any, weight: Any) -> Any:
+    """The first forward moves them from the weight to the layer's state."""
+    return weight.SCB if weight.SCB is not None else layer.state.SCB
+
+
 def _reproduce_int8(layer: Any, weight: Any, value: torch.Tensor, read: Read) -> Pairs:
     from bitsandbytes import functional
 
-    # The first forward moves the scales from the weight to the layer's state.
-    scales = weight.SCB if weight.SCB is not None else layer.state.SCB
+    scales = _int8_scales(layer, weight)
     if value.dtype == torch.int8:
         return [(weight, value), (scales, read("SCB"))]
     data, fresh_scales = in_pieces(

@@ -69,6 +69,10 @@ class Torchao(AnyWrapper):
         quantize_(layer, _fp8_config()())
         return layer
 
+    def dequantize(self, layer: Any) -> torch.Tensor:
+        values: torch.Tensor = layer.weight.dequantize()
+        return values
+
     def tell_peft(self, model: Any, method: str) -> None:
         model.hf_quantizer.quantization_config.get_apply_tensor_subclass = _fp8_config()
 

@@ -1,0 +1,221 @@
+"""What makes one component's tensors that are away behave as if they were on the card.
+
+See [Note: marked tensors], in `away/classes.py`. Marks come off before a transition moves anything,
+and go on again after it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from placement.errors import StateError
+from placement.runtime.away import classes, on_host
+from placement.runtime.libraries import overrides, subclasses, torch_private, wrappers
+from placement.runtime.libraries.quantizers.registry import quantizer_of
+from placement.runtime.loading.read_back import ReadBack, released_weight
+from placement.runtime.loading.released import released_tensors
+from placement.runtime.memory import devices, spans
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.hooks import HookSet, hook_sets_on_root
+from placement.runtime.modules.inventory import BUFFER, GRADIENT, ComponentInventory
+from placement.runtime.offload import kinds
+from placement.runtime.offload.gradients import add_after_backward
+from placement.runtime.offload.on_demand import OnDemand
+from placement.runtime.offload.streamer import Streamer
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+def lift(components: Iterable[ComponentInventory]) -> None:
+    for component in components:
+        while marks := AwayMarks.among(component.hook_sets):
+            marks.close()
+            component.hook_sets.remove(marks)
+
+
+def put_on(components: Iterable[ComponentInventory], accelerator: torch.device) -> None:
+    """Mark whatever is away now. Nothing of these components may be marked already."""
+    for component in components:
+        marks = AwayMarks(component, kinds.home_of(component) or accelerator)
+        if marks.is_needed:
+            marks.open(component)
+
+
+def release_what_was_read(root: nn.Module) -> None:
+    if marks := AwayMarks.among(hook_sets_on_root(root)):
+        marks.released.rest()
+
+
+class AwayMarks(HookSet):
+    """The marks on one component's tensors, and overrides on the modules that hold them.
+
+    One override keeps `module.to()` from moving what the plan has placed. The other lets
+    `save_pretrained` work. The inventory finds this set through the first, on a root.
+    """
+
+    def __init__(self, component: ComponentInventory, home: torch.device) -> None:
+        super().__init__()
+        self._name, self._home = component.name, home
+        gone = released_tensors([component])
+        own = [gone[id(ref.tensor)] for ref in component.refs if id(ref.tensor) in gone]
+        self._records = list(dict.fromkeys(own))
+        self.released = ReadBack(self._records, home)
+        self._waiting = [t for t in _waiting_on_host(component) if id(t) not in gone]
+        absent = [record.recipe.ref.tensor for record in self._records]
+        absent += [tensor for record in self._records for tensor, _ in record.span.members]
+        self._away = {id(tensor): tensor for tensor in (*self._waiting, *absent)}
+        streamer = Streamer.among(component.hook_sets)
+        self._streamer = weakref.ref(streamer) if streamer else lambda: None
+        self._on_host = on_host.OnHost(
+            home, set(self._away), _settling(self._streamer), add_after_backward
+        )
+        weights = [ref.tensor for ref in component.parameters]
+        self._wrappers = [
+            weight for weight in weights if quantizer_of(weight) and subclasses.is_wrapper(weight)
+        ]
+        self._show_to_ddp: list[Callable[[], None]] = []
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._away or (self._wrappers and wrappers.process_group_is_active()))
+
+    def open(self, component: ComponentInventory) -> None:
+        component.hook_sets.add(self)
+        holders = [ref.holder for ref in component.refs if id(ref.tensor) in self._away]
+        for module in dict.fromkeys([*component.roots, *holders]):
+            if overrides.owner_of(module, torch_private.CONVERT) is None:
+                self.will_hook(module)
+                overrides.add(module, torch_private.CONVERT, self._convert, self)
+        for root in component.roots:
+            if hasattr(type(root), "save_pretrained"):
+                overrides.add(root, "save_pretrained", self._save_pretrained, self)
+            if self._wrappers:  # DDP cannot broadcast them, and they are the same on every rank.
+                self._show_to_ddp.append(wrappers.hide_from_ddp(root, self._wrappers))
+        self.released.mark()
+        streamed = kinds.streamed([component])
+        for tensor in self._waiting:
+            # A streamed buffer is a quantised layer's payload, which only that layer reads.
+            if isinstance(tensor, nn.Parameter) or id(tensor) not in streamed:
+                self._on_host.mark(tensor)
+
+    def close(self) -> None:
+        while self._show_to_ddp:
+            self._show_to_ddp.pop()()
+        self._unmark(self._away.values())
+        self._on_host.weights = ()
+        super().close()
+
+    @staticmethod
+    def _unmark(tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            classes.unmark(tensor)
+            if tensor.is_leaf and tensor.grad is not None:
+                classes.unmark(tensor.grad)
+
+    # `module.to()`, `.cuda()`, `.half()` and their like.
+
+    def _convert(
+        self,
+        module: nn.Module,
+        convert_all: Callable[..., Any],
+        convert: Convert,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """A tensor that is away is cast where it lies, and torch does not see it."""
+        tables = (torch_private.own_parameters(module), torch_private.own_buffers(module))
+        slots = [
+            (table, key, t) for table in tables for key, t in table.items() if id(t) in self._away
+        ]
+        for _, _, tensor in slots:
+            self._cast(tensor, convert)
+        try:
+            for table, key, _ in slots:
+                table[key] = None
+            return convert_all(convert, *args, **kwargs)
+        finally:
+            for table, key, tensor in slots:
+                table[key] = tensor
+
+    def _cast(self, tensor: torch.Tensor, convert: Convert) -> None:
+        shape = [0] + [2] * (tensor.ndim - 1)
+        sample = torch.empty(shape, dtype=tensor.dtype, device=self._home)
+        wanted = convert(sample)
+        if devices.is_accelerator(wanted.device) and wanted.device != self._home:
+            raise StateError(
+                f"{self._name!r} has weights that the plan keeps off {self._home}, so it cannot be "
+                f"moved to {wanted.device}. Give it that device in the plan."
+            )
+        is_channels_last = wanted.ndim == 4 and wanted.stride(1) == 1
+        if wanted.dtype == tensor.dtype and not is_channels_last:
+            return
+        streamer = self._streamer()
+        if streamer and streamer.cast_if_bound(tensor, wanted.dtype):
+            return
+        if weight := released_weight(tensor):
+            if not is_channels_last and weight.cast(wanted.dtype):
+                return
+            weight.bring()
+        self._on_host.settle()
+        layout = torch.channels_last if is_channels_last else torch.preserve_format
+        with plain_mode():
+            spans.cast(tensor, wanted.dtype, layout)
+
+    # Saving.
+
+    def _save_pretrained(
+        self,
+        root: nn.Module,
+        save: Callable[..., Any],
+        save_directory: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """A saver deletes a folder's old shards first, and torchao's goes by exact classes."""
+        is_packed_by_library = getattr(root, "is_quantized", False)
+        if is_packed_by_library or self._is_read_from(Path(save_directory)):
+            self.released.bring_all(for_good=not is_packed_by_library)
+        self._on_host.settle()
+        with torch_private.as_stored():
+            present = [t for t in self._away.values() if on_host.is_on_host(t)]
+            self._unmark(present)
+        try:
+            return save(save_directory, *args, **kwargs)
+        finally:
+            for tensor in present:
+                self._on_host.mark(tensor)
+
+    def _is_read_from(self, folder: Path) -> bool:
+        for source in {record.recipe.source for record in self._records}:
+            if not callable(source.loader):
+                path = Path(source.loader)
+                if folder.resolve() in (path.resolve(), path.parent.resolve()):
+                    return True
+        return False
+
+
+def _waiting_on_host(component: ComponentInventory) -> list[torch.Tensor]:
+    """The tensors that are streamed, or that wait in RAM for a visit."""
+    on_demand = OnDemand.among(component.hook_sets)
+    if on_demand and on_demand.is_open and not on_demand.settings.is_here:
+        held = [*component.parameters, *(ref for ref in component.others if ref.kind == BUFFER)]
+        return [ref.tensor for ref in held if ref.tensor.is_cpu]
+    streamed = kinds.streamed([component])
+    refs = [ref for ref in component.refs if ref.owner is None and ref.kind != GRADIENT]
+    return [ref.tensor for ref in refs if id(ref.tensor) in streamed]
+
+
+def _settling(streamer: Callable[[], Streamer | None]) -> Callable[[], None]:
+    """A class lives until the collector runs, so it must not keep the streamer's buffers alive."""
+
+    def settle() -> None:
+        if (found := streamer()) is not None:
+            found.settle()
+
+    return settle
