@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
 import logging
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import attrs
+from rich.console import RenderableType
 
 from placement.audit import audit
-from placement.errors import PlacementError, PlanError, first_line, quote, unknown
+from placement.errors import PlacementError, PlanError, quote, unknown
 from placement.estimate import catalog, dry_run, fit, jobs
 from placement.estimate.advice import Advice, Adviser
 from placement.estimate.result import JobResult, Result
 from placement.policy import sources
-from placement.policy.formats import files, schema
-from placement.policy.plan import Plan, amended, job_of, position, roles_of
+from placement.policy.formats import files, output, schema
+from placement.policy.plan import Plan, amended, inputs_of, job_of, position, roles_of
 from placement.policy.sources import Document
 from placement.policy.units import parse_size
 from placement.report import advice, page, preset, terminal, words
@@ -34,6 +36,9 @@ _OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--json", "--html")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stdout is None or sys.stdout.closed:
+        _tell("standard output: cannot be written: it is closed.")
+        return BAD_INPUT
     if isinstance(sys.stdout, io.TextIOWrapper):
         # What `fit` prints is a preset file, and those are UTF-8 whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -46,13 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if extra:
             raise PlanError(f"unexpected argument {quote(extra[0])}. See `placement --help`.")
         status: int = arguments.run(arguments)
-        sys.stdout.flush()
         return status
     except PlacementError as error:
         _tell(str(error))
         return BAD_INPUT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has seen enough, as `head` has.
         return 141
     except KeyboardInterrupt:
         return 130
@@ -63,6 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise PlanError(f"{message}. See `{self.prog} --help`.")
+
+    def print_help(self, file: object = None) -> None:
+        _print(self.format_help())  # argparse would ignore a failure.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,8 +106,42 @@ def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="also write the plan as a page")
 
 
+def _print(text: str) -> None:
+    with _writing("standard output"):
+        _send(text.removesuffix("\n"), sys.stdout)
+
+
+def _show(parts: Iterable[RenderableType]) -> None:
+    with _writing("standard output"):  # rich flushes it, even when it only captures.
+        _print(terminal.render(parts))
+
+
 def _tell(message: str) -> None:
-    print(words.printable(message), file=sys.stderr)
+    """If standard error cannot be written, the status is all that is left to tell."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            _send(words.printable(message), sys.stderr)
+
+
+def _send(text: str, stream: TextIO) -> None:
+    try:
+        # Unbuffered, Python ignores a short write. The newline is a write of its own, and fails.
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Python would flush the rest as it exits, complain, and change the status.
+        with open(os.devnull, "w") as null, contextlib.suppress(io.UnsupportedOperation):
+            os.dup2(null.fileno(), stream.fileno())
+        raise
+
+
+@contextlib.contextmanager
+def _writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise PlanError(f"{name}: cannot be written: {error.strerror or error}.") from None
 
 
 def _load(arguments: argparse.Namespace) -> Plan:
@@ -130,7 +170,31 @@ def _load(arguments: argparse.Namespace) -> Plan:
         document = sources.load(path, model=models[-1] if models else None)
     for data, option in layers:
         document = sources.layer(document, data, {(): option})
-    return Plan(document)
+    plan = Plan(document)
+    if arguments.html is not None:
+        with _writing(arguments.html):
+            _check_page(Path(os.path.expanduser(arguments.html)), plan)
+    return plan
+
+
+def _check_page(path: Path, plan: Plan) -> None:
+    """Whoever takes `--html` for a switch puts their job after it, where it is no input."""
+    output.refuse_input(path, inputs_of(plan))
+    if not output.is_stream(path) and not _may_hold_page(path):
+        raise PlanError(
+            f"{path}: not an HTML page, so --html does not write to it. Name the page after "
+            "--html, as in `placement plan job.toml --html plan.html`."
+        )
+
+
+def _may_hold_page(path: Path) -> bool:
+    suffix = Path(os.path.realpath(path)).suffix.lower()
+    if suffix in files.SUFFIXES:
+        return False
+    if not path.is_file() or (suffix in (".html", ".htm") and path.stat().st_nlink == 1):
+        return True
+    with path.open("rb") as file:
+        return file.read(len(page.DOCTYPE)).lower() in (b"", page.DOCTYPE.encode())
 
 
 def _with_model(plan: Plan, arguments: argparse.Namespace) -> tuple[Plan, catalog.Model]:
@@ -152,11 +216,8 @@ def _finish(result: Result, arguments: argparse.Namespace, job: JobResult | None
     if any(f"{prefix}b" in typed for prefix in "kmgt"):
         result["notes"].append("GB is read as GiB, as cards and RAM are sold.")
     if arguments.html is not None:
-        text = page.page(result, job)
-        try:
-            Path(os.path.expanduser(arguments.html)).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise PlanError(f"{arguments.html}: {error.strerror or first_line(error)}.") from None
+        with _writing(arguments.html):
+            output.write_file(Path(os.path.expanduser(arguments.html)), page.page(result, job))
 
 
 def _plan(arguments: argparse.Namespace) -> int:
@@ -164,9 +225,9 @@ def _plan(arguments: argparse.Namespace) -> int:
     result = jobs.as_its_trainer(*_with_model(plan, arguments), budgets)
     _finish(result, arguments)
     if arguments.json:
-        print(json.dumps(result, indent=2))
+        _print(json.dumps(result, indent=2))
     else:
-        terminal.show(terminal.plan(result, shutil.get_terminal_size().columns))
+        _show(terminal.plan(result, shutil.get_terminal_size().columns))
     return NOT_FITTING if result["fits"] is False else OK
 
 
@@ -184,9 +245,9 @@ def _fit(arguments: argparse.Namespace) -> int:
         return _nothing_fits(found, "Nothing fits.")
     _finish(found.result, arguments)
     if arguments.json:
-        print(json.dumps(_as_json(found), indent=2))
+        _print(json.dumps(_as_json(found), indent=2))
     else:
-        print(_as_yaml(found), end="")
+        _print(_as_yaml(found))
     return OK
 
 
@@ -201,16 +262,16 @@ def _fit_job(adviser: Adviser, advised: Advice, arguments: argparse.Namespace) -
         for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):
             _tell(line)
         if arguments.json:
-            print(json.dumps({"preset": None, "job": job}, indent=2))
+            _print(json.dumps({"preset": None, "job": job}, indent=2))
         if not job["fits"]:
             return _nothing_fits(found, "For a script that uses placement, nothing fits.")
         _tell("There is no preset, since a script that uses placement would need more.")
         return NOT_FITTING
     if arguments.json:
-        print(json.dumps(_as_json(found) | {"job": job}, indent=2))
+        _print(json.dumps(_as_json(found) | {"job": job}, indent=2))
     else:
         found.result["notes"] = [n for n in found.result["notes"] if n not in adviser.job.notes]
-        print(preset.for_job(job, result, _as_yaml(found)), end="")
+        _print(preset.for_job(job, result, _as_yaml(found)))
     return OK
 
 
@@ -245,24 +306,23 @@ def _as_yaml(found: fit.Fit) -> str:
 
 def _presets(arguments: argparse.Namespace) -> int:
     names = sources.shipped_presets()
-    terminal.show(terminal.presets({name: Plan.load(name).description for name in names}))
+    _show(terminal.presets({name: Plan.load(name).description for name in names}))
     return OK
 
 
 def _models(arguments: argparse.Namespace) -> int:
     families = catalog.list_families()
     if arguments.json:
-        print(json.dumps(families, indent=2))
+        _print(json.dumps(families, indent=2))
     else:
-        terminal.show(terminal.models(families))
+        _show(terminal.models(families))
     return OK
 
 
 def _audit(arguments: argparse.Namespace) -> int:
     report = audit(Path(os.path.expanduser(arguments.log)))
     if arguments.json:
-        json.dump(report, sys.stdout, indent=2)
-        print()
+        _print(json.dumps(report, indent=2))
     else:
-        sys.stdout.writelines(f"{line}\n" for line in terminal.audit(report))
+        _print("\n".join(terminal.audit(report)))
     return NOT_FITTING if report["findings"] else OK

@@ -15,7 +15,8 @@ import yaml
 
 from placement.errors import PlanError, nearest, quote, unknown
 from placement.policy import phases, quantization, sources
-from placement.policy.formats import schema
+from placement.policy.formats import output, schema
+from placement.policy.formats.model_folder import is_hub_id
 from placement.policy.formats.position import Position
 from placement.policy.formats.values import Text, component_context
 from placement.policy.jobs.job import Job
@@ -72,13 +73,23 @@ class Plan:
         return {key: copy.deepcopy(data[key]) for key in schema.DOCUMENT.fields if key in data}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a preset file: JSON if the name ends in `.json`, else YAML."""
+        """Write a preset file: JSON if the name ends in `.json`, else YAML.
+
+        A file that is there already is replaced only once the new one is complete.
+
+        Raises:
+            PlanError: It would change a file that this plan was read from, or a model's config.
+            OSError: The file could not be written.
+        """
         file = Path(path).expanduser()
         if file.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=2) + "\n"
         else:
             text = to_yaml(self.to_dict())
-        file.write_text(text, encoding="utf-8")
+        if os.path.isfile(file) and _holds(file, text):
+            return  # As when a resumed run saves the plan that it loaded.
+        output.refuse_input(file, inputs_of(self))
+        output.write_file(file, text)
 
     @property
     def description(self) -> str | None:
@@ -121,6 +132,11 @@ class Plan:
         return f"Plan.from_dict({self.to_dict()!r})"
 
 
+def _holds(file: Path, text: str) -> bool:
+    with file.open(encoding="utf-8", errors="replace") as stream:
+        return stream.read(len(text) + 1) == text
+
+
 # What follows is for the rest of the package, and is kept off the public class.
 
 
@@ -132,6 +148,22 @@ def to_yaml(data: Mapping[str, Any]) -> str:
 
 def amended(plan: Plan, data: Mapping[str, Any]) -> Plan:
     return Plan(sources.layer(plan._document, data, {}))
+
+
+def inputs_of(plan: Plan) -> Iterator[Path]:
+    """The files that the plan was read from, and its model's configs."""
+    yield from plan._document.inputs
+    if plan.model is None:
+        return
+    folder = Path(os.path.expanduser(plan.model))
+    if os.path.isdir(folder):
+        for pattern in ("model_index.json", "*config.json", "*/*config.json"):
+            yield from folder.glob(pattern)
+    elif is_hub_id(plan.model):
+        from huggingface_hub import constants
+
+        cached = Path(constants.HF_HUB_CACHE, f"models--{plan.model.replace('/', '--')}")
+        yield from cached.rglob("*")
 
 
 def job_of(plan: Plan) -> Job | None:

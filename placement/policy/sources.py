@@ -29,6 +29,8 @@ class Document:
     """The trainer's job that it was read from, if it was."""
     overrides: tuple[tuple[Any, Origins], ...] = ()
     """What has been laid over that job since."""
+    inputs: tuple[Path, ...] = ()
+    """Every file that was read for it."""
 
 
 def shipped_presets() -> dict[str, Path]:
@@ -46,7 +48,7 @@ def locate(name: str, folder: Path, at: Position) -> Path:
     path = folder / os.path.expanduser(name)
     if os.path.exists(path):
         return path
-    if path.suffix.lower() in (".yaml", ".yml", ".json", ".toml") or Path(name).name != name:
+    if path.suffix.lower() in files.SUFFIXES or Path(name).name != name:
         raise at.error(f"there is no file {quote(str(path))}.")
     raise at.error(unknown("preset", name, shipped))
 
@@ -58,21 +60,20 @@ def load(path: Path, chain: tuple[Path, ...] = (), model: object = None) -> Docu
     if job := known.read_job(path, data, origins, given):
         return of_job(job)
     if files.is_toml(path):
-        raise _unknown_format(path, data) if data else PlanError(f"{path} is empty.")
-    if data is None:
-        return Document(notes=(f"{path} is empty.",))
+        raise _unknown_format(path, data)
     try:
-        return layer(Document(), data, origins, path.parent, (*chain, path.resolve()), given)
+        document = layer(Document(), data, origins, path.parent, (*chain, path.resolve()), given)
     except PlanError as error:
         if _resembles_preset(data):
             raise
         cause = str(error).removeprefix(f"{path}:")
         raise PlanError(f"{_unknown_format(path, data)} As a preset, line {cause}") from None
+    return attrs.evolve(document, inputs=(*document.inputs, path.resolve()))
 
 
 def of_job(job: Job, overrides: tuple[tuple[Any, Origins], ...] = ()) -> Document:
     document = layer(Document(notes=job.notes), job.data, job.origins, job.path.parent)
-    document = attrs.evolve(document, job=job)
+    document = attrs.evolve(document, job=job, inputs=tuple(job.inputs))
     for data, origins in overrides:
         document = layer(document, data, origins)
     return document
@@ -128,7 +129,7 @@ def layer(
     given |= {tuple(str(key).lower() for key in path): origin for path, origin in given.items()}
     overrides = (*under.overrides, (data, origins)) if under.job else ()
     merged = schema.merge(under.data, own)
-    return Document(merged, inherited | placed | given, under.notes, under.job, overrides)
+    return attrs.evolve(under, data=merged, origins=inherited | placed | given, overrides=overrides)
 
 
 def _parent(path: Path, chain: tuple[Path, ...], at: Position, model: str | None) -> Document:

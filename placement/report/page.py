@@ -9,6 +9,7 @@ from placement.estimate.result import ComponentResult, JobResult, Result, device
 from placement.policy.units import format_size
 from placement.report import advice, words
 
+DOCTYPE = "<!doctype html>"
 # Every rule is under `.placement`, so that a notebook's own page is left alone.
 _STYLE = """
 .placement{font:14px/1.45 system-ui,sans-serif;color:#1c2330;background:#fff;max-width:960px;
@@ -52,7 +53,7 @@ def _escape(value: object) -> str:
 def page(result: Result, job: JobResult | None = None) -> str:
     title = _escape(result["description"] or "Placement plan")
     return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'{DOCTYPE}\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         f"<title>{title}</title></head><body>{fragment(result, job)}</body></html>\n"
     )

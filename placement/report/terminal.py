@@ -23,18 +23,18 @@ _PLACE_COLOURS = {"GPU": "green", "visits": "cyan"}
 _MAX_COLUMN = 20
 
 
-def show(parts: Iterable[RenderableType], console: Console | None = None) -> None:
+def render(parts: Iterable[RenderableType], console: Console | None = None) -> str:
+    """The text for a console, which is standard output's unless given."""
     console = console or Console(highlight=False)
     with console.capture() as capture:
         for part in parts:
             console.print(part)
-    console.file.write("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
+    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
 
 
 def as_text(parts: Iterable[RenderableType]) -> str:
-    file = io.StringIO()
-    show(parts, Console(file=file, width=80, force_jupyter=False, color_system=None))
-    return file.getvalue()
+    plain = Console(file=io.StringIO(), width=80, force_jupyter=False, color_system=None)
+    return render(parts, plain)
 
 
 def _text(value: object, style: str = "") -> Text:

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from placement import version
 from placement.estimate.tables.table import Table
 from placement.estimate.tables.trace_settings import Trace
 from placement.policy.formats.model_folder import ModelSpec
+from placement.policy.formats.output import write_file
 
 T = TypeVar("T")
 
@@ -67,6 +67,4 @@ def _load(path: Path, parse: Callable[[Any], T]) -> T | None:
 def _store(path: Path, data: object) -> None:
     with contextlib.suppress(OSError):  # A read-only home only costs the next call its time.
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(data, file)
-        os.replace(file.name, path)
+        write_file(path, json.dumps(data))

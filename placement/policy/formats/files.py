@@ -14,6 +14,7 @@ from placement.policy.formats import toml
 from placement.policy.formats.position import KeyPath
 from placement.policy.formats.slips import syntax_error
 
+SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
@@ -23,7 +24,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
-    """Return a file's data, and `file:line` for each key in it."""
+    """Return a file's data, and `file:line` for each key in it. An empty file is refused."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -34,11 +35,16 @@ def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
     if is_toml(path):
         data, origins = toml.parse(content, str(path), MAX_DEPTH)
         _check_limits(data, path)
-        return data, origins
-    if path.suffix.lower() == ".json":
-        # JSON may be indented with tabs and YAML may not. No JSON string holds a raw tab.
-        content = content.replace(b"\t", b" ")
-    return read_text(content, str(path))
+        is_empty = not data
+    else:
+        if path.suffix.lower() == ".json":
+            # JSON may be indented with tabs and YAML may not. No JSON string holds a raw tab.
+            content = content.replace(b"\t", b" ")
+        data, origins = read_text(content, str(path))
+        is_empty = data is None
+    if is_empty:
+        raise PlanError(f"{path} is empty: it holds no setting.")
+    return data, origins
 
 
 def is_toml(path: Path) -> bool:

@@ -57,9 +57,12 @@ class Job:
     assumed: list[str] = attrs.field(factory=list, init=False)
     unaccounted: list[str] = attrs.field(factory=list, init=False)
     levers: list[Lever] = attrs.field(factory=list, init=False)
+    inputs: list[Path] = attrs.field(factory=list, init=False)
+    """Its own file, and those that its settings led to."""
     _other_files: dict[Path, Settings] = attrs.field(factory=dict, init=False)
 
     def read(self) -> Job:
+        self.inputs.append(self.path.resolve())
         self.origins[()] = self.settings.at.origins[()]
         self.put("description", f"{self.trainer.name}: {self.path.name}")
         self.trainer.read(self)
@@ -109,6 +112,7 @@ class Job:
         name = self.settings.text(key, default)
         for path in _places(name, self.path) if name else ():
             if os.path.isfile(path):
+                self.inputs.append(path.resolve())
                 return path
         if name:
             self.assumed.append(

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from placement.audit import LOG_VERSION
+from placement.audit import LOG_VERSION, MAX_LINE
 from placement.errors import PlanError
+from placement.policy.formats.output import is_stream
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.inventory import (
@@ -100,6 +102,15 @@ def _sections(inventory: Inventory, component: ComponentInventory) -> dict[str, 
     return sections
 
 
+def _is_log(path: Path) -> bool:
+    """Whether it is empty, holds a record, or is a `.log` that a trainer's own lines may share."""
+    with path.open("rb") as file:
+        head = file.read(MAX_LINE)
+    if path.resolve().suffix.lower() == ".log" and path.stat().st_nlink == 1 and b"\0" not in head:
+        return True
+    return not head or re.search(rb'\{"label": [^{\n]*"allocated": ', head) is not None
+
+
 class MemoryLog:
     """A file that gets one record per line. Building it makes sure that it can be written.
 
@@ -109,8 +120,14 @@ class MemoryLog:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
         try:
+            if is_stream(self._path):
+                return
+            if self._path.exists() and not _is_log(self._path):
+                raise PlanError(
+                    f"{path}: not a memory log, so records would damage it. Give log= another file."
+                )
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+            self._path.open("a").close()
         except OSError as error:
             raise PlanError(f"{path}: cannot be written: {error.strerror}.") from None
 

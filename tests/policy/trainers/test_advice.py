@@ -166,9 +166,13 @@ def test_a_missing_dataset_file_is_named(ask, folder, trainer):
     assert any(note.startswith("Assumed:") and dataset.name in note for note in notes)
 
 
-def test_an_empty_file_is_named(ask, tmp_path):
-    (file := tmp_path / "job.json").touch()
-    assert any("job.json is empty" in note for note in ask("plan", file, "--json")[1]["notes"])
+@pytest.mark.parametrize("trainer", ["sd-scripts", "musubi-tuner", "SimpleTuner"])
+def test_an_empty_dataset_file_is_refused(ask, folder, trainer):
+    file = folder / JOBS[trainer]
+    dataset = file.with_stem(f"{file.stem}-dataset")
+    dataset.write_text("")
+    status, printed = ask("plan", file)
+    assert status == 2 and f"{dataset.name} is empty" in printed.err
 
 
 def test_text_from_a_job_stays_text(ask, folder):
