@@ -18,7 +18,7 @@ from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory, padded
 from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import raw_bytes
-from placement.runtime.memory.transfers import SideStream
+from placement.runtime.memory.transfers import SideStream, synchronize
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 * KIB, 32 * MIB
 
@@ -200,4 +200,4 @@ class Parking:
         self.rest()
         self._pool.clear()
         # Torch gives back only the pinned blocks whose copies are done.
-        torch.accelerator.synchronize(self._uploads.device)
+        synchronize(self._uploads.device)

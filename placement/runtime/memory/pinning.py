@@ -5,18 +5,19 @@ from __future__ import annotations
 import platform
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 
-import psutil
 import torch
 
 from placement.policy.units import GIB
 from placement.runtime.libraries import torch_private
-from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.devices import CPU, is_accelerator
+from placement.runtime.memory.ram import total_ram
 
 
 def automatic_limit() -> int:
     """Windows refuses to pin more than about half of RAM, and DataLoaders need some of that."""
-    total = int(psutil.virtual_memory().total)
+    total = total_ram()
     is_wsl = "microsoft" in platform.release().lower()
     if platform.system() == "Windows" or is_wsl:
         return total * 2 // 5
@@ -27,6 +28,18 @@ def can_pin() -> bool:
     """MPS shares the host's memory, and has no allocator of pinned memory to ask."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator is not None and accelerator.type != "mps"
+
+
+def make_contexts(places: Iterable[torch.device | None]) -> None:
+    """Call this before pinning for these devices.
+
+    torch pins through any CUDA context that there is. With none, it makes one on the current
+    device, which the run may never use.
+    """
+    for place in places:
+        if place is not None and is_accelerator(place) and can_pin():
+            with torch.accelerator.device_index(place.index):
+                pass
 
 
 def power_of_two(size: int) -> int:

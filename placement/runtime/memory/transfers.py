@@ -17,10 +17,19 @@ gives the memory to that stream's next kernel as soon as the tensor dies. Five r
 
 `SideStream` keeps all five. The other classes copy on the compute stream, so only the last concerns
 them.
+
+[Note: the current device]
+When torch destroys an event or leaves a stream's context, it sets the device that was current. If
+that is another one, it gets a CUDA context and loses hundreds of MiB. In torch 2.8, recording an
+event and waiting for one do the same. So all of these happen with our own device current.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -35,11 +44,46 @@ Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each a target and its source."""
 
 
+class Events:
+    """One device's events, by number. See [Note: the current device].
+
+    An event is recorded again and again, which does not affect a wait that is already queued. None
+    is handed out, so that they die together, with their device current.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        self._events = defaultdict[int, torch.Event](lambda: torch.Event(device))
+        weakref.finalize(self, _destroy, self._events, self._index)
+
+    def record(self, number: int, stream: torch.Stream) -> None:
+        with torch.accelerator.device_index(self._index):
+            self._events[number].record(stream)
+
+    def wait(self, number: int, stream: torch.Stream) -> None:
+        with torch.accelerator.device_index(self._index):
+            stream.wait_event(self._events[number])
+
+    def is_done(self, number: int) -> bool:
+        """One that was never recorded is."""
+        return self._events[number].query()
+
+    def synchronize(self, number: int) -> None:
+        with record_function("placement.wait on the host"):
+            self._events[number].synchronize()
+
+
+def _destroy(events: dict[int, torch.Event], index: int) -> None:
+    # After a CUDA error the device cannot be set, and that error has been raised already.
+    with contextlib.suppress(RuntimeError), torch.accelerator.device_index(index):
+        events.clear()
+
+
 class DeviceBuffer(NamedTuple):
-    """The device's end of a copy, and the event after which the copy is done."""
+    """The device's end of a copy, and the number of the event after which the copy is done."""
 
     tensors: list[torch.Tensor]
-    done: torch.Event
+    done: int
 
 
 class SideStream(Generic[Key]):
@@ -53,7 +97,8 @@ class SideStream(Generic[Key]):
         self.device = device
         self._stream = torch.Stream(device)
         self._buffers: dict[Key, DeviceBuffer] = {}
-        self._newest: torch.Event | None = None
+        self._events = Events(device)
+        self._newest: int | None = None
 
     def __contains__(self, key: Key) -> bool:
         return key in self._buffers
@@ -90,16 +135,17 @@ class SideStream(Generic[Key]):
 
     def _start(self, key: Key, held: list[torch.Tensor], copies: Copies) -> None:
         compute = torch.accelerator.current_stream(self.device)
-        self._stream.wait_stream(compute)
-        # Leaving a stream's context sets the device that was current. If that were another one,
-        # it would get a CUDA context, and lose hundreds of MiB.
-        with torch.accelerator.device_index(self.device.index):
+        taken = {buffer.done for buffer in self._buffers.values()}
+        done = next(number for number in itertools.count() if number not in taken)
+        with torch.accelerator.device_index(self.device.index):  # [Note: the current device]
+            self._stream.wait_stream(compute)  # This makes an event, and destroys it.
             try:
                 with self._stream:
                     for target, source in copies:
                         target.copy_(source, non_blocking=True)
-                    self._newest = self._stream.record_event()
-                self._buffers[key] = DeviceBuffer(held, self._newest)
+                    self._events.record(done, self._stream)
+                    self._newest = done
+                self._buffers[key] = DeviceBuffer(held, done)
             except BaseException:
                 # Some copies are queued, and nothing would make anyone wait for them.
                 torch.accelerator.set_stream(compute)
@@ -109,7 +155,8 @@ class SideStream(Generic[Key]):
     def wait(self, key: Key) -> None:
         """Make the compute stream wait for a copy. The host goes on."""
         with record_function(f"placement.wait {key}"):
-            torch.accelerator.current_stream(self.device).wait_event(self._buffers[key].done)
+            compute = torch.accelerator.current_stream(self.device)
+            self._events.wait(self._buffers[key].done, compute)
 
     def free(self, key: Key) -> None:
         self.wait(key)
@@ -122,10 +169,15 @@ class SideStream(Generic[Key]):
     def drain(self) -> None:
         """Make the host wait for every copy, and free every buffer."""
         if self._newest is not None:  # The stream runs in order, so this copy ends last.
-            with record_function("placement.wait on the host"):
-                self._newest.synchronize()
+            self._events.synchronize(self._newest)
             self._newest = None
         self.free_all()
+
+
+def synchronize(device: torch.device) -> None:
+    """Make the host wait for all of a device's streams. See [Note: the current device]."""
+    with torch.accelerator.device_index(device.index):
+        torch.accelerator.synchronize(device)
 
 
 class CopyBatch:
@@ -150,7 +202,7 @@ class CopyBatch:
     def wait(self) -> None:
         for device in self._busy:
             with record_function("placement.wait on the host"):
-                torch.accelerator.synchronize(device)
+                synchronize(device)
         self._busy.clear()
         self._in_flight.clear()
 
@@ -165,7 +217,9 @@ class StagedUploads:
     def __init__(self, device: torch.device, size: int, host: HostMemory) -> None:
         self._stream = torch.accelerator.current_stream(device)
         self._filling, self._other = host.scratch(size), host.scratch(size)
-        self._other_is_free: torch.Event | None = None
+        self._events = Events(device)
+        self._turn = 0
+        """The number of the event that frees the buffer being filled: 0 or 1."""
         self._used = 0
 
     def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
@@ -183,9 +237,9 @@ class StagedUploads:
             target, values, self._used = target[count:], values[count:], aligned(end)
 
     def _take_turns(self) -> None:
-        sent = self._stream.record_event()
-        if self._other_is_free is not None and not self._other_is_free.query():
-            with record_function("placement.wait on the host"):
-                self._other_is_free.synchronize()
+        self._events.record(self._turn, self._stream)
+        other = 1 - self._turn
+        if not self._events.is_done(other):
+            self._events.synchronize(other)
         self._filling, self._other = self._other, self._filling
-        self._other_is_free, self._used = sent, 0
+        self._turn, self._used = other, 0

@@ -16,6 +16,7 @@ from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.pinning import make_contexts
 from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.offload.base import OffloadHooks
@@ -63,6 +64,8 @@ class Work:
         while self._hooks.closing:
             self._hooks.closing.pop().close()
         add_guards(self._components, list(self._leaving.values()))
+        make_contexts({move.place for move in self._diff.moves})
+        make_contexts({offload.settings.home for _, _, offload in self._hooks.opening})
         with self._refill:
             mover.run(self._diff, self._leaving, self._refill)
         self._host.pinned.give_back()
