@@ -1,4 +1,4 @@
-"""The command's time from start to finish, beside importing torch."""
+"""The command's time from start to finish, beside importing torch, and the libraries' RAM."""
 
 import functools
 import subprocess
@@ -11,6 +11,12 @@ from placement.policy.sources import shipped_presets
 PLANS = [f"plan {preset}" for preset in shipped_presets()]
 COMMANDS = [*PLANS, "fit flux-lora --budget 12GB --host-budget 32GB"]
 COMMANDS.append("fit qwen-image-lora --budget 8GB --host-budget 24GB")
+IMPORTS = """
+import accelerate, peft, psutil, torch, transformers
+from diffusers import FluxPipeline, StableDiffusionXLPipeline
+from placement import Placer
+print(torch.__version__, psutil.Process().memory_info().rss >> 20)
+"""
 
 
 def call(*arguments):
@@ -26,3 +32,5 @@ if __name__ == "__main__":
     ]
     headers = ["Command", "Seconds", f"Share of `import torch` ({torch_time:.2f} s)"]
     harness.table("The command (CPU)", headers, rows)
+    resident = call("-c", IMPORTS)().stdout.decode().split()[-2:]
+    harness.table("Python with the libraries imported", ["torch", "Resident MiB"], [resident])

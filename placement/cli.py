@@ -102,7 +102,7 @@ def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
         add(option, action=argparse.BooleanOptionalAction, help=schema.FLAGS.fields[name][1])
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="workload.batch_size=2")
     add("--budget", metavar="SIZE", help="the card's memory, such as 24GiB")
-    add("--host-budget", metavar="SIZE", help="the RAM that the run may use")
+    add("--host-budget", metavar="SIZE", help="the machine's RAM, such as 32GiB")
     add("--html", metavar="FILE", help="also write the plan as a page")
 
 

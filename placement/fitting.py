@@ -10,8 +10,9 @@ from placement.estimate import jobs
 from placement.estimate.dry_run import Budgets, on_missing_roles
 from placement.log import logger
 from placement.policy.plan import Plan, amended
-from placement.policy.units import GIB, format_size, parse_size
+from placement.policy.units import format_size, parse_size
 from placement.report import words
+from placement.runtime.memory.ram import total_ram
 
 Size = int | float | str
 
@@ -19,9 +20,18 @@ Size = int | float | str
 def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None) -> Plan:
     """Return the plan with the least costly changes that bring it within the budgets.
 
-    A budget is bytes, or text such as "12GB". The defaults come from the total memory of the
-    accelerator and of the machine, so a resumed run gets the same plan. Every change is one that a
-    Placer carries out by itself.
+    Every change is one that a Placer carries out by itself. A budget is bytes, or text such as
+    "12GB", and an allowance is kept out of each. The defaults do not depend on what is in use, so
+    a resumed run gets the same plan.
+
+    Args:
+        plan: It needs a `model`, and a `workload` that describes the run.
+        budget: The card's memory. The default is the accelerator's total.
+        host_budget: The machine's RAM, or one rank's share of it. The default is its total, or a
+            container's limit, divided among the machine's ranks.
+
+    Raises:
+        PlanError: Nothing fits. The message gives the smallest budgets that would.
     """
     if not isinstance(plan, Plan):
         raise PlanError(f"fit takes a Plan, not {quote(plan)}. Use Plan.load for a name or a file.")
@@ -63,12 +73,8 @@ def _device_total(plan: Plan) -> int | None:
 
 
 def _host_share() -> int:
-    """The system, Python and the data need RAM too, and the ranks on one machine share the rest."""
-    import psutil
-
-    total = int(psutil.virtual_memory().total)
-    kept = min(max(total // 8, 2 * GIB), total // 2)
-    return (total - kept) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    """The ranks on one machine share its RAM."""
+    return total_ram() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def _excess(found: search.Fit) -> int:

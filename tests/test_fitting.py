@@ -9,10 +9,12 @@ import psutil
 import pytest
 import simdev
 import yaml
+from support import ROOT
 
 from placement import Plan, PlanError, fit
 from placement.cli import main
 from placement.estimate import catalog, dry_run, remedies
+from placement.policy.sources import shipped_presets
 from placement.policy.units import GIB
 
 UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
@@ -55,9 +57,51 @@ def test_the_defaults_are_the_total_memories_whatever_is_in_use(sim, monkeypatch
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
     given = Plan.load("flux-lora")
     with simdev.capacity(12 * GIB):
-        assert fit(given) == fit(given, "12GB", "28GB") != fit(given, "12GB", "32GB")
+        assert fit(given) == fit(given, "12GB", "32GB") != fit(given, "12GB", "48GB")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-        assert fit(given) == fit(given, "12GB", "14GB") != fit(given, "12GB", "28GB")
+        assert fit(given) == fit(given, "12GB", "16GB") != fit(given, "12GB", "32GB")
+        ram.total = 2 * 37 * GIB  # Enough for 31.70 GiB each, if the allowance is taken once.
+        assert fit(given) == fit(given, "12GB", "48GB")
+
+
+def dry_run_of(capsys, *arguments):
+    status = main([*arguments, "--json"])
+    result = json.loads(capsys.readouterr().out)
+    return status, result, max(phase["memory"]["host"] for phase in result["phases"].values())
+
+
+@pytest.mark.parametrize(
+    ("ram", "kept"), [(0.5, 0.25), (4, 2), (16, 2), (24, 3), (32, 4), (64, 6), (128, 10)]
+)
+def test_python_and_the_system_keep_a_part_of_the_ram(capsys, ram, kept):
+    status, result, host = dry_run_of(capsys, "plan", "flux-lora", f"--host-budget={ram}GB")
+    assert (result["host_budget"], result["host_allowance"]) == (ram * GIB, kept * GIB)
+    excesses = [over["by"] for phase in result["phases"].values() for over in phase["over"]]
+    assert max(excesses, default=0) == max(0, host - (ram - kept) * GIB)
+    assert status == (ram < 64)
+
+
+def test_a_plan_for_32_gb_leaves_the_system_room_and_says_so(capsys, tmp_path):
+    arguments = ["flux-lora", "--budget=12GB", "--host-budget=32GB", f"--html={tmp_path / 'page'}"]
+    status, result, host = dry_run_of(capsys, "fit", *arguments)
+    assert status == 0 and host < 28 * GIB and not result["workload"]["quantize"]
+    assert "the system is 4.00 GiB" in (tmp_path / "page").read_text()
+
+
+def test_the_ram_that_a_job_is_said_to_need_is_a_budget_that_it_fits(capsys):
+    job = str(ROOT / "examples" / "jobs" / "sd-scripts.toml")
+    needs = dry_run_of(capsys, "fit", job, "--budget=80GB")[1]["job"]["host_needs"]
+    status, _, host = dry_run_of(capsys, "plan", job, f"--host-budget={needs}B")
+    assert status == 0 and needs > host + 2 * GIB
+    assert main(["plan", job, f"--host-budget={needs - GIB // 50}B"]) == 1
+
+
+def test_each_preset_fits_the_ram_that_it_names():
+    claims = {}
+    for name in shipped_presets():
+        if claim := re.search(r"(\d+) GB card with (\d+) GB of RAM", Plan.load(name).description):
+            claims[name] = fits(Plan.load(name), int(claim[1]), int(claim[2]))
+    assert claims and all(claims.values()), claims
 
 
 def test_two_experts_take_turns_before_either_streams():

@@ -77,7 +77,8 @@ def test_options_presets_and_keys(capsys):
     train = result["phases"]["train"]
     levels = (result, train, train["memory"], train["cost"], train["components"]["unet"])
     assert [" ".join(level) for level in levels] == [
-        "description model device workload phases largest_tensors notes budget host_budget fits",
+        "description model device workload phases largest_tensors notes budget host_budget "
+        "host_allowance fits",
         "components attached memory fits over step_in_backward cost",
         "weights gradients optimizer activations peak allowance host",
         "flops upload_bytes download_bytes",

@@ -31,6 +31,7 @@ from placement.estimate.result import (
     TensorResult,
     WorkloadResult,
     device_need,
+    host_allowance,
 )
 from placement.policy import streaming
 from placement.policy.jobs.habits import PLACER, Habits
@@ -51,10 +52,14 @@ from placement.policy.units import GIB, format_size
 
 @attrs.frozen
 class Budgets:
-    """In bytes. `None` is no limit."""
+    """The card's memory and the machine's RAM, in bytes. `None` is no limit."""
 
     device: int | None = None
     host: int | None = None
+
+    @property
+    def host_allowance(self) -> int | None:
+        return None if self.host is None else host_allowance(self.host)
 
 
 def estimate(
@@ -98,6 +103,7 @@ def estimate(
     results["train"]["cost"] = cost_of_step(plan, model, workload, layouts["train"])
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
+    notes += _on_host_allowance(budgets, workload)
     for name, reasons in train_reasons(plan, model.tables).items():
         results["train"]["components"][name]["reasons"] = reasons
     verdicts = {phase["fits"] for phase in results.values()}
@@ -111,6 +117,7 @@ def estimate(
         notes=list(dict.fromkeys(notes)),
         budget=budgets.device,
         host_budget=budgets.host,
+        host_allowance=budgets.host_allowance,
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
 
@@ -133,14 +140,24 @@ def _excesses(
     memory: Memory, budgets: Budgets, usage: Mapping[str, Counter[str]]
 ) -> Iterator[Excess]:
     """A phase whose known part is already over a budget does not fit, whatever the rest is."""
+    host_room = None if budgets.host is None else budgets.host - host_allowance(budgets.host)
     for side, budget, need, holders in (
         ("device", budgets.device, device_need(memory), usage[ACCELERATOR]),
-        ("host", budgets.host, memory["host"], usage[HOST]),
+        ("host", host_room, memory["host"], usage[HOST]),
     ):
         need = holders.total() if need is None else need
         if budget is not None and need > budget and holders:
             ((largest, size),) = holders.most_common(1)
             yield Excess(budget=side, by=need - budget, largest=largest, largest_bytes=size)
+
+
+def _on_host_allowance(budgets: Budgets, workload: Workload) -> Iterator[str]:
+    if budgets.host is None:
+        return
+    ram, kept = format_size(budgets.host), format_size(budgets.host_allowance)
+    yield f"Of the host's {ram}, the allowance for Python and the system is {kept}."
+    if (workload.processes or 1) > 1:
+        yield "The host's figures are for one process. Give its share of the RAM as the budget."
 
 
 def _on_fragmentation(results: Mapping[str, PhaseResult], gaps: Mapping[str, int]) -> list[str]:

@@ -5,7 +5,15 @@ Sizes are bytes, and what is not known is `None`.
 
 from __future__ import annotations
 
+import bisect
 from typing import NotRequired, TypedDict
+
+from placement.policy.units import GIB
+
+_PYTHON = GIB
+"""For Python and the libraries. `benchmarks/startup.py` measures them."""
+_SYSTEM = GIB
+"""The least that is left to the system and to loading data."""
 
 
 class ComponentResult(TypedDict):
@@ -115,6 +123,8 @@ class Result(TypedDict):
     notes: list[str]
     budget: int | None
     host_budget: int | None
+    host_allowance: int | None
+    """The part of `host_budget` that is kept for Python and the system."""
     fits: bool | None
 
 
@@ -160,8 +170,20 @@ def device_need(memory: Memory) -> int | None:
     return memory["peak"] + memory["allowance"]
 
 
+def host_allowance(ram: int) -> int:
+    """What Python and the system keep of this much RAM."""
+    least = _PYTHON + _SYSTEM
+    share = min(ram // 8, least + ram // 16)  # The two meet at 32 GiB.
+    return min(max(least, share), ram // 2)  # A tiny budget still holds a tiny model.
+
+
+def host_need(host: int) -> int:
+    """The least RAM that leaves this many bytes beside its `host_allowance`."""
+    return bisect.bisect_left(range(2 * host), host, key=lambda ram: ram - host_allowance(ram))
+
+
 def largest_needs(result: Result) -> tuple[int, int]:
-    """The most that any phase is known to need on the device, and the most on the host."""
+    """The card and the RAM that the phases are known to need, with their allowances."""
     memories = [phase["memory"] for phase in result["phases"].values()]
     device = max(device_need(memory) or 0 for memory in memories)
-    return device, max(memory["host"] or 0 for memory in memories)
+    return device, host_need(max(memory["host"] or 0 for memory in memories))

@@ -18,8 +18,8 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
     """`result` is the dry run of the job with its lines set."""
     trainer, budgets = job["trainer"], words.budgets(result)
     needs = (
-        f"needs {format_size(job['needs'])} on the device (the graphics card), allowance included, "
-        f"and {format_size(job['host_needs'])} on the host (RAM)."
+        f"needs {format_size(job['needs'])} on the device (the graphics card) and "
+        f"{format_size(job['host_needs'])} on the host (RAM), allowances included."
     )
     if job["fits"] and not job["lines"]:
         yield f"This {trainer} job fits {budgets} as it is. It {needs}"

@@ -50,8 +50,8 @@ def _summary(result: Result, changes: Changes) -> list[str]:
     device, host = largest_needs(result)
     return [
         f"Fits {words.budgets(result)}.",
-        f"Needs {format_size(device)} on the device, allowance included, and "
-        f"{format_size(host)} on the host.",
+        f"Needs {format_size(device)} on the device and {format_size(host)} on the host, "
+        "allowances included.",
         "Changes:" if changes else "No change was needed.",
         *(f"- {what}." + (f" The trainer must {duty}." if duty else "") for what, duty in changes),
     ]
