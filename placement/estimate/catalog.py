@@ -28,8 +28,7 @@ from placement.estimate.tables.trace_settings import (
     TraceSettings,
     trace_key,
 )
-from placement.policy.formats import model_folder
-from placement.policy.formats.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelFolder, ModelSpec
 from placement.policy.plan import Plan, overlay_of, position, roles_of
 from placement.policy.roles import DENOISERS, Roles
 from placement.policy.sources import shipped_presets
@@ -157,8 +156,8 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
         tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
     else:
         try:
-            folder = model_folder.find_folder(plan.model, families)
-            found, pipeline = model_folder.read_specs(folder), model_folder.read_pipeline(folder)
+            folder = ModelFolder(plan.model, families)
+            found, pipeline = folder.specs(), folder.pipeline
             tables = {name: derive(spec, name, progress) for name, spec in found.items()}
         except PlanError as error:
             raise position(plan, "model").error(str(error)) from None

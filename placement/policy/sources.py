@@ -144,7 +144,8 @@ def _parent(path: Path, chain: tuple[Path, ...], at: Position, model: str | None
 def _anchor(model: str, folder: Path) -> str:
     """A model folder is looked for beside the file that names it."""
     path = folder / os.path.expanduser(model)
-    if folder != Path() and os.path.isfile(path / "model_index.json"):
+    is_model = os.path.isfile(path / "model_index.json") or os.path.isfile(path / "config.json")
+    if folder != Path() and is_model:
         return str(path.resolve())
     return model
 

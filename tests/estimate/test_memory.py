@@ -106,8 +106,8 @@ def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
         huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or folder
     )
     assert list(catalog.find_model(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
-    options = {"allow_patterns": ["model_index.json", "*/config.json"]}
-    assert asked == [(("some/model",), options | {"revision": None, "token": None})]
+    files = {file for _, options in asked for file in options["allow_patterns"]}
+    assert files == {"model_index.json", "vae/config.json"}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
-"""diffusers and transformers: embeddings, memos, switches, kernels and old key names."""
+"""diffusers and transformers: embeddings, memos, switches and kernels."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 def token_embedding(root: Any) -> nn.Module | None:
@@ -127,34 +130,14 @@ def match_kernels_to_mode(model: Any) -> None:
             module.training = training
 
 
-def current_keys(root: Any, keys: Collection[str]) -> dict[str, str]:
-    """Map today's name of each checkpoint key to the key, as the model's own loader would."""
-    renamed = {key: key for key in keys}
-    model: Any = next(filter(is_transformers, root.modules()), None)
-    if hasattr(root, "_fix_state_dict_keys_on_load"):
-        root._fix_state_dict_keys_on_load(renamed)
-    elif hasattr(root, "_convert_deprecated_attention_blocks"):  # Its name in diffusers 0.32.
-        root._convert_deprecated_attention_blocks(renamed)
-    elif hasattr(model, "_get_key_renaming_mapping"):  # This is transformers 4.
-        patterns = model._checkpoint_conversion_mapping
-        renamed = {new: old for old, new in model._get_key_renaming_mapping(keys, patterns).items()}
-    elif model is not None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-        rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-        renamed = {rename_source_key(key, rules, [])[0]: key for key in renamed}
-    return _across_heads(model, renamed) | renamed
+def transformers_model(root: nn.Module) -> Any:
+    """The model of transformers that a component is, or that its wrappers hold. Else `None`."""
+    return next(filter(is_transformers, root.modules()), None)
 
 
-def _across_heads(model: Any, keys: Mapping[str, str]) -> dict[str, str]:
-    """transformers loads a bare model from the checkpoint of one with a head, and the reverse.
+def load_generation_config(model: Any, folder: Path) -> None:
+    """An encoder that also writes text has its end-of-text tokens and its sampling there."""
+    if is_transformers(model) and model.can_generate() and (folder / GENERATION_CONFIG).is_file():
+        from transformers import GenerationConfig
 
-    The one with the head has the bare one as a child, whose name prefixes its keys.
-    """
-    child = getattr(model, "base_model_prefix", None)
-    if not child:
-        return {}
-    if hasattr(model, child):
-        return {f"{child}.{name}": key for name, key in keys.items()}
-    return {name.removeprefix(f"{child}."): key for name, key in keys.items()}
+        model.generation_config = GenerationConfig.from_pretrained(folder)

@@ -13,7 +13,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, MutableMapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import nn
@@ -291,3 +291,25 @@ def fused_attention(
     """Attention that keeps no matrix of scores, also on the meta device."""
     output: torch.Tensor = FUSED_ATTENTION(query, key, value, attn_mask=mask)[0]
     return output
+
+
+# Checkpoints.
+
+
+def load_without_data(stream: BinaryIO) -> object:
+    """What `torch.load` gives with `weights_only`, but none of the tensors' bytes are read."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        return torch.load(stream, "cpu", weights_only=True, mmap=False)
+
+
+def checkpoint_offset(tensor: torch.Tensor) -> int | None:
+    """Where in its file the storage of such a tensor begins. `None` if it is not a plain tensor."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    if type(tensor) is not FakeTensor or tensor.layout != torch.strided:
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import attrs
 import torch
+from torch import nn
 
 from placement.errors import PlanError, StateError, unknown
 from placement.policy.parameters import original_name
-from placement.runtime.libraries import huggingface, wrappers
+from placement.policy.roles import Roles
+from placement.runtime.libraries import huggingface, peft, wrappers
+from placement.runtime.libraries.checkpoint_keys import Converters, current_keys
 from placement.runtime.libraries.quantizers.base import Pairs
-from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of, shape_of
-from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights, open_weights
+from placement.runtime.libraries.quantizers.registry import quantizer_of, shape_of
+from placement.runtime.loading.weight_files import (
+    Entry,
+    Loader,
+    StoredWeights,
+    converted,
+    open_weights,
+)
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
@@ -32,21 +41,58 @@ class WeightSource:
     name: str
     loader: Loader = attrs.field(converter=_anchored)
     variant: str | None = None
+    is_own: bool = False
+    """Whether it is the component's place in the model's own folder."""
+    library: str = "diffusers"
+    """Whose choice among a folder's files to follow."""
+    converters: Converters | None = None
+
+    def for_model(self, root: nn.Module) -> WeightSource:
+        """This loader, read as the model's own library would read it."""
+        model = peft.base_model(root)
+        if not huggingface.is_transformers(model):
+            return self
+        return attrs.evolve(self, library="transformers", converters=Converters.of(model))
 
     def open(self) -> StoredWeights:
-        return open_weights(self.loader, self.variant)
+        checkpoint = open_weights(self.loader, self.variant, self.library)
+        return converted(checkpoint, self.converters) if self.converters else checkpoint
+
+
+def loaders_by_name(
+    loaders: Mapping[str, Loader], names: Collection[str], roles: Roles
+) -> dict[str, Loader]:
+    """Give the loader of each role to its one member that has none under its own name.
+
+    A key that is both a name and a role, as `text_encoder` is, means the component. One that
+    addresses no component is kept, for a component that is added later.
+    """
+    found = {}
+    for key, loader in loaders.items():
+        if roles.is_stranger(key, names):
+            raise PlanError(unknown("component", key, names, " in loaders"))
+        if not (callable(loader) or isinstance(loader, str | os.PathLike)):
+            raise PlanError(f"loaders[{key!r}] must be a path or a callable.")
+        members = roles.addressed(key, names)
+        if key in names or not members:
+            found[key] = loader
+            continue
+        members = [name for name in members if name not in loaders]
+        if len(members) > 1:
+            raise PlanError(
+                f"loaders[{key!r}] is one checkpoint, and {' and '.join(map(repr, members))} have "
+                "that role. Give each its loader by its name."
+            )
+        found |= dict.fromkeys(members, loader)
+    return found
 
 
 def sources_of(
     loaders: Mapping[str, Loader], components: Components, lazy: Mapping[str, WeightSource]
 ) -> dict[str, WeightSource]:
-    """Each component's source: its entry in `loaders`, or else what `from_pretrained` found."""
-    for name, loader in loaders.items():
-        if components.roles.is_stranger(name, components):
-            raise PlanError(unknown("component", name, components, " in loaders"))
-        if not (callable(loader) or isinstance(loader, str | os.PathLike)):
-            raise PlanError(f"loaders[{name!r}] must be a path or a callable.")
-    return {**lazy, **{name: WeightSource(name, loader) for name, loader in loaders.items()}}
+    """Each component's source: what `from_pretrained` chose, or else its entry in `loaders`."""
+    given = loaders_by_name(loaders, components, components.roles)
+    return {**{name: WeightSource(name, loader) for name, loader in given.items()}, **lazy}
 
 
 @attrs.frozen(eq=False)
@@ -61,12 +107,23 @@ class Recipe:
     """A dtype that the weight went through on its way, and whose rounding it bears."""
     device: torch.device = CPU
     """Where it was quantised. Kernels differ in their last bit."""
+    stamp: object = None
+    """That of the only files that may give it. A first load has no fingerprint to be checked by."""
+
+    def require_unchanged(self, checkpoint: StoredWeights) -> None:
+        if self.stamp is not None and self.stamp != checkpoint.stamp:
+            raise StateError(
+                f"{checkpoint.label}: has changed since {self.source.name!r} was built from it, "
+                "and before its weights were first read. Save to another folder, or call "
+                "Placer.from_pretrained again to use the new weights."
+            )
 
     def entry(self, checkpoint: StoredWeights) -> Entry | None:
         return checkpoint.entries.get(self.key)
 
     def values(self, checkpoint: StoredWeights) -> dict[int, torch.Tensor]:
         """The value of each tensor of the weight that the checkpoint gives, by the tensor's id."""
+        self.require_unchanged(checkpoint)
         weight, entry = self.ref.tensor, self.entry(checkpoint)
         prefix = self.key.removesuffix(self.ref.key)
 
@@ -75,11 +132,14 @@ class Recipe:
             return sibling.read() if sibling else None
 
         value = entry.read() if entry else None
-        if value is not None and not is_quantised(value):
-            value = value.to(self.via or value.dtype).to(self.device)
-        pairs: Pairs = [(weight, value)]
         quantizer = quantizer_of(weight)
-        if quantizer and quantizer.is_packed(weight):
+        is_packed = quantizer is not None and quantizer.is_packed(weight)
+        if value is not None and value.is_floating_point() and not quantizer_of(value):
+            # No quantiser takes plain fp8.
+            as_stored = torch.float32 if is_packed and value.itemsize == 1 else value.dtype
+            value = value.to(self.via or as_stored).to(self.device)
+        pairs: Pairs = [(weight, value)]
+        if quantizer and is_packed:
             pairs = quantizer.reproduce(self.ref.holder, self.ref.key, weight, value, read)
         return {id(tensor): value for tensor, value in pairs if value is not None}
 
@@ -89,7 +149,7 @@ class KeyMatcher:
 
     def __init__(self, component: ComponentInventory, checkpoint: StoredWeights) -> None:
         self._component, self._checkpoint = component, checkpoint
-        renamed = huggingface.current_keys(component.roots[0], checkpoint.entries)
+        renamed = current_keys(component.roots[0], checkpoint.entries)
         keys = renamed | {key: key for key in checkpoint.entries}
         # optimum-quanto saves `weight._data` and no `weight`.
         keys |= {n.partition("._data")[0]: k.partition("._data")[0] for n, k in keys.items()}
@@ -102,6 +162,16 @@ class KeyMatcher:
         """Tied weights are saved under any one of their names."""
         names = [n for slot in self._slots[id(ref.tensor)] for n in self._component.paths(slot)]
         return next((self._keys[n] for n in map(_original, names) if n in self._keys), None)
+
+    def unused(self) -> dict[str, list[str]]:
+        """Each key that no slot takes, with the names that it could have had in the model."""
+        paths = {path for ref in self._component.refs for path in self._component.paths(ref)}
+        used = {self._keys.get(_original(path)) for path in paths}
+        names = {key: [key] for key in self._checkpoint.entries if key not in used}
+        for name, key in self._keys.items():
+            if key in names:
+                names[key].append(name)
+        return names
 
     def require(self, ref: TensorRef) -> str:
         """The key of a weight that the checkpoint must hold, in a shape that fits."""
@@ -127,5 +197,5 @@ def _original(name: str) -> str:
 
 def _has_added_tokens(ref: TensorRef, entry: Entry) -> bool:
     shape = tuple(ref.tensor.shape)
-    is_table = isinstance(ref.holder, torch.nn.Embedding)
+    is_table = isinstance(ref.holder, nn.Embedding)
     return is_table and shape[1:] == entry.shape[1:] and shape[0] > entry.shape[0]

@@ -43,6 +43,7 @@ class Refill:
         self._progress: Progress | None = None
         for record in records:
             recipe = record.recipe
+            recipe.require_unchanged(self._checkpoints[recipe.source])
             is_plain = record.leaf is recipe.ref.tensor
             if is_plain and recipe.entry(self._checkpoints[recipe.source]) is None:
                 raise self._changed(recipe, "is missing")
@@ -111,7 +112,7 @@ class Refill:
             try:
                 self._last = (recipe, recipe.values(self._checkpoints[recipe.source]))
             except Exception as error:
-                if devices.is_out_of_memory(error):
+                if isinstance(error, StateError) or devices.is_out_of_memory(error):
                     raise
                 raise self._changed(recipe, f"cannot be used ({first_line(error)})") from error
         return self._last[1]

@@ -93,7 +93,7 @@ class ReleaseVerifier:
         self, component: ComponentInventory, spans: list[Span], host: HostMemory
     ) -> list[ReleasedSpan]:
         """A record for each of a component's spans that its loader gives back."""
-        source = self.require_source(component)
+        source = self.require_source(component).for_model(component.roots[0])
         checkpoint = _open(source, component)
         keys = KeyMatcher(component, checkpoint)
         # Emptying a tensor that the loader itself holds would destroy what is to refill it.
@@ -169,8 +169,8 @@ def _values_or_none(recipe: Recipe, checkpoint: StoredWeights) -> dict[int, torc
     """A quantiser that raises, as a release of it that we do not know may, is no match."""
     try:
         return recipe.values(checkpoint)
-    except OSError as error:
-        raise StateError(f"{checkpoint.label}: cannot be read: {error.strerror}.") from None
+    except StateError:
+        raise
     except Exception as error:
         logger.debug("%r is not reproduced: %s", recipe.key, first_line(error))
         return {}

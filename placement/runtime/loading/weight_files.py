@@ -1,22 +1,29 @@
-"""Reading one tensor at a time from the checkpoint that a loader names."""
+"""Reading one tensor at a time from the checkpoint that a loader names.
+
+Files are read, and never mapped. Windows charges a copy-on-write mapping to the paging file in
+full, and touching the mapping of a file that was cut short kills the process.
+"""
 
 from __future__ import annotations
 
+import functools
 import json
-import mmap
+import math
 import os
+import struct
+import sys
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import attrs
 import torch
-from safetensors import SafetensorError, safe_open
 
 from placement.errors import PlacementError, StateError, first_line
 from placement.policy.formats.files import read_json
-from placement.runtime.libraries import subclasses
+from placement.runtime.libraries import subclasses, torch_private
+from placement.runtime.libraries.checkpoint_keys import Conversion, Converters
 
 Loader = str | os.PathLike[str] | Callable[[], Mapping[str, torch.Tensor]]
 
@@ -27,8 +34,8 @@ _DTYPES = {
     **{"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
     **{"BOOL": "bool", "C64": "complex64"},
 }
-_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_LARGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
 @attrs.frozen
@@ -39,7 +46,7 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
-    """The result may be mapped from the file, so it must be copied before it is kept."""
+    """The result may be a callable's own tensor, so it must be copied before it is kept."""
 
 
 @attrs.frozen
@@ -54,54 +61,148 @@ class StoredWeights:
     """The ids of the tensors in a callable's state dict, which a module may hold as well."""
 
 
-def open_weights(loader: Loader, variant: str | None = None) -> StoredWeights:
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+class _File(NamedTuple):
+    """A file as it was when it was opened. Any write to it, or over it, gives another value."""
+
+    path: Path
+    size: int
+    identity: tuple[int, ...]
+
+    @classmethod
+    def of(cls, path: Path, stream: BinaryIO) -> _File:
+        status = os.fstat(stream.fileno())
+        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+    def entry(self, start: int, like: torch.Tensor) -> Entry:
+        """The tensor whose bytes begin at `start`, and that has the layout of `like`."""
+        shape, dtype = tuple(like.shape), like.dtype
+        read = functools.partial(self._read, start, shape, like.stride(), dtype)
+        return Entry(str(self.path), shape, dtype, read)
+
+    def _read(
+        self, start: int, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        count = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        buffer = torch.empty(count * dtype.itemsize, dtype=torch.uint8, device="cpu")
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(start)
+                is_whole = stream.readinto(buffer.numpy().data) == len(buffer)
+                is_same = _File.of(self.path, stream) == self
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+        if not (is_whole and is_same):
+            raise StateError(f"{self.path}: was cut short or changed while it was being read.")
+        return buffer.view(dtype).as_strided(shape, stride)
+
+
+def _unreadable(path: Path, error: OSError) -> StateError:
+    return StateError(f"{path}: cannot be read: {error.strerror or error}.")
+
+
+def open_weights(
+    loader: Loader, variant: str | None = None, library: str = "diffusers"
+) -> StoredWeights:
+    """In a folder, the checkpoint is the one that `library` would read."""
     if callable(loader):
         label = f"the loader {getattr(loader, '__name__', type(loader).__name__)}()"
         state = _state_dict(loader(), label)
         inner = [tensor for value in state.values() for _, tensor in subclasses.payload(value)]
         held = frozenset(map(id, [*state.values(), *inner]))
         return StoredWeights(label, _entries(state, label), None, held)
-    path = Path(loader)
-    main = find_weights(path, variant) if path.is_dir() else path
-    files = _shards(main) if main.suffix == ".json" else [main]
+    main = Path(loader)
+    if main.is_dir():
+        main = find_weights(main, variant, library)
     entries: dict[str, Entry] = {}
-    stamp = []
-    for file in files:
+    files = []
+    for path in _shards(main) if main.suffix == ".json" else [main]:
         try:
-            status = file.stat()
-            stamp.append((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-            entries |= _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
+            with path.open("rb") as stream:
+                files.append(file := _File.of(path, stream))
+                entries |= (_safetensors if path.suffix == ".safetensors" else _pickled)(
+                    file, stream
+                )
         except OSError as error:
-            raise StateError(f"{file}: cannot be read: {error.strerror or error}.") from None
-    return StoredWeights(str(main), entries, stamp)
+            raise _unreadable(path, error) from None
+    return StoredWeights(str(main), entries, files)
 
 
-def weight_names(variant: str | None) -> list[str]:
-    """The names under which diffusers and transformers save a component, the preferred first."""
+def converted(checkpoint: StoredWeights, converters: Converters) -> StoredWeights:
+    """The checkpoint with what transformers makes of its tensors in their place."""
+    stored, entries = checkpoint.entries, dict(checkpoint.entries)
+
+    def outline(key: str) -> torch.Tensor:
+        return torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta")
+
+    def read(conversion: Conversion, name: str) -> torch.Tensor:
+        return conversion.run(lambda key: stored[key].read())[name]
+
+    for conversion in converters.conversions(stored):
+        first = next(iter(conversion.sources))
+        # Under the model's own name, a callable's state dict has the model's own layout.
+        if checkpoint.stamp is None and first == conversion.target:
+            continue
+        source = stored[first].source
+        try:
+            outlines = conversion.run(outline)
+        except Exception as error:
+            raise StateError(
+                f"{source}: {first!r} and its like do not make {conversion.target!r} "
+                f"({first_line(error)})."
+            ) from None
+        for key in conversion.sources:
+            del entries[key]
+        for name, made in outlines.items():
+            reader = functools.partial(read, conversion, name)
+            entries[name] = Entry(source, tuple(made.shape), made.dtype, reader)
+    return attrs.evolve(checkpoint, entries=entries)
+
+
+def weight_names(variant: str | None, library: str = "diffusers") -> list[str]:
+    """The names under which a component is saved: its library's first, in that one's order.
+
+    A save may leave an earlier one behind. diffusers then reads the shards, and transformers the
+    single file.
+    """
     tag = f".{variant}" if variant else ""
-    return [
-        name
-        for suffix in _SUFFIXES[:2]
-        for stem in _STEMS
-        for name in (
-            f"{stem}{tag}{suffix}",
+
+    def names(stem: str, suffix: str, shards_first: bool = False) -> list[str]:
+        single = f"{stem}{tag}{suffix}"
+        indexes = [
             f"{stem}{suffix}.index{tag}.json",
-            f"{stem}{tag}{suffix}.index.json",
             f"{stem}{suffix}{tag}.index.json",
-        )
-    ]
+            f"{stem}{tag}{suffix}.index.json",
+        ]
+        return [*indexes, single] if shards_first else [single, *indexes]
+
+    of_diffusers = names("diffusion_pytorch_model", ".safetensors", shards_first=True)
+    of_diffusers += names("diffusion_pytorch_model", ".bin")
+    of_transformers = names("model", ".safetensors") + names("pytorch_model", ".bin")
+    of_neither = names("pytorch_model", ".safetensors") + names("model", ".bin")
+    if library == "transformers":
+        return of_transformers + of_diffusers + of_neither
+    return of_diffusers + of_transformers + of_neither
 
 
-def preferred_weights(present: list[str], variant: str | None) -> str | None:
+def preferred_weights(present: list[str], variant: str | None, library: str) -> str | None:
     """Among a component's files, the variant asked for, else the plain or the only one."""
     variants = variants_in(present)
-    tags = (variant, None, *(variants if len(variants) == 1 else ()))
-    return next((name for tag in tags for name in weight_names(tag) if name in present), None)
+    for tag in (variant, None, *(variants if len(variants) == 1 else ())):
+        for name in weight_names(tag, library):
+            if name in present:
+                return name
+    return None
 
 
-def find_weights(folder: Path, variant: str | None = None) -> Path:
+def find_weights(folder: Path, variant: str | None, library: str) -> Path:
     present = sorted(file.name for file in folder.iterdir())
-    if name := preferred_weights(present, variant):
+    if name := preferred_weights(present, variant, library):
         return folder / name
     others = [name for name in present if name.endswith(_SUFFIXES)]
     if len(others) == 1 and "-of-" not in others[0]:
@@ -129,49 +230,85 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in dict.fromkeys(names.values())]
 
 
-def _safetensors(file: Path) -> dict[str, Entry]:
-    # The library checks the file. For torch it would map all of it writably, which the system
-    # refuses for a file larger than RAM, and which stays resident until the last tensor is in. So
-    # it is opened for NumPy, and reading maps one tensor at a time.
-    with file.open("rb") as stream:
-        try:
-            with safe_open(file, "numpy"):
-                pass
-        except SafetensorError as error:
-            raise StateError(f"{file}: is truncated or damaged ({first_line(error)}).") from None
-        length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(length))
-    header.pop("__metadata__", None)
-    return {key: _mapped(file, 8 + length, info) for key, info in header.items()}
-
-
-def _mapped(file: Path, base: int, info: Mapping[str, Any]) -> Entry:
-    start, end = (base + offset for offset in info["data_offsets"])
-    if info["dtype"] not in _DTYPES:
-        raise StateError(f"{file}: holds tensors of type {info['dtype']}, which cannot be read.")
-    shape, dtype = tuple(info["shape"]), getattr(torch, _DTYPES[info["dtype"]])
-
-    def read() -> torch.Tensor:
-        if start == end:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        skip = start % mmap.ALLOCATIONGRANULARITY
-        with file.open("rb") as stream:
-            pages = mmap.mmap(
-                stream.fileno(), end - start + skip, offset=start - skip, access=mmap.ACCESS_COPY
-            )
-        return torch.frombuffer(memoryview(pages)[skip:], dtype=dtype).view(shape)
-
-    return Entry(str(file), shape, dtype, read)
-
-
-def _pickled(file: Path) -> dict[str, Entry]:
+def _safetensors(file: _File, stream: BinaryIO) -> dict[str, Entry]:
+    """The library's own reader maps the whole file, even to list it."""
     try:
-        data = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        length = int.from_bytes(stream.read(8), "little")
+        if length > min(file.size - 8, _LARGEST_HEADER):
+            raise ValueError("it has no whole header")
+        header = json.loads(stream.read(length))
+        header.pop("__metadata__", None)
+        entries, base, end = {}, 8 + length, 0
+        for key, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            like = _outline(file, info)
+            if info["data_offsets"] != [end, end + like.nbytes]:
+                raise ValueError(f"{key!r} is not where its header says")
+            entries[key] = file.entry(base + end, like)
+            end += like.nbytes
+        if base + end != file.size:
+            raise ValueError(f"it has {file.size} bytes, and should have {base + end}")
+    except StateError:
+        raise
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise StateError(f"{file.path}: is truncated or damaged ({first_line(error)}).") from None
+    return entries
+
+
+def _outline(file: _File, info: Mapping[str, Any]) -> torch.Tensor:
+    if (kind := info["dtype"]) not in _DTYPES:
+        raise StateError(f"{file.path}: holds tensors of type {kind}, which cannot be read.")
+    return torch.empty(info["shape"], dtype=getattr(torch, _DTYPES[kind]), device="meta")
+
+
+def _pickled(file: _File, stream: BinaryIO) -> dict[str, Entry]:
+    if entries := _pickled_in_place(file, stream):
+        return entries
+    label = str(file.path)
+    try:
+        stream.seek(0)
+        data = torch.load(stream, "cpu", weights_only=True, mmap=False)
     except Exception as error:
         raise StateError(
-            f"{file}: is damaged, or holds more than weights ({first_line(error)})."
+            f"{label}: is damaged, or holds more than weights ({first_line(error)})."
         ) from None
-    return _entries(_state_dict(data, str(file)), str(file))
+    return _entries(_state_dict(data, label), label)
+
+
+def _pickled_in_place(file: _File, stream: BinaryIO) -> dict[str, Entry] | None:
+    """The entries of a `torch.save`, or `None` if its tensors are not plain bytes in the file.
+
+    They are not in the format from before torch 1.6, in a compressed one, or if quantised.
+    """
+    try:
+        records = _zip_records(stream)
+        stream.seek(0)
+        state = _state_dict(torch_private.load_without_data(stream), str(file.path))
+    except Exception:  # Loading it in full either works, or says what is wrong with it.
+        return None
+    entries = {}
+    for key, tensor in state.items():
+        start = torch_private.checkpoint_offset(tensor)
+        # torch works the offsets out, and is wrong about an archive that was packed again.
+        if start is None or records.get(start) != tensor.untyped_storage().nbytes():
+            return None
+        entries[key] = file.entry(start + int(tensor.storage_offset()) * tensor.itemsize, tensor)
+    return entries
+
+
+def _zip_records(stream: BinaryIO) -> dict[int, int]:
+    """The size of each file in an archive that can be read where it lies, by its offset."""
+    records = {}
+    with zipfile.ZipFile(stream) as archive:
+        for record in archive.infolist():
+            is_byte_order = record.filename.endswith("/byteorder")
+            if is_byte_order and archive.read(record).decode() != sys.byteorder:
+                raise ValueError("its bytes must be swapped")
+            if record.compress_type == zipfile.ZIP_STORED:
+                # A record's header has 30 bytes, and ends with the lengths of two more fields.
+                stream.seek(record.header_offset + 26)
+                fields = sum(struct.unpack("<HH", stream.read(4)))
+                records[record.header_offset + 30 + fields] = record.file_size
+    return records
 
 
 def _state_dict(data: object, label: str) -> dict[str, torch.Tensor]:

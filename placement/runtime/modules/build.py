@@ -11,24 +11,44 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError, first_line, quote
-from placement.policy.formats.model_folder import ModelSpec
+from placement.policy.formats.model_folder import ModelClass, ModelSpec
 
 
-def build(spec: ModelSpec) -> nn.Module:
-    """Build on the current default device. Only the two libraries' own classes are run."""
-    library, name, config = spec
+def _import_class(library: str, name: str) -> Any:
+    """Only the two libraries' own classes are run."""
     if library not in ("diffusers", "transformers"):
         library = f"diffusers.pipelines.{library}"
     try:
-        cls: Any = getattr(importlib.import_module(library), name)
+        return getattr(importlib.import_module(library), name)
     except (ImportError, AttributeError):
         package = library.partition(".")[0]
         installed = f"{package} {metadata.version(package)}"
         raise PlanError(
             f"{quote(library)} has no class {quote(name)}. Upgrade from {installed}."
         ) from None
+
+
+def config_for(model: ModelClass, config: dict[str, Any]) -> dict[str, Any] | None:
+    """The config, or the part of it, that describes a class of transformers. Else `None`.
+
+    A whole CLIP's config has that of its text encoder in it.
+    """
+    config_class = getattr(_import_class(*model), "config_class", None)
+    if config_class is None:
+        return None
+    for part in (config, *config.values()):
+        if isinstance(part, dict) and part.get("model_type") == config_class.model_type:
+            return part
+    return config.get(config_class.base_config_key)
+
+
+def build(spec: ModelSpec) -> nn.Module:
+    """Build on the current default device."""
+    library, name, config = spec
+    cls = _import_class(library, name)
     try:
         if hasattr(cls, "config_class"):
+            config = config_for(ModelClass(library, name), config) or config
             model: nn.Module = cls(cls.config_class.from_dict(dict(config)))
         else:
             model = cls.from_config(dict(config))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
+import attrs
 import torch
 from torch import nn
 
@@ -12,6 +14,8 @@ from placement.runtime.libraries import huggingface, torch_private
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan, add_guards
+from placement.runtime.loading.unused import refuse_unused
+from placement.runtime.loading.weight_files import Entry, is_fp8
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef, scan
@@ -30,22 +34,33 @@ class EmptyComponent:
         self._checkpoint = source.open()
         self._dtypes: dict[str, torch.dtype] = {}
         """What each tensor of the checkpoint is cast to, by its key."""
+        self._saved = set(component.roots[0].state_dict())
 
     def cast(self, wanted: Mapping[int, torch.dtype]) -> None:
         """Check the checkpoint, and give each parameter the plan's dtype or else the file's."""
         component, root = self._component, self._component.roots[0]
         keys = KeyMatcher(component, self._checkpoint)
+        stored = [(ref, keys.require(ref)) for ref in self._stored(component, keys)]
+        entries = {key: self._checkpoint.entries[key] for _, key in stored}
+        refuse_unused(root, self._source, self._checkpoint, keys.unused())
         kept = {fp16: huggingface.kept_in_fp32(root, fp16) for fp16 in (False, True)}
         dtypes_of_others = {wanted.get(id(ref.tensor)) for ref in component.parameters}
-        for ref in _stored(component, keys):
-            tensor, key = ref.tensor, keys.require(ref)
-            entry = self._checkpoint.entries[key]
+        for_fp8 = _usual_dtype(entries.values())
+        for ref, key in stored:
+            tensor, entry = ref.tensor, entries[key]
             if entry.shape != tuple(tensor.shape):
                 raise StateError(f"{entry.source}: {key!r} does not fit the component's config.")
             if ref.kind == BUFFER:
                 continue
-            is_fp16 = entry.dtype == torch.float16 or torch.float16 in dtypes_of_others
-            unplanned = tensor.dtype if kept[is_fp16](component.path(ref)) else entry.dtype
+            if tensor.is_floating_point() and not entry.dtype.is_floating_point:
+                raise StateError(
+                    f"{entry.source}: {key!r} is packed as {entry.dtype}, which cannot be read. "
+                    "Give a checkpoint that is not quantised."
+                )
+            # No layer computes in fp8, and any wider dtype holds its values exactly.
+            in_file = for_fp8 if is_fp8(entry.dtype) else entry.dtype
+            is_fp16 = in_file == torch.float16 or torch.float16 in dtypes_of_others
+            unplanned = tensor.dtype if kept[is_fp16](component.path(ref)) else in_file
             dtype = self._dtypes.setdefault(key, wanted.get(id(tensor), unplanned))
             tensor.data = tensor.data.to(dtype)
         for ref in filters(component):
@@ -58,24 +73,34 @@ class EmptyComponent:
         keys = KeyMatcher(component, self._checkpoint)
         plain: dict[int, ReleasedSpan] = {}
         packed: list[ReleasedSpan] = []
-        for ref in _stored(component, keys):
-            key = keys.require(ref)
+        for ref in self._stored(component, keys):
+            recipe = Recipe(self._source, ref, keys.require(ref), stamp=self._checkpoint.stamp)
             if quantizer_of(ref.tensor):
-                recipe = Recipe(self._source, ref, key, self._dtypes[key], quantising_on)
+                recipe = attrs.evolve(recipe, via=self._dtypes[recipe.key], device=quantising_on)
                 packed += _release_quantised(ref, recipe)
                 continue
             if id(ref.tensor) not in plain:
-                plain[id(ref.tensor)] = _release_plain(ref, self._source, key)
+                plain[id(ref.tensor)] = _release_plain(ref, recipe)
             ref.slots[ref.key] = plain[id(ref.tensor)].leaf
         add_guards([scan(name, roots)], [*plain.values(), *packed])
 
+    def _stored(self, component: ComponentInventory, keys: KeyMatcher) -> list[TensorRef]:
+        """A buffer that the model does not save keeps its computed value, whatever the file has."""
+        stored = list(component.parameters)
+        for ref in component.others:
+            if ref.kind == BUFFER and component.path(ref) in self._saved and keys.find(ref):
+                stored.append(ref)
+        return stored
 
-def _stored(component: ComponentInventory, keys: KeyMatcher) -> list[TensorRef]:
-    buffers = [ref for ref in component.others if ref.kind == BUFFER and keys.find(ref)]
-    return [*component.parameters, *buffers]
+
+def _usual_dtype(entries: Iterable[Entry]) -> torch.dtype:
+    """That of most of the tensors that have 16 bits or more."""
+    dtypes = [entry.dtype for entry in entries]
+    counts = Counter(dtype for dtype in dtypes if dtype.is_floating_point and not is_fp8(dtype))
+    return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
-def _release_plain(ref: TensorRef, source: WeightSource, key: str) -> ReleasedSpan:
+def _release_plain(ref: TensorRef, recipe: Recipe) -> ReleasedSpan:
     old = ref.tensor
     new = torch.empty(0, dtype=old.dtype, device=CPU)
     if ref.kind != BUFFER:
@@ -83,7 +108,7 @@ def _release_plain(ref: TensorRef, source: WeightSource, key: str) -> ReleasedSp
         vars(new).update(vars(old))
     layout = spans.Layout.of(torch.empty(old.shape, dtype=old.dtype, device="meta"))
     span = spans.Span([(new, layout)], old.nbytes)
-    recipe = Recipe(source, ref._replace(tensor=new), key)
+    recipe = attrs.evolve(recipe, ref=ref._replace(tensor=new))
     return ReleasedSpan(span, recipe, new, layout, None, gone=True)
 
 

@@ -4,96 +4,164 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
+import attrs
 from torch import nn
 
-from placement.errors import PlanError, first_line, quote
-from placement.log import logger
-from placement.policy.formats import model_folder
+from placement.errors import PlanError, quote, unknown
 from placement.policy.formats.files import read_json
-from placement.policy.formats.model_folder import Hub
+from placement.policy.formats.model_folder import (
+    CONFIG,
+    Hub,
+    ModelClass,
+    ModelFolder,
+    ModelSpec,
+    saved_class,
+)
 from placement.policy.roles import Roles
-from placement.runtime.loading.recipes import WeightSource
+from placement.runtime.libraries import huggingface
+from placement.runtime.loading.recipes import WeightSource, loaders_by_name
 from placement.runtime.loading.weight_files import (
     Loader,
     preferred_weights,
     variants_in,
     weight_names,
 )
-from placement.runtime.modules.build import build_empty
+from placement.runtime.modules.build import build_empty, config_for
+from placement.runtime.modules.components import modules_in
 
 
 def build_components(
     model: str,
     variant: str | None,
-    skipped: Collection[str],
+    own: Mapping[str, Any],
     hub: Hub,
     loaders: Mapping[str, Loader],
     roles: Roles,
 ) -> tuple[dict[str, nn.Module], dict[str, WeightSource]]:
-    """Every component with its parameters on the meta device, and its loader."""
-    folder = model_folder.find_folder(model, hub=hub)
-    found = model_folder.read_specs(folder)
-    specs = {name: spec for name, spec in found.items() if name not in skipped}
-    is_local = Path(model).expanduser().is_dir()
-    present = _local_files(folder) if is_local else _hub_files(model, folder, hub)
-    if variant and specs:
-        _require_variant(model, variant, found, present)
-    if not is_local:
-        folder = model_folder.download(model, _wanted(model, specs, variant, present, hub), hub)
-    for name, spec in specs.items():
-        if "quantization_config" in spec.config:
-            raise PlanError(
-                f"{name!r} was saved quantised. Load it yourself and pass it in `components`, "
-                "or quantise the plain weights in `prepare`."
-            )
-    modules = {name: build_empty(spec) for name, spec in specs.items()}
-    return modules, {name: WeightSource(name, folder / name, variant) for name in specs}
+    """Every component with its parameters on the meta device, and its loader.
 
+    `own` has what the user gives in the place of the folder's components, or beside them.
+    """
+    folder = ModelFolder(model, hub=hub)
+    replaced = _replaced(folder, own, loaders, roles)
+    specs: dict[str, ModelSpec] = {}
+    homes: dict[str, Path] = {}  # The folder of each config that a loader brings.
+    for name, source in replaced.items():
+        if brought := _config_beside(source.loader, folder.classes[name]):
+            homes[name], specs[name] = brought
+    specs |= folder.specs(skipped=[*own, *homes])
+    modules = {name: _build(name, specs[name]) for name in sorted(specs)}
 
-def _local_files(folder: Path) -> set[str]:
-    return {file.relative_to(folder).as_posix() for file in folder.glob("*/*")}
-
-
-def _hub_files(model: str, cached: Path, hub: Hub) -> set[str]:
-    """The files in the repository, or those in the cache if the hub cannot be asked."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        return set(list_repo_files(model, revision=hub.revision, token=hub.token))
-    except Exception as error:
-        logger.debug(
-            "the hub does not list %r (%s), so the cache is used", model, first_line(error)
+    present = folder.files()
+    if variant and specs.keys() - replaced.keys():
+        _require_variant(folder, variant, present)
+    sources, wanted = {}, []
+    for name, module in modules.items():
+        prefix = folder.prefix(name)
+        files = _names_in(prefix, present)
+        if name not in homes and huggingface.GENERATION_CONFIG in files:
+            wanted.append(prefix + huggingface.GENERATION_CONFIG)
+        source = replaced.get(name) or WeightSource(
+            name, folder.path / prefix, variant, is_own=True
         )
-        return _local_files(cached)
+        source = sources[name] = _as_configured(source, specs[name]).for_model(module)
+        if source.is_own:
+            wanted += _weight_files(folder, prefix, files, source)
+    folder.fetch(wanted)
+    for name, module in modules.items():
+        huggingface.load_generation_config(
+            module, homes.get(name, folder.path / folder.prefix(name))
+        )
+    return modules, sources
 
 
-def _names_in(component: str, present: Collection[str]) -> list[str]:
-    prefix = f"{component}/"
-    return [file.removeprefix(prefix) for file in present if file.startswith(prefix)]
+def _replaced(
+    folder: ModelFolder, own: Mapping[str, Any], loaders: Mapping[str, Loader], roles: Roles
+) -> dict[str, WeightSource]:
+    """The source of each of the folder's components that `loaders` gives other weights."""
+    built = [name for name in folder.classes if name not in own]
+    names = [*built, *(name for name in own if modules_in(own[name]))]
+    given = loaders_by_name(loaders, names, roles)
+    for name in given.keys() - {*built, *own}:
+        # It could be for a component that is added later. But if it was meant for one that is
+        # here, the run would start from the folder's weights in silence.
+        if siblings := roles.addressed(str(roles.of(name)), built):
+            raise PlanError(unknown("component", name, siblings, " in loaders"))
+    return {name: WeightSource(name, given[name]) for name in built if name in given}
 
 
-def _require_variant(
-    model: str, variant: str, components: Collection[str], present: Collection[str]
-) -> None:
+def _config_beside(loader: Loader, listed: ModelClass) -> tuple[Path, ModelSpec] | None:
+    """The config that a loader brings for a component of the `listed` class, and its folder."""
+    if callable(loader) or not Path(loader).exists():
+        return None
+    is_folder = Path(loader).is_dir()
+    home = Path(loader) if is_folder else Path(loader).parent
+    if not (home / CONFIG).is_file():
+        return None
+    config = read_json(home / CONFIG)
+    # An encoder is often saved with a head, under another class than the pipeline loads it as.
+    if config_for(listed, config) is not None:
+        return home, ModelSpec(*listed, config)
+    saved = saved_class(config)
+    if saved is None:
+        return None
+    # A file may lie beside the config of another model. Any two encoders have one usual name.
+    is_same_kind = saved.library == "diffusers" and saved.usual_name == listed.usual_name
+    return (home, ModelSpec(*saved, config)) if is_folder or is_same_kind else None
+
+
+def _build(name: str, spec: ModelSpec) -> nn.Module:
+    if spec.config.get("quantization_config"):
+        raise PlanError(
+            f"{name!r} was saved quantised. Load it yourself and pass it in `components`, "
+            "or quantise the plain weights in `prepare`."
+        )
+    return build_empty(spec)
+
+
+def _as_configured(source: WeightSource, spec: ModelSpec) -> WeightSource:
+    """transformers lets a config name its weights' file, and adds any adapter in the folder."""
+    if callable(source.loader) or spec.library != "transformers":
+        return source
+    home = Path(source.loader)
+    if (home / "adapter_config.json").is_file():
+        raise PlanError(
+            f"{home}: holds an adapter, which {source.name!r} would lack. Name the file of the "
+            "base weights in `loaders`, and load the adapter in `prepare`."
+        )
+    if (file := spec.config.get("transformers_weights")) and home.is_dir():
+        return attrs.evolve(source, loader=home / Path(file).name)
+    return source
+
+
+def _names_in(prefix: str, present: Collection[str]) -> list[str]:
+    names = [file.removeprefix(prefix) for file in present if file.startswith(prefix)]
+    return [name for name in names if "/" not in name]
+
+
+def _require_variant(folder: ModelFolder, variant: str, present: Collection[str]) -> None:
     """A component that lacks the variant falls back on its plain weights, unless all lack it."""
-    names = [name for component in components for name in _names_in(component, present)]
+    names = []
+    for component in folder.classes:
+        names += _names_in(folder.prefix(component), present)
     if set(weight_names(variant)).isdisjoint(names):
         variants = ", ".join(variants_in(names))
         found = f"It has: {variants}" if variants else "It has no variants"
-        raise PlanError(f"{quote(model)} has no variant {quote(variant)}. {found}.")
+        raise PlanError(f"{quote(folder.model)} has no variant {quote(variant)}. {found}.")
 
 
-def _wanted(
-    model: str, names: Collection[str], variant: str | None, present: Collection[str], hub: Hub
+def _weight_files(
+    folder: ModelFolder, prefix: str, files: list[str], source: WeightSource
 ) -> list[str]:
-    """One format and one variant per component: a repository may hold four copies."""
-    patterns = []
-    for name in names:
-        main = preferred_weights(_names_in(name, present), variant) or weight_names(variant)[0]
-        patterns.append(f"{name}/{main}")
-        if main.endswith(".json"):
-            index = model_folder.download(model, patterns[-1:], hub) / name / main
-            shards = read_json(index).get("weight_map", {}).values()
-            patterns += [f"{name}/{shard}" for shard in set(shards)]
-    return patterns
+    """One format and one variant of a component: a repository may hold four copies."""
+    named = Path(str(source.loader)).name
+    main = named if named in files else preferred_weights(files, source.variant, source.library)
+    if main is None:
+        return []
+    if not main.endswith(".json"):
+        return [prefix + main]
+    folder.fetch([prefix + main])
+    shards = read_json(folder.path / prefix / main).get("weight_map", {}).values()
+    return [prefix + shard for shard in sorted(set(shards))]

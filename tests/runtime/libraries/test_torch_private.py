@@ -45,6 +45,13 @@ def test_no_other_file_uses_a_private_name():
     assert found == {}
 
 
+def test_a_checkpoint_is_listed_without_its_data(tmp_path):
+    torch.save({"first": torch.zeros(3), "second": torch.arange(4.0)}, file := tmp_path / "a.pt")
+    with file.open("rb") as stream:
+        start = private.checkpoint_offset(private.load_without_data(stream)["second"])
+    assert file.read_bytes()[start : start + 16] == torch.arange(4.0).numpy().tobytes()
+
+
 def test_a_modules_own_slots():
     module = nn.Sequential(nn.Linear(2, 2, bias=False))
     module.register_buffer("unsaved", torch.ones(1), persistent=False)

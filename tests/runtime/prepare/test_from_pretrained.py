@@ -1,14 +1,21 @@
+import fnmatch
 import io
+import json
 import shutil
 import sys
+from unittest import mock
 
 import huggingface_hub
 import pytest
 import tiny_pipelines
 import torch
-from support import add_lora, devices_of, plan, quantise, same_bits, state_of, values_of
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from safetensors.torch import load_file, save_file
+from support import add_lora, devices_of, needs, plan, quantise, same_bits, state_of, values_of
 
 from placement import Placer, PlanError, StateError
+from placement.cli import main
 from placement.runtime.loading import refill
 from placement.runtime.transition import engine
 
@@ -186,3 +193,78 @@ def test_every_call_of_the_hub_gets_the_revision_and_the_token(cached, monkeypat
         monkeypatch.setattr(huggingface_hub, name, watched(getattr(huggingface_hub, name)))
     Placer.from_pretrained("some/model", plan("cpu", {}), revision="old", token="made-up")
     assert set(calls) == {(n, "old", "made-up") for n in ("snapshot_download", "list_repo_files")}
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Puts a folder in the hub's place, and returns the names of the files that were fetched."""
+
+    def start(repository):
+        files = [f.relative_to(repository).as_posix() for f in repository.rglob("*") if f.is_file()]
+        snapshot, fetched = tmp_path / "snapshot", set()
+
+        def download(model, allow_patterns, **_):
+            for pattern in allow_patterns:
+                for file in fnmatch.filter(files, pattern):
+                    (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(repository / file, snapshot / file)
+                    fetched.add(file)
+            return str(snapshot)
+
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
+        return fetched
+
+    return start
+
+
+def test_only_what_will_be_loaded_is_asked_of_the_hub(tmp_path, folder, serve):
+    """Offline, it is an error to ask for a file that diffusers never fetched."""
+    repository = shutil.copytree(folder, tmp_path / "repository")
+    shutil.copytree(repository / "vae", repository / "vae_decoder")
+    shutil.copy(repository / "vae/config.json", repository)
+    (repository / "text_encoder/generation_config.json").write_text("{}")
+    fetched = serve(repository)
+    loaders = {"vae": folder / "vae", "unet": tiny_pipelines.sdxl().unet.state_dict}
+    options = {"loaders": loaders, "components": {"text_encoder_2": None}}
+    Placer.from_pretrained("some/model", plan("cpu", {}), **options).apply("sample")
+    encoder = ["config.json", "generation_config.json", "model.safetensors"]
+    of_encoder = {f"text_encoder/{file}" for file in encoder}
+    assert fetched == {"model_index.json", "unet/config.json", *of_encoder}
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [(GatedRepoError, "is gated. Accept its licence"), (RepositoryNotFoundError, "Check its name")],
+)
+def test_a_repository_that_needs_a_token_says_so(monkeypatch, capsys, kind, advice):
+    error = kind("401 Client Error.", response=mock.MagicMock(status_code=401, headers={}))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error))
+    with pytest.raises(PlanError, match=f"{advice}.* log in"):
+        Placer.from_pretrained("some/model", plan("cpu", {}))
+    assert main(["plan", "--model", "some/model", "--train-unet"]) == 2
+    assert advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("where", ["folder", "hub"])
+@pytest.mark.parametrize("has_index", [True, False], ids=["pipeline", "lone model"])
+def test_a_model_whose_files_lie_in_the_root(tmp_path, serve, capsys, where, has_index):
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    unet = UNet2DModel(8, block_out_channels=[8], norm_num_groups=4, **blocks)
+    unet.save_pretrained(root := tmp_path / "root")
+    file = root / "diffusion_pytorch_model.safetensors"
+    old = {k.replace("to_q", "query"): v.clone() for k, v in load_file(file).items()}
+    save_file(old, file)
+    if has_index:
+        DDPMScheduler().save_pretrained(root)
+        DDPMPipeline(unet, DDPMScheduler()).save_config(root)
+    model = str(root)
+    if where == "hub":
+        serve(root)
+        model = "some/model"
+    placer = Placer.from_pretrained(model, plan("cpu", {}))
+    placer.apply("sample")
+    assert same_bits(values_of(placer.components), values_of({"unet": unet}))
+    needs("diffusers", 0, 36)
+    assert main(["plan", "--model", model, "--train-unet", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["phases"]["train"]["memory"]["peak"] > 0
