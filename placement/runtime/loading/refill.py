@@ -12,6 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from placement.errors import StateError, first_line
 from placement.policy.units import MIB
+from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.recipes import Recipe
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
@@ -74,6 +75,32 @@ class Refill:
     def fill(self, span: Span, buffer: torch.Tensor) -> None:
         """Write a span's values into `buffer`. If it `needs_check`, they do not count yet."""
         record = self.records[span]
+        if not self._fill_in_pieces(record, buffer):
+            self._fill_whole(record, buffer)
+        if self._progress is not None:
+            self._progress.advance(self._task, len(buffer))
+
+    def _fill_in_pieces(self, record: ReleasedSpan, buffer: torch.Tensor) -> bool:
+        """A weight that is its file's values, cast or not, is never whole in RAM on its way."""
+        recipe, target = record.recipe, record.layout.over(buffer)
+        entry = recipe.entry(self._checkpoints[recipe.source])
+        is_plain = record.leaf is recipe.ref.tensor and quantizer_of(record.leaf) is None
+        if not (is_plain and entry and entry.pieces):
+            return False
+        if entry.shape != target.shape or not target.is_contiguous():
+            return False
+        rest = target.view(-1)
+        for piece in entry.pieces():
+            if recipe.via and piece.is_floating_point():
+                piece = piece.to(recipe.via)
+            part, rest = rest[: len(piece)], rest[len(piece) :]
+            if buffer.is_cpu:
+                part.copy_(piece)
+            else:
+                self._uploads_to(buffer.device).upload(part, piece)
+        return True
+
+    def _fill_whole(self, record: ReleasedSpan, buffer: torch.Tensor) -> None:
         recipe = record.recipe
         value = self._values(recipe).pop(id(record.leaf), None)
         if value is None or value.shape != record.layout.shape:
@@ -87,8 +114,6 @@ class Refill:
             laid_out = torch.empty_like(buffer, device=CPU)
             record.layout.over(laid_out).copy_(value)
             self._uploads_to(buffer.device).upload(buffer, laid_out)
-        if self._progress is not None:
-            self._progress.advance(self._task, len(buffer))
 
     def needs_check(self, span: Span) -> bool:
         """A first load has nothing to be compared with."""

@@ -13,15 +13,17 @@ import os
 import struct
 import sys
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import attrs
+import numpy as np
 import torch
 
 from placement.errors import PlacementError, StateError, first_line
 from placement.policy.formats.files import read_json
+from placement.policy.units import MIB
 from placement.runtime.libraries import subclasses, torch_private
 from placement.runtime.libraries.checkpoint_keys import Conversion, Converters
 
@@ -35,6 +37,7 @@ _DTYPES = {
     **{"BOOL": "bool", "C64": "complex64"},
 }
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_PIECE = 4 * MIB
 _LARGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
@@ -47,6 +50,8 @@ class Entry:
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
     """The result may be a callable's own tensor, so it must be copied before it is kept."""
+    pieces: Callable[[], Iterator[torch.Tensor]] | None = None
+    """Reads it flattened, a few MiB at a time, if it lies in a file in that order."""
 
 
 @attrs.frozen
@@ -81,7 +86,13 @@ class _File(NamedTuple):
         """The tensor whose bytes begin at `start`, and that has the layout of `like`."""
         shape, dtype = tuple(like.shape), like.dtype
         read = functools.partial(self._read, start, shape, like.stride(), dtype)
-        return Entry(str(self.path), shape, dtype, read)
+        pieces = functools.partial(self._pieces, start, like.numel(), dtype)
+        return Entry(str(self.path), shape, dtype, read, pieces if like.is_contiguous() else None)
+
+    def _pieces(self, start: int, count: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        step = _PIECE // dtype.itemsize
+        for done in range(0, count, step):
+            yield self._read(start + done * dtype.itemsize, (min(step, count - done),), (1,), dtype)
 
     def _read(
         self, start: int, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype
@@ -89,17 +100,18 @@ class _File(NamedTuple):
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype, device="cpu")
         count = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        buffer = torch.empty(count * dtype.itemsize, dtype=torch.uint8, device="cpu")
+        # torch aligns what it allocates, and glibc is slow to reuse the holes that this leaves.
+        buffer = np.empty(count * dtype.itemsize, np.uint8)
         try:
             with self.path.open("rb") as stream:
                 stream.seek(start)
-                is_whole = stream.readinto(buffer.numpy().data) == len(buffer)
+                is_whole = stream.readinto(buffer.data) == len(buffer)
                 is_same = _File.of(self.path, stream) == self
         except OSError as error:
             raise _unreadable(self.path, error) from None
         if not (is_whole and is_same):
             raise StateError(f"{self.path}: was cut short or changed while it was being read.")
-        return buffer.view(dtype).as_strided(shape, stride)
+        return torch.from_numpy(buffer).view(dtype).as_strided(shape, stride)
 
 
 def _unreadable(path: Path, error: OSError) -> StateError:

@@ -158,8 +158,8 @@ class CopyBatch:
 class StagedUploads:
     """Uploads of pageable values to one device, through two pinned buffers that take turns.
 
-    The host fills one, which is when a mapped file is read and a cast is made, while the other goes
-    up. It waits only if it comes back to a buffer whose copies are not done.
+    The host fills one, which is when a cast is made, while the other goes up.
+    It waits only if it comes back to a buffer whose copies are not done.
     """
 
     def __init__(self, device: torch.device, size: int, host: HostMemory) -> None:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from diffusers import AutoencoderKL, AutoencoderTiny
 from safetensors.torch import load_file, save_file
-from support import add_lora, needs, plan, same_bits
+from support import add_lora, late_copies, needs, plan, same_bits, values_of
 
 from placement import Placer, PlanError, StateError
 from placement.runtime.loading import weight_files
@@ -354,6 +354,22 @@ def test_a_file_that_changes_while_it_is_open_is_refused(tmp_path, file, damage)
     with pytest.raises(StateError, match="cut short or changed"):
         entry.read()
     assert same_bits(earlier, torch.ones(4096))
+
+
+@pytest.mark.parametrize("file", WRITERS)
+def test_a_weight_is_read_in_pieces(device, folder, tmp_path, monkeypatch, file):
+    WRITERS[file](trained("vae").state_dict(), tmp_path / file)
+    monkeypatch.setattr(weight_files, "_PIECE", 1000)
+    sizes, read = [], weight_files._File._read
+    monkeypatch.setattr(weight_files._File, "_read", lambda *a: sizes.append(a[2]) or read(*a))
+    for place in ("cpu", device):
+        chosen = plan(place, {}, dtypes={"frozen": "bf16"})
+        placer = Placer.from_pretrained(folder, chosen, loaders={"vae": tmp_path / file})
+        with late_copies(device):
+            placer.apply("decode")
+        found = values_of({"vae": placer.components["vae"]})
+        assert same_bits(found, values_of({"vae": trained("vae").bfloat16()}))
+    assert max(sizes) == (250,)
 
 
 @pytest.mark.parametrize("form", ["plain", "legacy", zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
