@@ -45,9 +45,7 @@ def main(argv=None):
 
     placer.apply("train")
     optimizer = torch.optim.AdamW(placer.trainable_parameters(), lr=args.learning_rate)
-    flux.transformer, optimizer = accelerator.prepare(
-        pipe.transformer, optimizer, device_placement=[False, True]
-    )
+    flux.transformer, optimizer = accelerator.prepare(pipe.transformer, optimizer)
     placer.attach(optimizer)
 
     # Only the LoRA goes into a checkpoint, not 22 GiB of frozen weights.

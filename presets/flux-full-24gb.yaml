@@ -1,4 +1,4 @@
-# The trainer must attach its optimizer, and neither accumulate gradients nor clip their norm.
+# Each block is stepped in backward. A loop that accumulates, clips or reads gradients is stopped.
 version: 1
 extends: flux-full
 description: FLUX.1-dev full fine-tune on a 24 GB card with 32 GB of RAM

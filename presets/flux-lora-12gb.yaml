@@ -1,5 +1,3 @@
-# The trainer must sample in the phases cache_text, denoise and decode, in turn. To sample with a
-# plain pipe(prompt) instead, fit flux-lora to the card.
 version: 1
 extends: flux-lora-24gb
 description: FLUX.1-dev LoRA on a 12 GB card with 32 GB of RAM

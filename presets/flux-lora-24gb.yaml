@@ -1,5 +1,3 @@
-# The trainer must sample in the phases cache_text, denoise and decode, in turn. To sample with a
-# plain pipe(prompt) instead, fit flux-lora to the card.
 version: 1
 extends: flux-lora
 description: FLUX.1-dev LoRA on a 24 GB card with 32 GB of RAM
@@ -7,4 +5,7 @@ phases:
   train:
     text_encoder: {device: released}
     transformer: {stream_blocks: 14}
-  sample: null
+  sample:
+    text_encoder: {device: on_demand}
+    transformer: {device: on_demand}
+    vae: {device: on_demand}

@@ -1,5 +1,5 @@
-# The trainer must attach its optimizer. The CPU steps the streamed blocks, so the loop may clip and
-# accumulate. If it does neither, add step_in_backward: true to step them on the card.
+# The CPU steps the streamed blocks, so the loop may clip and accumulate. If it does neither, add
+# step_in_backward: true to step them on the card.
 version: 1
 extends: sdxl-full
 description: SDXL full fine-tune of the UNet on a 12 GB card with 48 GB of RAM

@@ -23,7 +23,10 @@ from placement.cli import main
 from placement.policy.formats import schema
 from placement.policy.phases import standard_states, train_states
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    page.name: page
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 RUNTIME_ORDER = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
 
 
@@ -137,7 +140,7 @@ def test_fitting(follow):
     assert names["plan"].workload.apply and not names["plan"].workload.quantize
 
 
-def test_full_fine_tunes(device, follow):
+def test_your_script(device, follow):
     pipe = tiny_pipelines.stable_diffusion()
     placer = Placer(pipe, plan(device, {"train_unet": True}, phases=phases_for("SH", 4)))
     placer.apply("train")
@@ -145,7 +148,7 @@ def test_full_fine_tunes(device, follow):
     for parameter in placer.trainable_parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
-    (names,) = follow("full-fine-tunes.md", pipe=pipe, placer=placer, optimizer=optimizer)
+    (names,) = follow("your-script.md", pipe=pipe, placer=placer, optimizer=optimizer)
     resumed = names["optimizer"].state_dict()["state"]
     assert names["optimizer"] is not optimizer
     assert same_bits(resumed, optimizer.state_dict()["state"])
@@ -180,8 +183,9 @@ def test_api(device, follow):
 
 
 def test_from_diffusers(device, follow):
-    pipe = tiny_pipelines.stable_diffusion()
-    (names,) = follow("from-diffusers.md", pipe=pipe)
+    tiny_pipelines.stable_diffusion().save_pretrained("model")
+    (names,) = follow("from-diffusers.md", folder="model")
+    pipe = names["pipe"]
     stepped = {id(p) for p in names["optimizer"].param_groups[0]["params"]}
     assert stepped == {id(p) for name, p in pipe.unet.named_parameters() if "lora_" in name}
     assert pipe.unet.training and devices_of(pipe.vae) == {device.type}
@@ -195,7 +199,16 @@ def test_from_ai_toolkit(device, follow):
 
 
 @pytest.mark.parametrize(
-    "page", ["streaming", "presets", "command", "architecture", "models", "will-my-job-fit"]
+    "page",
+    [
+        "streaming",
+        "full-fine-tunes",
+        "presets",
+        "command",
+        "architecture",
+        "models",
+        "will-my-job-fit",
+    ],
 )
 def test_the_pages_with_presets_and_commands_alone(follow, page):
     assert blocks(f"{page}.md", "yaml|sh|console") and list(follow(f"{page}.md")) == []

@@ -22,7 +22,15 @@ from placement.estimate.memory.weights import (
 from placement.estimate.tables.parameters import WeightSettings, parameters_of
 from placement.estimate.tables.table import Table
 from placement.policy.parameters import most_demanding, select, unmatched_globs
-from placement.policy.plan import Plan, flagged_states, quantisation_of, roles_of, setting_at
+from placement.policy.plan import (
+    Plan,
+    flagged_states,
+    job_of,
+    quantisation_of,
+    roles_of,
+    rounds_stochastically,
+    setting_at,
+)
 from placement.policy.roles import ATTACHED
 from placement.policy.rules import ACCELERATOR, HOST
 from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
@@ -90,6 +98,8 @@ class PhaseLayout:
     """If the phase does not train, this is as in `train`, since it says which gradients exist."""
     state_visits: bool
     """Whether the phase trains with the optimizer's state on the host."""
+    rounds: bool
+    """Whether 16-bit learners are stepped in fp32, as by a Placer and no other trainer."""
 
 
 def place_of(plan: Plan, device: str) -> str:
@@ -195,6 +205,7 @@ class _Phase:
             attached=attached,
             steps_in_backward=steps_in_backward(self._own if trains else self._train),
             state_visits=trains and attached.get("optimizer") == HOST,
+            rounds=rounds_stochastically(self._plan) is not False and job_of(self._plan) is None,
         )
 
     def _staying(self, state: State) -> Keys:

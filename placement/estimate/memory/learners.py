@@ -19,8 +19,8 @@ class Learners:
     def __init__(
         self, weights: WeightSet, streamed: Collection[int], optimizer: str, phase: PhaseLayout
     ) -> None:
-        self._blocks, self._optimizer, self._phase = weights.blocks, optimizer, phase
-        self._costs = optimizers.cost_by_block(optimizer, weights)
+        self._blocks, self._phase = weights.blocks, phase
+        self._costs = optimizers.cost_by_block(optimizer, weights, phase.rounds)
         self.streamed = [block for block in self._blocks if block in streamed]
         self.resident = [block for block in self._blocks if block not in streamed]
         self.with_gradients = self.resident
@@ -82,7 +82,7 @@ class Learners:
         """What the trainer's `step()` needs on the device."""
         costs = [self._costs[block] for block in self.with_gradients]
         if not self._phase.state_visits:
-            return optimizers.step_of_all(self._optimizer, costs)
+            return optimizers.step_of_all(costs)
         # While one block is stepped, the last one's state goes down and the next one's comes up.
         windows = [costs[max(index - 1, 0) : index + 2] for index in range(len(costs))]
         needs = [

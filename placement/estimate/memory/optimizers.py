@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from placement.estimate.memory.weights import Weight, WeightSet
+from placement.policy.stepping import COUPLED_OPTIMIZERS, ROUNDED_AT_ONCE
 
 
 class Cost(NamedTuple):
@@ -16,16 +17,34 @@ class Cost(NamedTuple):
     """The temporaries of one step."""
     tensors: int
     """How many tensors of state each parameter has."""
+    is_all_at_once: bool = False
+    """Whether the temporaries of all blocks add up in one `step()`."""
+
+
+_WIDENED = {"adamw": 5, "adamw8bit": 2, "sgd": 2, "lion": 4, "prodigy": 4}
+"""The fp32 tensors that a 16-bit weight has while it is stepped, to be rounded stochastically.
+
+Adafactor makes such copies anyway, and `adamw_bf16` keeps the lost bits by itself.
+"""
 
 
 @functools.lru_cache(maxsize=64)
-def cost_by_block(optimizer: str, learners: WeightSet) -> dict[int, Cost]:
-    return {block: _cost(optimizer, weights) for block, weights in learners.blocks.items()}
+def cost_by_block(optimizer: str, learners: WeightSet, rounds: bool) -> dict[int, Cost]:
+    costs = {}
+    for block, weights in learners.blocks.items():
+        cost = _cost(optimizer, weights)
+        sizes = [weight.numel for weight in weights.weights if weight.itemsize == 2]
+        if rounds and sizes and optimizer in _WIDENED:
+            is_whole = optimizer in COUPLED_OPTIMIZERS
+            at_once = sum(sizes) if is_whole else max(*sizes, min(ROUNDED_AT_ONCE, sum(sizes)))
+            cost = cost._replace(step=4 * _WIDENED[optimizer] * at_once, is_all_at_once=is_whole)
+        costs[block] = cost
+    return costs
 
 
-def step_of_all(optimizer: str, costs: Iterable[Cost]) -> int:
-    steps = [cost.step for cost in costs]
-    return sum(steps) if optimizer == "adamw" else max(steps, default=0)
+def step_of_all(costs: Collection[Cost]) -> int:
+    together = sum(cost.step for cost in costs if cost.is_all_at_once)
+    return max([together, *(cost.step for cost in costs)])
 
 
 def _cost(optimizer: str, learners: WeightSet) -> Cost:
@@ -33,7 +52,7 @@ def _cost(optimizer: str, learners: WeightSet) -> Cost:
     largest = max((weight.numel for weight in weights), default=0)
     if optimizer == "adamw":
         # The default foreach step takes the square root of every second moment at once.
-        return Cost(2 * size, size, 2)
+        return Cost(2 * size, size, 2, is_all_at_once=True)
     if optimizer == "adamw8bit":
         return Cost(sum(map(_eight_bit, weights)), 0, 2)
     if optimizer == "sgd":

@@ -92,7 +92,8 @@ class OnHost:
             if name in ("data=", "grad="):
                 return self._assign(func, name, args[0], args[1])
             if name == _UNSCALE:  # A GradScaler has sent its scale down without waiting for it.
-                torch.accelerator.synchronize(self.home)
+                with torch.accelerator.device_index(self.home.index):
+                    torch.accelerator.synchronize(self.home)
             return self._compute(func, args, kwargs, tensors)
 
     def _call_on_stand_ins(

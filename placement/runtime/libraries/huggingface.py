@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -73,37 +72,9 @@ def can_checkpoint(model: Any) -> bool:
     return any(getattr(model, flag, False) for flag in flags)
 
 
-def turn_on_checkpointing(model: Any) -> None:
-    """Not reentrant, as that would cut the gradient wherever the inputs are frozen."""
-    if hasattr(model, "enable_gradient_checkpointing"):
-        model.enable_gradient_checkpointing()
-    else:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-
-
 def can_tile(vae: Any) -> bool:
     """Every VAE inherits `enable_tiling`, and it raises in those that have no flag for it."""
     return hasattr(vae, "enable_tiling") and hasattr(vae, "use_tiling")
-
-
-class _QuantisedByUs:
-    """Stands where both libraries keep the quantiser that loaded a model, and PEFT looks for it.
-
-    It is none of theirs, so `save_pretrained` refuses the model, which could not be loaded again.
-    """
-
-    is_compileable = False
-
-    def __init__(self, library: str) -> None:
-        self.quantization_config = SimpleNamespace(quant_method=library)
-
-    def get_state_dict_and_metadata(self, *_: Any, **__: Any) -> tuple[None, dict[str, str]]:
-        """transformers asks this before it saves a model's adapter alone."""
-        return None, {}
-
-
-def mark_quantised(model: Any, library: str) -> None:
-    model.hf_quantizer = _QuantisedByUs(library)
 
 
 def is_reentrant(modules: Iterable[nn.Module]) -> bool:

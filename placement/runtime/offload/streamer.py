@@ -33,7 +33,7 @@ from placement.runtime.libraries.torch_private import as_stored, in_backward
 from placement.runtime.memory import devices
 from placement.runtime.memory.host import HostMemory, aligned
 from placement.runtime.memory.spans import Layout, has_bytes, plain_mode, rebind
-from placement.runtime.memory.transfers import SideStream
+from placement.runtime.memory.transfers import SideStream, synchronize
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload import cast_copies
@@ -182,7 +182,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         if self.state is Pass.AWAITING_BACKWARD:
             self._end_pass()
         elif self.state in (Pass.FORWARD, Pass.BACKWARD):
-            torch.accelerator.synchronize(self.settings.home)
+            synchronize(self.settings.home)
             for block in self._uploads:
                 if block is not self._bound:  # It would miss a write.
                     self._uploads.free(block)

@@ -55,8 +55,8 @@ def release_what_was_read(root: nn.Module) -> None:
 class AwayMarks(HookSet):
     """The marks on one component's tensors, and overrides on the modules that hold them.
 
-    One override keeps `module.to()` from moving what the plan has placed. The other lets
-    `save_pretrained` work. The inventory finds this set through the first, on a root.
+    One override keeps `module.to()` from moving what the plan has placed, and the inventory finds
+    this set through it. The others guard `save_pretrained`, and merging into a quantised weight.
     """
 
     def __init__(self, component: ComponentInventory, home: torch.device) -> None:
@@ -92,6 +92,9 @@ class AwayMarks(HookSet):
             if overrides.owner_of(module, torch_private.CONVERT) is None:
                 self.will_hook(module)
                 overrides.add(module, torch_private.CONVERT, self._convert, self)
+        for layer in filter(self._wraps_a_packed_weight, component.modules):
+            self.will_hook(layer)
+            overrides.add(layer, "merge", self._merge, self)
         for root in component.roots:
             if hasattr(type(root), "save_pretrained"):
                 overrides.add(root, "save_pretrained", self._save_pretrained, self)
@@ -166,6 +169,23 @@ class AwayMarks(HookSet):
         layout = torch.channels_last if is_channels_last else torch.preserve_format
         with plain_mode():
             spans.cast(tensor, wanted.dtype, layout)
+
+    # Merging an adapter.
+
+    def _wraps_a_packed_weight(self, layer: nn.Module) -> bool:
+        base = torch_private.own_children(layer).get("base_layer")
+        weight = None if base is None else torch_private.own_parameters(base).get("weight")
+        return id(weight) in self._away and bool(quantizer_of(weight)) and hasattr(layer, "merge")
+
+    def _merge(self, layer: Any, merge: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """It would replace the weight by a new one, of which nothing would know."""
+        if layer.base_layer.weight.is_cpu and not all(p.is_cpu for p in layer.parameters()):
+            raise StateError(
+                f"{self._name!r} is quantised and its weights are off the card, so an adapter "
+                "cannot be merged into them. It runs the same unmerged. To save it merged, do both "
+                "inside `with placer.phase('unload'):`."
+            )
+        return merge(*args, **kwargs)
 
     # Saving.
 

@@ -12,7 +12,17 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.torch import load_file, save_file
-from support import add_lora, devices_of, needs, plan, quantise, same_bits, state_of, values_of
+from support import (
+    add_lora,
+    devices_of,
+    holds,
+    needs,
+    plan,
+    quantise,
+    same_bits,
+    state_of,
+    values_of,
+)
 
 from placement import Placer, PlanError, StateError
 from placement.cli import main
@@ -31,7 +41,7 @@ def folder(tmp_path_factory):
 
 
 def loaded(placer):
-    return {name for name, m in placer.components.items() if any(p.numel() for p in m.parameters())}
+    return {name for name, m in placer.components.items() if any(map(holds, m.parameters()))}
 
 
 def test_nothing_is_loaded_before_a_phase_needs_it(device, folder):
