@@ -105,7 +105,7 @@ class LazyComponents:
         self._apply(name, State(device=HOST), label, f"load {name!r}")
         logger.debug("%r goes through its `prepare`", name)
         module = self._components[name]
-        precision = FullPrecision(module, self._learning_dtype, self._sources[name])
+        precision = FullPrecision(self._learning_dtype, self._sources[name])
         with guarding_prepare(name, module):
             with torch.inference_mode(False), precision:
                 result = self._prepare[name](module)
