@@ -84,7 +84,7 @@ def devices_of(module):
 def holds(tensor):
     """Whether it has memory. A released weight has none, whatever its shape says."""
     with torch._C.DisableTorchFunctionSubclass():
-        return tensor.numel() > 0
+        return getattr(tensor, "qdata", tensor).numel() > 0
 
 
 def nbytes(module):

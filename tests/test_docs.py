@@ -23,10 +23,7 @@ from placement.cli import main
 from placement.policy.formats import schema
 from placement.policy.phases import standard_states, train_states
 
-PAGES = {
-    page.name: page
-    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("[CR]*.md"), *ROOT.glob("docs/*.md")])}
 RUNTIME_ORDER = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
 
 

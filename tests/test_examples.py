@@ -7,12 +7,15 @@ import train_controlnet
 import train_lora
 import train_textual_inversion
 from diffusers import ControlNetModel, DiffusionPipeline
+from fine_tuning import phases_for
 from PIL import Image
 from safetensors.torch import load_file
 from support import ROOT, needs, python, same_bits
 
+import placement
 from placement.cli import main
 from placement.estimate.result import largest_needs
+from placement.policy.plan import amended
 
 SHORT = ["--steps", "2", "--sample-steps", "1", "--resolution", "16"]
 
@@ -83,6 +86,34 @@ def test_a_full_fine_tune_on_a_card_a_third_of_the_size_has_the_same_bits(sim, t
     start, *learnt = (load_file(folder / file) for folder in (model, roomy.output, small.output))
     assert same_bits(*learnt) and small.peak < roomy.peak / 3
     assert not any(torch.equal(start[key], learnt[0][key]) for key in start if "ff.net" in key)
+
+
+FITTED = {
+    "streamed": (["--tiny", "flux"], {"train": {"transformer": {"stream_blocks": 3}}}, {}),
+    "nf4": (["--tiny", "flux"], {}, {"quantize": {"transformer": "nf4"}}),
+    "sd": (["--precision", "fp32"], {"train": {"text_encoder": {"device": "released"}}}, {}),
+    "full in bf16": (
+        ["--tiny", "flux", "--full", "--learn-in", "bf16", "--optimizer", "adafactor"],
+        phases_for("SH", 3),
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FITTED)
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(sim, tmp_path, monkeypatch, kind):
+    options, phases, workload = FITTED[kind]
+    changes = {"phases": phases, "workload": workload}
+    monkeypatch.setattr(placement, "fit", lambda plan, *_: amended(plan, changes))
+
+    def train(folder, steps, *more):
+        more = [*more, "--steps", str(steps), "--output", str(tmp_path / folder)]
+        train_lora.main([*SHORT, *options, *more])
+        return torch.load(tmp_path / folder / "checkpoint.pt", "cpu")["weights"]
+
+    expected, halfway = train("unbroken", 4), train("resumed", 2)
+    assert same_bits(train("resumed", 4, "--resume"), expected)
+    assert not all(map(torch.equal, halfway, expected))
 
 
 def test_the_lora_example_runs_with_no_accelerator_and_no_warning_of_ours(tmp_path):

@@ -191,3 +191,14 @@ def test_a_lazy_load_quantises_on_the_device_one_tensor_at_a_time(null, tmp_path
     largest = max(parameter.nbytes for parameter in model.parameters())
     assert quantised <= peak <= quantised + 3 * largest
     assert seen.h2d_bytes >= 2 * model.num_parameters()  # So the host quantised nothing.
+
+
+def test_the_host_waits_for_an_upload_before_it_writes_that_weight(null):
+    model = zeros(4)
+    Placer({"unet": model}).apply({"unet": on(CUDA, stream_blocks=4)})
+    state = {key: torch.zeros(value.shape) for key, value in model[1][3].state_dict().items()}
+    with null.settings(lag=True):
+        model(torch.ones(2, 1024, device=CUDA, requires_grad=True))
+        with null.counting() as seen:
+            model[1][3].load_state_dict(state)
+    assert seen.syncs == 1

@@ -115,10 +115,13 @@ def call_with(
     kwargs: Mapping[str, Any],
 ) -> Any:
     """Call `func`, with what `replace` gives in the place of each tensor."""
+    args = _replaced(replace, tuple(args))
+    return func(*args, **{key: _replaced(replace, value) for key, value in kwargs.items()})
 
-    def replaced(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return replace(value)
-        return type(value)(map(replaced, value)) if type(value) in (list, tuple) else value
 
-    return func(*map(replaced, args), **{key: replaced(value) for key, value in kwargs.items()})
+def _replaced(replace: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return replace(value)
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(replace, item) for item in value)
+    return value

@@ -48,8 +48,7 @@ class FullPrecision(TorchFunctionMode):
             self._random.discard(result.untyped_storage())
             self._note(args[1], result)
         elif func is torch.Tensor.to and type(args[0]) is nn.Parameter:
-            if args[0].untyped_storage() not in self._random:
-                self._note(args[0], result)
+            self._note(None if args[0].untyped_storage() in self._random else args[0], result)
         return result
 
     def _note(self, wide: Any, narrow: torch.Tensor) -> None:

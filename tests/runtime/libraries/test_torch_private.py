@@ -326,3 +326,43 @@ def test_a_module_is_being_called_only_inside_its_call():
     outer[1].register_forward_hook(look)
     outer(None), look()
     assert seen == [[True, False, True], [False] * 3]
+
+
+def test_the_contexts_that_decide_whether_a_class_is_asked():
+    class Lying(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return 7
+
+    tensor = torch.ones(2)
+    tensor.__class__ = Lying
+    with private.as_stored():
+        assert tensor.numel() == 2
+        with private.as_scripts_see():
+            assert tensor.numel() == 7
+
+
+def test_what_is_made_outside_a_transform_has_memory():
+    def function(x):
+        with private.outside_transforms():
+            assert torch.ones(1).data_ptr() and not private.allows_saved_tensor_hooks()
+        return x.sum()
+
+    torch.func.grad(function)(torch.ones(1))
+    assert private.allows_saved_tensor_hooks()
+
+
+def test_a_conversion_of_a_parent_reaches_a_childs_override():
+    parent, seen = nn.Sequential(nn.Linear(2, 2)), []
+    vars(parent[0])[private.CONVERT] = lambda convert: seen.append(convert(torch.ones(1)).dtype)
+    assert parent.half()[0].weight.dtype == torch.float32 and seen == [torch.float16]
+
+
+def test_a_hook_finds_the_loss_and_the_hooks_and_a_scaler_says_if_it_is_in_use():
+    weight, seen, scaler = torch.ones(2, requires_grad=True), [], torch.amp.GradScaler("cpu")
+    weight.register_hook(hook := lambda _: seen.extend(private.running_losses()))
+    assert not private.has_scaled(scaler) and private.running_losses() == []
+    (loss := scaler.scale(weight.sum())).backward()
+    assert seen == [loss] and private.has_scaled(scaler)
+    assert list(private.gradient_hooks(weight)) == [hook]
+    assert private.is_view_of(weight[0], weight) and not private.is_view_of(weight + 1, weight)

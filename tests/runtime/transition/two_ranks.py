@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 import simdev
 import torch
@@ -48,6 +49,22 @@ def rank_zero_samples_alone():
     assert same_bits(ddp(["decode"]), expected)
     assert same_bits(ddp(["decode"], stream_blocks=4), expected)
     assert same_bits(ddp(["decode"], device="on_demand", stream_blocks=4), expected)
+
+
+def what_the_plan_quantised_or_rounds_stays_in_sync():
+    fp8 = {"workload": {"apply": True, "quantize": {"unet": "fp8"}}}
+    for keys in ({"dtypes": {"trainable": "bf16"}}, *[fp8] * bool(find_spec("torchao"))):
+        inner, forward = quantised_flux("plain")
+        placer = Placer({"unet": inner}, plan(DEVICE, **keys))
+        placer.apply("train")
+        model = torch.nn.parallel.DistributedDataParallel(inner)
+        optimizer = torch.optim.SGD(placer.trainable_parameters(), lr=0.1)
+        before = on_both_ranks(placer.trainable_parameters())
+        for _ in range(3):
+            loss_of(forward(model, DEVICE) * (RANK + 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert not torch.equal(on_both_ranks(placer.trainable_parameters()), before)
 
 
 def with_accelerate(folder):
@@ -116,6 +133,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for scenario in (
         rank_zero_samples_alone,
+        what_the_plan_quantised_or_rounds_stays_in_sync,
         lambda: with_accelerate(sys.argv[1]),
         fsdp_is_external,
     ):

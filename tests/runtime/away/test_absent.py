@@ -1,0 +1,105 @@
+"""Released weights, which are read back when a script uses them."""
+
+import weakref
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import save_file
+from support import holds, plan, same_bits
+from transformers import T5Config, T5EncoderModel
+
+from placement import Placer, StateError
+from placement.runtime.loading.read_back import ReadBack
+
+RELEASED = {"train": {"text_encoder": {"device": "released"}}}
+
+
+def t5():
+    """Its token table is tied."""
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 3, "num_heads": 2}
+    return T5EncoderModel(T5Config(vocab_size=50, **sizes))
+
+
+@pytest.fixture(params=["released", "never loaded"])
+def placed(request, device, tmp_path):
+    t5().save_pretrained(folder := tmp_path / "encoder", max_shard_size="4KB")
+    chosen = plan(device, {}, phases=RELEASED)
+    if request.param == "released":
+        placer = Placer({"text_encoder": T5EncoderModel.from_pretrained(folder)}, chosen)
+    else:
+        placer = Placer.from_pretrained(folder, chosen)
+    placer.apply("train")
+    return placer, placer.components["text_encoder"], folder
+
+
+def values(model):
+    return {key: value.cpu() for key, value in model.state_dict().items()}
+
+
+def held(model):
+    return {name for name, weight in model.named_parameters() if holds(weight)}
+
+
+def test_saving_reads_a_shard_at_a_time_and_keeps_nothing(placed, tmp_path, monkeypatch):
+    placer, model, _ = placed
+    read, alive, most = ReadBack.read, weakref.WeakSet(), [0]
+
+    def counting(reader, record):
+        alive.add((buffer := read(reader, record)).untyped_storage())
+        most[0] = max(most[0], sum(storage.nbytes() for storage in alive))
+        return buffer
+
+    monkeypatch.setattr(ReadBack, "read", counting)
+    model.save_pretrained(tmp_path / "out", max_shard_size="4KB")
+    assert same_bits(values(T5EncoderModel.from_pretrained(tmp_path / "out")), values(t5()))
+    assert 0 < most[0] < sum(weight.nbytes for weight in model.parameters()) / 2
+    placer.apply("train")
+    assert held(model) == set()
+
+
+def test_saving_over_its_own_checkpoint_loses_nothing(placed):
+    placer, model, folder = placed
+    model.save_pretrained(folder)  # This deletes the shards that it would be read from.
+    assert same_bits(values(T5EncoderModel.from_pretrained(folder)), values(t5()))
+    with placer.phase("cache_text"):
+        assert same_bits(values(model), values(t5()))
+
+
+def test_only_what_was_written_stays_in_ram(placed):
+    placer, model, _ = placed
+    expected = t5()
+    for each in (model, expected):
+        each.shared.weight.data[3].sum()
+        each.state_dict()["encoder.final_layer_norm.weight"].mul_(2)
+    for _ in range(2):
+        with placer.phase("cache_text"):
+            assert same_bits(values(model), values(expected))
+        assert held(model) == {"encoder.final_layer_norm.weight"}
+
+
+def test_a_state_dict_outlasts_a_trip_to_the_card(placed):
+    placer, model, _ = placed
+    state = model.state_dict()
+    with placer.phase("cache_text"):
+        assert same_bits({key: value.cpu() for key, value in state.items()}, values(t5()))
+    assert same_bits({key: value.cpu() for key, value in state.items()}, values(t5()))
+
+
+def test_a_checkpoint_that_has_changed_is_not_read(device, tmp_path):
+    model = tiny.build(tiny.clip)[0]
+    save_file(state := values(model), file := tmp_path / "clip.safetensors")
+    Placer({"text_encoder": model}, loaders={"text_encoder": file}).apply(RELEASED["train"])
+    save_file({key: value + 1 for key, value in state.items()}, file)
+    with pytest.raises(StateError, match="has other values"):
+        next(model.parameters()).sum()
+
+
+def test_a_cast_before_the_first_load_reads_the_files_own_values(device, tmp_path):
+    (vae := tiny.build(tiny.vae)[0]).save_pretrained(tmp_path)
+    placer = Placer.from_pretrained(tmp_path, plan(device, {}, dtypes={"frozen": "bf16"}))
+    model = placer.components["vae"].to(device, torch.float32)
+    assert held(model) == set()
+    with placer.phase("decode"):
+        assert same_bits(values(model), values(vae))
