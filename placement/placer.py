@@ -164,7 +164,7 @@ class Placer:
             self._plan.dtypes.get("trainable"),
         )
         self._with_prepare = frozenset(prepare)
-        self._watch = StepWatch(self._notice)
+        self._watch = StepWatch(self._notice, self._engine.release_what_was_read)
         self._log = None if log is None else records.MemoryLog(log)
         self._take_in()
 

@@ -21,6 +21,7 @@ from placement.estimate.families import shipped_families
 from placement.estimate.memory import allowance
 from placement.policy.plan import quantisation_of, states_of
 from placement.policy.sources import shipped_presets
+from placement.runtime.libraries.torch_private import as_stored
 from placement.runtime.modules.build import build_empty
 from placement.runtime.modules.inventory import scan
 
@@ -199,9 +200,10 @@ def backward(calls, model, encodes_text=False):
 
 def leave_out_the_hosts_arithmetic(optimizer, *_):
     """It would write a whole model and its optimizer's state, in real RAM."""
-    for parameter in optimizer.param_groups[0]["params"]:
-        if parameter.is_cpu:
-            parameter.grad = None
+    with as_stored():
+        for parameter in optimizer.param_groups[0]["params"]:
+            if parameter.is_cpu:
+                parameter.grad = None
 
 
 class Run:

@@ -52,6 +52,15 @@ def keeps_the_best_weights(run):
 
 
 @habit()
+def keeps_them_by_moving_the_model(run):
+    run.step()
+    kept = run.model.cpu().state_dict()
+    run.model.to(run.device)
+    run.step()
+    return kept
+
+
+@habit()
 def goes_back_to_an_earlier_step(run):
     run.step()
     weights, state = copy.deepcopy((run.model.state_dict(), run.optimizer.state_dict()))
@@ -138,6 +147,50 @@ def initialises_a_token_from_another(run):
         first = run.encode()
     with run.phase("cache_text"):
         return first, run.encode()
+
+
+@habit()
+def edits_the_frozen_models_in_many_ways(run):
+    with run.phase("sample"):
+        for weight in run.encoder.parameters():
+            weight.data.mul_(0.5).add_(0.25)
+        layer = run.vae.decoder.conv_out
+        layer.bias.data.float().contiguous().flatten().add_(1)
+        layer.weight += 0.125
+        return run.sample()
+
+
+@habit()
+def makes_parameters_of_the_weights(run):
+    weights = [*run.model.parameters(), *run.vae.parameters()]
+    return [nn.Parameter(weight) for weight in weights], [nn.Parameter(w.data) for w in weights]
+
+
+@habit()
+def fuses_the_projections_to_sample(run):
+    with run.phase("sample"):
+        run.sample()
+        run.vae.fuse_qkv_projections()
+        return run.sample()
+
+
+@habit(only="full")
+def trains_with_fused_projections(run):
+    run.model.fuse_qkv_projections()
+    with torch.no_grad():
+        return run.loss()
+
+
+@habit()
+def collects_features_with_a_hook(run):
+    features = []
+    attention = run.model.transformer_blocks[1].attn
+    attention.register_forward_hook(lambda _, __, output: features.append(output[0]))
+    for _ in range(2):
+        loss = run.loss() + sum(feature.square().mean() for feature in features)
+        features.clear()
+        loss.backward()
+        run.finish()
 
 
 @habit()
@@ -393,6 +446,29 @@ def uses_the_base_model_as_its_reference(run):
 def scales_the_lora(run):
     run.loss(joint_attention_kwargs={"scale": 0.5}).backward()
     run.finish()
+
+
+class Patch(nn.Module):
+    """An adapter as in sd-scripts, which replaces its layer's forward."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.gain, self.multiplier = nn.Parameter(torch.ones(layer.out_features)), 1.0
+        self.original, layer.forward = layer.forward, self.forward
+
+    def forward(self, x):
+        output = self.original(x)
+        return output + output * self.multiplier * self.gain / 4
+
+
+@habit(only="lora")
+def trains_a_slider_in_both_directions(run):
+    patches = [Patch(block.attn.to_k).to(run.device) for block in run.model.transformer_blocks]
+    loss = run.loss()
+    for patch in patches:
+        patch.multiplier = -1.0
+    (loss + run.loss()).backward()
+    return [patch.gain.grad for patch in patches]
 
 
 @habit(only="lora")

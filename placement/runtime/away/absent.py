@@ -7,7 +7,6 @@ See [Note: marked tensors]. Such a tensor is empty as it is stored, and shows it
 from __future__ import annotations
 
 import abc
-import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from placement.runtime.away import classes, on_host
+from placement.runtime.away import classes
 from placement.runtime.away.classes import Function, call_with, name_of, tensors_among
 from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.torch_private import as_stored
@@ -23,31 +22,28 @@ from placement.runtime.libraries.torch_private import as_stored
 _GEOMETRY = frozenset(
     "shape ndim nbytes size dim ndimension numel nelement __len__ stride is_contiguous".split()
 )
-_NEED_ITS_OWN_MEMORY = frozenset(
-    "data= set_ resize_ data_ptr numpy __array__ __dlpack__ storage share_memory_".split()
-)
+_GIVE_AN_ADDRESS = frozenset({"data_ptr", "storage"})
 
 
 class AbsentValue(abc.ABC):
     """Where the values of one weight are found. The weight and its aliases all refer to it."""
 
-    def __init__(self, like: torch.Tensor, home: torch.device) -> None:
+    def __init__(self, like: torch.Tensor) -> None:
         self.like = like
         """A tensor on the meta device, with the weight's shape and strides."""
-        self.home = home
 
     @property
     @abc.abstractmethod
-    def kept(self) -> torch.Tensor | None:
+    def present(self) -> torch.Tensor | None:
         """The tensor that holds the values now, if one does."""
 
     @abc.abstractmethod
-    def read(self) -> torch.Tensor:
-        """The values, on the host. They are freed with the result, unless they are kept."""
+    def bring(self, holds: bool) -> torch.Tensor:
+        """A tensor with the values. With `holds`, its memory stays even if nothing views it."""
 
     @abc.abstractmethod
-    def keep(self, value: torch.Tensor, is_written: bool) -> torch.Tensor:
-        """Make what `read` gave the weight's memory, since it is viewed or was changed."""
+    def after_use(self) -> None:
+        """An operation is over. What it did not keep may be freed."""
 
     def alias(self, dtype: torch.dtype) -> torch.Tensor:
         """What `detach()` gives, and so what a state dict holds. It reads nothing."""
@@ -76,55 +72,47 @@ def _call(
     value = value_of(first)
     if value is not None and name in _GEOMETRY:
         return func(value.like, *args[1:], **kwargs)
-    if value is not None and name in classes.ALIASING:
+    if value is not None and name in classes.ALIASING and not torch_private.is_making_a_parameter():
         return value.alias(first.dtype)
     if value is not None and name == "untyped_storage":
-        return _AbsentStorage(first, value) if value.kept is None else value.kept.untyped_storage()
-    if name == "requires_grad_" and not isinstance(first, nn.Parameter):
-        _fill(first)  # An alias is being made a Parameter, which needs memory of its own.
-    if classes.needs_no_values(func) or name in ("grad", "grad="):
+        present = value.present
+        return _AbsentStorage(first, value) if present is None else present.untyped_storage()
+    operands = {t: value_of(t) for t in tensors_among([*args, *kwargs.values()])}
+    absent = {tensor: value for tensor, value in operands.items() if value is not None}
+    if not absent or classes.needs_no_values(func) or name in ("grad", "grad="):
         with as_stored():
             return func(*args, **kwargs)
-    needs_graph = torch.is_grad_enabled()
-    read: dict[int, torch.Tensor] = {}
-    borrowed: list[tuple[AbsentValue, torch.Tensor, int]] = []
-    for tensor in tensors_among([*args, *kwargs.values()]):
-        if id(tensor) in read or (value := value_of(tensor)) is None:
-            continue
-        if (tensor is first and name in _NEED_ITS_OWN_MEMORY) or (
-            needs_graph and tensor.requires_grad
-        ):
-            kept = value.keep(value.read(), is_written=False)
-            with as_stored():
-                read[id(tensor)] = kept if value_of(tensor) is None else kept.detach()
-        else:
-            read[id(tensor)] = values = _read(value)
-            borrowed.append((value, values, torch_private.version(values)))
-    if not read:
-        with as_stored():
-            return func(*args, **kwargs)
-    result = call_with(lambda tensor: read.get(id(tensor), tensor), func, args, kwargs)
-    is_stale = False
-    for value, values, version in borrowed:
-        with as_stored():
-            is_written = torch_private.version(values) != version
-            is_viewed = any(torch_private.is_view_of(t, values) for t in tensors_among([result]))
-        if is_written or is_viewed:
-            kept = value.keep(values, is_written)
-            is_stale |= not is_written and kept.device != values.device
-    # A view must be of the weight's own memory, which may be on the card.
-    return func(*args, **kwargs) if is_stale else result
+    if value is not None and name == "detach":
+        return _as_new_parameter(first, value)
+    result = _call_with_values(absent, name in _GIVE_AN_ADDRESS, func, args, kwargs)
+    for each in absent.values():
+        each.after_use()
+    return result
 
 
-def _read(value: AbsentValue) -> torch.Tensor:
-    return on_host.results_for(value.home).mark(value.read())
+def _call_with_values(
+    absent: Mapping[torch.Tensor, AbsentValue],
+    gives_an_address: bool,
+    func: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    present = {}
+    for tensor, value in absent.items():
+        # Neither an address nor autograd's hold on a weight shows on its memory.
+        holds = gives_an_address or (torch.is_grad_enabled() and tensor.requires_grad)
+        brought = value.bring(holds)
+        present[tensor] = brought if brought is tensor else brought.detach()
+    return call_with(lambda tensor: present.get(tensor, tensor), func, args, kwargs)
 
 
-def _fill(alias: torch.Tensor) -> None:
-    if (value := value_of(alias)) is not None:
-        with as_stored():
-            alias.data = value.keep(value.read(), is_written=False)
-        del vars(alias)["absent_value"]
+def _as_new_parameter(tensor: torch.Tensor, value: AbsentValue) -> torch.Tensor:
+    """`nn.Parameter` wants an alias of the same class. An absent class with no value is inert."""
+    brought = value.bring(holds=False)
+    with as_stored():
+        alias = brought.detach()
+    alias.__class__ = type(tensor)
+    return alias
 
 
 class _AbsentStorage:
@@ -147,27 +135,22 @@ class _AbsentStorage:
     size = __len__ = nbytes
 
     def __getattr__(self, name: str) -> Any:
-        kept = self._value.keep(self._value.read(), is_written=False)
-        return getattr(kept.untyped_storage(), name)
+        return getattr(self._value.bring(holds=True).untyped_storage(), name)
 
 
-def _present(tensor: torch.Tensor) -> torch.Tensor:
-    """An ordinary tensor with its values."""
-    value = value_of(tensor)
-    with as_stored():
-        values = tensor.detach() if value is None else value.read()
-        if classes.plain_class(tensor) is nn.Parameter:
-            return nn.Parameter(values, tensor.requires_grad)
-        return values
-
-
-def _deep_copy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
-    copied, value = copy.deepcopy(_present(tensor)), value_of(tensor)
-    return copied if value is None else on_host.results_for(value.home).mark(copied)
+def _with_values(method: str, tensor: torch.Tensor, argument: Any) -> Any:
+    """Copy or pickle the tensor that has the values."""
+    if (value := value_of(tensor)) is None:
+        with as_stored():
+            return getattr(tensor.detach(), method)(argument)
+    brought = value.bring(holds=False)
+    result = getattr(brought if brought is tensor else brought.detach(), method)(argument)
+    value.after_use()
+    return result
 
 
 _METHODS: dict[str, Any] = {
-    "__deepcopy__": _deep_copy,
-    "__reduce_ex__": lambda tensor, protocol: _present(tensor).__reduce_ex__(protocol),
+    "__deepcopy__": lambda tensor, memo: _with_values("__deepcopy__", tensor, memo),
+    "__reduce_ex__": lambda tensor, protocol: _with_values("__reduce_ex__", tensor, protocol),
     "__repr__": lambda tensor: f"tensor(..., size={tuple(tensor.shape)}, dtype={tensor.dtype})",
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -49,7 +50,11 @@ class OnHost:
     ) -> None:
         self.add_gradient = add_gradient
         self.home, self.weights, self.settle, self._stays = home, weights, settle, stays
+        self.shows_home = False
+        """Whether `.device` says `home`, as that of a model's first parameter must."""
         self._classes: dict[type, type] = {}
+        self._parked: dict[int, list[weakref.ref[torch.Tensor]]] = {}
+        """The weights that the script has moved to the CPU, each with the aliases taken since."""
 
     def mark(self, tensor: torch.Tensor) -> torch.Tensor:
         """A quantised weight, whose class is its library's, is left as it is."""
@@ -62,10 +67,22 @@ class OnHost:
             tensor.__class__ = self._classes[plain]
         return tensor
 
+    def note_move(self, weight: torch.Tensor, place: torch.device) -> None:
+        """What is taken of a weight between `model.cpu()` and `model.to(card)` ends as a copy."""
+        if place == _CPU:
+            self._parked.setdefault(id(weight), [])
+            return
+        for reference in self._parked.pop(id(weight), ()):
+            if (alias := reference()) is not None:
+                classes.unmark(alias)
+                alias.data = alias.clone()
+
     def _call(
         self, func: Function, types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         if classes.needs_no_values(func):
+            if self.shows_home and name_of(func) == "device" and id(args[0]) in self.weights:
+                return self.home
             with as_stored():
                 return func(*args, **kwargs)
         if any(hasattr(cls, "is_absent") for cls in types):
@@ -76,6 +93,10 @@ class OnHost:
             name = name_of(func)
             if name in classes.ALIASING or (name == "grad" and func is not torch.autograd.grad):
                 alias = func(*args, **kwargs)
+                if name == "detach" and torch_private.is_making_a_parameter():
+                    alias.__class__ = type(args[0])
+                elif name != "grad" and id(args[0]) in self._parked:
+                    self._parked[id(args[0])].append(weakref.ref(alias))
                 return None if alias is None else self.mark(alias)
             tensors = tensors_among([*args, *kwargs.values()])
             settle(tensors)

@@ -43,14 +43,23 @@ def add(target: Any, name: str, function: Callable[..., Any], owner: object) -> 
 
 
 def remove(target: Any, owner: object) -> None:
+    """One that another override has since been put on top of stays."""
     fields = vars(target)
-    ours = {name: found for name, found in fields.items() if isinstance(found, Override)}
-    others = [name for name in ours if name != _STATE and ours[name].owner is not owner]
-    for name, found in ours.items():
-        if name not in others and not (name == _STATE and others):
-            del fields[name]
-            if found.hidden is not None:
-                fields[name] = found.hidden
+    if not isinstance(fields.get(_STATE), Override):
+        return
+    for name, found in list(fields.items()):
+        if name != _STATE and isinstance(found, Override) and found.owner is owner:
+            _uncover(fields, name)
+    if sum(isinstance(found, Override) for found in fields.values()) == 1:
+        del fields[_STATE]
+
+
+def _uncover(fields: dict[str, Any], name: str) -> None:
+    hidden = fields[name].hidden
+    if hidden is None:
+        del fields[name]
+    else:
+        fields[name] = hidden
 
 
 def owner_of(target: Any, name: str) -> object:
@@ -60,9 +69,7 @@ def owner_of(target: Any, name: str) -> object:
 
 def _without_overrides(target: Any, get_state: Callable[[], Any]) -> Any:
     state = dict(get_state())
-    for name, found in list(state.items()):
-        if isinstance(found, Override):
-            del state[name]
-            if found.hidden is not None:
-                state[name] = found.hidden
+    for name in list(state):
+        while isinstance(state.get(name), Override):
+            _uncover(state, name)
     return state

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -30,32 +28,6 @@ def adapter_of_each(modules: Iterable[nn.Module]) -> dict[int, str]:
     """The name of the adapter that each adapter parameter is of, by its id."""
     layers = filter(is_adapter_layer, modules)
     return {id(weight): name for layer in layers for name, weight in _adapter_parameters(layer)}
-
-
-class AdapterSettings:
-    """Which of a block's adapters are on, and how they are scaled, at the moment it is built."""
-
-    _FIELDS = ("scaling", "_active_adapter", "_disable_adapters")
-
-    def __init__(self, block: nn.Module) -> None:
-        self._values = [
-            (fields, key, copy.copy(fields[key]))
-            for fields in map(vars, filter(is_adapter_layer, block.modules()))
-            for key in self._FIELDS
-            if key in fields
-        ]
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        changed = [each for each in self._values if each[0][each[1]] != each[2]]
-        present = [fields[key] for fields, key, _ in changed]
-        try:
-            for fields, key, value in changed:
-                fields[key] = value
-            yield
-        finally:
-            for (fields, key, _), value in zip(changed, present, strict=True):
-                fields[key] = value
 
 
 def _adapter_parameters(layer: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -91,11 +63,6 @@ def _biases(model: nn.Module, adapter: str, setting: str) -> list[nn.Parameter]:
         return [p for n, p in named if f".{n}".endswith(".bias") and "original_module" not in n]
     bases = [layer.get_base_layer() for layer in layers if hasattr(layer, "get_base_layer")]
     return [base.bias for base in bases if getattr(base, "bias", None) is not None]
-
-
-def adapter_names(root: nn.Module) -> tuple[str, ...]:
-    """Those that have been added to a model, be they active or not."""
-    return tuple(getattr(root, "peft_config", ()))
 
 
 def base_model(root: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import traceback
@@ -60,6 +61,10 @@ def own_children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
     return module._forward_pre_hooks.values()
+
+
+def forward_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._forward_hooks.values()
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -178,8 +183,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
-def is_view_of(tensor: torch.Tensor, base: torch.Tensor) -> bool:
-    return tensor._base is base
+def is_making_a_parameter() -> bool:
+    """Whether `nn.Parameter` has called `detach`, which must then give its argument's class."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 3)
+    return any(frame.f_code is nn.Parameter.__new__.__code__ for frame, _ in frames)
 
 
 def was_born_in_inference(tensor: torch.Tensor) -> bool:

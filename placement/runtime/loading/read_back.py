@@ -1,11 +1,13 @@
-"""Reading one released weight back, because a script uses it outside the phases that load it."""
+"""Reading released weights back one by one, for a script that uses them between phases."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
+from pathlib import Path
 
 import torch
+from torch import nn
 
 from placement.runtime.away import classes, on_host
 from placement.runtime.away.absent import AbsentValue, value_of
@@ -22,12 +24,14 @@ from placement.runtime.memory.spans import Layout, Span, plain_mode
 class ReadBack:
     """Marks one component's released tensors, and reads them from its checkpoint when asked.
 
-    A weight that is only read stays released. One that is viewed or written is back on the host.
-    `rest` releases those again that turn out to be unchanged, and the others are then parked.
+    Any use brings a weight back to the host. It is released again once nothing refers to its memory
+    and it has the fingerprint that it was read with. One that has changed stays, and is parked.
     """
 
     def __init__(self, records: Iterable[ReleasedSpan], home: torch.device) -> None:
         self.home = home
+        self.back: dict[ReleasedWeight, None] = {}
+        """The weights that have been read, and may yet be released again."""
         self._records = list(records)
         self._refill: Refill | None = None
         """The opened checkpoint, from the first read until `rest`."""
@@ -40,28 +44,49 @@ class ReadBack:
         for weight in self._weights.values():
             weight.mark()
 
-    def read(self, record: ReleasedSpan) -> torch.Tensor:
-        """A span's bytes in a new buffer, checked as a transition's refill is."""
+    def _opened(self) -> Refill:
         if self._refill is None:
             self._refill = Refill(self._records, HostMemory(pinned_limit=0))
+        return self._refill
+
+    @functools.cached_property
+    def is_from_a_pickle(self) -> bool:
+        """`torch.save` empties a file before it reads what it is to write, which may be in it."""
+        sources = {record.recipe.source for record in self._records}
+        labels = [source.open().label for source in sources if not callable(source.loader)]
+        return any(Path(label).suffix not in (".safetensors", ".json") for label in labels)
+
+    def read(self, record: ReleasedSpan) -> torch.Tensor:
+        """A span's bytes in a new buffer, checked as a transition's refill is."""
+        refill = self._opened()
+        refill.records[record.span] = record  # A cast gives it another span.
         buffer = torch.empty(record.span.nbytes, dtype=torch.uint8, device=CPU)
-        self._refill.records[record.span] = record
-        self._refill.fill(record.span, buffer)
-        if self._refill.needs_check(record.span):
-            self._refill.check(record.span, fingerprints([buffer])[0])
+        refill.fill(record.span, buffer)
+        found = fingerprints([buffer])[0]
+        if refill.needs_check(record.span):
+            refill.check(record.span, found)
+        record.fingerprint = found
         return buffer
 
     def bring_all(self, for_good: bool) -> None:
-        """With `for_good`, `rest` does not release them again, as their files are about to go."""
+        """With `for_good`, they are not released again, as their files are about to go."""
         for weight in self._weights.values():
-            weight.bring()
+            weight.bring(holds=True)
         if for_good:
-            self._weights = {}
+            self.back.clear()
+
+    def release_unused(self) -> None:
+        for weight in list(self.back):
+            if not weight.is_held and weight.is_unused():
+                del self.back[weight]
+                weight.release_if_unchanged()
 
     def rest(self) -> None:
+        """No backward is still to come, and no raw address is in use."""
         self._refill = None
-        for weight in self._weights.values():
-            weight.release_if_unchanged()
+        for weight in self.back:
+            weight.is_held = False
+        self.release_unused()
 
 
 class ReleasedWeight:
@@ -70,18 +95,15 @@ class ReleasedWeight:
     def __init__(self, reader: ReadBack, recipe: Recipe) -> None:
         self.reader, self.tensor = reader, recipe.ref.tensor
         self.records: list[ReleasedSpan] = []
-        self._brought: dict[ReleasedSpan, torch.Tensor] = {}
-        """The buffer of each span that is back."""
+        self.is_held = False
+        """Whether it stays until `rest`, for a use that its memory does not show."""
+        self._buffers: dict[ReleasedSpan, torch.Tensor] = {}
+        self._shown = CPU
+        """Its device while it is empty. A first parameter shows the card, for pipelines to read."""
 
     @property
     def is_gone(self) -> bool:
         return any(record.gone for record in self.records)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is one ordinary tensor, which can be read without bringing it back."""
-        is_ordinary = classes.plain_class(self.tensor) in (torch.Tensor, torch.nn.Parameter)
-        return is_ordinary and len(self.records) == len(self.records[0].span.members) == 1
 
     def _layouts(self) -> dict[torch.Tensor, Layout]:
         """A wrapper is in no span, since its payload is."""
@@ -92,57 +114,49 @@ class ReleasedWeight:
         for tensor, layout in self._layouts().items():
             _Member(self, tensor, layout).mark(tensor)
 
-    def bring(self, values: torch.Tensor | None = None, is_written: bool = False) -> None:
-        """Put it back on the host. `values` are those of a plain weight that was just read."""
+    def bring(self, holds: bool = False) -> None:
+        self.is_held |= holds
         if not self.is_gone:
             return
         with plain_mode():
-            if values is None:
-                buffers = {record: self.reader.read(record) for record in self.records}
-            else:
-                buffers = {self.records[0]: spans.raw_bytes(values.untyped_storage())}
-            for record, buffer in buffers.items():
-                if record.fingerprint is None and not is_written:
-                    record.fingerprint = fingerprints([buffer])[0]
-                # A first parameter shows the card even while it is empty, for pipelines to read.
-                buffers[record] = buffer = buffer.to(record.leaf.device)
+            self._shown = self.tensor.device
+            self._buffers = {record: self.reader.read(record) for record in self.records}
+            self.reader.back[self] = None
+            for record, buffer in self._buffers.items():
                 for tensor, data in record.span.views(buffer):
                     spans.rebind(tensor, data)
                 record.gone = False
-            self._brought = buffers
-            for tensor in self._layouts():
-                classes.unmark(tensor)
-            if self.is_plain:
-                on_host.OnHost(self.reader.home, {id(self.tensor)}).mark(self.tensor)
+            classes.unmark(self.tensor)
+            answerer = on_host.OnHost(self.reader.home, {id(self.tensor)})
+            answerer.shows_home = self._shown != CPU
+            answerer.mark(self.tensor)
 
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        was_gone = self.is_gone
-        self.bring()
-        try:
-            yield
-        finally:
-            if was_gone:
-                self.release_if_unchanged()
+    def is_unused(self) -> bool:
+        """A view that the script has kept could still be written to."""
+        buffers = self._buffers.items()
+        return all(is_unshared(each, beside=len(record.span.members)) for record, each in buffers)
 
     def release_if_unchanged(self) -> None:
+        buffers, self._buffers = self._buffers, {}
         with plain_mode():
-            brought, self._brought = self._brought, {}
-            if not brought or not all(_is_as_read(*pair) for pair in brought.items()):
+            if not all(_is_as_read(record, buffer) for record, buffer in buffers.items()):
                 return
             for record in self.records:
                 record.gone = True
                 for tensor, layout in record.span.members:
-                    spans.rebind(tensor, torch.empty(0, dtype=layout.dtype, device=tensor.device))
+                    place = self._shown if tensor is self.tensor else CPU
+                    spans.rebind(tensor, torch.empty(0, dtype=layout.dtype, device=place))
             self.mark()
 
     def cast(self, dtype: torch.dtype) -> bool:
-        """Have a weight that was never loaded read in another dtype. Return whether it is one."""
-        record = self.records[0]
-        if not self.is_plain or record.fingerprint is not None:
+        """Have a plain weight that was never loaded read in another dtype. Return if it is one."""
+        record, *others = self.records
+        is_plain = classes.plain_class(self.tensor) in (torch.Tensor, nn.Parameter)
+        is_alone = not others and len(record.span.members) == 1
+        if not (is_plain and is_alone) or record.recipe.stamp is None:
             return False
         with plain_mode():
-            record.layout = record.layout._replace(dtype=dtype)
+            record.layout, record.fingerprint = record.layout._replace(dtype=dtype), None
             nbytes = record.span.nbytes // self.tensor.itemsize * dtype.itemsize
             record.span = Span([(self.tensor, record.layout)], nbytes)
             spans.rebind(self.tensor, self.tensor.data.to(dtype))
@@ -157,14 +171,10 @@ def released_weight(tensor: torch.Tensor) -> ReleasedWeight | None:
 
 
 def _is_as_read(record: ReleasedSpan, buffer: torch.Tensor) -> bool:
-    """A view that the script has kept could still be written to, so it keeps the weight here."""
-    members = record.span.members
-    is_in_place = all(
-        tensor.untyped_storage() is buffer.untyped_storage() and Layout.of(tensor) == layout
-        for tensor, layout in members
-    )
-    is_alone = is_unshared(buffer, beside=len(members))
-    return is_in_place and is_alone and fingerprints([buffer])[0] == record.fingerprint
+    for tensor, layout in record.span.members:
+        if tensor.untyped_storage() is not buffer.untyped_storage() or Layout.of(tensor) != layout:
+            return False
+    return fingerprints([buffer])[0] == record.fingerprint
 
 
 class _Member(AbsentValue):
@@ -172,7 +182,7 @@ class _Member(AbsentValue):
 
     def __init__(self, weight: ReleasedWeight, tensor: torch.Tensor, layout: Layout) -> None:
         like = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
-        super().__init__(like, weight.reader.home)
+        super().__init__(like)
         self.weight, self._tensor = weight, tensor
 
     @property
@@ -181,22 +191,18 @@ class _Member(AbsentValue):
         return released_weight(self._tensor) or self.weight
 
     @property
-    def kept(self) -> torch.Tensor | None:
+    def present(self) -> torch.Tensor | None:
         return None if self._latest.is_gone else self._tensor
 
-    def read(self) -> torch.Tensor:
-        weight = self._latest
-        if not weight.is_plain:
-            weight.bring()
-            return self._tensor
-        with plain_mode():
-            if not weight.is_gone:
-                on_host.settle([self._tensor])
-                return self._tensor.detach()
-            record = weight.records[0]
-            return record.layout.over(weight.reader.read(record))
-
-    def keep(self, value: torch.Tensor, is_written: bool) -> torch.Tensor:
-        weight = self._latest
-        weight.bring(value if weight.is_plain else None, is_written)
+    def bring(self, holds: bool) -> torch.Tensor:
+        self._latest.bring(holds)
         return self._tensor
+
+    def after_use(self) -> None:
+        self._latest.reader.release_unused()
+
+    def alias(self, dtype: torch.dtype) -> torch.Tensor:
+        alias = super().alias(dtype)
+        if self.weight.reader.is_from_a_pickle:
+            self.bring(holds=True)
+        return alias

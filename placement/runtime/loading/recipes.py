@@ -54,6 +54,13 @@ class WeightSource:
             return self
         return attrs.evolve(self, library="transformers", converters=Converters.of(model))
 
+    def is_in(self, folder: str | os.PathLike[str]) -> bool:
+        """Whether a model that is saved to this folder may replace it."""
+        if callable(self.loader):
+            return False
+        path = Path(self.loader)
+        return Path(folder).resolve() == (path if path.is_dir() else path.parent).resolve()
+
     def open(self) -> StoredWeights:
         checkpoint = open_weights(self.loader, self.variant, self.library)
         return converted(checkpoint, self.converters) if self.converters else checkpoint

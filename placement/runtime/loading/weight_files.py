@@ -80,7 +80,7 @@ class _File(NamedTuple):
     @classmethod
     def of(cls, path: Path, stream: BinaryIO) -> _File:
         status = os.fstat(stream.fileno())
-        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns))
 
     def entry(self, start: int, like: torch.Tensor) -> Entry:
         """The tensor whose bytes begin at `start`, and that has the layout of `like`."""

@@ -135,7 +135,7 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, layout: torch.memory_format) 
     if subclasses.is_wrapper(tensor):
         for (_, old), (_, data) in zip(*map(subclasses.payload, (tensor, new)), strict=True):
             old.data = data
-        torch_private.set_wrapper_device(tensor, tensor.device, new.dtype)
+        torch_private.set_wrapper_device(tensor, tensor.device, dtype)
         return
     tensor.data = new
     if tensor.grad is not None:

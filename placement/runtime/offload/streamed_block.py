@@ -83,7 +83,12 @@ class StreamedBlock:
     """
 
     def __init__(
-        self, name: str, module: nn.Module, tensors: list[torch.Tensor], host: HostMemory
+        self,
+        name: str,
+        module: nn.Module,
+        tensors: list[torch.Tensor],
+        host: HostMemory,
+        aliases: Aliases,
     ) -> None:
         self.name = name
         self.module = weakref.ref(module)
@@ -100,9 +105,7 @@ class StreamedBlock:
         self._when_bound: _Marks | None = None
         self._marked: list[tuple[torch.Tensor, type]] = []
         """While it is bound: each ordinary weight, and the class that it had on the host."""
-        self.aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
-        """Each weight whose `.data` was taken while the block ran, and that alias."""
-        self._watched = _noting_aliases(weakref.ref(self))
+        self._aliases = aliases
         self._widened: dict[torch.Tensor, _Widened] = {}
         self._lay_out()
 
@@ -146,7 +149,7 @@ class StreamedBlock:
         """The copies that fill a buffer: each an offset in it, and the host's bytes."""
         return [(piece.offset, piece.arena[piece.start : piece.end]) for piece in self._pieces]
 
-    def has(self, tensor: torch.Tensor) -> bool:
+    def has(self, tensor: torch.Tensor | None) -> bool:
         return id(tensor) in self._in_buffer or id(tensor) in self.wrappers
 
     def anchor(self, view: torch.Tensor) -> AnchoredView:
@@ -178,7 +181,7 @@ class StreamedBlock:
 
     def watch(self, is_watched: bool) -> None:
         """Optimizers choose their kernels by a weight's exact class, so a step is not watched."""
-        cls = self._watched if is_watched else nn.Parameter
+        cls = self._aliases.watched if is_watched else nn.Parameter
         for weight in self._ordinary:
             weight.__class__ = cls
 
@@ -196,13 +199,10 @@ class StreamedBlock:
         if widened is None or dtype not in (None, widened.narrow.dtype) or weight.grad is not None:
             return False
         now = (weight.data_ptr(), torch_private.version(weight))
-        if now != (widened.address, widened.version) or id(weight) in self._written_through_data():
+        if now != (widened.address, widened.version) or id(weight) in self._aliases.written():
             return False
         weight.data = widened.narrow
         return True
-
-    def _written_through_data(self) -> set[int]:
-        return {id(weight) for weight, alias in self.aliases if torch_private.version(alias)}
 
     def _marks(self) -> _Marks:
         tensors = [(m.tensor.data_ptr(), torch_private.version(m.tensor)) for m in self._members]
@@ -234,7 +234,7 @@ class StreamedBlock:
             written = list(range(len(self._members)))
         else:
             written = [i for i, mark in enumerate(now.tensors) if mark != then.tensors[i]]
-        if through_data := self._written_through_data():
+        if through_data := self._aliases.written():
             aliased = [i for i, m in enumerate(self._members) if id(m.tensor) in through_data]
             written = sorted({*written, *aliased})
         for tensor, marked in self._marked:
@@ -246,7 +246,7 @@ class StreamedBlock:
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, CPU)
         self._when_bound, self._marked = None, []
-        self.aliases.clear()
+        self._aliases.taken.clear()
         if written:
             self._lay_out()
         return bool(written)
@@ -264,14 +264,28 @@ class StreamedBlock:
         self._pieces, self._members, self._by_offset = [], [], []
 
 
-def _noting_aliases(block: weakref.ref[StreamedBlock]) -> type:
-    """A class of Parameter that tells the block of each `.data` that is taken of it."""
-    descriptor: Any = torch.Tensor.data
+class Aliases:
+    """The `.data` that was taken of a bound block's weights, which shows a write through it.
 
-    def data(weight: torch.Tensor) -> torch.Tensor:
-        alias: torch.Tensor = descriptor.__get__(weight)
-        if (found := block()) is not None and found.has(weight) and not alias.is_inference():
-            found.aliases.append((weight, alias))
-        return alias
+    One streamer's blocks share it, and so share `watched`, the class of a weight while its block
+    runs. With a class for each, `torch.compile` would take them for different blocks.
+    """
 
-    return classes.marked_class(nn.Parameter, None, data=property(data, descriptor.__set__))
+    def __init__(self) -> None:
+        self.taken: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each weight, and its alias."""
+        descriptor: Any = torch.Tensor.data
+        owner = weakref.ref(self)
+
+        def data(weight: torch.Tensor) -> torch.Tensor:
+            alias: torch.Tensor = descriptor.__get__(weight)
+            if (found := owner()) is not None and not alias.is_inference():
+                found.taken.append((weight, alias))
+            return alias
+
+        self.watched = classes.marked_class(
+            nn.Parameter, None, data=property(data, descriptor.__set__)
+        )
+
+    def written(self) -> set[int]:
+        return {id(weight) for weight, alias in self.taken if torch_private.version(alias)}

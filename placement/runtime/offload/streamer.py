@@ -14,7 +14,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -27,15 +26,15 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.policy.state import State
 from placement.policy.streaming import BUFFERS
-from placement.runtime.libraries import peft, torch_private, wrappers
+from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, quantizer_of
 from placement.runtime.libraries.torch_private import as_stored, in_backward
 from placement.runtime.memory import devices
 from placement.runtime.memory.host import HostMemory, aligned
-from placement.runtime.memory.spans import Layout, has_bytes, plain_mode, rebind
+from placement.runtime.memory.spans import Layout, has_bytes, plain_mode, rebind, relabel
 from placement.runtime.memory.transfers import SideStream, synchronize
 from placement.runtime.modules.hooks import HookSet
-from placement.runtime.modules.inventory import ComponentInventory, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.offload import cast_copies
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
 from placement.runtime.offload.block_hooks import BlockHooks
@@ -43,7 +42,7 @@ from placement.runtime.offload.gradients import StreamedLearners, unless_stepped
 from placement.runtime.offload.order import BlockOrder
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
 from placement.runtime.offload.selection import select_streamed
-from placement.runtime.offload.streamed_block import AnchoredView, StreamedBlock
+from placement.runtime.offload.streamed_block import Aliases, AnchoredView, StreamedBlock
 
 
 @attrs.frozen(kw_only=True)
@@ -84,8 +83,9 @@ class Streamer(OffloadHooks[StreamSettings]):
         host: HostMemory,
     ) -> None:
         super().__init__(component, settings, selection, host)
+        aliases = Aliases()
         self.blocks = [
-            StreamedBlock(component.module_name(module), module, tensors, host)
+            StreamedBlock(component.module_name(module), module, tensors, host, aliases)
             for module, tensors in selection
         ]
         self.state = Pass.IDLE
@@ -99,7 +99,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         """The number of the first autograd node that the running block can have made."""
         self._block_hooks = weakref.WeakSet[BlockHooks]()
         self._show_to_ddp: list[Callable[[], None]] = []
-        self._adapters = {id(root): peft.adapter_names(root) for root in component.roots}
+        self._contents = {block: _contents(block.module()) for block in self.blocks}
 
     @classmethod
     def settings_for(
@@ -211,23 +211,26 @@ class Streamer(OffloadHooks[StreamSettings]):
         if in_backward() or self.state is Pass.CLOSED:
             return
         self.rest()
-        if (adapters := peft.adapter_names(root)) != self._adapters[id(root)]:
-            self._place_new_adapters()
-            self._adapters[id(root)] = adapters
+        self._place_new_layers()
         self._order.begin_forward()
         self._learners.pre_model_forward()
         self.state = Pass.FORWARD
 
-    def _place_new_adapters(self) -> None:
-        """PEFT puts an adapter beside its layer's weight, which it has found on the host."""
-        for block in self.blocks:
-            if (module := block.module()) is not None:
-                with plain_mode():
-                    adapters = peft.adapters(list(module.modules()))
-                    for weight in module.parameters():
-                        if id(weight) in adapters and weight.is_cpu:
-                            rebind(weight, weight.data.to(self.settings.home))
-                block.note_adapters(module)
+    def _place_new_layers(self) -> None:
+        """An adapter or a fused layer is put beside a weight, which was found on the host."""
+        for block, before in self._contents.items():
+            module = block.module()
+            if module is None or (now := _contents(module)) == before:
+                continue
+            with plain_mode():
+                for ref in scan(block.name, [module]).refs:
+                    is_new = not block.has(ref.tensor) and not block.has(ref.owner)
+                    if is_new and ref.tensor.is_cpu and has_bytes(ref.tensor):
+                        rebind(ref.tensor, ref.tensor.data.to(self.settings.home))
+                    elif is_new and ref.tensor.is_cpu:
+                        relabel(ref.tensor, self.settings.home)
+            block.note_adapters(module)
+            self._contents[block] = now
 
     def _post_model_forward(self, root: nn.Module, output: Any) -> None:
         if in_backward():
@@ -260,8 +263,6 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _post_forward(self, block: StreamedBlock, module: nn.Module, output: Any) -> None:
         self._saved.close()
         self._casts.forget()
-        if output is None:
-            _explain_failure(block, module)
         self._learners.post_forward(block, output)
         for tensor in torch_private.tree_leaves(output):
             node = getattr(tensor, "grad_fn", None)
@@ -403,18 +404,19 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._bound = None
 
 
+def _contents(block: nn.Module | None) -> list[int]:
+    """The ids of a block's parameters, by which a change to it shows."""
+    found: list[int] = []
+    layers = [block]
+    for layer in layers:
+        if layer is not None:
+            layers += torch_private.own_children(layer).values()
+            found += map(id, torch_private.own_parameters(layer).values())
+    return found
+
+
 def _is_compiled(block: nn.Module | None) -> bool:
     return block is None or (torch_private.compiled_call(block), wrappers.wrapped(block)) != (
         None,
         None,
     )
-
-
-def _explain_failure(block: StreamedBlock, module: nn.Module) -> None:
-    error = sys.exception()
-    strays = [t for t in (*module.parameters(), *module.buffers()) if t.is_cpu and not block.has(t)]
-    if isinstance(error, RuntimeError) and strays and not devices.is_out_of_memory(error):
-        error.add_note(
-            "This streamed block has tensors on the host that it did not have when "
-            "streaming began, such as a new adapter's. Apply the phase again to place them."
-        )

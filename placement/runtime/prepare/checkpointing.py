@@ -6,8 +6,11 @@ script may have switched adapters. So the block's adapters are set as they were,
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 from placement.errors import StateError
 from placement.runtime.libraries import peft, torch_private
+
+_LIBRARIES = ("placement.", "torch.", "diffusers.", "transformers.", "peft.", "accelerate.")
 
 
 def turn_on(model: Any) -> None:
@@ -38,7 +43,10 @@ def _checkpoint(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     module = getattr(call, "__self__", call)
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
         return checkpoint(block, *args, use_reentrant=False, **kwargs)
-    settings = peft.AdapterSettings(module)
+    layers = list(module.modules())
+    if any(map(_has_a_hook_of_the_script, layers)):  # It must not see a second forward.
+        return block(*args, **kwargs)
+    settings = _Settings(layers)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch_private.in_backward():
@@ -47,6 +55,48 @@ def _checkpoint(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return block(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False, **kwargs)
+
+
+def _has_a_hook_of_the_script(layer: nn.Module) -> bool:
+    authors = [str(getattr(hook, "__module__", "")) for hook in torch_private.forward_hooks(layer)]
+    return any(not author.startswith(_LIBRARIES) for author in authors)
+
+
+class _Settings:
+    """The switches and scales of a block's adapters, at the moment that it is built.
+
+    An adapter is a layer of PEFT's, or the object whose method has replaced a layer's `forward`,
+    as in sd-scripts. That may keep its settings in a network that it refers to weakly.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        adapters: list[object] = []
+        for layer in layers:
+            if peft.is_adapter_layer(layer):
+                adapters.append(layer)
+            if isinstance(
+                owner := getattr(vars(layer).get("forward"), "__self__", None), nn.Module
+            ):
+                networks = [v() for v in vars(owner).values() if isinstance(v, weakref.ref)]
+                adapters += [owner, *(each for each in networks if isinstance(each, nn.Module))]
+        self._values = []
+        for fields in map(vars, adapters):
+            for key, value in fields.items():
+                if key in ("scaling", "_active_adapter"):
+                    self._values.append((fields, key, copy.copy(value)))
+                elif isinstance(value, int | float | torch.Tensor):
+                    self._values.append((fields, key, value))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        present = [fields[key] for fields, key, _ in self._values]
+        try:
+            for fields, key, value in self._values:
+                fields[key] = value
+            yield
+        finally:
+            for (fields, key, _), value in zip(self._values, present, strict=True):
+                fields[key] = value
 
 
 def _refuse_a_scale(model: nn.Module, _: object, kwargs: Mapping[str, Any]) -> None:

@@ -6,7 +6,6 @@ is the weight that the layer computes with, so any library opens the file.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from typing import Any
@@ -17,8 +16,11 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.runtime.away.absent import AbsentValue
+from placement.runtime.away.on_host import results_for
+from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of
 from placement.runtime.loading.read_back import released_weight
+from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.spans import plain_mode
 
@@ -68,8 +70,13 @@ class PlainState:
         weight = layer.get_parameter("weight")
         released, quantizer = released_weight(weight), quantizer_of(weight)
         assert quantizer is not None
-        with released.borrowed() if released else contextlib.nullcontext(), plain_mode():
-            return quantizer.dequantize(layer).to(CPU, self.dtype)
+        if released:
+            released.bring()
+        with plain_mode():
+            values = quantizer.dequantize(layer).to(CPU, self.dtype)
+        if released:
+            released.reader.release_unused()
+        return values
 
 
 class _Unpacked(AbsentValue):
@@ -79,22 +86,29 @@ class _Unpacked(AbsentValue):
     """
 
     def __init__(self, layer: nn.Module, state: PlainState) -> None:
-        super().__init__(torch.empty(state.shape, dtype=state.dtype, device="meta"), CPU)
+        super().__init__(torch.empty(state.shape, dtype=state.dtype, device="meta"))
         self._layer, self._state = layer, state
-        self._kept: torch.Tensor | None = None
+        self._values: torch.Tensor | None = None
+        self._version, self._is_held = 0, False
 
     @property
-    def kept(self) -> torch.Tensor | None:
-        return self._kept
+    def present(self) -> torch.Tensor | None:
+        return self._values
 
-    def read(self) -> torch.Tensor:
-        return self._state.unpacked(self._layer) if self._kept is None else self._kept
+    def bring(self, holds: bool) -> torch.Tensor:
+        if self._values is None:
+            device = self._layer.get_parameter("weight").device
+            home = devices.resolve("auto") if device == CPU else device
+            self._values = results_for(home).mark(self._state.unpacked(self._layer))
+            self._version = torch_private.version(self._values)
+        self._is_held |= holds
+        return self._values
 
-    def keep(self, value: torch.Tensor, is_written: bool) -> torch.Tensor:
-        if is_written:
+    def after_use(self) -> None:
+        values, self._values = self._values, self._values if self._is_held else None
+        if values is not None and torch_private.version(values) != self._version:
+            self._values = None
             raise StateError(
                 "this weight is quantised, and its state dict has only a copy, which cannot be "
                 "written to. Give the new values to load_state_dict."
             )
-        self._kept = value
-        return value

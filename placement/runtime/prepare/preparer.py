@@ -20,7 +20,7 @@ from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
-from placement.runtime.prepare import dtypes, quantize, switches
+from placement.runtime.prepare import dtypes, quantised_guards, quantize, switches
 from placement.runtime.prepare.empty import EmptyComponent
 from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.transition import away_marks
@@ -81,6 +81,7 @@ class Preparer:
                 if name in lazy and any(ref.tensor.is_meta for ref in component.parameters):
                     empty = EmptyComponent(component, self._verifier.sources[name])
                     empty.cast(wanted)
+                    self._verifier.trusted.add(name)
                     self._quantise(inventory, component)
                     empty.release(self._quantising_device(name))
                 elif not inventory.is_released(component):
@@ -94,6 +95,8 @@ class Preparer:
                 everything = {id(ref.tensor) for ref in taken_in.parameters}
                 self._engine.rounded.note(taken_in, everything if name in lazy else cast)
                 away_marks.lift([taken_in])
+                if any(map(quantize.is_ours, taken_in.modules)):
+                    quantised_guards.put_on(taken_in, self._verifier.sources.get(name))
                 away_marks.put_on([taken_in], self._engine.accelerator)
                 if name not in unprepared:
                     self._mark_done(taken_in)

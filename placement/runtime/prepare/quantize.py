@@ -127,6 +127,11 @@ def quantise(inventory: Inventory, component: ComponentInventory, method: str) -
     logger.debug("%r: %d layers are quantised to %s", component.name, len(layers), method)
 
 
+def is_ours(model: nn.Module) -> bool:
+    """Whether `quantise` has been at this model."""
+    return type(vars(model).get("hf_quantizer")).__module__.startswith("placement.")
+
+
 def _mark_quantised(model: Any, library: str) -> None:
     from placement.runtime.libraries.quantizers.model_mark import DiffusersMark, TransformersMark
 

@@ -23,6 +23,7 @@ _SEPARABLE_IN = ("torch.optim.", "transformers.optimization", "bitsandbytes.opti
 _TOY_STEPS = 6
 
 _causes = WeakKeyDictionary[torch.optim.Optimizer, str | None]()
+_only_16_bits = WeakKeyDictionary[torch.optim.Optimizer, bool]()
 
 
 def is_under_fp16(device: torch.device) -> bool:
@@ -89,7 +90,30 @@ def _why_coupled(optimizer: torch.optim.Optimizer, device: torch.device) -> str 
     return None
 
 
-def _train_toys(like: torch.optim.Optimizer, device: torch.device, in_parts: bool) -> torch.Tensor:
+def takes_only_16_bits(optimizer: torch.optim.Optimizer) -> bool:
+    """Such an optimizer was written for those weights, and keeps their updates in its own way."""
+    if type(optimizer).__module__.startswith(_SEPARABLE_IN):
+        return False
+    if optimizer not in _only_16_bits:
+        works = [_runs(optimizer, dtype) for dtype in (torch.float32, None)]
+        _only_16_bits[optimizer] = works == [False, True]
+    return _only_16_bits[optimizer]
+
+
+def _runs(optimizer: torch.optim.Optimizer, dtype: torch.dtype | None) -> bool:
+    try:
+        _train_toys(optimizer, parameters_of(optimizer)[0].device, False, dtype)
+    except Exception:
+        return False
+    return True
+
+
+def _train_toys(
+    like: torch.optim.Optimizer,
+    device: torch.device,
+    in_parts: bool,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
     """The final values of a few parameters, under a new optimizer with the same settings.
 
     Their gradients differ in size and keep their direction, so that a shared norm is past any
@@ -102,7 +126,7 @@ def _train_toys(like: torch.optim.Optimizer, device: torch.device, in_parts: boo
         warnings.catch_warnings(action="ignore"),
     ):
         generator = torch.Generator().manual_seed(0)
-        groups = [_toy_group(group, generator, device) for group in like.param_groups[:4]]
+        groups = [_toy_group(group, generator, device, dtype) for group in like.param_groups[:4]]
         toys = [toy for group in groups for toy in group["params"]]
         gradients = [toy.detach().sign() * 4 ** (n % 4) for n, toy in enumerate(toys)]
         optimizer = _like(like, groups)
@@ -117,14 +141,17 @@ def _train_toys(like: torch.optim.Optimizer, device: torch.device, in_parts: boo
 
 
 def _toy_group(
-    group: dict[str, Any], generator: torch.Generator, device: torch.device
+    group: dict[str, Any],
+    generator: torch.Generator,
+    device: torch.device,
+    dtype: torch.dtype | None,
 ) -> dict[str, Any]:
     """Three small parameters, with as many dimensions as the group's own first ones."""
     toys = []
     for index, real in enumerate((group["params"] * 3)[:3]):
         shape = [16 * (index + 1), 16, 2, 2, 2][: real.ndim]
         values = torch.randn(shape, generator=generator) / 1000
-        toys.append(nn.Parameter(values.to(device, real.dtype)))
+        toys.append(nn.Parameter(values.to(device, dtype or real.dtype)))
     settings = {key: value for key, value in group.items() if _is_a_setting(value)}
     if settings.get("lr") == 0:  # A warm-up starts there, and nothing would move.
         settings["lr"] = settings.get("initial_lr") or 1e-3

@@ -117,6 +117,8 @@ class Stepper(HookSet):
         for root in settings.roots:
             self.will_hook(root)
             root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
+            if settings.rounded:  # A step that failed may have left the weights in fp32.
+                self.hook_saving_and_loading(root, self._recover_for)
             if settings.in_backward:
                 self._forwards[id(root)] = Forwards()
                 after = OutsideGraphs(self, root, self._post_forward, takes_output=True)
@@ -149,6 +151,9 @@ class Stepper(HookSet):
             self._forget_forwards()
         self._backward.rest()
         self._hidden = []  # They have been stepped, and the trainer may have zeroed the rest.
+
+    def _recover_for(self, _: nn.Module) -> None:
+        self.recover()
 
     def prepare_for_step(self) -> None:
         self.recover()
@@ -225,6 +230,12 @@ class Stepper(HookSet):
                 "an optimizer that was attached later steps this one's parameters in backward. "
                 "To go back to this one, attach it again before the forward."
             )
+        has_arguments = len(args) > 2 or bool(kwargs.keys() - {"closure"})
+        if has_arguments and (self._on_host or self._forwards):
+            raise StateError(
+                "step() was given arguments, which cannot reach an optimizer that is stepped in "
+                "parts. Remove them, or use stream_trainable alone, which steps it whole."
+            )
         args, kwargs = _with_closure_run(args, kwargs)
         self.recover()
         self._forget_forwards()
@@ -234,7 +245,7 @@ class Stepper(HookSet):
         due = [p for p in with_gradients if p in visited or self._rounding.applies_to(p)]
         if visited:
             refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, due[0].device)
-        if due and refusals.why_not_in_parts(optimizer, due[0].device):
+        if due and (has_arguments or refusals.why_not_in_parts(optimizer, due[0].device)):
             self._rounding.widen(optimizer, due)  # Its own step takes them all at once.
         elif due:
             self._step_in_parts(due)

@@ -52,7 +52,11 @@ def arrange(
     for optimizer in reversed(attached.own_optimizers()):
         stepper = Stepper.on(optimizer)
         stepped = set(map(id, parameters_of(optimizer)))
-        is_rounding = not stepped.isdisjoint(rounded) and not compensates(optimizer)
+        is_rounding = not (
+            stepped.isdisjoint(rounded)
+            or compensates(optimizer)
+            or refusals.takes_only_16_bits(optimizer)
+        )
         if is_rounding and isinstance(optimizer, torch.optim.LBFGS):
             raise PlanError(
                 "L-BFGS cannot step weights that are rounded stochastically. Set dtypes.trainable "

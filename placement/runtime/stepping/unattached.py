@@ -17,9 +17,8 @@ def refuse_before_train(
     """A loader leaves a model in eval mode, where its dropout is off."""
     for component in components:
         name = component.name
-        is_unset = intent.get(name, State()).training is None
         in_eval = not any(root.training for root in component.roots)
-        if is_unset and in_eval and train.get(name, State()).training:
+        if name not in intent and in_eval and train.get(name, State()).training:
             raise StateError(
                 f"the optimizer is stepping {name!r}, which is in eval mode, and no phase is in "
                 "force. Call placer.apply('train') before you train."

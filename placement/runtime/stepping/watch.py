@@ -20,12 +20,16 @@ _hooks: list[RemovableHandle] = []
 class StepWatch:
     """Calls `notice` ahead of an optimizer's first step, and of its first since `renew`.
 
+    It calls `tidy` ahead of every step, as a training loop may make no transition for hours.
+
     The hook comes off when the last watch is closed. The collector must not take it off, as that
     could happen while torch runs it.
     """
 
-    def __init__(self, notice: Callable[[torch.optim.Optimizer], None]) -> None:
-        self._notice = notice
+    def __init__(
+        self, notice: Callable[[torch.optim.Optimizer], None], tidy: Callable[[], None]
+    ) -> None:
+        self._notice, self._tidy = notice, tidy
         self._noticed = weakref.WeakSet[torch.optim.Optimizer]()
 
     def renew(self) -> None:
@@ -37,6 +41,7 @@ class StepWatch:
             _hooks.append(register_optimizer_step_pre_hook(_before_step))
 
     def see(self, optimizer: torch.optim.Optimizer) -> None:
+        self._tidy()
         if optimizer not in self._noticed:
             self._notice(optimizer)
             self._noticed.add(optimizer)

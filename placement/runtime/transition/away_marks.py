@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +65,7 @@ class AwayMarks(HookSet):
         own = [gone[id(ref.tensor)] for ref in component.refs if id(ref.tensor) in gone]
         self._records = list(dict.fromkeys(own))
         self.released = ReadBack(self._records, home)
+        self._sources = {record.recipe.source for record in self._records}
         self._waiting = [t for t in _waiting_on_host(component) if id(t) not in gone]
         absent = [record.recipe.ref.tensor for record in self._records]
         absent += [tensor for record in self._records for tensor, _ in record.span.members]
@@ -89,7 +89,7 @@ class AwayMarks(HookSet):
         component.hook_sets.add(self)
         holders = [ref.holder for ref in component.refs if id(ref.tensor) in self._away]
         for module in dict.fromkeys([*component.roots, *holders]):
-            if overrides.owner_of(module, torch_private.CONVERT) is None:
+            if not hook_sets_on_root(module):  # Another component may share it.
                 self.will_hook(module)
                 overrides.add(module, torch_private.CONVERT, self._convert, self)
         for layer in filter(self._wraps_a_packed_weight, component.modules):
@@ -155,6 +155,10 @@ class AwayMarks(HookSet):
                 f"{self._name!r} has weights that the plan keeps off {self._home}, so it cannot be "
                 f"moved to {wanted.device}. Give it that device in the plan."
             )
+        if (
+            place := convert(torch.empty(shape, dtype=tensor.dtype, device=devices.CPU)).device
+        ) == wanted.device:
+            self._on_host.note_move(tensor, place)
         is_channels_last = wanted.ndim == 4 and wanted.stride(1) == 1
         if wanted.dtype == tensor.dtype and not is_channels_last:
             return
@@ -164,7 +168,7 @@ class AwayMarks(HookSet):
         if weight := released_weight(tensor):
             if not is_channels_last and weight.cast(wanted.dtype):
                 return
-            weight.bring()
+            weight.bring(holds=True)
         self._on_host.settle()
         layout = torch.channels_last if is_channels_last else torch.preserve_format
         with plain_mode():
@@ -182,8 +186,8 @@ class AwayMarks(HookSet):
         if layer.base_layer.weight.is_cpu and not all(p.is_cpu for p in layer.parameters()):
             raise StateError(
                 f"{self._name!r} is quantised and its weights are off the card, so an adapter "
-                "cannot be merged into them. It runs the same unmerged. To save it merged, do both "
-                "inside `with placer.phase('unload'):`."
+                "cannot be merged into them. It runs the same unmerged. Or merge it inside "
+                "`with placer.phase('unload'):`."
             )
         return merge(*args, **kwargs)
 
@@ -199,25 +203,19 @@ class AwayMarks(HookSet):
     ) -> Any:
         """A saver deletes a folder's old shards first, and torchao's goes by exact classes."""
         is_packed_by_library = getattr(root, "is_quantized", False)
-        if is_packed_by_library or self._is_read_from(Path(save_directory)):
-            self.released.bring_all(for_good=not is_packed_by_library)
+        is_own_folder = any(source.is_in(save_directory) for source in self._sources)
+        if is_packed_by_library or is_own_folder:
+            self.released.bring_all(for_good=is_own_folder)
         self._on_host.settle()
         with torch_private.as_stored():
-            present = [t for t in self._away.values() if on_host.is_on_host(t)]
+            present = [tensor for tensor in self._waiting if on_host.is_on_host(tensor)]
             self._unmark(present)
         try:
             return save(save_directory, *args, **kwargs)
         finally:
             for tensor in present:
                 self._on_host.mark(tensor)
-
-    def _is_read_from(self, folder: Path) -> bool:
-        for source in {record.recipe.source for record in self._records}:
-            if not callable(source.loader):
-                path = Path(source.loader)
-                if folder.resolve() in (path.resolve(), path.parent.resolve()):
-                    return True
-        return False
+            self.released.rest()
 
 
 def _waiting_on_host(component: ComponentInventory) -> list[torch.Tensor]:

@@ -99,10 +99,10 @@ class Engine:
     def save(self, unprepared: Collection[str]) -> Snapshot:
         """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
         with plain_mode():
-            self._release_what_was_read()
+            self.release_what_was_read()
             return self._snapshot(self.inventory(), unprepared)
 
-    def _release_what_was_read(self) -> None:
+    def release_what_was_read(self) -> None:
         for item in self._components.values():
             for module in modules_in(item):
                 away_marks.release_what_was_read(wrappers.unwrapped(module))
@@ -242,7 +242,7 @@ class Engine:
         for stepper in steppers.running(self.attached):
             stepper.recover()
         saved_tensors.remove_all()
-        self._release_what_was_read()
+        self.release_what_was_read()
         for name, source in self._verifier.sources.items():
             if callable(source.loader):
                 unshare_buffers(modules_in(self._components.get(name)), source.loader)

@@ -1,5 +1,7 @@
 """Released weights, which are read back when a script uses them."""
 
+import copy
+import os
 import weakref
 
 import pytest
@@ -103,3 +105,25 @@ def test_a_cast_before_the_first_load_reads_the_files_own_values(device, tmp_pat
     assert held(model) == set()
     with placer.phase("decode"):
         assert same_bits(values(model), values(vae))
+
+
+def test_what_a_save_has_read_is_released_at_the_next_step(placed, tmp_path):
+    _, model, _ = placed
+    save_file(model.encoder.block.state_dict(), tmp_path / "blocks.safetensors")
+    assert held(model)
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    assert held(model) == set()
+
+
+def test_torch_save_over_its_own_file_loses_nothing(device, tmp_path):
+    model = tiny.build(tiny.vae)[0]
+    torch.save(expected := copy.deepcopy(values(model)), file := tmp_path / "vae.pt")
+    Placer({"vae": model}, loaders={"vae": file}).apply({"vae": {"device": "released"}})
+    torch.save(model.state_dict(), file)
+    assert same_bits(dict(torch.load(file)), expected)
+
+
+def test_a_hard_link_is_no_change_to_a_checkpoint(placed, tmp_path):
+    _, model, folder = placed
+    os.link(next(folder.glob("*.safetensors")), tmp_path / "link")
+    assert same_bits(values(model), values(t5()))

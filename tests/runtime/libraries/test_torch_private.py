@@ -365,4 +365,3 @@ def test_a_hook_finds_the_loss_and_the_hooks_and_a_scaler_says_if_it_is_in_use()
     (loss := scaler.scale(weight.sum())).backward()
     assert seen == [loss] and private.has_scaled(scaler)
     assert list(private.gradient_hooks(weight)) == [hook]
-    assert private.is_view_of(weight[0], weight) and not private.is_view_of(weight + 1, weight)

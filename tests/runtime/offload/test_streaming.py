@@ -340,15 +340,15 @@ def test_a_write_after_a_failed_backward_is_kept(device):
     assert (layer.weight == 1).all() and (layer.bias == 2).all()
 
 
-def test_a_layer_added_while_streaming_gets_the_way_out(device):
-    model, forward = quantised_flux("plain")
-    placer = streamed(model, device, 4)
-    attention = model.transformer_blocks[0].attn
-    attention.to_k = torch.nn.Sequential(attention.to_k, torch.nn.Linear(32, 32))
-    with pytest.raises(RuntimeError, match="Apply the phase again"):
-        forward(model, device)
-    placer.apply("train")
-    assert forward(model, device).isfinite().all()
+def test_a_layer_that_is_added_while_streaming_is_placed(device):
+    def outputs(count):
+        model, forward = quantised_flux("plain")
+        streamed(model, device, count)
+        attention, new = model.transformer_blocks[0].attn, torch.nn.Linear(32, 32)
+        attention.to_k = torch.nn.Sequential(attention.to_k, new if count else new.to(device))
+        return forward(model, device).detach()
+
+    assert same_bits(outputs(4), outputs(0))
 
 
 @pytest.mark.parametrize("kind", ["plain", *QUANTISED])

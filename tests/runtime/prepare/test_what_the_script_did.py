@@ -207,16 +207,38 @@ def test_a_quantised_model_is_saved_as_the_plain_one_that_it_computes(
     assert any(map(holds, model.parameters())) == (where != "released")
 
 
-@pytest.mark.parametrize("method", ["fp8", "nf4", "int8"])
+@pytest.mark.parametrize("method", ["fp8", "nf4"])
 def test_other_plain_weights_are_quantised_as_they_load(device, folder, method):
     _, model = quantised(folder, device, method, flags={})
     other, forward = tiny.build(tiny.flux)
     model.load_state_dict(state := {key: value * 0.5 for key, value in other.state_dict().items()})
     other.load_state_dict(state)
     narrow.quantise(other, method)
-    for layer in reversed(list(other.modules())):  # Only its own `to` moves an int8 layer whole.
-        layer.to(device)
+    other.to(device)
     with torch.no_grad():
         assert same_bits(forward(model, device), forward(other, device))
     with pytest.raises(StateError, match="cannot be written to"):
         model.state_dict()["proj_out.weight"].zero_()
+
+
+@pytest.mark.parametrize("method", ["fp8", "nf4"])
+def test_what_would_lose_values_in_a_quantised_model_is_refused(device, folder, method):
+    placer, model = quantised(folder, device, method)
+    original = {file: file.read_bytes() for file in folder.iterdir()}
+    with placer.phase("unload"):
+        with pytest.raises(StateError, match="rounded away if it were merged"):
+            model.fuse_lora()
+        with pytest.raises(StateError, match="Save to another folder"):
+            model.save_pretrained(folder)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == original
+
+
+@pytest.mark.parametrize("blocks", [0, 4])
+def test_an_fp8_model_runs_after_a_cast(device, folder, blocks):
+    _, model = quantised(folder, device, "fp8", stream_blocks=blocks)
+    forward = tiny.flux()[1]
+    with torch.no_grad():
+        expected = forward(model, device)
+        model.to(torch.bfloat16).to(torch.float32)
+        assert (forward(model, device) - expected).norm() < 0.02 * expected.norm()
+        assert {weight.dtype for weight in model.bfloat16().parameters()} == {torch.bfloat16}

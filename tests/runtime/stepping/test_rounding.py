@@ -151,3 +151,37 @@ def test_a_step_that_fails_leaves_16_bit_weights(device):
     with pytest.raises(KeyboardInterrupt):
         run.train(1)
     assert {(type(p), p.dtype) for p in run.model.parameters()} == {(nn.Parameter, torch.bfloat16)}
+
+
+class Scaled(torch.optim.SGD):
+    def step(self, closure=None, scale=1.0):
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.data.sub_(weight.grad, alpha=scale)
+
+
+def test_the_arguments_of_a_step_reach_the_optimizer(device):
+    run = Run(device, Scaled)
+    before = run.train(0)
+    loss_of(run.model(torch.ones(2, 4, device=device).bfloat16())).backward()
+    run.optimizer.step(scale=0.0)
+    assert same_bits(run.train(0), before)
+
+
+def test_an_optimizer_that_takes_only_bf16_is_left_alone(device):
+    class OnlyBf16(Scaled):
+        def step(self):
+            assert all(p.dtype == torch.bfloat16 for p in self.param_groups[0]["params"])
+            super().step(scale=0.01)
+
+    expected = Run(device, OnlyBf16, None, cast=torch.bfloat16).train(2)
+    assert same_bits(Run(device, OnlyBf16).train(2), expected)
+
+
+def test_a_coupled_step_that_fails_saves_16_bit_weights(device):
+    run = Run(device, SMALL_STEPS["coupled"])
+    run.train(1)
+    run.optimizer.param_groups[0]["lr"] = None
+    with pytest.raises(TypeError):
+        run.train(1)
+    assert {value.dtype for value in run.model.state_dict().values()} == {torch.bfloat16}
