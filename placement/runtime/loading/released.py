@@ -58,8 +58,9 @@ class ReleaseGuard(HookSet):
         if not self.is_empty:
             raise StateError(
                 f"{self._name!r} is released, and cannot run. Call it in a phase that puts it "
-                "on a device, such as `with placer.phase('sample'):`. If no phase does, name it "
-                "in the plan's `roles` or `phases`."
+                "on a device, such as `with placer.phase('sample'):`. If the training loop needs "
+                "it, turn off the flag that caches its results. If no phase runs it, name it in "
+                "the plan's `roles` or `phases`."
             )
 
 
