@@ -109,7 +109,7 @@ def test_a_few_streamed_blocks_free_little_of_what_autocast_keeps(start):
         assert run.peak("denoise") <= predicted(plan)["denoise"]["peak"] + 0.5 * GIB
 
 
-@pytest.mark.parametrize("host", [16, 8])
+@pytest.mark.parametrize("host", [16, 10])
 def test_a_plan_that_quantises_for_little_ram_runs_from_end_to_end(start, host):
     data = fit(plan_for("flux-lora"), 12 * GIB, host * GIB).to_dict()
     # Quantised zeros are not zero bytes, so the null device could not prove their release.

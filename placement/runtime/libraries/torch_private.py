@@ -7,13 +7,14 @@ that no other file uses one.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, BinaryIO
@@ -158,8 +159,15 @@ as_stored: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunc
 as_scripts_see: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 """A context that undoes `as_stored`, for running the script's own code."""
 
-outside_transforms: Callable[[], AbstractContextManager[Any]] = torch._C._DisableFuncTorch
-"""A context in which `torch.func` does not wrap the tensors that are made."""
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """`as_stored`, and what is made is an ordinary tensor: for no inference, and no `torch.func`.
+
+    It runs twice for each streamed block, and `inference_mode(False)` takes several times as long.
+    """
+    with as_stored(), torch._C._DisableFuncTorch(), torch._C._InferenceMode(False):
+        yield
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

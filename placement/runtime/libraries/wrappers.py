@@ -21,7 +21,8 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The module inside a DDP or compile wrapper."""
     name = "module" if isinstance(module, _PARALLEL) else torch_private.COMPILED_MODULE
-    return dict(torch_private.own_children(module).items()).get(name)
+    children = torch_private.own_children(module)
+    return children[name] if name in children else None  # noqa: SIM401  A scripted one has no `get`.
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

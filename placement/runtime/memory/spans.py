@@ -19,12 +19,7 @@ def plain_mode() -> Iterator[None]:
 
     Tensors made under `inference_mode` would break the next training step.
     """
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch_private.as_stored(),
-        torch_private.outside_transforms(),
-    ):
+    with torch_private.plain_tensors(), torch.no_grad():
         yield
 
 

@@ -193,7 +193,8 @@ class StreamedLearners:
         if block not in self._learners:
             return False
         stepped = self._stepped
-        self._shuttle.send_back(block, self._gradients(block), block.copies_home(stepped))
+        with plain_mode():
+            self._shuttle.send_back(block, self._gradients(block), block.copies_home(stepped))
         block.forget_writes(stepped)
         self._stepped = []
         return bool(stepped)

@@ -45,6 +45,8 @@ class _Member(NamedTuple):
     tensor: torch.Tensor
     on_host: torch.Tensor
     """Its data while it is not bound."""
+    address: int
+    """That of `on_host`."""
     in_buffer: Layout
 
 
@@ -126,11 +128,12 @@ class StreamedBlock:
             offset = piece.offset + start - piece.start
             for tensor, layout in span.members:
                 in_buffer = layout._replace(offset=offset + layout.offset)
-                members.append(_Member(tensor, tensor.data, in_buffer))
+                members.append(_Member(tensor, tensor.data, tensor.data_ptr(), in_buffer))
             nbytes = offset + span.nbytes
         filled = [member for member in members if member.on_host.numel()]
         self._by_offset = sorted(filled, key=lambda member: member.in_buffer.offset)
         self._in_buffer = {id(member.tensor): member.in_buffer for member in members}
+        self._dtypes = {member.in_buffer.dtype for member in members}
         # The members come last, since `refresh` goes by them to see if this is to be done again.
         self._pieces, self.nbytes, self._members = pieces, nbytes, members
 
@@ -142,7 +145,7 @@ class StreamedBlock:
 
     def refresh(self) -> None:
         """Follow weights whose storage was replaced, as merging a LoRA or a cast does."""
-        if any(member.tensor.data_ptr() != member.on_host.data_ptr() for member in self._members):
+        if any(member.tensor.data_ptr() != member.address for member in self._members):
             self._lay_out()
 
     def pieces(self) -> list[tuple[int, torch.Tensor]]:
@@ -156,7 +159,7 @@ class StreamedBlock:
         """Describe a view of the block's buffer."""
         layout = Layout.of(view)
         index = bisect.bisect(self._by_offset, layout.offset, key=lambda m: m.in_buffer.offset)
-        tensor, _, in_buffer = self._by_offset[max(index - 1, 0)]
+        tensor, *_, in_buffer = self._by_offset[max(index - 1, 0)]
         relative = layout._replace(offset=layout.offset - in_buffer.offset)
         return AnchoredView(tensor, in_buffer.dtype, relative)
 
@@ -169,9 +172,8 @@ class StreamedBlock:
     def bind(self, buffer: torch.Tensor, is_watched: bool) -> None:
         """A block that `is_watched` is about to run, and may write its weights through `.data`."""
         self._marked = [(t, type(t)) for t in self._ordinary]
-        dtypes = {member.in_buffer.dtype for member in self._members}
-        typed = {dtype: buffer.view(dtype) for dtype in dtypes}
-        for tensor, _, layout in self._members:
+        typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
+        for tensor, _, _, layout in self._members:
             offset = layout.offset // layout.dtype.itemsize
             tensor.data = typed[layout.dtype].as_strided(layout.shape, layout.stride, offset)
         for wrapper in self.wrappers.values():
@@ -232,15 +234,17 @@ class StreamedBlock:
         now, then = self._marks(), self._when_bound
         if not trusts_marks or then is None or now.merges != then.merges:
             written = list(range(len(self._members)))
+        elif now == then:
+            written = []
         else:
             written = [i for i, mark in enumerate(now.tensors) if mark != then.tensors[i]]
         if through_data := self._aliases.written():
             aliased = [i for i, m in enumerate(self._members) if id(m.tensor) in through_data]
             written = sorted({*written, *aliased})
-        for tensor, marked in self._marked:
-            tensor.__class__ = marked
         for index in written:
             self._write_back(index)
+        for tensor, marked in self._marked:
+            tensor.__class__ = marked
         for member in self._members:
             member.tensor.data = member.on_host
         for wrapper in self.wrappers.values():

@@ -380,7 +380,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             if other not in wanted and len(self._uploads) + len(missing) > BUFFERS:
                 self._uploads.free(other)
         # A wrapper cannot be given an inference tensor.
-        with plain_mode():
+        with torch_private.plain_tensors():
             for other in missing:
                 other.refresh()
                 self._learners.pre_upload(other)
@@ -391,12 +391,12 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def _buffer_size(self) -> int:
         """Equal sizes let the allocator hand the same two pieces of memory back and forth."""
-        return aligned(max(each.nbytes for each in self.blocks))
+        return aligned(max([each.nbytes for each in self.blocks]))
 
     def _unbind(self, trusts_marks: bool = True) -> None:
         if (block := self._bound) is None:
             return
-        with plain_mode():
+        with torch_private.plain_tensors():
             was_stepped = self._learners.leave(block)
             was_written = block.unbind(trusts_marks)
         if (was_stepped or was_written) and block in self._uploads:

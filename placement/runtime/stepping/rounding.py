@@ -110,6 +110,7 @@ class StochasticRounding:
     def __init__(self, rounded: Collection[int]) -> None:
         self._rounded = rounded
         self._widened: list[_Widened] = []
+        self._places: dict[int, tuple[int, int]] = {}
 
     def applies_to(self, weight: torch.Tensor) -> bool:
         return id(weight) in self._rounded and weight.dtype in _DROPPED_BITS
@@ -128,12 +129,21 @@ class StochasticRounding:
         yield batch
 
     def widen(self, optimizer: torch.optim.Optimizer, weights: Sequence[torch.Tensor]) -> None:
-        wanted = {id(w) for w in weights if self.applies_to(w) and w.grad is not None}
-        members = ((group, w) for group in optimizer.param_groups for w in group["params"])
-        for index, (group, weight) in enumerate(members if wanted else ()):
-            if id(weight) in wanted:
+        for weight in weights:
+            if self.applies_to(weight) and weight.grad is not None:
+                group, index = self._place_of(optimizer, weight)
+                seed = (optimizer.param_groups[group].get(STEP_COUNT, 0), index)
                 with plain_mode():
-                    self._widen(weight, optimizer.state, (group.get(STEP_COUNT, 0), index))
+                    self._widen(weight, optimizer.state, seed)
+
+    def _place_of(self, optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> tuple[int, int]:
+        """The number of its group, and its own among all of the optimizer's weights."""
+        if id(weight) not in self._places:
+            self._places = {}
+            for number, group in enumerate(optimizer.param_groups):
+                for member in group["params"]:
+                    self._places[id(member)] = (number, len(self._places))
+        return self._places[id(weight)]
 
     def _widen(self, weight: Any, states: Any, seed: tuple[int, int]) -> None:
         wide = weight.detach().float().requires_grad_(weight.requires_grad)
@@ -155,6 +165,7 @@ class StochasticRounding:
         weight, state = widened.weight, optimizer.state.get(widened.weight, {})
         if weight.dtype == torch.float32:
             torch_private.swap_contents(weight, widened.other)
+        widened.other.grad = None
         round_into(weight, widened.other, _seed(*widened.seed, 0))
         follows_weight = not type(optimizer).__module__.startswith(_CHOOSE_THEIR_DTYPES)
         for slot, key in enumerate(sorted(state, key=str), start=1):

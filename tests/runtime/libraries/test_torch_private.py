@@ -344,7 +344,7 @@ def test_the_contexts_that_decide_whether_a_class_is_asked():
 
 def test_what_is_made_outside_a_transform_has_memory():
     def function(x):
-        with private.outside_transforms():
+        with private.plain_tensors():
             assert torch.ones(1).data_ptr() and not private.allows_saved_tensor_hooks()
         return x.sum()
 
