@@ -392,7 +392,7 @@ def test_check_sees_a_waiting_component_that_was_moved(visiting, device):
     placer, parts, *_ = visiting
     parts["vae"].to(device)
     assert placer.check() == [] and not is_here(parts["vae"])
-    parts["vae"].decoder.conv_in.bias = torch.nn.Parameter(torch.ones(16, device=device))
+    parts["vae"].decoder.conv_in.bias = torch.nn.Parameter(torch.ones(16, device=device), False)
     assert [(f.kind, f.component) for f in placer.check()] == [("drift", "vae")]
     placer.apply("train")
     assert placer.check() == [] and not is_here(parts["vae"])
@@ -441,7 +441,7 @@ def test_what_is_shared_stays_and_so_does_a_first_weight_that_cannot_be_released
     placer.apply("sample")
     placer.close()
     with pytest.raises(StateError, match="is released"):
-        pipe.text_encoder.state_dict()
+        pipe.text_encoder(torch.ones(1, 2, dtype=int))
 
 
 def test_what_cannot_be_on_demand_is_refused(device):

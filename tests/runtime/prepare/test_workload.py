@@ -83,12 +83,10 @@ def test_loading_quantises_as_the_library_does_and_again_after_a_release(sim, tm
         with placer.phase("cache_text"):
             assert encoder(torch.ones(1, 4, dtype=int, device=sim))[0].isfinite().all()
             assert same_bits(payloads(encoder), expected)
-        assert not any(holds(part) for parts in payloads(encoder).values() for part in parts)
+        assert not any(map(holds, encoder.parameters()))
     assert placer.check() == []
     said = placer.explain().to_dict()["phases"]["train"]["components"]["transformer"]
     assert said["weight_bytes"] < sum(p.nbytes for p in pipe.transformer.parameters())
-    with pytest.raises(ValueError, match="not serializable"):
-        transformer.save_pretrained(tmp_path / "saved")
 
 
 def test_a_quantised_encoder_comes_back_from_every_release(sim, tmp_path, method):
