@@ -166,8 +166,10 @@ def quantised(folder, card, method, name="transformer", flags=LORA, **state):
 @pytest.mark.parametrize("method", ["fp8", "nf4", "int8"])
 @pytest.mark.parametrize("blocks", [0, 4])
 def test_accelerate_resumes_a_quantised_run_to_its_own_bits(
-    device, folder, tmp_path, method, blocks
+    device, folder, tmp_path, monkeypatch, method, blocks
 ):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(device))  # An old one knows no simulated one.
+
     def start():
         AcceleratorState._reset_state(True)
         accelerator = Accelerator()
