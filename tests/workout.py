@@ -27,6 +27,8 @@ from torch.utils._pytree import tree_map_only
 import placement
 from placement import Placer
 from placement.policy.plan import amended
+from placement.runtime.away.classes import plain_class
+from placement.runtime.libraries.torch_private import as_stored
 
 PROMPT = "a" * 200
 
@@ -48,9 +50,14 @@ class HostBytes(NamedTuple):
 
 
 def host_bytes():
+    with as_stored():
+        return _host_bytes()
+
+
+def _host_bytes():
     """The bytes of every host tensor that was made since the last `gc.freeze`."""
     gc.collect()
-    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [t for t in gc.get_objects() if plain_class(t) in (torch.Tensor, torch.nn.Parameter)]
     # Checkpointing keeps 5 KiB of generator state per block, which only a narrow model would feel.
     generator = torch.get_rng_state().shape
     tensors = [t for t in tensors if t.is_cpu and t.shape != generator]

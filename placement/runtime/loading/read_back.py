@@ -44,11 +44,6 @@ class ReadBack:
         for weight in self._weights.values():
             weight.mark()
 
-    def _opened(self) -> Refill:
-        if self._refill is None:
-            self._refill = Refill(self._records, HostMemory(pinned_limit=0))
-        return self._refill
-
     @functools.cached_property
     def is_from_a_pickle(self) -> bool:
         """`torch.save` empties a file before it reads what it is to write, which may be in it."""
@@ -56,9 +51,16 @@ class ReadBack:
         labels = [source.open().label for source in sources if not callable(source.loader)]
         return any(Path(label).suffix not in (".safetensors", ".json") for label in labels)
 
-    def read(self, record: ReleasedSpan) -> torch.Tensor:
-        """A span's bytes in a new buffer, checked as a transition's refill is."""
-        refill = self._opened()
+    def read(self, records: list[ReleasedSpan]) -> dict[ReleasedSpan, torch.Tensor]:
+        """One weight's spans in new buffers, checked as a transition's refills are."""
+        if self._refill is None:
+            self._refill = Refill(self._records, HostMemory(pinned_limit=0))
+        try:
+            return {record: self._read_span(self._refill, record) for record in records}
+        finally:
+            self._refill.forget_last_weight()
+
+    def _read_span(self, refill: Refill, record: ReleasedSpan) -> torch.Tensor:
         refill.records[record.span] = record  # A cast gives it another span.
         buffer = torch.empty(record.span.nbytes, dtype=torch.uint8, device=CPU)
         refill.fill(record.span, buffer)
@@ -120,7 +122,7 @@ class ReleasedWeight:
             return
         with plain_mode():
             self._shown = self.tensor.device
-            self._buffers = {record: self.reader.read(record) for record in self.records}
+            self._buffers = self.reader.read(self.records)
             self.reader.back[self] = None
             for record, buffer in self._buffers.items():
                 for tensor, data in record.span.views(buffer):

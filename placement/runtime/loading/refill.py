@@ -115,6 +115,10 @@ class Refill:
             record.layout.over(laid_out).copy_(value)
             self._uploads_to(buffer.device).upload(buffer, laid_out)
 
+    def forget_last_weight(self) -> None:
+        """For use outside a transition, where the same weight may be asked for again."""
+        self._last = None
+
     def needs_check(self, span: Span) -> bool:
         """A first load has nothing to be compared with."""
         return self.records[span].fingerprint is not None

@@ -48,10 +48,11 @@ def test_saving_reads_a_shard_at_a_time_and_keeps_nothing(placed, tmp_path, monk
     placer, model, _ = placed
     read, alive, most = ReadBack.read, weakref.WeakSet(), [0]
 
-    def counting(reader, record):
-        alive.add((buffer := read(reader, record)).untyped_storage())
+    def counting(reader, records):
+        buffers = read(reader, records)
+        alive.update(buffer.untyped_storage() for buffer in buffers.values())
         most[0] = max(most[0], sum(storage.nbytes() for storage in alive))
-        return buffer
+        return buffers
 
     monkeypatch.setattr(ReadBack, "read", counting)
     model.save_pretrained(tmp_path / "out", max_shard_size="4KB")
@@ -127,3 +128,13 @@ def test_a_hard_link_is_no_change_to_a_checkpoint(placed, tmp_path):
     _, model, folder = placed
     os.link(next(folder.glob("*.safetensors")), tmp_path / "link")
     assert same_bits(values(model), values(t5()))
+
+
+def test_a_weight_is_read_twice_from_a_function(device):
+    model, saved = t5(), values(t5())
+    Placer({"text_encoder": model}, loaders={"text_encoder": lambda: saved}).apply(
+        RELEASED["train"]
+    )
+    for _ in range(2):
+        assert same_bits(model.shared.weight.sum().cpu(), saved["shared.weight"].sum())
+    assert held(model) == set()
