@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,7 +26,7 @@ class ReadBack:
     """Marks one component's released tensors, and reads them from its checkpoint when asked.
 
     Any use brings a weight back to the host. It is released again once nothing refers to its memory
-    and it has the fingerprint that it was read with. One that has changed stays, and is parked.
+    and it has the checksum that it was read with. One that has changed stays, and is parked.
     """
 
     def __init__(self, records: Iterable[ReleasedSpan], home: torch.device) -> None:
@@ -64,10 +65,8 @@ class ReadBack:
         refill.records[record.span] = record  # A cast gives it another span.
         buffer = torch.empty(record.span.nbytes, dtype=torch.uint8, device=CPU)
         refill.fill(record.span, buffer)
-        found = fingerprints([buffer])[0]
         if refill.needs_check(record.span):
-            refill.check(record.span, found)
-        record.fingerprint = found
+            refill.check(record.span, fingerprints([buffer])[0])
         return buffer
 
     def bring_all(self, for_good: bool) -> None:
@@ -100,6 +99,7 @@ class ReleasedWeight:
         self.is_held = False
         """Whether it stays until `rest`, for a use that its memory does not show."""
         self._buffers: dict[ReleasedSpan, torch.Tensor] = {}
+        self._checksums: list[int] = []
         self._shown = CPU
         """Its device while it is empty. A first parameter shows the card, for pipelines to read."""
 
@@ -123,6 +123,7 @@ class ReleasedWeight:
         with plain_mode():
             self._shown = self.tensor.device
             self._buffers = self.reader.read(self.records)
+            self._checksums = _checksums(self._buffers.values())
             self.reader.back[self] = None
             for record, buffer in self._buffers.items():
                 for tensor, data in record.span.views(buffer):
@@ -141,7 +142,8 @@ class ReleasedWeight:
     def release_if_unchanged(self) -> None:
         buffers, self._buffers = self._buffers, {}
         with plain_mode():
-            if not all(_is_as_read(record, buffer) for record, buffer in buffers.items()):
+            is_in_place = all(_lies_in(record, buffer) for record, buffer in buffers.items())
+            if not is_in_place or _checksums(buffers.values()) != self._checksums:
                 return
             for record in self.records:
                 record.gone = True
@@ -158,7 +160,7 @@ class ReleasedWeight:
         if not (is_plain and is_alone) or record.recipe.stamp is None:
             return False
         with plain_mode():
-            record.layout, record.fingerprint = record.layout._replace(dtype=dtype), None
+            record.layout = record.layout._replace(dtype=dtype)
             nbytes = record.span.nbytes // self.tensor.itemsize * dtype.itemsize
             record.span = Span([(self.tensor, record.layout)], nbytes)
             spans.rebind(self.tensor, self.tensor.data.to(dtype))
@@ -172,11 +174,16 @@ def released_weight(tensor: torch.Tensor) -> ReleasedWeight | None:
     return value.weight if isinstance(value, _Member) else None
 
 
-def _is_as_read(record: ReleasedSpan, buffer: torch.Tensor) -> bool:
+def _lies_in(record: ReleasedSpan, buffer: torch.Tensor) -> bool:
     for tensor, layout in record.span.members:
         if tensor.untyped_storage() is not buffer.untyped_storage() or Layout.of(tensor) != layout:
             return False
-    return fingerprints([buffer])[0] == record.fingerprint
+    return True
+
+
+def _checksums(buffers: Iterable[torch.Tensor]) -> list[int]:
+    """On the host this is many times faster than a fingerprint, which is made for a GPU."""
+    return [zlib.crc32(each.numpy().data) for each in buffers]
 
 
 class _Member(AbsentValue):

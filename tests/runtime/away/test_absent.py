@@ -136,5 +136,5 @@ def test_a_weight_is_read_twice_from_a_function(device):
         RELEASED["train"]
     )
     for _ in range(2):
-        assert same_bits(model.shared.weight.sum().cpu(), saved["shared.weight"].sum())
+        assert same_bits(model.shared.weight.data.sum().cpu(), saved["shared.weight"].sum())
     assert held(model) == set()
