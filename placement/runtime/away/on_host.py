@@ -36,8 +36,8 @@ class OnHost:
 
     `weights` has the ids of those that a plan keeps in RAM, whatever is assigned to them. `settle`
     makes the host wait for the copies that are in flight. `add_gradient` takes what backward finds
-    for such a weight through a use on the host. With `stays`, `.to(home)` moves nothing:
-    that is for clones, such as an EMA's, which the card has no more room for than for the weights.
+    for such a weight through a use on the host. With `stays`, `.to(home)` moves nothing. That is
+    for clones, such as an EMA's, which the card has no more room for than for the weights.
     """
 
     def __init__(
