@@ -92,6 +92,10 @@ class AwayMarks(HookSet):
             if not hook_sets_on_root(module):  # Another component may share it.
                 self.will_hook(module)
                 overrides.add(module, torch_private.CONVERT, self._convert, self)
+        for ref in component.parameters:
+            quantizer = quantizer_of(ref.tensor)
+            if id(ref.tensor) in self._away and quantizer and quantizer.saves_by_exact_class:
+                self.hook_saving_and_loading(ref.holder, _bring_weights)
         for layer in filter(self._wraps_a_packed_weight, component.modules):
             self.will_hook(layer)
             overrides.add(layer, "merge", self._merge, self)
@@ -216,6 +220,12 @@ class AwayMarks(HookSet):
             for tensor in present:
                 self._on_host.mark(tensor)
             self.released.rest()
+
+
+def _bring_weights(layer: nn.Module) -> None:
+    for tensor in layer.parameters(recurse=False):
+        if weight := released_weight(tensor):
+            weight.bring(holds=True)
 
 
 def _waiting_on_host(component: ComponentInventory) -> list[torch.Tensor]:

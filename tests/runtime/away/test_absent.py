@@ -1,6 +1,7 @@
 """Released weights, which are read back when a script uses them."""
 
 import copy
+import io
 import os
 import weakref
 
@@ -8,7 +9,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
-from support import holds, plan, same_bits
+from support import QUANTISED, holds, plan, quantise, same_bits
 from transformers import T5Config, T5EncoderModel
 
 from placement import Placer, StateError
@@ -138,3 +139,19 @@ def test_a_weight_is_read_twice_from_a_function(device):
     for _ in range(2):
         assert same_bits(model.shared.weight.data.sum().cpu(), saved["shared.weight"].sum())
     assert held(model) == set()
+
+
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_a_model_that_the_user_quantised_is_saved_while_it_is_released(device, tmp_path, kind):
+    def saved():
+        torch.save(model.state_dict(), file := io.BytesIO())
+        state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+        return {key: t.dequantize() if hasattr(t, "qdata") else t for key, t in tensors.items()}
+
+    (model := tiny.build(tiny.flux)[0]).save_pretrained(tmp_path)
+    quantise(model, kind)
+    expected = saved()
+    Placer({"unet": model}, loaders={"unet": tmp_path}).apply({"unet": {"device": "released"}})
+    model.to(device)
+    assert same_bits(saved(), expected)

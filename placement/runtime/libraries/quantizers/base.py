@@ -57,6 +57,9 @@ class Quantizer(abc.ABC):
     bypasses_saved_tensor_hooks: ClassVar[bool] = False
     """Whether backward reads the weight without autograd having saved it. See `backward_node`."""
 
+    saves_by_exact_class: ClassVar[bool] = False
+    """Whether a layer's `state_dict` fails on marked tensors, so that they must be present."""
+
     @abc.abstractmethod
     def owns(self, weight: torch.Tensor) -> bool:
         """Whether this is one of the library's weights."""

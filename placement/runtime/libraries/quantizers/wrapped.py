@@ -112,6 +112,8 @@ class Torchao(AnyWrapper):
 
 
 class Quanto(AnyWrapper):
+    saves_by_exact_class = True
+
     def owns(self, weight: torch.Tensor) -> bool:
         return type(weight).__module__.startswith("optimum.quanto") and is_wrapper(weight)
 
