@@ -145,7 +145,7 @@ def test_a_weight_is_read_twice_from_a_function(device):
 def test_a_model_that_the_user_quantised_is_saved_while_it_is_released(device, tmp_path, kind):
     def saved():
         torch.save(model.state_dict(), file := io.BytesIO())
-        state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        state = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
         tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
         return {key: t.dequantize() if hasattr(t, "qdata") else t for key, t in tensors.items()}
 
