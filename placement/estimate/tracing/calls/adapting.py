@@ -67,12 +67,23 @@ class _TorchWithMetaAutocast:
     def autocast(self, *_: Any, **__: Any) -> _FullPrecision:
         return _FullPrecision()
 
+    @property
+    def amp(self) -> Any:
+        return types.SimpleNamespace(**vars(torch.amp) | {"autocast": _amp_autocast})
+
+
+def _amp_autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
+    is_meta = device_type == "meta"
+    return _FullPrecision() if is_meta else torch.amp.autocast(device_type, *args, **kwargs)
+
 
 def _let_it_set_autocast(layer: nn.Module) -> None:
     """Give the layer its own copy of each method that does so, itself or through a helper."""
     for name, method in vars(type(layer)).items():
         if inspect.isfunction(method) and _sets_autocast(inspect.unwrap(method)):
             setattr(layer, name, types.MethodType(_copy_of(inspect.unwrap(method)), layer))
+        elif isinstance(method, staticmethod) and _names_autocast(method.__func__, or_amp=True):
+            setattr(layer, name, _copy_of(method.__func__))
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -80,9 +91,9 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def _names_autocast(value: object) -> bool:
+def _names_autocast(value: object, or_amp: bool = False) -> bool:
     names = _names_in(value.__code__) if inspect.isfunction(value) else set()
-    return "autocast" in names and "amp" not in names
+    return "autocast" in names and (or_amp or "amp" not in names)
 
 
 def _helpers(function: Any) -> dict[str, Any]:
