@@ -84,6 +84,11 @@ def _let_it_set_autocast(layer: nn.Module) -> None:
             setattr(layer, name, types.MethodType(_copy_of(inspect.unwrap(method)), layer))
         elif isinstance(method, staticmethod) and _names_autocast(method.__func__, or_amp=True):
             setattr(layer, name, _copy_of(method.__func__))
+    processor = getattr(layer, "processor", None)
+    kind = type(processor)
+    if processor is not None and _names_autocast(kind.__call__, or_amp=True):
+        # Python looks for `__call__` on the class, so an attention processor gets its own class.
+        processor.__class__ = type(kind.__name__, (kind,), {"__call__": _copy_of(kind.__call__)})
 
 
 def _names_in(code: types.CodeType) -> set[str]:
