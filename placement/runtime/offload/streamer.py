@@ -416,7 +416,6 @@ def _contents(block: nn.Module | None) -> list[int]:
 
 
 def _is_compiled(block: nn.Module | None) -> bool:
-    return block is None or (torch_private.compiled_call(block), wrappers.wrapped(block)) != (
-        None,
-        None,
-    )
+    if block is None:
+        return True
+    return torch_private.compiled_call(block) is not None or wrappers.wrapped(block) is not None

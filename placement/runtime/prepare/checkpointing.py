@@ -74,9 +74,8 @@ class _Settings:
         for layer in layers:
             if peft.is_adapter_layer(layer):
                 adapters.append(layer)
-            if isinstance(
-                owner := getattr(vars(layer).get("forward"), "__self__", None), nn.Module
-            ):
+            owner = getattr(vars(layer).get("forward"), "__self__", None)
+            if isinstance(owner, nn.Module):
                 networks = [v() for v in vars(owner).values() if isinstance(v, weakref.ref)]
                 adapters += [owner, *(each for each in networks if isinstance(each, nn.Module))]
         self._values = []

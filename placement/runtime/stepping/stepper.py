@@ -106,10 +106,8 @@ class Stepper(HookSet):
         self._on_host, self._is_replaced = settings.on_host, settings.is_replaced
         self._size = len(parameters_of(optimizer))
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
-        self._rounding, self._is_rounding = (
-            StochasticRounding(settings.rounded),
-            bool(settings.rounded),
-        )
+        self._rounding = StochasticRounding(settings.rounded)
+        self._is_rounding = bool(settings.rounded)
         self._backward.blocks = BlockOptimizer(optimizer, host, settings.on_host, self._rounding)
         if settings.on_host or settings.rounded:
             self._loader = StateLoader(settings.on_host, self._rounding.applies_to)

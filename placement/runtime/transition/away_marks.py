@@ -159,9 +159,8 @@ class AwayMarks(HookSet):
                 f"{self._name!r} has weights that the plan keeps off {self._home}, so it cannot be "
                 f"moved to {wanted.device}. Give it that device in the plan."
             )
-        if (
-            place := convert(torch.empty(shape, dtype=tensor.dtype, device=devices.CPU)).device
-        ) == wanted.device:
+        place = convert(torch.empty(shape, dtype=tensor.dtype, device=devices.CPU)).device
+        if place == wanted.device:
             self._on_host.note_move(tensor, place)
         is_channels_last = wanted.ndim == 4 and wanted.stride(1) == 1
         if wanted.dtype == tensor.dtype and not is_channels_last:
