@@ -2,6 +2,8 @@
 
 import functools
 import random
+import tempfile
+from pathlib import Path
 
 import pytest
 import tiny
@@ -139,7 +141,7 @@ def on_the_host(result):
 @functools.cache
 def plain_outcome(name, learns, model_folder, device):
     """What the habit returns, and the weights at the start, after each step and at the end."""
-    (folder := model_folder.parent / f"plain {name} {learns}").mkdir()
+    folder = Path(tempfile.mkdtemp(prefix="plain", dir=model_folder.parent))
     run = Run(model_folder, folder, device, learns)
     history = [run.weights()]
     with register_optimizer_step_post_hook(lambda *_: history.append(run.weights())):
