@@ -12,7 +12,7 @@ import full_size
 import torch
 from full_size import GIB
 
-from placement.estimate.families import shipped_families
+from placement.models.families import shipped_families
 
 
 def cells(said, measured):

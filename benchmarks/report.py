@@ -16,7 +16,14 @@ import harness
 ROOT = Path(__file__).parent.parent
 BENCHMARKS = ("transitions", "streaming", "full_fine_tunes", "loading", "accuracy", "startup")
 # These are the same on every machine, and only the device is in question here.
-DEVICE_FREE = ("tests/policy", "tests/report", "tests/estimate/tables", "tests/test_cli.py")
+DEVICE_FREE = (
+    "tests/plan",
+    "tests/formats",
+    "tests/jobs",
+    "tests/report",
+    "tests/models",
+    "tests/test_cli.py",
+)
 
 
 def run(*arguments):

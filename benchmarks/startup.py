@@ -6,7 +6,7 @@ import sys
 
 import harness
 
-from placement.policy.sources import shipped_presets
+from placement.plan.sources import shipped_presets
 
 PLANS = [f"plan {preset}" for preset in shipped_presets()]
 COMMANDS = [*PLANS, "fit flux-lora --budget 12GB --host-budget 32GB"]

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from placement.errors import PlacementError, PlanError, StateError
-from placement.policy.plan import Plan
-from placement.policy.rules import empty_preset, get_train_sd_device_state_preset
+from placement.plan.plan import Plan
+from placement.plan.rules import empty_preset, get_train_sd_device_state_preset
 
 if TYPE_CHECKING:
     from placement.fitting import fit

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from placement.errors import PlanError
-from placement.policy.units import MIB
+from placement.units import MIB
 
 # Batches, latents and kernel workspaces come to tens of MiB, and are no leak.
 UNACCOUNTED_FROM = 256 * MIB

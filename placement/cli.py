@@ -19,15 +19,16 @@ from rich.console import RenderableType
 
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, quote, unknown
-from placement.estimate import catalog, dry_run, fit, jobs
-from placement.estimate.advice import Advice, Adviser
+from placement.estimate import catalog, dry_run, jobs
 from placement.estimate.result import JobResult, Result
-from placement.policy import sources
-from placement.policy.formats import files, output, schema
-from placement.policy.plan import Plan, amended, inputs_of, job_of, position, roles_of
-from placement.policy.sources import Document
-from placement.policy.units import parse_size
+from placement.formats import files, output
+from placement.jobs.advice import Advice, Adviser
+from placement.plan import schema, sources
+from placement.plan.plan import Plan, amended, inputs_of, job_of, position, roles_of
+from placement.plan.sources import Document
 from placement.report import advice, page, preset, terminal, words
+from placement.search import fit
+from placement.units import parse_size
 
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 
@@ -277,7 +278,7 @@ def _fit_job(adviser: Adviser, advised: Advice, arguments: argparse.Namespace) -
 
 def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> fit.Fit:
     found = fit.fit(plan, model, budgets)
-    if found.fits and (choice := fit.quantised_alternative(plan, model, budgets, found)):
+    if found.fits and (choice := fit.quantized_alternative(plan, model, budgets, found)):
         method, other = choice
         options = [f"--set workload.quantize.unet={method}"]
         options += ["--set workload.apply=true"] * bool(found.plan.workload.apply)

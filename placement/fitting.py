@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 
 from placement.errors import PlanError, quote
-from placement.estimate import fit as search
 from placement.estimate import jobs
 from placement.estimate.dry_run import Budgets, on_missing_roles
 from placement.log import logger
-from placement.policy.plan import Plan, amended
-from placement.policy.units import format_size, parse_size
+from placement.plan.plan import Plan, amended
 from placement.report import words
 from placement.runtime.memory.ram import total_ram
+from placement.search import fit as search
+from placement.units import format_size, parse_size
 
 Size = int | float | str
 
@@ -64,7 +64,7 @@ def _device_total(plan: Plan) -> int | None:
     """With no accelerator, there is no limit but the host's."""
     from placement.runtime.memory import devices  # This brings in torch.
 
-    device = devices.resolve(plan.device)
+    device = devices.by_name(plan.device)
     if device == devices.CPU:
         return None
     if (total := devices.total(device)) is None:

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import torch
 from torch import nn
 
+from placement.checkpoints.model_folder import Hub
 from placement.errors import PlacementError, PlanError, quote, unknown
-from placement.policy import intent
-from placement.policy.formats.model_folder import Hub
-from placement.policy.plan import (
+from placement.plan import intent
+from placement.plan.plan import (
     Plan,
     mistyped_phases,
     overlay_of,
@@ -27,8 +27,8 @@ from placement.policy.plan import (
     states_of,
     written_state,
 )
-from placement.policy.roles import MEMBERS
-from placement.policy.state import EXTERNAL, State
+from placement.plan.roles import MEMBERS
+from placement.plan.state import EXTERNAL, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
 from placement.runtime.diagnostics.sharing import find_disputes
@@ -142,7 +142,7 @@ class Placer:
             warnings.warn(warning, stacklevel=3)
         self._components = Components(components, roles_of(self._plan), self._take_in)
         sources = sources_of(loaders, self._components, lazy)
-        device = devices.resolve(self._plan.device)
+        device = devices.by_name(self._plan.device)
         verifier = ReleaseVerifier(sources, device)
         self._tokens = TokenIds(token_ids, self._components)
         self._engine = Engine(
@@ -272,7 +272,7 @@ class Placer:
         states = keep_released(inventory, states, self._lazy.not_needed(states, overlay={}))
         request = as_intended(inventory, states, engine.intent, engine.accelerator)
         train = states_of(self._plan, "train", self._components)
-        target = engine.resolve(inventory, request)
+        target = engine.target_for(inventory, request)
         disputes = find_disputes(inventory, states, engine.accelerator)
         found = [
             *findings.drift(inventory, target, disputes, self._preparer.dtypes),

@@ -2,7 +2,7 @@
 
     python scripts/derive_tables.py [--missing] [--whole] [FAMILY_OR_COMPONENT ...]
 
-Each component of placement/estimate/catalog.json gets its tensors, and a polynomial for each call
+Each component of placement/models/catalog.json gets its tensors, and a polynomial for each call
 that the plans in polynomials/calls.py make of it. A polynomial is stored only if direct traces
 confirm it, at the presets' sizes and at quite different ones. Otherwise the direct traces at the
 presets' sizes are stored. The calls' FLOPs get polynomials of their own, in the same way. Anything
@@ -25,13 +25,12 @@ from polynomials.calls import wanted_calls
 from polynomials.shortened import Tracer
 
 from placement.errors import first_line
-from placement.estimate import catalog
-from placement.estimate.families import shipped_families, shipped_specs
 from placement.estimate.jobs import describe_families
-from placement.estimate.tables.trace_settings import trace_key
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
-from placement.policy.jobs import models
+from placement.jobs import models
+from placement.models.families import TABLES, shipped_families, shipped_specs, shipped_table
+from placement.models.trace_settings import trace_key
 
 CHECKED_WHOLE = 12
 """Of this many calls, one is also traced with all the model's blocks."""
@@ -110,7 +109,7 @@ def write(component, table):
     for name in ("flops", "polynomials", "traces"):
         parts.append(f'"{name}":{{{lines(data.pop(name))}\n}}')
     text = ",\n".join([compact(data).removesuffix("}"), *parts]) + "}\n"
-    (catalog.TABLES / f"{component}.json").write_text(text)
+    (TABLES / f"{component}.json").write_text(text)
 
 
 def main():
@@ -135,8 +134,8 @@ def main():
     gc.freeze()  # Later collections then skip the libraries' objects.
     for component in chosen:
         start, table = time.monotonic(), tables[component]
-        if arguments.missing and (catalog.TABLES / f"{component}.json").exists():
-            stored = catalog.shipped_table(component)
+        if arguments.missing and (TABLES / f"{component}.json").exists():
+            stored = shipped_table(component)
             table = attrs.evolve(
                 table, polynomials=stored.polynomials, traces=stored.traces, flops=stored.flops
             )
@@ -150,7 +149,7 @@ def main():
             f"{time.monotonic() - start:.0f} s",
             flush=True,
         )
-    catalog.shipped_table.cache_clear()
+    shipped_table.cache_clear()
     models.FAMILIES.write_text(describe_families())
 
 

@@ -13,12 +13,12 @@ import sys
 import diffusers
 from diffusers.models import transformers, unets
 
+from placement.checkpoints.model_folder import ModelSpec
 from placement.errors import PlanError
-from placement.estimate.tables.lora import lora_layers
-from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
-from placement.policy.formats.model_folder import ModelSpec
+from placement.models.lora import lora_layers
+from placement.models.trace_settings import NotTraced, Sizes, TraceSettings
 
 SET_APART = {
     "Audio": """

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from placement.policy.formats.schema import json_schema
+from placement.plan.schema import json_schema
 
 path = Path(__file__).parent.parent / "presets" / "schema.json"
 path.write_text(json.dumps(json_schema(), indent=1) + "\n")

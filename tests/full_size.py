@@ -17,10 +17,10 @@ from transformers import Adafactor
 
 from placement import Placer, Plan, fit
 from placement.estimate import catalog, dry_run
-from placement.estimate.families import shipped_families
 from placement.estimate.memory import allowance
-from placement.policy.plan import quantisation_of, states_of
-from placement.policy.sources import shipped_presets
+from placement.models.families import shipped_families, shipped_specs
+from placement.plan.plan import quantization_of, states_of
+from placement.plan.sources import shipped_presets
 from placement.runtime.libraries.torch_private import as_stored
 from placement.runtime.modules.build import build_empty
 from placement.runtime.modules.inventory import scan
@@ -142,9 +142,9 @@ def specs_for(plan):
     families = {name: family.components for name, family in shipped_families().items()}
     specs = narrow.specs(plan.model, narrowed={})
     if plan.flags.train_adapter:
-        specs["controlnet"] = catalog.shipped_spec(families[plan.model]["controlnet"])
+        specs["controlnet"] = shipped_specs()[families[plan.model]["controlnet"]]
     if plan.flags.train_refiner:
-        specs["refiner_unet"] = catalog.shipped_spec(families["sdxl-refiner"]["unet"])
+        specs["refiner_unet"] = shipped_specs()[families["sdxl-refiner"]["unet"]]
     return specs
 
 
@@ -231,7 +231,7 @@ class Run:
 
     def _set_up(self, name, module, state):
         by_hand = not self.workload.apply
-        if by_hand and (method := quantisation_of(self.plan, name)):
+        if by_hand and (method := quantization_of(self.plan, name)):
             quantise(module, method)
         if "lora" in state.trainable:
             add_lora(module, self.workload.lora_rank)

@@ -12,13 +12,12 @@ from narrow_configs import NARROWED, SMALL
 from peft import LoraConfig, inject_adapter_in_model
 
 from placement import Placer
-from placement.estimate import catalog
-from placement.estimate.families import shipped_families
-from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tables.trace_settings import Sizes
 from placement.estimate.tracing.calls.factory import InputFactory
 from placement.estimate.tracing.calls.inputs import denoiser_inputs
-from placement.policy.plan import states_of
+from placement.models.controlnet import controlnet_for
+from placement.models.families import shipped_families, shipped_specs
+from placement.models.trace_settings import Sizes
+from placement.plan.plan import states_of
 from placement.runtime.modules.build import build
 
 FAMILIES = list(shipped_families())
@@ -43,7 +42,7 @@ def specs(family, narrowed=NARROWED):
     found = {}
     for name, component in shipped_families()[family].components.items():
         if name != "controlnet":
-            spec = catalog.shipped_spec(component)
+            spec = shipped_specs()[component]
             found[name] = spec._replace(config=spec.config | narrowed.get(component, {}))
     return found
 

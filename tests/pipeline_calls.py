@@ -7,7 +7,7 @@ branch on values, which the null device does not have, so they cannot be run the
 import torch
 from torch.nn.functional import mse_loss
 
-from placement.estimate.families import shipped_families
+from placement.models.families import shipped_families
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

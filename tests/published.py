@@ -5,7 +5,7 @@ docs/estimates.md names each source, and says what is not known about its settin
 
 from placement import Plan
 from placement.estimate import catalog, dry_run
-from placement.policy.formats.schema import PHASE_NAMES
+from placement.plan.schema import PHASE_NAMES
 
 # From SimpleTuner's SEGMENTED_CHECKPOINTING.md, for an H100. The settings are those of its example
 # configs, and its defaults: LoRA dropout of 0.1, and 154 T5 tokens for SD 3.5.

@@ -5,7 +5,7 @@ from support import python
 
 from placement import Plan
 from placement.cli import main
-from placement.policy.sources import shipped_presets
+from placement.plan.sources import shipped_presets
 
 
 @pytest.fixture
@@ -122,8 +122,8 @@ def test_the_dry_run_imports_no_torch():
     script = """
 import sys
 from placement.cli import main
-from placement.estimate.families import shipped_families
-from placement.policy.sources import shipped_presets
+from placement.models.families import shipped_families
+from placement.plan.sources import shipped_presets
 for preset in shipped_presets():
     assert main(["fit", preset, "--budget", "6GB"]) < 2
 for family in shipped_families():

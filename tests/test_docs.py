@@ -20,8 +20,8 @@ from support import ROOT, add_lora, devices_of, holds, nbytes, plan, python, sam
 
 from placement import Placer
 from placement.cli import main
-from placement.policy.formats import schema
-from placement.policy.phases import standard_states, train_states
+from placement.plan import schema
+from placement.plan.phases import standard_states, train_states
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("[CR]*.md"), *ROOT.glob("docs/*.md")])}
 RUNTIME_ORDER = ["placer.py", "runtime/prepare", "runtime/transition", "runtime/memory"]
@@ -215,8 +215,8 @@ def test_the_architecture_page_follows_apply_down_the_real_files():
     text = PAGES["architecture.md"].read_text()
     for file in re.findall(r"`((?:policy|runtime|estimate)/[\w/.]*)`", text):
         assert (ROOT / "placement" / file).exists(), file
-    order = [*RUNTIME_ORDER, "policy/plan.py", "policy/sources.py", "policy/phases.py"]
-    order += ["policy/formats", "policy/rules.py"]
+    order = [*RUNTIME_ORDER, "plan/plan.py", "plan/sources.py", "plan/phases.py"]
+    order += ["policy/formats", "plan/rules.py"]
     tables = re.findall(r"\| File \| What it does \|\n.*\n((?:\|.*\n)+)", text)
     assert len(tables) == 3
     for table in tables:

@@ -15,7 +15,7 @@ from support import ROOT, needs, python, same_bits
 import placement
 from placement.cli import main
 from placement.estimate.result import largest_needs
-from placement.policy.plan import amended
+from placement.plan.plan import amended
 
 SHORT = ["--steps", "2", "--sample-steps", "1", "--resolution", "16"]
 

@@ -14,7 +14,7 @@ from support import LORA, add_lora
 from placement import Placer, Plan
 from placement.cli import main
 from placement.estimate import catalog
-from placement.estimate.tables.trace_settings import NotTraced
+from placement.models.trace_settings import NotTraced
 
 BASE_LAYERS = {"trainable": "*.base_layer.weight"}
 FROZEN_BASE = {"requires_grad": False}

@@ -13,9 +13,10 @@ from support import ROOT
 
 from placement import Plan, PlanError, fit
 from placement.cli import main
-from placement.estimate import catalog, dry_run, remedies
-from placement.policy.sources import shipped_presets
-from placement.policy.units import GIB
+from placement.estimate import catalog, dry_run
+from placement.plan.sources import shipped_presets
+from placement.search import remedies
+from placement.units import GIB
 
 UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
 

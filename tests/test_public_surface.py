@@ -9,8 +9,8 @@ import pytest
 import placement
 from placement import Placer, Plan
 from placement.cli import main
-from placement.policy.formats import schema
-from placement.policy.sources import shipped_presets
+from placement.plan import schema
+from placement.plan.sources import shipped_presets
 
 
 def described(function):

@@ -12,7 +12,7 @@ from support import needs, plan, same_bits
 import placement
 from placement.estimate import catalog, dry_run
 from placement.estimate.result import largest_needs
-from placement.policy.plan import states_of
+from placement.plan.plan import states_of
 
 MODEL = "google/ddpm-cifar10-32"
 SHORT = ["--steps", 2, "--batch-size", 1, "--held-out", 1, "--samples", 1, "--sample-steps", 1]

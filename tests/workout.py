@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map_only
 
 import placement
 from placement import Placer
-from placement.policy.plan import amended
+from placement.plan.plan import amended
 from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries.torch_private import as_stored
 

@@ -1,1 +1,1 @@
-"""Architectures, memory per phase and fitting a budget. Only `tracing` imports torch."""
+"""The dry run: each phase's memory. Only `tracing` and `live` import torch."""

@@ -2,51 +2,37 @@
 
 from __future__ import annotations
 
-import functools
-import json
 import math
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 
 import attrs
 
+from placement.checkpoints.model_folder import ModelFolder, ModelSpec
 from placement.errors import PlanError
-from placement.estimate.families import (
+from placement.estimate import cache
+from placement.estimate.result import FamilyResult
+from placement.models import flops, polynomials
+from placement.models.controlnet import controlnet_for
+from placement.models.families import (
     EXTRA_ROLES,
     find_family,
     shipped_families,
-    shipped_specs,
+    shipped_table,
 )
-from placement.estimate.result import FamilyResult
-from placement.estimate.tables import cache, flops, polynomials
-from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tables.table import BUFFER, Table
-from placement.estimate.tables.trace_settings import (
+from placement.models.table import BUFFER, Table
+from placement.models.trace_settings import (
     NotTraced,
     Sizes,
     Trace,
     TraceSettings,
     trace_key,
 )
-from placement.policy.formats.model_folder import ModelFolder, ModelSpec
-from placement.policy.plan import Plan, overlay_of, position, roles_of
-from placement.policy.roles import DENOISERS, Roles
-from placement.policy.sources import shipped_presets
+from placement.plan.plan import Plan, overlay_of, position, roles_of
+from placement.plan.roles import DENOISERS, Roles
+from placement.plan.sources import shipped_presets
 from placement.version import installed
 
-TABLES = Path(__file__).with_name("shipped")
-
 Progress = Callable[[str], None]
-
-
-def shipped_spec(component: str) -> ModelSpec:
-    return shipped_specs()[component]
-
-
-@functools.cache
-def shipped_table(component: str) -> Table:
-    data = json.loads((TABLES / f"{component}.json").read_bytes())
-    return Table.from_json(shipped_spec(component), data)
 
 
 def has_channels_last_norm() -> bool:

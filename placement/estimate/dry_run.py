@@ -10,7 +10,7 @@ import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
-from placement.estimate.families import is_edit_pipeline
+from placement.estimate.habits import PLACER, Habits
 from placement.estimate.memory.cost import cost_of_step
 from placement.estimate.memory.layout import (
     ELSEWHERE,
@@ -21,7 +21,7 @@ from placement.estimate.memory.layout import (
 )
 from placement.estimate.memory.loading import loading_phase
 from placement.estimate.memory.tally import add_up_phase
-from placement.estimate.memory.weights import Share, Weight
+from placement.estimate.memory.weights import SharedWeights, Weight
 from placement.estimate.result import (
     ComponentResult,
     Excess,
@@ -33,9 +33,9 @@ from placement.estimate.result import (
     device_need,
     host_allowance,
 )
-from placement.policy import streaming
-from placement.policy.jobs.habits import PLACER, Habits
-from placement.policy.plan import (
+from placement.models.families import is_edit_pipeline
+from placement.plan import streaming
+from placement.plan.plan import (
     Plan,
     check_names,
     mistyped_phases,
@@ -44,10 +44,10 @@ from placement.policy.plan import (
     states_of,
     train_reasons,
 )
-from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import ON_DEMAND, RELEASED, States, Workload
-from placement.policy.stepping import check_stepping, steps_in_backward
-from placement.policy.units import GIB, format_size
+from placement.plan.rules import ACCELERATOR, HOST
+from placement.plan.state import ON_DEMAND, RELEASED, States, Workload
+from placement.plan.stepping import check_stepping, steps_in_backward
+from placement.units import GIB, format_size
 
 
 @attrs.frozen
@@ -122,7 +122,7 @@ def estimate(
     )
 
 
-def _parked_in(layout: PhaseLayout) -> Iterator[Share]:
+def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
     for found in layout.shares:
         waits = layout.components[found.share.holders[0]].state.waits
         if found.place == HOST or (found.place, waits) == (ON_DEMAND, HOST):

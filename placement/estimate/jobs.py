@@ -10,12 +10,12 @@ from placement.errors import PlanError
 from placement.estimate import catalog, workloads
 from placement.estimate.catalog import Model, Progress
 from placement.estimate.dry_run import Budgets, estimate
-from placement.estimate.families import EXTRA_ROLES, shipped_families
+from placement.estimate.habits import PLACER
 from placement.estimate.result import Result
-from placement.policy.jobs.habits import PLACER
-from placement.policy.jobs.models import ModelFacts
-from placement.policy.plan import Plan, job_of, roles_of, with_job
-from placement.policy.roles import Roles
+from placement.jobs.models import ModelFacts
+from placement.models.families import EXTRA_ROLES, shipped_families
+from placement.plan.plan import Plan, job_of, roles_of, with_job
+from placement.plan.roles import Roles
 
 
 def with_model(plan: Plan, progress: Progress) -> tuple[Plan, Model]:

@@ -8,12 +8,12 @@ import torch
 
 from placement.estimate.catalog import Model, is_gpu
 from placement.estimate.dry_run import estimate
-from placement.estimate.families import pipeline_of
 from placement.estimate.result import Result
 from placement.estimate.tracing.describe import describe_live
-from placement.policy import phases, roles
-from placement.policy.plan import Plan
-from placement.policy.state import State
+from placement.models.families import pipeline_of
+from placement.plan import phases, roles
+from placement.plan.plan import Plan
+from placement.plan.state import State
 from placement.runtime.modules.inventory import Inventory
 
 
@@ -40,7 +40,7 @@ def estimate_without_plan(
     states = {"train": dict(intent)}
     for phase in plan.phases[1:]:
         standard = phases.standard_states(plan.flags, phase, "lora" in names)
-        states[phase] = phases.resolve(roles.Roles(), standard, {}, names, intent)
+        states[phase] = phases.overlaid_states(roles.Roles(), standard, {}, names, intent)
     result = estimate(plan, model, phases=states)
     for component in result["phases"]["train"]["components"].values():
         keys = [

@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 from typing import NotRequired, TypedDict
 
-from placement.policy.units import GIB
+from placement.units import GIB
 
 _PYTHON = GIB
 """For Python and the libraries. `benchmarks/startup.py` measures them."""
@@ -142,7 +142,7 @@ class JobLine(TypedDict):
     changes_results: bool
 
 
-class QuantisedChoice(TypedDict):
+class QuantizedChoice(TypedDict):
     """Other lines that fit too. They quantise the denoiser, and a step uploads far less."""
 
     lines: list[JobLine]
@@ -158,7 +158,7 @@ class JobResult(TypedDict):
     host_needs: int
     upload_bytes: int
     lines: list[JobLine]
-    quantised: QuantisedChoice | None
+    quantised: QuantizedChoice | None
     overridden: list[str]
     """The keys of the plan that the answer takes from elsewhere than the job's file."""
 

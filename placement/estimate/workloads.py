@@ -7,8 +7,8 @@ import math
 import attrs
 
 from placement.estimate.catalog import Model
-from placement.estimate.families import CONTROL_TOKENS, is_edit_pipeline
-from placement.estimate.tables.table import (
+from placement.models.families import CONTROL_TOKENS, is_edit_pipeline
+from placement.models.table import (
     AUDIO,
     AUDIO_FRAMES_PER_SECOND,
     DENOISER,
@@ -17,9 +17,9 @@ from placement.estimate.tables.table import (
     VOCODER,
     Geometry,
 )
-from placement.estimate.tables.trace_settings import NotTraced, Sizes
-from placement.policy.plan import Plan, position
-from placement.policy.state import Workload
+from placement.models.trace_settings import NotTraced, Sizes
+from placement.plan.plan import Plan, position
+from placement.plan.state import Workload
 
 _DEFAULTS = Workload(
     apply=False,

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 from placement.estimate.result import JobLine, JobResult, Result
-from placement.policy.units import format_size
 from placement.report import words
+from placement.units import format_size
 
 VERBATIM = "    "
 """A line that starts with this is to be copied, and is never wrapped."""

@@ -6,8 +6,8 @@ import html
 from collections.abc import Iterable, Sequence
 
 from placement.estimate.result import ComponentResult, JobResult, Result, device_need
-from placement.policy.units import format_size
 from placement.report import advice, words
+from placement.units import format_size
 
 DOCTYPE = "<!doctype html>"
 # Every rule is under `.placement`, so that a notebook's own page is left alone.

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from placement.estimate.result import JobResult, Result, largest_needs
-from placement.policy.plan import to_yaml
-from placement.policy.units import format_size
+from placement.plan.plan import to_yaml
 from placement.report import advice, words
+from placement.units import format_size
 
 Changes = Sequence[tuple[str, str | None]]
 """Each change, with what the trainer must do about it."""

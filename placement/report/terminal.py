@@ -11,10 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from placement.estimate.result import FamilyResult, Memory, Result
-from placement.policy.roles import usual_role
-from placement.policy.units import GIB, KIB, MIB, format_size
+from placement.plan.roles import usual_role
 from placement.report import words
 from placement.report.words import printable
+from placement.units import GIB, KIB, MIB, format_size
 
 _GLYPHS = dict(zip(words.STACK, "#+=*.", strict=True))
 _COLOURS = dict(zip(words.STACK, ("blue", "yellow", "magenta", "green", "dim"), strict=True))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Final
 
 from placement.estimate.result import ComponentResult, Excess, Result
-from placement.policy.roles import Roles
-from placement.policy.units import format_size
+from placement.plan.roles import Roles
+from placement.units import format_size
 
 STACK: Final = ("weights", "gradients", "optimizer", "activations", "allowance")
 """What a phase's bar is made of, from left to right."""

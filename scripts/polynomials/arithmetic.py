@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 import attrs
 
 from placement.errors import first_line
-from placement.estimate.tables import flops
-from placement.estimate.tables.polynomials import polynomial_key
-from placement.estimate.tables.trace_settings import trace_key
 from placement.estimate.tracing.trace import trace
+from placement.models import flops
+from placement.models.polynomials import polynomial_key
+from placement.models.trace_settings import trace_key
 from polynomials import derive
 
 

@@ -7,12 +7,12 @@ import attrs
 
 from placement import Plan
 from placement.estimate import catalog, dry_run
-from placement.estimate.families import EXTRA_ROLES, shipped_families
-from placement.estimate.tables.polynomials import STEADY_FRAMES, polynomial_key, runs_by_frame
-from placement.estimate.tables.table import VAE
-from placement.estimate.tables.trace_settings import Trace, Usage
-from placement.policy.plan import roles_of
-from placement.policy.sources import shipped_presets
+from placement.models.families import EXTRA_ROLES, shipped_families
+from placement.models.polynomials import STEADY_FRAMES, polynomial_key, runs_by_frame
+from placement.models.table import VAE
+from placement.models.trace_settings import Trace, Usage
+from placement.plan.plan import roles_of
+from placement.plan.sources import shipped_presets
 
 LORA = {"train_unet": True, "train_lora": True}
 FULL = {"train_unet": True}

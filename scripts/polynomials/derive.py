@@ -7,9 +7,9 @@ high. So a polynomial counts for nothing until direct traces agree with it.
 
 import attrs
 
-from placement.estimate.tables import polynomials
-from placement.estimate.tables.table import DENOISER, VAE
-from placement.estimate.tables.trace_settings import Sizes
+from placement.models import polynomials
+from placement.models.table import DENOISER, VAE
+from placement.models.trace_settings import Sizes
 from polynomials import envelope
 from polynomials.symbols import Reading, Symbols
 

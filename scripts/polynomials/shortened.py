@@ -14,10 +14,10 @@ import attrs
 import torch
 from torch import nn
 
-from placement.estimate.tables.table import DENOISER
 from placement.estimate.tracing.describe import on_meta, table_of
 from placement.estimate.tracing.recorder import Lifetime
 from placement.estimate.tracing.trace import record, set_up, with_host_masks_if_need_be
+from placement.models.table import DENOISER
 from placement.runtime.libraries.torch_private import tree_leaves
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from placement import Plan, fit
 from placement.cli import main
 from placement.estimate import catalog, dry_run
-from placement.estimate.families import shipped_families
 from placement.estimate.memory import allowance
+from placement.models.families import shipped_families
 
 # A real GPU has workspaces too, and older libraries allocate otherwise. There, an estimate must
 # only be high enough.

@@ -8,10 +8,11 @@ import workout
 from support import LORA, allocated
 
 from placement import Plan
-from placement.estimate import catalog, dry_run, fit
+from placement.estimate import catalog, dry_run
 from placement.estimate.memory import tally
-from placement.policy.plan import amended
+from placement.plan.plan import amended
 from placement.runtime.memory.fingerprint import FingerprintBatch
+from placement.search import fit
 
 WORKLOAD = {"resolution": [64, 128], "text_tokens": 77, "lora_rank": 8, "batch_size": 1}
 MIXED = {"dtypes": {"frozen": "bf16", "trainable": "fp32"}, "workload": {"autocast": "bf16"}}

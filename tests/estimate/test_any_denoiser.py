@@ -12,13 +12,13 @@ from support import LORA, allocated
 from torch.nn import functional
 
 from placement import Plan, PlanError
+from placement.checkpoints.model_folder import ModelSpec
 from placement.estimate import catalog, dry_run
-from placement.estimate.tables.lora import lora_layers
-from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings
 from placement.estimate.tracing.calls import denoisers
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
-from placement.policy.formats.model_folder import ModelSpec
+from placement.models.lora import lora_layers
+from placement.models.trace_settings import NotTraced, Sizes, TraceSettings
 from placement.runtime.modules.build import build
 
 STEP = TraceSettings(task="train", half=False, trainable=("lora",), lora=("attention",), gpu=False)

@@ -10,9 +10,9 @@ import torch
 from placement import Placer, Plan, PlanError, fit
 from placement.cli import main
 from placement.estimate import catalog, dry_run
-from placement.estimate.families import is_edit_pipeline, shipped_families
 from placement.estimate.jobs import describe_families
-from placement.policy.jobs.models import FAMILIES
+from placement.jobs.models import FAMILIES
+from placement.models.families import is_edit_pipeline, shipped_families
 
 
 def estimate(plan):

@@ -6,9 +6,10 @@ from peft import IA3Config, LoraConfig, get_peft_model, inject_adapter_in_model
 from support import LORA, allocated, plan, state_of, step, trio
 
 from placement import Placer, Plan, PlanError
-from placement.estimate import catalog, fit
+from placement.estimate import catalog
 from placement.estimate.dry_run import Budgets, estimate
-from placement.policy.units import GIB
+from placement.search import fit
+from placement.units import GIB
 
 
 def dry_run(preset="sdxl-lora", budgets=None, **overrides):

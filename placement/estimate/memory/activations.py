@@ -8,17 +8,17 @@ from collections.abc import Collection
 import attrs
 
 from placement.estimate.catalog import Model
+from placement.estimate.habits import Habits
 from placement.estimate.memory import allowance
 from placement.estimate.memory.calls import CACHING, Call, PhaseCalls, is_controlnet, with_role
 from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
-from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings, Usage
-from placement.policy.jobs.habits import Habits
-from placement.policy.quantization import FP8
-from placement.policy.roles import DENOISERS
-from placement.policy.rules import ACCELERATOR
-from placement.policy.state import ON_DEMAND, Workload
-from placement.policy.streaming import activations_in_flight, buffer_bytes
+from placement.models.trace_settings import NotTraced, Sizes, TraceSettings, Usage
+from placement.plan.quantization import FP8
+from placement.plan.roles import DENOISERS
+from placement.plan.rules import ACCELERATOR
+from placement.plan.state import ON_DEMAND, Workload
+from placement.plan.streaming import activations_in_flight, buffer_bytes
 
 
 def visitor_sets(phase: PhaseLayout, idle: Collection[str]) -> list[frozenset[str]]:

@@ -6,8 +6,8 @@ real allocator, which `benchmarks/allowance.py` measures. The context and the wo
 
 from __future__ import annotations
 
-from placement.estimate.tables.trace_settings import Sizes, Usage
-from placement.policy.units import GIB, MIB
+from placement.models.trace_settings import Sizes, Usage
+from placement.units import GIB, MIB
 
 CONTEXT = 512 * MIB
 """For the CUDA context and the kernels that it loads, which no counter of torch's shows."""

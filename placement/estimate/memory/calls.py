@@ -11,10 +11,10 @@ from placement.estimate import workloads
 from placement.estimate.catalog import Model
 from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
 from placement.estimate.memory.weights import ComponentWeights
-from placement.estimate.tables.table import DENOISER, VAE, VOCODER
-from placement.estimate.tables.trace_settings import NotTraced, Sizes, TraceSettings
-from placement.policy.roles import DENOISERS
-from placement.policy.state import EXTERNAL, Workload
+from placement.models.table import DENOISER, VAE, VOCODER
+from placement.models.trace_settings import NotTraced, Sizes, TraceSettings
+from placement.plan.roles import DENOISERS
+from placement.plan.state import EXTERNAL, Workload
 
 CACHING = ("cache_latents", "cache_text")
 

@@ -15,11 +15,11 @@ from placement.estimate.memory.calls import Call, PhaseCalls, is_controlnet
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, ShareInPhase
 from placement.estimate.memory.learners import Learners
 from placement.estimate.result import Cost
-from placement.estimate.tables.trace_settings import NotTraced
-from placement.policy.plan import Plan
-from placement.policy.rules import HOST
-from placement.policy.state import ON_DEMAND, Workload
-from placement.policy.streaming import BUFFERS
+from placement.models.trace_settings import NotTraced
+from placement.plan.plan import Plan
+from placement.plan.rules import HOST
+from placement.plan.state import ON_DEMAND, Workload
+from placement.plan.streaming import BUFFERS
 
 
 @attrs.frozen

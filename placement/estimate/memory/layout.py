@@ -14,28 +14,28 @@ from placement.estimate.memory.weights import (
     ComponentWeights,
     Keys,
     ModelWeights,
-    Share,
+    SharedWeights,
     WeightSet,
     trainability_of,
     weigh,
 )
-from placement.estimate.tables.parameters import WeightSettings, parameters_of
-from placement.estimate.tables.table import Table
-from placement.policy.parameters import most_demanding, select, unmatched_globs
-from placement.policy.plan import (
+from placement.models.parameters import WeightSettings, parameters_of
+from placement.models.table import Table
+from placement.plan.parameters import most_demanding, select, unmatched_globs
+from placement.plan.plan import (
     Plan,
     flagged_states,
     job_of,
-    quantisation_of,
+    quantization_of,
     roles_of,
     rounds_stochastically,
     setting_at,
 )
-from placement.policy.roles import ATTACHED
-from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
-from placement.policy.stepping import steps_in_backward
-from placement.policy.streaming import choose_blocks
+from placement.plan.roles import ATTACHED
+from placement.plan.rules import ACCELERATOR, HOST
+from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
+from placement.plan.stepping import steps_in_backward
+from placement.plan.streaming import choose_blocks
 
 ELSEWHERE = "elsewhere"
 """The place of what is on another card than the plan's."""
@@ -76,7 +76,7 @@ class ComponentInPhase:
 class ShareInPhase:
     """A share, or for an on-demand component the part of it that stays or the part that visits."""
 
-    share: Share
+    share: SharedWeights
     weights: WeightSet
     place: str
     optimised: WeightSet
@@ -134,7 +134,7 @@ def _weight_settings(
     plan: Plan, workload: Workload, name: str, table: Table, phases: Mapping[str, States]
 ) -> WeightSettings:
     """A component is taken to have a LoRA if a selector needs one, or the flags train one."""
-    plain = WeightSettings(quantize=quantisation_of(plan, name))
+    plain = WeightSettings(quantize=quantization_of(plan, name))
     with_lora = attrs.evolve(plain, lora=workload.lora_targets or (), rank=workload.lora_rank or 1)
     selectors = {s for states in phases.values() for s in states.get(name, State()).selectors}
     if "lora" in selectors or _keeps_flagged_lora(plan, name, phases["train"]):
@@ -212,7 +212,9 @@ class _Phase:
         """What streamed blocks leave on the device."""
         return Keys() if state.stream_trainable else self._requiring_grad
 
-    def _parts_of(self, share: Share, holder: ComponentInPhase) -> list[tuple[WeightSet, str]]:
+    def _parts_of(
+        self, share: SharedWeights, holder: ComponentInPhase
+    ) -> list[tuple[WeightSet, str]]:
         place = self._place_of_share(share)
         if place != ON_DEMAND:
             return [(share.weights, place)]
@@ -223,7 +225,7 @@ class _Phase:
         staying, moving = share.weights.split_for_visits(first, self._requiring_grad, under_ddp)
         return [(staying, ACCELERATOR), (moving, ON_DEMAND)]
 
-    def _place_of_share(self, share: Share) -> str:
+    def _place_of_share(self, share: SharedWeights) -> str:
         """A holder that no phase has placed wants the share to stay where it is."""
         place = place_of(self._plan, share.place)
         trained = [self._train.get(name, State()).device for name in share.holders]

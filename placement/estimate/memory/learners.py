@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from placement.estimate.memory import allowance, optimizers
 from placement.estimate.memory.layout import PhaseLayout
 from placement.estimate.memory.weights import NO_BLOCK, WeightSet
-from placement.policy.rules import HOST
+from placement.plan.rules import HOST
 
 
 class Learners:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
 from placement.estimate.memory.weights import NO_BLOCK
-from placement.estimate.tables.trace_settings import Usage
-from placement.policy.state import Workload
+from placement.models.trace_settings import Usage
+from placement.plan.state import Workload
 
 
 class LearningCall:

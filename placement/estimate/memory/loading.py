@@ -6,14 +6,14 @@ from collections import Counter
 
 import attrs
 
+from placement.estimate.habits import Habits
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import PhaseLayout
 from placement.estimate.memory.tally import PhaseMemory
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.result import Memory
-from placement.policy.jobs.habits import Habits
-from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import State
+from placement.plan.rules import ACCELERATOR, HOST
+from placement.plan.state import State
 
 
 def loading_phase(train: PhaseLayout, habits: Habits) -> tuple[PhaseLayout, PhaseMemory] | None:
@@ -24,12 +24,12 @@ def loading_phase(train: PhaseLayout, habits: Habits) -> tuple[PhaseLayout, Phas
     held: Counter[str] = Counter()
     moments = []
     for name, weights in loaded.items():
-        if name in habits.quantises_on_card:
+        if name in habits.quantizes_on_card:
             moments.append(held + Counter({f"{name} before it is quantised": _whole(weights)}))
         held[f"{name} weights"] = weights.nbytes - weights.adapter_bytes
     on_card = max([*moments, held], key=Counter.total)
     # What is quantised in RAM is read from a mapped file, so only the result takes memory there.
-    on_host = [name for name in loaded if name not in habits.quantises_on_card]
+    on_host = [name for name in loaded if name not in habits.quantizes_on_card]
     in_ram = Counter({f"{name} weights": held[f"{name} weights"] for name in on_host})
     memory = Memory(
         weights=on_card.total(),

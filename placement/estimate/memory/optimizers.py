@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from placement.estimate.memory.weights import Weight, WeightSet
-from placement.policy.stepping import COUPLED_OPTIMIZERS, ROUNDED_AT_ONCE
+from placement.plan.stepping import COUPLED_OPTIMIZERS, ROUNDED_AT_ONCE
 
 
 class Cost(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from placement.errors import PlanError, quote
 from placement.estimate.catalog import Model
 from placement.estimate.memory.weights import ModelWeights, Trainability, trainability_of
-from placement.estimate.tables.lora import NAMED_TARGETS, lora_layers
-from placement.policy import parameters as rules
-from placement.policy.plan import Plan, cannot_tile, position, setting_at, written_at
-from placement.policy.state import State
+from placement.models.lora import NAMED_TARGETS, lora_layers
+from placement.plan import parameters as rules
+from placement.plan.plan import Plan, cannot_tile, position, setting_at, written_at
+from placement.plan.state import State
 
 
 def check_learning(
@@ -55,7 +55,7 @@ def _faults(
     weights: ModelWeights, phase: Trainability, excused: frozenset[str]
 ) -> tuple[tuple[str, str] | None, tuple[str, str] | None]:
     parameters, states = weights.parameters, dict(phase)
-    stuck = rules.find_quantised_learner(parameters, rules.trainability(parameters, states))
+    stuck = rules.find_quantized_learner(parameters, rules.trainability(parameters, states))
     return stuck, rules.find_empty_selector(weights.roles, parameters, states, excused)
 
 

@@ -7,18 +7,18 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from placement.estimate.catalog import Model
+from placement.estimate.habits import Habits
 from placement.estimate.memory.activations import PhaseActivations, visitor_sets
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ELSEWHERE, PhaseLayout, ShareInPhase, place_of
 from placement.estimate.memory.learners import Learners
-from placement.estimate.memory.weights import Share
+from placement.estimate.memory.weights import SharedWeights
 from placement.estimate.result import Memory, device_need
-from placement.estimate.tables.table import TOKENS
-from placement.estimate.tables.trace_settings import NotTraced
-from placement.policy.jobs.habits import Habits
-from placement.policy.plan import Plan
-from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, Workload
+from placement.models.table import TOKENS
+from placement.models.trace_settings import NotTraced
+from placement.plan.plan import Plan
+from placement.plan.rules import ACCELERATOR, HOST
+from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, Workload
 
 
 class PhaseMemory(NamedTuple):
@@ -35,7 +35,7 @@ def add_up_phase(
     model: Model,
     workload: Workload,
     phase: PhaseLayout,
-    parked: Collection[Share],
+    parked: Collection[SharedWeights],
     habits: Habits,
 ) -> PhaseMemory:
     """On-demand components take turns, so each figure is that of the turn in which it is largest.
@@ -77,7 +77,7 @@ class _Tally:
         plan: Plan,
         workload: Workload,
         phase: PhaseLayout,
-        parked: Collection[Share],
+        parked: Collection[SharedWeights],
         visitors: frozenset[str],
     ) -> None:
         self._plan, self._workload, self._phase, self._parked = plan, workload, phase, parked

@@ -14,17 +14,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from placement.estimate.memory.allowance import gap_beside
-from placement.estimate.tables.lora import as_default_adapter
-from placement.estimate.tables.parameters import TableParameters
-from placement.estimate.tables.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
-from placement.policy import parameters as rules
-from placement.policy.parameters import Key
-from placement.policy.quantization import quantised_bytes
-from placement.policy.roles import Roles
-from placement.policy.rules import HOST
-from placement.policy.state import SELECTORS, State
-from placement.policy.streaming import is_small_part
-from placement.policy.units import DTYPE_BYTES
+from placement.models.lora import as_default_adapter
+from placement.models.parameters import TableParameters
+from placement.models.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
+from placement.plan import parameters as rules
+from placement.plan.parameters import Key
+from placement.plan.quantization import quantized_bytes
+from placement.plan.roles import Roles
+from placement.plan.rules import HOST
+from placement.plan.state import SELECTORS, State
+from placement.plan.streaming import is_small_part
+from placement.units import DTYPE_BYTES
 
 # CUDA's allocator hands out multiples of this.
 GRANULE = 512
@@ -167,15 +167,15 @@ def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> 
         if row.live and parameters.table.is_prepared:
             nbytes = 0 if row.live.memory in counted else row.live.nbytes
             counted.add(row.live.memory)
-        elif method and key in parameters.quantised:
-            itemsize, nbytes = 1, quantised_bytes(method, row.shape)
+        elif method and key in parameters.quantized:
+            itemsize, nbytes = 1, quantized_bytes(method, row.shape)
         else:
             itemsize = DTYPE_BYTES[dtypes[key]] if key in dtypes else itemsize
             nbytes = numel * itemsize
         yield Weight(key, row, numel, itemsize, nbytes)
 
 
-class Share(NamedTuple):
+class SharedWeights(NamedTuple):
     """The weights that the same components hold, and that are now in the same place.
 
     Each byte of a model is in exactly one share. Without sharing, a share is a component.
@@ -229,7 +229,7 @@ class ModelWeights:
         return before | (keys & self.requiring_grad(*phases))
 
 
-def _shares(components: Mapping[str, ComponentWeights]) -> list[Share]:
+def _shares(components: Mapping[str, ComponentWeights]) -> list[SharedWeights]:
     holders: dict[Key, dict[str, None]] = {}
     for name, component in components.items():
         for weight in component.weights:
@@ -241,7 +241,7 @@ def _shares(components: Mapping[str, ComponentWeights]) -> list[Share]:
             place = weight.row.live.place if weight.row.live else HOST
             counted = weight if name == names[0] else weight._replace(nbytes=0)
             groups.setdefault((names, place), {}).setdefault(weight.key, counted)
-    return [Share(*key, WeightSet(weights.values())) for key, weights in groups.items()]
+    return [SharedWeights(*key, WeightSet(weights.values())) for key, weights in groups.items()]
 
 
 def _memory_of(weight: Weight) -> Key:

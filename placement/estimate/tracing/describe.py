@@ -12,14 +12,14 @@ import attrs
 import torch
 from torch import nn
 
-from placement.estimate.tables import table as kinds
-from placement.estimate.tables.table import LiveFacts, Row, Table
+from placement.checkpoints.model_folder import ModelSpec
 from placement.estimate.tracing.calls.geometry import geometry
-from placement.policy.formats.model_folder import ModelSpec
-from placement.policy.parameters import original_name
-from placement.policy.quantization import FP8
+from placement.models import table as kinds
+from placement.models.table import LiveFacts, Row, Table
+from placement.plan.parameters import original_name
+from placement.plan.quantization import FP8
 from placement.runtime.libraries import peft
-from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of
+from placement.runtime.libraries.quantizers.registry import is_quantized, quantizer_of
 from placement.runtime.memory import devices, spans
 from placement.runtime.modules.blocks import find_blocks, streamable_by_block
 from placement.runtime.modules.build import build
@@ -73,7 +73,7 @@ def describe_live(
             is_prepared=name not in unprepared,
             lora=_lora_layers(root),
             rank=max(peft.ranks(component.modules), default=None),
-            quantize=_quantisation(component),
+            quantize=_quantization(component),
         )
     return tables
 
@@ -100,11 +100,11 @@ def _lora_layers(root: nn.Module) -> tuple[str, ...]:
     return tuple(original_name(path) for path, layer in root.named_modules() if peft.ranks([layer]))
 
 
-def _quantisation(component: ComponentInventory) -> str | None:
+def _quantization(component: ComponentInventory) -> str | None:
     for ref in component.parameters:
         if quantizer := quantizer_of(ref.tensor):
             return quantizer.method_of(ref.tensor)
-        if is_quantised(ref.tensor) and ref.tensor.is_floating_point():
+        if is_quantized(ref.tensor) and ref.tensor.is_floating_point():
             return FP8  # Plain fp8 storage, which is cast to a copy layer by layer.
     return None
 
@@ -210,7 +210,7 @@ def _live_rows(
             place=devices.name_of(home or inventory.place(tensor)),
             requires_grad=tensor.requires_grad,
             visible=key in parameters.visible,
-            quantised=is_quantised(tensor),
+            quantized=is_quantized(tensor),
             is_adapter_bias=key in parameters.adapter_biases,
         )
         rows.append(row._replace(live=facts))

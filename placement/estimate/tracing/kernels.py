@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from placement.estimate.tables.trace_settings import TraceSettings
-from placement.policy.quantization import FP8, NF4
+from placement.models.trace_settings import TraceSettings
+from placement.plan.quantization import FP8, NF4
 from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.torch_private import tree_map_only
 
@@ -132,14 +132,14 @@ class _Packed(torch.autograd.Function):
     """bitsandbytes' product, which dequantises the weight anew in each direction."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layer: QuantisedLinear) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, layer: QuantizedLinear) -> torch.Tensor:
         ctx.layer, ctx.dtype = layer, x.dtype
         if layer.method == NF4:
             return x @ layer.unpacked(x.dtype).t()
         # The int8 layer keeps its input itself, out of the reach of checkpointing.
         ctx.input = x if ctx.needs_input_grad[0] else None
-        quantised = x.half().to(torch.int8)
-        sums = quantised.new_empty((*x.shape[:-1], layer.out_features), dtype=torch.int32)
+        quantized = x.half().to(torch.int8)
+        sums = quantized.new_empty((*x.shape[:-1], layer.out_features), dtype=torch.int32)
         _count_product(sums, layer.in_features)
         return sums.to(x.dtype)
 
@@ -148,7 +148,7 @@ class _Packed(torch.autograd.Function):
         return gradient.to(ctx.dtype) @ ctx.layer.unpacked(ctx.dtype), None
 
 
-class QuantisedLinear(nn.Linear):
+class QuantizedLinear(nn.Linear):
     """Allocates as a quantised layer does. Its weight is never counted, so it keeps its dtype."""
 
     method: str

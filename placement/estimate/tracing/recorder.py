@@ -53,7 +53,7 @@ class _Handle:
     buffer: torch.Tensor | None = None
 
 
-class Work(NamedTuple):
+class OperatorFlops(NamedTuple):
     """The arithmetic of one operator, and the tick at which it ran."""
 
     tick: int
@@ -88,7 +88,7 @@ class Recorder(torch_private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.lifetimes: list[Lifetime] = []
         self.saved: list[Saved] = []
-        self.work: list[Work] = []
+        self.work: list[OperatorFlops] = []
         self.reads_values = False
         self.tick = tick or itertools.count().__next__
         self._weights = {_storage_id(tensor) for tensor in weights}
@@ -108,7 +108,7 @@ class Recorder(torch_private.TorchDispatchMode):
             args = (self._widened(target), dim, index, self._widened(source))
         result = self._call(func, _on_one_device(func, args), kwargs)
         if flops := flops_of(func, args, kwargs, result):
-            self.work.append(Work(self.tick(), flops))
+            self.work.append(OperatorFlops(self.tick(), flops))
         for output in result if isinstance(result, tuple | list) else (result,):
             if self._is_new(output):
                 self._begin_lifetime(output)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from placement.estimate.tables.trace_settings import Trace, Usage
-from placement.estimate.tracing.recorder import Lifetime, Recorder, Work
+from placement.estimate.tracing.recorder import Lifetime, OperatorFlops, Recorder
+from placement.models.trace_settings import Trace, Usage
 
 
 @attrs.frozen
@@ -22,7 +22,7 @@ class Timeline:
     turn: int | None
     """The tick between forward and backward, if there is a backward."""
     reads_values: bool
-    work: Sequence[Work]
+    work: Sequence[OperatorFlops]
 
     @classmethod
     def of(cls, recorder: Recorder, turn: int | None) -> Timeline:

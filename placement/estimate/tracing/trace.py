@@ -12,19 +12,19 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from placement.checkpoints.model_folder import ModelSpec
 from placement.errors import first_line
-from placement.estimate.tables.controlnet import controlnet_for
-from placement.estimate.tables.lora import lora_layers
-from placement.estimate.tables.table import Row
-from placement.estimate.tables.trace_settings import NotTraced, Sizes, Trace, TraceSettings
 from placement.estimate.tracing.calls import steps, vae_steps
 from placement.estimate.tracing.calls.factory import InputFactory
 from placement.estimate.tracing.describe import on_meta
-from placement.estimate.tracing.kernels import HALF, Kernels, QuantisedLinear
+from placement.estimate.tracing.kernels import HALF, Kernels, QuantizedLinear
 from placement.estimate.tracing.recorder import Recorder
 from placement.estimate.tracing.timeline import Timeline
-from placement.policy import parameters as rules
-from placement.policy.formats.model_folder import ModelSpec
+from placement.models.controlnet import controlnet_for
+from placement.models.lora import lora_layers
+from placement.models.table import Row
+from placement.models.trace_settings import NotTraced, Sizes, Trace, TraceSettings
+from placement.plan import parameters as rules
 from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import scan
@@ -164,9 +164,9 @@ def _equip(model: nn.Module, rows: Sequence[Row], settings: TraceSettings, rank:
     """Quantise, inject, cast and freeze, in the order that a trainer does."""
     if settings.quantize:
         for row in rows:
-            if row.is_quantised_by(settings.quantize):
+            if row.is_quantized_by(settings.quantize):
                 layer: Any = model.get_submodule(row.name.removesuffix(".weight"))
-                layer.__class__ = QuantisedLinear
+                layer.__class__ = QuantizedLinear
                 layer.method, layer.gpu = settings.quantize, settings.gpu
     if settings.lora:
         _inject_lora(model, lora_layers(rows, settings.lora), rank, settings.dropout)

@@ -9,15 +9,14 @@ import attrs
 import torch
 
 from placement.audit import UNACCOUNTED_FROM
-from placement.policy import quantization
-from placement.policy.state import State, Workload
-from placement.policy.stepping import state_visits, steps_in_backward
-from placement.policy.streaming import saves_nothing
-from placement.policy.units import format_size
+from placement.plan import quantization
+from placement.plan.state import State, Workload
+from placement.plan.stepping import state_visits, steps_in_backward
+from placement.plan.streaming import saves_nothing
 from placement.runtime.diagnostics import records
 from placement.runtime.diagnostics.sharing import Disputes
 from placement.runtime.libraries import huggingface, peft, torch_private
-from placement.runtime.libraries.quantizers.registry import has_quantised_weights, is_quantised
+from placement.runtime.libraries.quantizers.registry import has_quantized_weights, is_quantized
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.memory.pinning import can_pin
@@ -26,6 +25,7 @@ from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition import diff
 from placement.runtime.transition.target import Target
+from placement.units import format_size
 
 
 @attrs.frozen
@@ -99,7 +99,7 @@ def _dtype_drift(
         for ref in component.parameters
         if (was := dtypes.get(ref.holder, {}).get(ref.key)) not in (None, ref.tensor.dtype)
         # bitsandbytes casts its layers' biases by itself.
-        and not is_quantised(ref.slots.get("weight", ref.tensor))
+        and not is_quantized(ref.slots.get("weight", ref.tensor))
     ]
     if recast:
         ref, was = recast[0]
@@ -196,7 +196,7 @@ def workload(
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
         method = quantization.method_for(inventory.roles, said.quantize, name)
-        if method and not has_quantised_weights(component.modules):
+        if method and not has_quantized_weights(component.modules):
             texts.append(f"quantize says {method}, but it is not quantised")
         is_tiled = any(getattr(root, "use_tiling", False) for root in component.roots)
         tiling_differs = {said.vae_tiling, is_tiled} == {True, False}

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from placement.policy.streaming import BUFFERS
-from placement.policy.units import MIB, format_size
+from placement.plan.streaming import BUFFERS
 from placement.runtime.diagnostics import records
 from placement.runtime.libraries import huggingface
 from placement.runtime.memory import devices
@@ -19,18 +18,19 @@ from placement.runtime.modules.blocks import find_blocks
 from placement.runtime.modules.inventory import (
     GRADIENT,
     OPTIMIZER,
-    QUANTISATION,
+    QUANTIZATION,
     ComponentInventory,
     Inventory,
 )
 from placement.runtime.offload.activations import ActivationOffload
 from placement.runtime.offload.streamer import Streamer
+from placement.units import MIB, format_size
 
 OUT_OF_MEMORY = "Out of memory"
 """How the note on an error begins."""
 
 _FRAGMENTED_FROM = 256 * MIB
-_KINDS = {GRADIENT: "gradients", OPTIMIZER: "optimizer", QUANTISATION: "quantisation state"}
+_KINDS = {GRADIENT: "gradients", OPTIMIZER: "optimizer", QUANTIZATION: "quantisation state"}
 
 
 class _Advice(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 
 from placement.audit import LOG_VERSION, MAX_LINE
 from placement.errors import PlanError
-from placement.policy.formats.output import is_stream
+from placement.formats.output import is_stream
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.inventory import (
@@ -21,7 +21,7 @@ from placement.runtime.modules.inventory import (
     BUFFER,
     GRADIENT,
     OPTIMIZER,
-    QUANTISATION,
+    QUANTIZATION,
     WEIGHT,
     ComponentInventory,
     Inventory,
@@ -31,7 +31,7 @@ from placement.runtime.offload import kinds
 
 _SECTIONS = {
     WEIGHT: "parameters",
-    QUANTISATION: "bnb_state",
+    QUANTIZATION: "bnb_state",
     BUFFER: "buffers",
     ATTRIBUTE: "attributes",
     GRADIENT: "gradients",
@@ -91,7 +91,7 @@ def _sections(inventory: Inventory, component: ComponentInventory) -> dict[str, 
         tensor = ref.tensor
         if spans.has_bytes(tensor) and tensor.nbytes:
             key = f"{tensor.device}/{tensor.dtype}"
-            if ref.kind in (QUANTISATION, ATTRIBUTE):
+            if ref.kind in (QUANTIZATION, ATTRIBUTE):
                 key = f"{ref.key.removeprefix('state.')}/{key}"
             section = sections.setdefault(_SECTIONS[ref.kind], {})
             section[key] = section.get(key, 0) + tensor.nbytes

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 import attrs
 import torch
 
-from placement.policy.state import State
-from placement.policy.units import format_size
+from placement.plan.state import State
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
 from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.state_lists import by_element
 from placement.runtime.transition.request import place_of
+from placement.units import format_size
 
 
 @attrs.define

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import nn
 
+from placement.checkpoints.model_folder import is_hub_id
 from placement.errors import PlanError
-from placement.policy.formats.files import read_json
-from placement.policy.formats.model_folder import is_hub_id
+from placement.formats.files import read_json
 
 
 def folder_of(model: nn.Module, name: str) -> Path | None:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError, StateError, unknown
-from placement.policy.parameters import original_name
-from placement.policy.roles import Roles
+from placement.plan.parameters import original_name
+from placement.plan.roles import Roles
 from placement.runtime.libraries import huggingface, peft, wrappers
 from placement.runtime.libraries.checkpoint_keys import Converters, current_keys
 from placement.runtime.libraries.quantizers.base import Pairs

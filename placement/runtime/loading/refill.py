@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from placement.errors import StateError, first_line
-from placement.policy.units import MIB
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.recipes import Recipe
 from placement.runtime.loading.released import ReleasedSpan
@@ -21,6 +20,7 @@ from placement.runtime.memory.host import Fingerprint, HostMemory
 from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import Span
 from placement.runtime.memory.transfers import StagedUploads
+from placement.units import MIB
 
 PROGRESS_FROM = 256 * MIB
 _SMALLEST_STAGE, _LARGEST_STAGE = 16 * MIB, 64 * MIB

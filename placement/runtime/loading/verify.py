@@ -13,8 +13,7 @@ import torch
 
 from placement.errors import PlanError, StateError, first_line
 from placement.log import logger
-from placement.policy.units import format_size
-from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.runtime.libraries.quantizers.registry import is_quantized
 from placement.runtime.loading.origin import folder_of
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.loading.released import ReleasedSpan
@@ -30,9 +29,10 @@ from placement.runtime.modules.inventory import (
     ComponentInventory,
     TensorRef,
 )
+from placement.units import format_size
 
 
-class Way(NamedTuple):
+class Conversion(NamedTuple):
     """How a weight may have come from its file: through which dtype, and quantised where."""
 
     via: torch.dtype | None
@@ -53,7 +53,7 @@ class _Proof(NamedTuple):
 
     stamp: object
     key: str
-    way: Way
+    conversion: Conversion
     given: frozenset[tuple[int, Fingerprint]]
     """The id of each tensor that it gave. An alias has the same fingerprint, and is not given."""
 
@@ -68,7 +68,7 @@ class ReleaseVerifier:
     def __init__(self, sources: Mapping[str, WeightSource], accelerator: torch.device) -> None:
         self.sources = sources
         """The loaders that were given."""
-        self.quantised_on: dict[str, torch.device] = {}
+        self.quantized_on: dict[str, torch.device] = {}
         """Where we quantise a component as it loads. Its proofs are tried there first."""
         self.trusted: set[str] = set()
         """The components that their loaders once gave. A layer that is new since is parked."""
@@ -102,9 +102,9 @@ class ReleaseVerifier:
         spans = [s for s in spans if checkpoint.held.isdisjoint(id(t) for t, _ in s.members)]
         prints = _fingerprints(spans, host)
         parts = _parts_by_weight(component, spans)
-        first = self.quantised_on.get(component.name, CPU)
-        ways = [
-            Way(via, device)
+        first = self.quantized_on.get(component.name, CPU)
+        conversions = [
+            Conversion(via, device)
             for device in dict.fromkeys((first, CPU, self._accelerator))
             for via in (None, torch.bfloat16, torch.float16)
         ]
@@ -120,7 +120,7 @@ class ReleaseVerifier:
             if key is None:
                 continue
             wanted = {leaf: prints[leaf.span] for leaf in leaves}
-            recipe, matched = self._prove(source, checkpoint, ref, key, wanted, ways)
+            recipe, matched = self._prove(source, checkpoint, ref, key, wanted, conversions)
             for leaf in matched:
                 records[leaf.span] = ReleasedSpan(
                     leaf.span, recipe, leaf.tensor, leaf.layout, prints[leaf.span]
@@ -149,7 +149,7 @@ class ReleaseVerifier:
         ref: TensorRef,
         key: str,
         wanted: Mapping[Leaf, Fingerprint],
-        ways: list[Way],
+        conversions: list[Conversion],
     ) -> tuple[Recipe, list[Leaf]]:
         """The recipe that gives a weight's present bytes, and the leaves that it gives."""
         proofs = self._proofs.setdefault(ref.holder, {})
@@ -157,18 +157,18 @@ class ReleaseVerifier:
         if proof and checkpoint.stamp and (proof.stamp, proof.key) == (checkpoint.stamp, key):
             matched = [leaf for leaf in wanted if (id(leaf.tensor), wanted[leaf]) in proof.given]
             if len(matched) == len(proof.given):
-                return Recipe(source, ref, key, *proof.way), matched
-        for way in ways:
-            if way.device != CPU and not is_quantised(ref.tensor):
+                return Recipe(source, ref, key, *proof.conversion), matched
+        for conversion in conversions:
+            if conversion.device != CPU and not is_quantized(ref.tensor):
                 continue
-            recipe = Recipe(source, ref, key, *way)
+            recipe = Recipe(source, ref, key, *conversion)
             values = _values_or_none(recipe, checkpoint)
             given = [leaf for leaf in wanted if id(leaf.tensor) in values]
             if given and all(_gives(values[id(leaf.tensor)], leaf, wanted[leaf]) for leaf in given):
                 prints = frozenset((id(leaf.tensor), wanted[leaf]) for leaf in given)
-                proofs[ref.key] = _Proof(checkpoint.stamp, key, way, prints)
+                proofs[ref.key] = _Proof(checkpoint.stamp, key, conversion, prints)
                 # The next weight most likely came the same way.
-                ways.insert(0, ways.pop(ways.index(way)))
+                conversions.insert(0, conversions.pop(conversions.index(conversion)))
                 return recipe, given
         return Recipe(source, ref, key), []
 

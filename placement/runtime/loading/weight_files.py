@@ -22,10 +22,10 @@ import numpy as np
 import torch
 
 from placement.errors import PlacementError, StateError, first_line
-from placement.policy.formats.files import read_json
-from placement.policy.units import MIB
+from placement.formats.files import read_json
 from placement.runtime.libraries import subclasses, torch_private
 from placement.runtime.libraries.checkpoint_keys import Conversion, Converters
+from placement.units import MIB
 
 Loader = str | os.PathLike[str] | Callable[[], Mapping[str, torch.Tensor]]
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from placement.errors import StateError
-from placement.policy import parameters
-from placement.policy.state import RELEASED
+from placement.plan import parameters
+from placement.plan.state import RELEASED
 
 CPU = torch.device("cpu")
 # The place of a released tensor. No live tensor is ever put on the meta device.
 RELEASED_DEVICE = torch.device("meta")
 
 
-def resolve(name: str) -> torch.device:
+def by_name(name: str) -> torch.device:
     """The device with its index filled in, as tensors on it report it."""
     present = torch.accelerator.current_accelerator(check_available=True)
     if name == "cpu" or (name == "auto" and present is None):

@@ -13,10 +13,10 @@ from typing import Generic, TypeVar
 
 import torch
 
-from placement.policy.units import MIB
 from placement.runtime.memory.devices import is_out_of_memory
 from placement.runtime.memory.host import Fingerprint, HostMemory
 from placement.runtime.memory.transfers import CopyBatch
+from placement.units import MIB
 
 Key = TypeVar("Key")
 

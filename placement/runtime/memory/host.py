@@ -13,11 +13,11 @@ import attrs
 import numpy as np
 import torch
 
-from placement.policy.units import GIB, KIB, MIB
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.pinning import PinnedMemory, power_of_two
 from placement.runtime.memory.spans import Span, raw_bytes
+from placement.units import GIB, KIB, MIB
 
 Fingerprint = tuple[int, ...]
 """See `fingerprint.py`."""

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from placement.policy.streaming import activations_in_flight
-from placement.policy.units import KIB, MIB
+from placement.plan.streaming import activations_in_flight
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory, padded
 from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import raw_bytes
 from placement.runtime.memory.transfers import SideStream, synchronize
+from placement.units import KIB, MIB
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 * KIB, 32 * MIB
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 import torch
 
-from placement.policy.units import GIB
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU, is_accelerator
 from placement.runtime.memory.ram import total_ram
+from placement.units import GIB
 
 
 def automatic_limit() -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from placement.policy.streaming import BUFFERS
+from placement.plan.streaming import BUFFERS
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import GrowingArenas, HostMemory, aligned, is_unshared

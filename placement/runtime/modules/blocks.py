@@ -14,7 +14,7 @@ from placement.runtime.memory import spans
 from placement.runtime.modules.inventory import (
     ATTRIBUTE,
     BUFFER,
-    QUANTISATION,
+    QUANTIZATION,
     WEIGHT,
     ComponentInventory,
     Inventory,
@@ -107,7 +107,7 @@ def _is_part_of_a_weight(ref: TensorRef) -> bool:
     if ref.kind == BUFFER:
         return is_payload(ref.holder, ref.tensor)
     # bitsandbytes' int8 layers note their last input's outliers there.
-    return ref.kind in (WEIGHT, QUANTISATION) and ref.key != "state.idx"
+    return ref.kind in (WEIGHT, QUANTIZATION) and ref.key != "state.idx"
 
 
 def _keep_aliases_together(

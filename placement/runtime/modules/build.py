@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from placement.checkpoints.model_folder import ModelClass, ModelSpec
 from placement.errors import PlanError, first_line, quote
-from placement.policy.formats.model_folder import ModelClass, ModelSpec
 
 
 def _import_class(library: str, name: str) -> Any:

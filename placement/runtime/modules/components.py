@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from placement.errors import PlanError, quote
-from placement.policy.roles import ATTACHED, Roles
+from placement.plan.roles import ATTACHED, Roles
 
 
 def modules_in(value: Any) -> list[nn.Module]:

@@ -10,17 +10,17 @@ import attrs
 import torch
 from torch import nn
 
-from placement.policy.roles import Roles
+from placement.plan.roles import Roles
 from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
 from placement.runtime.libraries.overrides import Override
-from placement.runtime.libraries.quantizers.registry import is_quantisation_state
+from placement.runtime.libraries.quantizers.registry import is_quantization_state
 from placement.runtime.libraries.torch_private import MODULE_FIELDS
 from placement.runtime.memory.devices import RELEASED_DEVICE
 from placement.runtime.modules.hooks import HookSet, hook_sets_on, hook_sets_on_root
 
 WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
-QUANTISATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
+QUANTIZATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
 
 _MAX_NESTING = 6
 _CONTAINERS = (torch.Tensor, dict, list, tuple)
@@ -155,7 +155,7 @@ def _scan_parameter(
 ) -> None:
     found.parameters.append(TensorRef(module, key, tensor, WEIGHT))
     if plain_class(tensor) is not nn.Parameter:
-        kind = WEIGHT if subclasses.is_wrapper(tensor) else QUANTISATION
+        kind = WEIGHT if subclasses.is_wrapper(tensor) else QUANTIZATION
         for field, value in vars(tensor).items():
             found.others += tensors_in(module, f"{key}.{field}", value, kind, tensor)
     if tensor.is_leaf and tensor.grad is not None:
@@ -165,9 +165,9 @@ def _scan_parameter(
 def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, value: Any) -> None:
     if isinstance(value, _CONTAINERS):
         found.others += tensors_in(module, key, value, ATTRIBUTE)
-    elif is_quantisation_state(value):
+    elif is_quantization_state(value):
         weight = torch_private.own_parameters(module).get("weight")
-        found.others += tensors_in(module, key, value, QUANTISATION, weight)
+        found.others += tensors_in(module, key, value, QUANTIZATION, weight)
     elif huggingface.is_model_helper(value):
         found.others += tensors_in(module, key, vars(value), ATTRIBUTE)
     else:
@@ -187,7 +187,7 @@ def tensors_in(
         items = value.items()
     elif isinstance(value, list | tuple):
         items = enumerate(value)
-    elif is_quantisation_state(value):
+    elif is_quantization_state(value):
         items = vars(value).items()
     if depth < _MAX_NESTING:
         for field, item in items:

@@ -1,4 +1,4 @@
-"""Live components, as the rules of `policy/parameters.py` see them."""
+"""Live components, as the rules of `plan/parameters.py` see them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import functools
 from collections.abc import Collection, Mapping
 
 from placement.errors import PlanError, StateError
-from placement.policy import parameters as rules
-from placement.policy.parameters import Key
-from placement.policy.state import SELECTORS, State
+from placement.plan import parameters as rules
+from placement.plan.parameters import Key
+from placement.plan.state import SELECTORS, State
 from placement.runtime.libraries import huggingface, peft
-from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.runtime.libraries.quantizers.registry import is_quantized
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.state_lists import by_element
 
@@ -51,15 +51,15 @@ class LiveParameters:
         return {id(layer.weight) for layer in layers if layer is not None}
 
     @functools.cached_property
-    def quantised(self) -> set[Key]:
-        return {key for key, tensor in self._tensors.items() if is_quantised(tensor)}
+    def quantized(self) -> set[Key]:
+        return {key for key, tensor in self._tensors.items() if is_quantized(tensor)}
 
     @functools.cached_property
     def castable(self) -> set[Key]:
         if self._component.manager:
             return set()
         floating = {key for key, t in self._tensors.items() if t.is_floating_point()}
-        return floating - self.quantised
+        return floating - self.quantized
 
     @functools.cached_property
     def kept_in_fp32(self) -> set[Key]:
@@ -95,7 +95,7 @@ def trainability(
             learns |= dict.fromkeys(
                 (held & learns.keys()) - rules.select(parameters[key], globs), False
             )
-    if stuck := rules.find_quantised_learner(parameters, learns):
+    if stuck := rules.find_quantized_learner(parameters, learns):
         raise StateError(
             f"{'.'.join(stuck)} is quantised or not floating-point, and cannot learn. Train a "
             "LoRA, or name the parameters that learn in 'trainable'."

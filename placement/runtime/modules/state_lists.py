@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement.errors import PlanError
-from placement.policy.plan import Plan, states_of
-from placement.policy.roles import ATTACHED
-from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State
+from placement.plan.plan import Plan, states_of
+from placement.plan.roles import ATTACHED
+from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State
 from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import ComponentInventory, scan
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from placement.log import logger
-from placement.policy.state import State
+from placement.plan.state import State
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.parking import Parked, Parking

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import nn
 
-from placement.policy.state import State
+from placement.plan.state import State
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, Inventory

@@ -21,7 +21,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from placement.errors import StateError
-from placement.policy import stepping
+from placement.plan import stepping
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.shuttle import Shuttle

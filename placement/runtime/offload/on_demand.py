@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.policy.state import ON_DEMAND, RELEASED, State
+from placement.plan.state import ON_DEMAND, RELEASED, State
 from placement.runtime.libraries import peft, torch_private, wrappers
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.host import HostMemory

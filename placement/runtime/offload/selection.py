@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 
 from placement.errors import StateError
-from placement.policy.state import State
-from placement.policy.stepping import HIDDEN_FROM_DDP
-from placement.policy.streaming import choose_blocks, is_small_part
+from placement.plan.state import State
+from placement.plan.stepping import HIDDEN_FROM_DDP
+from placement.plan.streaming import choose_blocks, is_small_part
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.blocks import streamable_by_block

@@ -24,8 +24,8 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.log import logger
-from placement.policy.state import State
-from placement.policy.streaming import BUFFERS
+from placement.plan.state import State
+from placement.plan.streaming import BUFFERS
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, quantizer_of
 from placement.runtime.libraries.torch_private import as_stored, in_backward
@@ -149,7 +149,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
             bypasses = quantizer is not None and quantizer.bypasses_saved_tensor_hooks
             if bypasses or has_payload_in_buffers(layer):
-                hooks.hook(layer, None, functools.partial(self._post_quantised_forward, block))
+                hooks.hook(layer, None, functools.partial(self._post_quantized_forward, block))
             elif cast_copies.may_cast(layer):
                 self._casts.watch(hooks, layer)
 
@@ -276,7 +276,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         else:
             self._end_pass()
 
-    def _post_quantised_forward(self, block: StreamedBlock, layer: nn.Module, output: Any) -> None:
+    def _post_quantized_forward(self, block: StreamedBlock, layer: nn.Module, output: Any) -> None:
         """Such a layer's backward may read its weight without autograd having saved it."""
         node = getattr(output, "grad_fn", None)
         quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))

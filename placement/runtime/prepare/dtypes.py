@@ -7,15 +7,15 @@ from collections.abc import Collection, Mapping
 import torch
 
 from placement.log import logger
-from placement.policy import parameters as rules
-from placement.policy.parameters import Key
-from placement.policy.plan import Plan, roles_of, states_of
-from placement.policy.state import State
-from placement.policy.units import DTYPE_NAMES
+from placement.plan import parameters as rules
+from placement.plan.parameters import Key
+from placement.plan.plan import Plan, roles_of, states_of
+from placement.plan.state import State
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout, rebind
 from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef
 from placement.runtime.modules.selectors import parameters_of
+from placement.units import DTYPE_NAMES
 
 _FILTERS = ("filter", "forward_basis")
 

@@ -66,7 +66,7 @@ class EmptyComponent:
         for ref in filters(component):
             ref.tensor.data = ref.tensor.data.to(wanted.get(id(ref.tensor), ref.tensor.dtype))
 
-    def release(self, quantising_on: torch.device) -> None:
+    def release(self, quantizing_on: torch.device) -> None:
         """Replace what the checkpoint holds by released tensors."""
         name, roots = self._component.name, self._component.roots
         component = scan(name, roots)
@@ -76,8 +76,8 @@ class EmptyComponent:
         for ref in self._stored(component, keys):
             recipe = Recipe(self._source, ref, keys.require(ref), stamp=self._checkpoint.stamp)
             if quantizer_of(ref.tensor):
-                recipe = attrs.evolve(recipe, via=self._dtypes[recipe.key], device=quantising_on)
-                packed += _release_quantised(ref, recipe)
+                recipe = attrs.evolve(recipe, via=self._dtypes[recipe.key], device=quantizing_on)
+                packed += _release_quantized(ref, recipe)
                 continue
             if id(ref.tensor) not in plain:
                 plain[id(ref.tensor)] = _release_plain(ref, recipe)
@@ -112,7 +112,7 @@ def _release_plain(ref: TensorRef, recipe: Recipe) -> ReleasedSpan:
     return ReleasedSpan(span, recipe, new, layout, None, gone=True)
 
 
-def _release_quantised(ref: TensorRef, recipe: Recipe) -> Iterator[ReleasedSpan]:
+def _release_quantized(ref: TensorRef, recipe: Recipe) -> Iterator[ReleasedSpan]:
     """The library has put its tensors in objects of its own, so each is emptied where it is."""
     parts = [part.tensor for part in scan("", [ref.holder]).others if part.owner is ref.tensor]
     for span in spans.group(filter(spans.has_bytes, [ref.tensor, *parts])):

@@ -11,16 +11,16 @@ from torch import nn
 
 from placement.errors import PlanError, unknown
 from placement.log import logger
-from placement.policy.phases import Overlay, overlay_state
-from placement.policy.rules import HOST
-from placement.policy.state import EXTERNAL, RELEASED, State
-from placement.policy.units import DTYPE_NAMES
+from placement.plan.phases import Overlay, overlay_state
+from placement.plan.rules import HOST
+from placement.plan.state import EXTERNAL, RELEASED, State
 from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.modules.components import Components
 from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.prepare.quantize import guarding_prepare
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import keep_released
+from placement.units import DTYPE_NAMES
 
 Prepare = Callable[[Any], object]
 

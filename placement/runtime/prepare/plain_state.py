@@ -18,7 +18,7 @@ from placement.errors import StateError
 from placement.runtime.away.absent import AbsentValue
 from placement.runtime.away.on_host import results_for
 from placement.runtime.libraries import torch_private
-from placement.runtime.libraries.quantizers.registry import is_quantised, quantizer_of
+from placement.runtime.libraries.quantizers.registry import is_quantized, quantizer_of
 from placement.runtime.loading.read_back import released_weight
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
@@ -37,7 +37,7 @@ class PlainState:
         layer.register_load_state_dict_pre_hook(self._before_loading)
 
     def _after_saving(self, layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        if not is_quantised(layer.get_parameter("weight")):
+        if not is_quantized(layer.get_parameter("weight")):
             return
         # The layer's own keys are the last, and all but these two are the library's.
         for key in list(itertools.takewhile(lambda key: key.startswith(prefix), reversed(state))):
@@ -50,7 +50,7 @@ class PlainState:
     ) -> None:
         weight, value = layer.get_parameter("weight"), state.get(f"{prefix}weight")
         quantizer = quantizer_of(weight)
-        if quantizer is None or value is None or is_quantised(value) or value.shape != self.shape:
+        if quantizer is None or value is None or is_quantized(value) or value.shape != self.shape:
             return
         value = value.detach().to(CPU, self.dtype)
         if released := released_weight(weight):
@@ -98,7 +98,7 @@ class _Unpacked(AbsentValue):
     def bring(self, holds: bool) -> torch.Tensor:
         if self._values is None:
             device = self._layer.get_parameter("weight").device
-            home = devices.resolve("auto") if device == CPU else device
+            home = devices.by_name("auto") if device == CPU else device
             self._values = results_for(home).mark(self._state.unpacked(self._layer))
             self._version = torch_private.version(self._values)
         self._is_held |= holds

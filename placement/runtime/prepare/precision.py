@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from placement.policy.parameters import original_name
-from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.plan.parameters import original_name
+from placement.runtime.libraries.quantizers.registry import is_quantized
 from placement.runtime.loading.recipes import KeyMatcher, Recipe, WeightSource
 from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.inventory import ComponentInventory
@@ -56,7 +56,7 @@ class FullPrecision(TorchFunctionMode):
             self._unrounded[narrow.untyped_storage()] = wide.detach()
 
     def _would_round(self, wide: Any, narrow: torch.Tensor) -> bool:
-        if not (torch.is_tensor(wide) and wide.is_floating_point()) or is_quantised(narrow):
+        if not (torch.is_tensor(wide) and wide.is_floating_point()) or is_quantized(narrow):
             return False
         return narrow.itemsize < min(wide.itemsize, self._itemsize)
 

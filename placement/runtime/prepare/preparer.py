@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from placement.policy.plan import Plan, check_names, quantisation_of, states_of
-from placement.policy.state import RELEASED, State
-from placement.policy.stepping import check_stepping
+from placement.plan.plan import Plan, check_names, quantization_of, states_of
+from placement.plan.state import RELEASED, State
+from placement.plan.stepping import check_stepping
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
@@ -20,14 +20,14 @@ from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
-from placement.runtime.prepare import dtypes, quantised_guards, quantize, switches
+from placement.runtime.prepare import dtypes, quantize, quantized_guards, switches
 from placement.runtime.prepare.empty import EmptyComponent
 from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.transition import away_marks
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import place_of, refuse_managed
 
-_HAVE_QUANTISING_KERNELS = ("cuda", "xpu")
+_HAVE_QUANTIZING_KERNELS = ("cuda", "xpu")
 
 
 class Preparer:
@@ -82,21 +82,21 @@ class Preparer:
                     empty = EmptyComponent(component, self._verifier.sources[name])
                     empty.cast(wanted)
                     self._verifier.trusted.add(name)
-                    self._quantise(inventory, component)
-                    empty.release(self._quantising_device(name))
+                    self._quantize(inventory, component)
+                    empty.release(self._quantizing_device(name))
                 elif not inventory.is_released(component):
-                    _finish_quantising(component)
+                    _finish_quantizing(component)
                     if name in watched:
                         watched[name].widen(component, wanted)
                     dtypes.cast(component, wanted)
-                    self._quantise(inventory, component)
+                    self._quantize(inventory, component)
                 taken_in = scan(name, component.given)
                 cast = {key for key, dtype in before.items() if wanted.get(key, dtype) != dtype}
                 everything = {id(ref.tensor) for ref in taken_in.parameters}
                 self._engine.rounded.note(taken_in, everything if name in lazy else cast)
                 away_marks.lift([taken_in])
                 if any(map(quantize.is_ours, taken_in.modules)):
-                    quantised_guards.put_on(taken_in, self._verifier.sources.get(name))
+                    quantized_guards.put_on(taken_in, self._verifier.sources.get(name))
                 away_marks.put_on([taken_in], self._engine.accelerator)
                 if name not in unprepared:
                     self._mark_done(taken_in)
@@ -107,19 +107,19 @@ class Preparer:
         """How we are to quantise a component, if we are."""
         if self._plan is None or not self._plan.workload.apply:
             return None
-        return quantisation_of(self._plan, name)
+        return quantization_of(self._plan, name)
 
-    def _quantise(self, inventory: Inventory, component: ComponentInventory) -> None:
+    def _quantize(self, inventory: Inventory, component: ComponentInventory) -> None:
         if method := self._method_for(component.name):
             # It may share layers with a component that has just been quantised.
-            quantize.quantise(inventory, scan(component.name, component.given), method)
+            quantize.quantize(inventory, scan(component.name, component.given), method)
 
-    def _quantising_device(self, name: str) -> torch.device:
+    def _quantizing_device(self, name: str) -> torch.device:
         """Where a component is quantised as it loads. The host would take minutes over it."""
         device = self._engine.accelerator
-        if not self._method_for(name) or device.type not in _HAVE_QUANTISING_KERNELS:
+        if not self._method_for(name) or device.type not in _HAVE_QUANTIZING_KERNELS:
             return CPU
-        self._verifier.quantised_on[name] = device
+        self._verifier.quantized_on[name] = device
         return device
 
     def _mark_done(self, component: ComponentInventory) -> None:
@@ -184,7 +184,7 @@ class Preparer:
         return due
 
 
-def _finish_quantising(component: ComponentInventory) -> None:
+def _finish_quantizing(component: ComponentInventory) -> None:
     for ref in component.parameters:
         if quantizer := quantizer_of(ref.tensor):
             quantizer.finish(ref.tensor)

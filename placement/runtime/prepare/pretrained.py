@@ -9,9 +9,7 @@ from typing import Any
 import attrs
 from torch import nn
 
-from placement.errors import PlanError, quote, unknown
-from placement.policy.formats.files import read_json
-from placement.policy.formats.model_folder import (
+from placement.checkpoints.model_folder import (
     CONFIG,
     Hub,
     ModelClass,
@@ -19,7 +17,9 @@ from placement.policy.formats.model_folder import (
     ModelSpec,
     saved_class,
 )
-from placement.policy.roles import Roles
+from placement.errors import PlanError, quote, unknown
+from placement.formats.files import read_json
+from placement.plan.roles import Roles
 from placement.runtime.libraries import huggingface
 from placement.runtime.loading.recipes import WeightSource, loaders_by_name
 from placement.runtime.loading.weight_files import (

@@ -13,11 +13,11 @@ from torch import nn
 
 from placement.errors import PlanError, first_line, quote
 from placement.log import logger
-from placement.policy.quantization import FP8
+from placement.plan.quantization import FP8
 from placement.runtime.libraries import huggingface, peft, torch_private
 from placement.runtime.libraries.quantizers.registry import (
-    has_quantised_weights,
-    is_quantised,
+    has_quantized_weights,
+    is_quantized,
     quantizer_for,
     quantizer_of,
 )
@@ -27,14 +27,14 @@ from placement.runtime.offload import kinds
 from placement.runtime.prepare.plain_state import PlainState
 
 
-def layers_to_quantise(
+def layers_to_quantize(
     inventory: Inventory, component: ComponentInventory, method: str
 ) -> dict[str, nn.Linear]:
     """Its plain linear layers, by their weights' names. One that is quantised already has none.
 
     Adapters, tied weights, and what the model keeps in fp32 stay as they are.
     """
-    if has_quantised_weights(component.modules):
+    if has_quantized_weights(component.modules):
         return {}
     parameters = LiveParameters(component)
     spared = parameters.adapters.keys() | parameters.kept_in_fp32
@@ -61,7 +61,7 @@ def check(
     inventory: Inventory, component: ComponentInventory, method: str, learning: Collection[int]
 ) -> None:
     """Refuse what cannot be done. `learning` has the ids of what learns in any phase."""
-    name, layers = component.name, layers_to_quantise(inventory, component, method)
+    name, layers = component.name, layers_to_quantize(inventory, component, method)
     if not layers:
         return
     way_out = "or take the component out of workload.quantize"
@@ -99,9 +99,9 @@ def check(
         ) from None
 
 
-def quantise(inventory: Inventory, component: ComponentInventory, method: str) -> None:
+def quantize(inventory: Inventory, component: ComponentInventory, method: str) -> None:
     """Quantise each layer where it lies, be that the meta device. The inventory is then stale."""
-    layers = layers_to_quantise(inventory, component, method)
+    layers = layers_to_quantize(inventory, component, method)
     if not layers:
         return
     quantizer = quantizer_for(method)
@@ -112,27 +112,27 @@ def quantise(inventory: Inventory, component: ComponentInventory, method: str) -
             slots.setdefault(child, []).append((parent, key))
     for layer in layers.values():
         plain = layer.weight
-        quantised = quantizer.quantize(layer, method)
-        PlainState(tuple(plain.shape), plain.dtype).hook(quantised)
+        quantized = quantizer.quantize(layer, method)
+        PlainState(tuple(plain.shape), plain.dtype).hook(quantized)
         for parent, key in slots.get(layer, ()):
-            torch_private.own_children(parent)[key] = quantised
+            torch_private.own_children(parent)[key] = quantized
         # The inventory still refers to it, and all the plain weights would add up.
         plain.data, plain.grad = torch.empty(0, dtype=plain.dtype, device=plain.device), None
     for wrapper in wrappers:
         quantizer.convert_lora(wrapper, method)
     for root in component.roots:
         model = peft.base_model(root)
-        _mark_quantised(model, quantizer.library)
+        _mark_quantized(model, quantizer.library)
         quantizer.tell_peft(model, method)
     logger.debug("%r: %d layers are quantised to %s", component.name, len(layers), method)
 
 
 def is_ours(model: nn.Module) -> bool:
-    """Whether `quantise` has been at this model."""
+    """Whether `quantize` has been at this model."""
     return type(vars(model).get("hf_quantizer")).__module__.startswith("placement.")
 
 
-def _mark_quantised(model: Any, library: str) -> None:
+def _mark_quantized(model: Any, library: str) -> None:
     from placement.runtime.libraries.quantizers.model_mark import DiffusersMark, TransformersMark
 
     mark = TransformersMark if huggingface.is_transformers(model) else DiffusersMark
@@ -150,7 +150,7 @@ def guarding_prepare(name: str, module: nn.Module) -> Iterator[None]:
     def refuse_plain(_: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
         # An int8 layer would take them, and round each value to a whole number.
         for key in state:
-            if key in packed and not is_quantised(state[key]):
+            if key in packed and not is_quantized(state[key]):
                 raise PlanError(f"{name}: {quote(key)} is quantised, and cannot take plain values.")
 
     try:

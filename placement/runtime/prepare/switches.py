@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from placement.policy.plan import Plan, cannot_tile, position, roles_of
-from placement.policy.roles import DENOISERS
-from placement.policy.state import State
+from placement.plan.plan import Plan, cannot_tile, position, roles_of
+from placement.plan.roles import DENOISERS
+from placement.plan.state import State
 from placement.runtime.libraries import huggingface
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.prepare import checkpointing

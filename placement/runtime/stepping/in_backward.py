@@ -13,7 +13,7 @@ import torch
 
 from placement.errors import StateError
 from placement.log import logger
-from placement.policy import stepping
+from placement.plan import stepping
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.stepping import mistakes
 from placement.runtime.stepping.block_optimizer import BlockOptimizer

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from placement.errors import StateError
-from placement.policy import stepping
+from placement.plan import stepping
 from placement.runtime.away import classes
 from placement.runtime.libraries import torch_private
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from placement.errors import PlanError, StateError, first_line
-from placement.policy import stepping
+from placement.plan import stepping
 from placement.runtime.libraries import wrappers
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.optimizers import parameters_of

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import attrs
 import torch
 
-from placement.policy.stepping import ROUNDED_AT_ONCE
+from placement.plan.stepping import ROUNDED_AT_ONCE
 from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import plain_mode

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from placement.errors import StateError
-from placement.policy import stepping
+from placement.plan import stepping
 from placement.runtime.libraries import overrides, torch_private
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.forwards import Forwards

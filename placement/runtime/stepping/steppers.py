@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 import torch
 
 from placement.errors import PlanError
-from placement.policy import stepping
-from placement.policy.rules import HOST
-from placement.policy.state import State, States
+from placement.plan import stepping
+from placement.plan.rules import HOST
+from placement.plan.state import State, States
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.inventory import Inventory

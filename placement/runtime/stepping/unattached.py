@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from placement.errors import StateError
-from placement.policy.state import ON_DEMAND, State, States
+from placement.plan.state import ON_DEMAND, State, States
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
 from placement.runtime.stepping.stepper import Stepper

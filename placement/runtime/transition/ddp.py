@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from placement.log import logger
-from placement.policy.state import State
+from placement.plan.state import State
 from placement.runtime.libraries import wrappers
 from placement.runtime.modules.inventory import Inventory
 

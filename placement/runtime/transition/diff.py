@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.policy.state import State
+from placement.plan.state import State
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE

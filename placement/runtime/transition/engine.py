@@ -11,9 +11,9 @@ from torch.profiler import record_function
 
 from placement.errors import first_line
 from placement.log import logger
-from placement.policy.intent import updated
-from placement.policy.rules import HOST
-from placement.policy.state import RELEASED, State
+from placement.plan.intent import updated
+from placement.plan.rules import HOST
+from placement.plan.state import RELEASED, State
 from placement.runtime.libraries import wrappers
 from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
@@ -33,11 +33,11 @@ from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.request import Request, from_states, keep_loaded, keep_released
-from placement.runtime.transition.resolve import resolve
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
+from placement.runtime.transition.targeting import find_target
+from placement.runtime.transition.transition import Transition
 from placement.runtime.transition.visits import Visits
-from placement.runtime.transition.work import Work
 
 _RequestBuilder = Callable[[Inventory], Request]
 """A request is good for one inventory only, so a transition takes that first."""
@@ -78,7 +78,7 @@ class Engine:
         self._mover = Mover(self.host)
         self._frozen = FrozenAdapters()
         self._synced = SyncedParameters()
-        self._visits = Visits(self.inventory, self.resolve, self.host, verifier)
+        self._visits = Visits(self.inventory, self.target_for, self.host, verifier)
         self._pending_rollback: Snapshot | None = None
         """Set while a rollback is unfinished. The next transition completes it."""
 
@@ -93,8 +93,8 @@ class Engine:
             released = released_tensors(components.values())
         return Inventory(components, attached, released, self._components.roles)
 
-    def resolve(self, inventory: Inventory, request: Request) -> Target:
-        return resolve(inventory, request, self._synced, self.accelerator)
+    def target_for(self, inventory: Inventory, request: Request) -> Target:
+        return find_target(inventory, request, self._synced, self.accelerator)
 
     def save(self, unprepared: Collection[str]) -> Snapshot:
         """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
@@ -161,10 +161,10 @@ class Engine:
     ) -> None:
         started = time.perf_counter()
         with record_function(f"placement.transition {title}"), plain_mode():
-            summary = self._transition(build, label, unprepared)
+            summary = self._carry_out(build, label, unprepared)
         logger.info("%s: %s, in %.3f s", title, summary, time.perf_counter() - started)
 
-    def _transition(self, build: _RequestBuilder, label: str, unprepared: Collection[str]) -> str:
+    def _carry_out(self, build: _RequestBuilder, label: str, unprepared: Collection[str]) -> str:
         """Return a summary of what moved."""
         inventory = self._at_rest()
         request = build(inventory)
@@ -172,18 +172,18 @@ class Engine:
             request = request.over(self._request_for(self._pending_rollback, inventory))
         steppers.check(self.attached, request.intent, self.accelerator)
         self._synced.note(inventory, self.intent)
-        work = self._work(inventory, request)
-        if not (work or request.own_modes or self._pending_rollback):
+        transition = self._transition_to(inventory, request)
+        if not (transition or request.own_modes or self._pending_rollback):
             self._arrive(inventory, request.intent, label)
             return "nothing moved"
         before = self._snapshot(inventory, unprepared)
         try:
-            work.carry_out(self._mover)
+            transition.carry_out(self._mover)
             _call_own_train(request)
             summary = self._mover.summary()
             self._arrive(inventory, request.intent, label)
         except BaseException as error:
-            del work, inventory  # They hold memory that the way back may need.
+            del transition, inventory  # They hold memory that the way back may need.
             self.roll_back(before, error, failed_label=label)
             raise
         return summary
@@ -202,7 +202,7 @@ class Engine:
             with record_function("placement.transition roll back"), plain_mode():
                 inventory = self._at_rest()
                 request = self._request_for(before, inventory)
-                self._work(inventory, request).carry_out(self._mover)
+                self._transition_to(inventory, request).carry_out(self._mover)
                 _call_own_train(request)
                 self._arrive(inventory, before.intent, before.label)
         except BaseException as second:
@@ -217,8 +217,8 @@ class Engine:
             cause, traffic = type(error).__name__, self._mover.summary()
             logger.info("roll back to %r after %s: %s", before.label, cause, traffic)
 
-    def _work(self, inventory: Inventory, request: Request) -> Work:
-        return Work(inventory, self.resolve(inventory, request), self.host, self._verifier)
+    def _transition_to(self, inventory: Inventory, request: Request) -> Transition:
+        return Transition(inventory, self.target_for(inventory, request), self.host, self._verifier)
 
     def _arrive(self, inventory: Inventory, intent: Mapping[str, State], label: str) -> None:
         self._visits.adopt(inventory, intent)
@@ -259,7 +259,7 @@ class Engine:
 
     def _describe_misplaced(self, saved: Snapshot) -> str:
         inventory = self.inventory()
-        target = self.resolve(inventory, self._request_for(saved, inventory))
+        target = self.target_for(inventory, self._request_for(saved, inventory))
         found = [
             f"{len(wrong)} tensors of {component.name!r}, such as {component.path(wrong[0])}"
             for component in inventory.everything()

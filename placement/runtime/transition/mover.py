@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
-from placement.policy.units import format_size
 from placement.runtime.libraries import huggingface
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
@@ -24,6 +23,7 @@ from placement.runtime.memory.transfers import CopyBatch
 from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
 from placement.runtime.transition.host_buffers import with_host_buffers
+from placement.units import format_size
 
 _WORTH_MAKING_ROOM = 8 * AMPLE_ROOM
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.policy.rules import ACCELERATOR, HOST
-from placement.policy.state import EXTERNAL, ON_DEMAND, RELEASED, State
+from placement.plan.rules import ACCELERATOR, HOST
+from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
@@ -30,7 +30,7 @@ _OFF_DEVICE = {HOST: CPU, RELEASED: RELEASED_DEVICE}
 class Request:
     """Tensors and modules are keyed by id, so it is good for one inventory only.
 
-    What it does not list stays as it is. Whoever builds it may edit it, until `resolve` has it.
+    What it does not list stays as it is. Whoever builds it may edit it, until `find_target` has it.
     """
 
     intent: Mapping[str, State]
@@ -66,12 +66,12 @@ def ask(places: Places, name: str, refs: Iterable[TensorRef], place: torch.devic
 def place_of(state: State, accelerator: torch.device) -> torch.device | None:
     """Where a state puts its component, or `None` if it leaves it where it is.
 
-    One that is on demand counts as on the device. `resolve` then takes off what waits elsewhere.
+    One that is on demand counts as on the device. `find_target` takes off what waits elsewhere.
     """
     if state.device is None or state.device == EXTERNAL:
         return None
     named = {ACCELERATOR: accelerator, ON_DEMAND: accelerator, **_OFF_DEVICE}
-    return named.get(state.device) or devices.resolve(state.device)
+    return named.get(state.device) or devices.by_name(state.device)
 
 
 def from_states(

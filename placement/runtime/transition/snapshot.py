@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import attrs
 import torch
 
-from placement.policy.state import EXTERNAL, State
-from placement.runtime.libraries.quantizers.registry import is_quantised
+from placement.plan.state import EXTERNAL, State
+from placement.runtime.libraries.quantizers.registry import is_quantized
 from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
 from placement.runtime.modules import selectors
 from placement.runtime.modules.choices import with_own_train
@@ -102,7 +102,7 @@ class Snapshot:
             if recorded is None or recorded.requires_grad is None:
                 continue
             was_frozen_since = recorded.requires_grad and not ref.tensor.requires_grad
-            if not (was_frozen_since and is_quantised(ref.tensor)):
+            if not (was_frozen_since and is_quantized(ref.tensor)):
                 learns[id(ref.tensor)] = recorded.requires_grad
         if len(learns) == len(component.parameters):
             return learns

@@ -1,4 +1,4 @@
-"""Targets: the state that a transition ends in. Only `resolve.py` makes one."""
+"""Targets: the state that a transition ends in. Only `targeting.py` makes one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from placement.policy.state import State
+from placement.plan.state import State
 from placement.runtime.offload.base import OffloadSettings, Selection
 from placement.runtime.offload.kinds import Kind
 

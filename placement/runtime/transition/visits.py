@@ -16,7 +16,7 @@ from torch.profiler import record_function
 
 from placement.errors import StateError, first_line
 from placement.log import logger
-from placement.policy.state import ON_DEMAND, State
+from placement.plan.state import ON_DEMAND, State
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
@@ -27,7 +27,7 @@ from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
 from placement.runtime.transition.mover import Mover
 from placement.runtime.transition.request import Request
 from placement.runtime.transition.target import Target
-from placement.runtime.transition.work import Work
+from placement.runtime.transition.transition import Transition
 
 _Wanted = Mapping[str, OnDemandSettings]
 
@@ -41,11 +41,11 @@ class Visits:
     def __init__(
         self,
         take_inventory: Callable[[], Inventory],
-        resolve: Callable[[Inventory, Request], Target],
+        target_for: Callable[[Inventory, Request], Target],
         host: HostMemory,
         verifier: ReleaseVerifier,
     ) -> None:
-        self._take_inventory, self._resolve = take_inventory, resolve
+        self._take_inventory, self._target_for = take_inventory, target_for
         self._host, self._verifier = host, verifier
         self._mover = Mover(host)
         self._intent: Mapping[str, State] = {}
@@ -107,11 +107,11 @@ class Visits:
             request.offloads[name, OnDemand] = wanted[name]
             if not wanted[name].is_here:
                 kinds.rest(component)
-        target = self._resolve(inventory, request)
+        target = self._target_for(inventory, request)
         part = attrs.evolve(inventory, components=moving)
         _drop_casts_of_leavers(part, target)
         try:
-            Work(part, target, self._host, self._verifier).carry_out(self._mover)
+            Transition(part, target, self._host, self._verifier).carry_out(self._mover)
         finally:
             self.adopt(inventory, self._intent)
 

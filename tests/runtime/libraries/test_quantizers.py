@@ -7,7 +7,7 @@ from support import devices_of, needs, on, same_bits
 from torch import nn
 
 from placement import Placer, StateError
-from placement.policy.quantization import LIBRARIES, quantised_bytes
+from placement.plan.quantization import LIBRARIES, quantized_bytes
 from placement.runtime.libraries.quantizers.registry import quantizer_for, quantizer_of, shape_of
 
 
@@ -28,7 +28,7 @@ def test_a_layer_is_quantised_as_its_library_does_it(method):
     assert same_bits(payload(ours), payload(theirs[0]))
     assert quantizer_of(ours.weight).method_of(ours.weight) == method
     assert shape_of(ours.weight) == (16, 128)
-    assert quantised_bytes(method, (16, 128)) == sum(t.nbytes for t in payload(theirs[0]))
+    assert quantized_bytes(method, (16, 128)) == sum(t.nbytes for t in payload(theirs[0]))
     x = torch.randn(2, 128)
     assert same_bits(ours(x), theirs(x))
 

@@ -22,9 +22,9 @@ from support import (
 )
 
 from placement import Placer
-from placement.estimate.tables.trace_settings import Sizes
 from placement.estimate.tracing.calls import steps
 from placement.estimate.tracing.calls.inputs import InputFactory
+from placement.models.trace_settings import Sizes
 from placement.runtime.modules.build import build
 
 PARKED = {"unet": {"device": "cpu"}}

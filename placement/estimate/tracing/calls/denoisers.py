@@ -15,8 +15,8 @@ from typing import Any
 import attrs
 
 from placement.errors import PlanError
-from placement.estimate.tables.table import DENOISER, USUAL_TOKENS, Geometry
-from placement.estimate.tables.trace_settings import Sizes
+from placement.models.table import DENOISER, USUAL_TOKENS, Geometry
+from placement.models.trace_settings import Sizes
 
 # The ways in which latents are laid out, as names of sizes.
 LAYOUTS = {

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from placement.estimate.tables.trace_settings import Sizes
+from placement.models.trace_settings import Sizes
 
 Inputs = dict[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from placement.errors import PlanError
-from placement.estimate.tables.table import AUDIO, VAE, VOCODER, Geometry
 from placement.estimate.tracing.calls.denoisers import Denoiser
+from placement.models.table import AUDIO, VAE, VOCODER, Geometry
 from placement.runtime.libraries import huggingface
 
 CONNECTORS = "LTX2TextConnectors"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from placement.estimate.tables.trace_settings import NotTraced
 from placement.estimate.tracing.calls.denoisers import LAYOUTS, Denoiser
 from placement.estimate.tracing.calls.factory import InputFactory, Inputs
 from placement.estimate.tracing.calls.odd_inputs import ODD_INPUTS
+from placement.models.trace_settings import NotTraced
 
 _KINDS = ("floats", "mask", "indices", "rotary", "number")
 

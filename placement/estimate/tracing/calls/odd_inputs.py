@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from placement.estimate.tables.trace_settings import NotTraced
 from placement.estimate.tracing.calls.factory import InputFactory, Inputs
+from placement.models.trace_settings import NotTraced
 from placement.version import installed
 
 Named = Mapping[str, int]

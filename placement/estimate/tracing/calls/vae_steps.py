@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from placement.estimate.tables.table import AUDIO, AUDIO_FRAMES_PER_SECOND, VAE, VOCODER
-from placement.estimate.tables.trace_settings import NotTraced
 from placement.estimate.tracing.calls.factory import InputFactory
 from placement.estimate.tracing.calls.geometry import geometry
 from placement.estimate.tracing.calls.steps import Context
+from placement.models.table import AUDIO, AUDIO_FRAMES_PER_SECOND, VAE, VOCODER
+from placement.models.trace_settings import NotTraced
 
 # LTX's sound: two channels of 64 mel bins, with 4 x 4 of their cells in a latent one.
 _MEL_CHANNELS, _MEL_BINS, _MEL_SCALE = 2, 64, 4

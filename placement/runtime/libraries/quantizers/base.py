@@ -21,7 +21,7 @@ _SMALLEST_PIECE = 1 << 16
 
 
 def in_pieces(
-    value: torch.Tensor, quantise: Callable[[torch.Tensor], Sequence[torch.Tensor]]
+    value: torch.Tensor, quantize: Callable[[torch.Tensor], Sequence[torch.Tensor]]
 ) -> list[torch.Tensor]:
     """Quantise a few rows at a time, where each row's result depends on that row alone.
 
@@ -32,11 +32,11 @@ def in_pieces(
     if not value.is_cpu:
         count = min(count, _PIECES_ON_A_DEVICE)
     if count < 2:
-        return list(quantise(value))
+        return list(quantize(value))
     wholes: list[torch.Tensor] = []
     done = 0
     for piece in value.chunk(count):
-        for index, part in enumerate(quantise(piece)):
+        for index, part in enumerate(quantize(piece)):
             per_row = len(part) // len(piece)
             if not done:
                 wholes.append(part.new_empty(per_row * len(value), *part.shape[1:]))

@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import nn
 
-from placement.policy.quantization import INT8, NF4
+from placement.plan.quantization import INT8, NF4
 from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read, in_pieces
 
 # Inputs this large are multiplied in 16 bits. It is the default in diffusers and transformers.
@@ -79,8 +79,8 @@ class Bitsandbytes(Quantizer):
             new.weight = bnb.nn.Int8Params(values, requires_grad=False, has_fp16_weights=False)
         new.bias = layer.bias
         new.weight._quantize(values.device)
-        quantised: nn.Module = new.train(layer.training)
-        return quantised
+        quantized: nn.Module = new.train(layer.training)
+        return quantized
 
     def dequantize(self, layer: Any) -> torch.Tensor:
         from bitsandbytes import functional
@@ -165,7 +165,7 @@ def _reproduce_4bit(weight: Any, value: torch.Tensor, read: Read) -> Pairs:
         saved = {part: found for part in parts if (found := read(f"weight.{part}")) is not None}
         data, fresh = value, functional.QuantState.from_dict(saved, value.device)
     else:
-        data, fresh = _quantise_4bit(value, state, weight.dtype)
+        data, fresh = _quantize_4bit(value, state, weight.dtype)
     pairs = [(weight, data), (state.absmax, fresh.absmax), (state.code, fresh.code)]
     if state.nested and fresh.nested:
         pairs += [
@@ -176,13 +176,13 @@ def _reproduce_4bit(weight: Any, value: torch.Tensor, read: Read) -> Pairs:
     return pairs
 
 
-def _quantise_4bit(value: torch.Tensor, like: Any, storage: torch.dtype) -> tuple[Any, Any]:
+def _quantize_4bit(value: torch.Tensor, like: Any, storage: torch.dtype) -> tuple[Any, Any]:
     """The packed data, and a state that has its tensors."""
     from bitsandbytes import functional
 
     states = []
 
-    def quantise(part: torch.Tensor) -> list[torch.Tensor]:
+    def quantize(part: torch.Tensor) -> list[torch.Tensor]:
         data, state = functional.quantize_4bit(
             part.to(like.dtype).contiguous(),
             blocksize=like.blocksize,
@@ -195,6 +195,6 @@ def _quantise_4bit(value: torch.Tensor, like: Any, storage: torch.dtype) -> tupl
 
     # Nested scales depend on the mean of them all.
     if like.nested or value.numel() % like.blocksize:
-        return quantise(value)[0], states[0]
-    data, states[0].absmax = in_pieces(value.reshape(-1, like.blocksize), quantise)
+        return quantize(value)[0], states[0]
+    data, states[0].absmax = in_pieces(value.reshape(-1, like.blocksize), quantize)
     return data, states[0]

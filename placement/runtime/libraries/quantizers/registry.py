@@ -23,7 +23,7 @@ def quantizer_of(weight: torch.Tensor | None) -> Quantizer | None:
     return next((quantizer for quantizer in QUANTIZERS if quantizer.owns(weight)), None)
 
 
-def is_quantised(tensor: torch.Tensor) -> bool:
+def is_quantized(tensor: torch.Tensor) -> bool:
     """Whether a weight is stored in a form that can neither learn nor be cast."""
     if quantizer := quantizer_of(tensor):
         return quantizer.is_packed(tensor)
@@ -38,7 +38,7 @@ def is_payload(layer: nn.Module, buffer: torch.Tensor | None) -> bool:
     """
     if buffer is None or torch_private.own_parameters(layer).get("weight") is not None:
         return False
-    is_packed = is_quantised(buffer) and buffer.dtype not in (torch.int64, torch.bool)
+    is_packed = is_quantized(buffer) and buffer.dtype not in (torch.int64, torch.bool)
     return is_packed and buffer.nbytes >= _SMALLEST_PAYLOAD
 
 
@@ -52,14 +52,14 @@ def shape_of(weight: torch.Tensor) -> tuple[int, ...]:
     return quantizer.shape_of(weight) if quantizer else tuple(weight.shape)
 
 
-def is_quantisation_state(value: object) -> bool:
+def is_quantization_state(value: object) -> bool:
     return any(quantizer.is_state(value) for quantizer in QUANTIZERS)
 
 
-def has_quantised_weights(modules: Iterable[nn.Module]) -> bool:
+def has_quantized_weights(modules: Iterable[nn.Module]) -> bool:
     for module in modules:
         parameters = torch_private.own_parameters(module).values()
-        is_packed = any(is_quantised(weight) for weight in parameters if weight is not None)
+        is_packed = any(is_quantized(weight) for weight in parameters if weight is not None)
         if is_packed or has_payload_in_buffers(module):
             return True
     return False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from placement.policy.quantization import FP8
+from placement.plan.quantization import FP8
 from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read, in_pieces
 from placement.runtime.libraries.subclasses import is_wrapper, payload
 
@@ -90,11 +90,11 @@ class Torchao(AnyWrapper):
         if value is None or is_wrapper(value) or not is_by_row or list(parts) != _BY_ROW:
             return super().reproduce(layer, key, weight, value, read)
 
-        def quantise(rows: torch.Tensor) -> list[torch.Tensor]:
+        def quantize(rows: torch.Tensor) -> list[torch.Tensor]:
             made = self.quantize_like(layer, weight, rows.to(weight.dtype))
             return [getattr(made, name) for name in _BY_ROW]
 
-        return list(zip(parts.values(), in_pieces(value, quantise), strict=True))
+        return list(zip(parts.values(), in_pieces(value, quantize), strict=True))
 
     def quantize_like(self, layer: Any, weight: Any, value: torch.Tensor) -> Any:
         from torchao.quantization import PerGroup, PerRow, PerTensor

@@ -1,1 +1,0 @@
-"""What is known of a model without building it: its tensors and its traces."""

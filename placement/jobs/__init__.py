@@ -1,0 +1,1 @@
+"""Other trainers' jobs: a package for each trainer, and here what they all share."""

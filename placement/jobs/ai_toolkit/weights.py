@@ -1,0 +1,126 @@
+"""How an ai-toolkit job stores its weights: which are quantised, and which stay in RAM."""
+
+from __future__ import annotations
+
+import re
+
+import attrs
+
+from placement.errors import quote
+from placement.jobs.job import Job
+from placement.jobs.levers import Price
+from placement.jobs.settings import Settings
+from placement.plan.quantization import FP8, NF4
+from placement.plan.state import ON_DEMAND
+from placement.plan.values import Fraction
+
+# Each architecture loads itself, so what a setting does depends on it. These are their prefixes.
+_NEVER_QUANTIZED = ("sd1", "sd2", "sdxl", "ssd", "vega", "pixart", "auraflow")
+_NEVER_OFFLOADED = (*_NEVER_QUANTIZED, "sd3", "flux_kontext", "chroma", "flex", "lumina2")
+TILED_BY_LOW_VRAM = ("wan", "qwen_image", "krea2")
+LOADED_WHOLE = ("sd3", "flux", "flux_kontext", "chroma")
+_SPARED_BY_LOW_VRAM = ("sd3", "flux")
+# The one encoder that these quantise. They use `qtype` for it, whatever `qtype_te` says.
+_LARGE_ENCODER = {
+    "sd3": "text_encoder_3",
+    "flux": "text_encoder_2",
+    "flux_kontext": "text_encoder_2",
+    "flux2": "text_encoder",
+}
+_EXACT_QTYPES = ("qfloat8", "float8", "qint8", "int8")
+
+
+def read_quantization(job: Job, arch: str) -> None:
+    settings = job.settings
+    if arch.startswith(_NEVER_QUANTIZED):
+        job.list_unaccounted({"model.quantize": "ai-toolkit does not quantise this model"})
+        return
+    if quantize := settings.flag("model.quantize"):
+        job.put("workload.quantize.unet", _method(job, "model.qtype"))
+    if quantize if arch == "sd3" else settings.flag("model.quantize_te", quantize):
+        key = "model.qtype" if arch in _LARGE_ENCODER else "model.qtype_te"
+        job.put(f"workload.quantize.{_LARGE_ENCODER.get(arch, 'text_encoder')}", _method(job, key))
+
+
+def read_loading(job: Job, arch: str) -> None:
+    """Newer architectures are quantised block by block. These come to the card whole."""
+    if arch not in LOADED_WHOLE:
+        return
+    encoder = _LARGE_ENCODER.get(arch, "text_encoder")
+    is_spared = arch in _SPARED_BY_LOW_VRAM and job.settings.flag("model.low_vram")
+    whole = (encoder,) if is_spared else ("transformer", encoder)
+    job.habits = attrs.evolve(job.habits, loads=("transformer", encoder), quantizes_on_card=whole)
+
+
+def _method(job: Job, key: str) -> str:
+    qtype, _, adapter = job.settings.text(key, "qfloat8").lower().partition("|")
+    # Every 8-bit type here is a wrapper subclass, which allocates as fp8 does.
+    method = NF4 if re.search(r"(?<![\dm])[1-4]$|bitnet", qtype) else FP8
+    if qtype not in _EXACT_QTYPES:
+        job.unaccounted.append(f"{key} ({quote(qtype)} is counted as {method})")
+    if adapter:
+        job.unaccounted.append(f"{key} (the accuracy recovery adapter, a small LoRA)")
+    return method
+
+
+def _can_offload(arch: str) -> bool:
+    return arch != "flux" and not arch.startswith(_NEVER_OFFLOADED)
+
+
+def _offloads(settings: Settings) -> bool:
+    return settings.flag("model.layer_offloading", settings.flag("model.auto_memory"))
+
+
+def read_offloading(job: Job, arch: str) -> None:
+    """It picks that share of the layers at random. The same share of the blocks weighs as much."""
+    settings, flags = job.settings, job.data["flags"]
+    if arch.startswith("wan22_14b") and settings.flag("model.low_vram"):
+        job.put("phases.train.unet.device", ON_DEMAND)
+    if not _offloads(settings):
+        return
+    if not _can_offload(arch):
+        job.unaccounted.append("model.layer_offloading (ai-toolkit ignores it for this model)")
+        return
+    for role, part in (("unet", "transformer"), ("text_encoder", "text_encoder")):
+        share = settings.get(f"model.layer_offloading_{part}_percent", Fraction(), 1.0)
+        names = [name for name in job.facts.members(role) if name.startswith(part)]
+        counts = {name: round(share * job.facts.blocks[name]) for name in names}
+        learns = flags[f"train_{role}"] and not flags["train_lora"]
+        job.stream("model.layer_offloading", counts, with_learners=learns)
+
+
+def offer_savings(job: Job, arch: str) -> None:
+    flags = job.data["flags"]
+    if arch.startswith(TILED_BY_LOW_VRAM):
+        what = "Keep less on the card, and decode samples in tiles"
+        job.offer(what, {"model.low_vram": True})
+    if arch in _SPARED_BY_LOW_VRAM:
+        job.offer("Quantise the model in RAM, and not on the card", {"model.low_vram": True})
+    if _can_offload(arch):
+        _offer_offloading(job)
+    if not arch.startswith(_NEVER_QUANTIZED):
+        if arch != "sd3" and not (flags["train_text_encoder"] or flags["train_embedding"]):
+            edits = {"model.quantize_te": True}
+            job.offer("Store the text encoder in 8 bits", edits, price=Price.RESULTS)
+        if flags["train_lora"]:
+            for bits, more in (("8", {}), ("4", {"model.qtype": "uint4"})):
+                job.offer(
+                    f"Store the model in {bits} bits",
+                    {"model.quantize": True, **more},
+                    price=Price.RESULTS,
+                    quantizes_denoiser=True,
+                )
+
+
+def _offer_offloading(job: Job) -> None:
+    """Each share is 1 unless it is set, so turning this on takes the whole text encoder."""
+    settings = job.settings
+    nouns = {"transformer": "model"}
+    if _offloads(settings):
+        nouns["text_encoder"] = "text encoder"
+    for part, noun in nouns.items():
+        key = f"model.layer_offloading_{part}_percent"
+        now = settings.get(key, Fraction(), 1.0) if _offloads(settings) else 0
+        shares = [percent / 100 for percent in range(5, 101, 5) if percent / 100 > now]
+        steps = [{"model.layer_offloading": True, key: share} for share in shares]
+        job.offer(f"Keep part of the {noun} in RAM", *steps)

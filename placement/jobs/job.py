@@ -1,0 +1,270 @@
+"""A trainer's job, and the plan data that a reader builds up from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from placement.checkpoints.model_folder import is_hub_id
+from placement.errors import quote
+from placement.estimate.habits import PLACER, Habits
+from placement.formats import files
+from placement.formats.position import KeyPath, Position
+from placement.jobs import models
+from placement.jobs.levers import Lever, Price
+from placement.jobs.models import ModelFacts
+from placement.jobs.optimizers import nearest_optimizer
+from placement.jobs.settings import Edits, Settings
+from placement.plan.state import ON_DEMAND, RELEASED
+
+ASSUMED_FRAMES = 81
+"""For clips whose length a job does not give."""
+
+_SAMPLING = ("sample", "denoise", "decode")
+_CHECKPOINT_ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
+
+
+@attrs.frozen
+class Trainer:
+    """How to tell one trainer's file, and how to read it."""
+
+    name: str
+    claims: Callable[[Settings], bool]
+    read: Callable[[Job], None]
+    select: Callable[[Settings], Settings] = lambda whole: whole
+    """From the whole file to the settings that `read` is given."""
+
+
+@attrs.define
+class Job:
+    """One reading of a job. A reader calls `choose_model` first, since the rest needs its facts."""
+
+    trainer: Trainer
+    path: Path
+    settings: Settings
+    given_model: str | None = None
+    """What the user says the model is, over what the file says."""
+    facts: ModelFacts = attrs.field(factory=ModelFacts)
+    warnings: tuple[str, ...] = ()
+    """What is amiss in the file, though it could be read."""
+    habits: Habits = attrs.field(default=PLACER, init=False)
+    data: dict[str, Any] = attrs.field(factory=dict, init=False)
+    origins: dict[KeyPath, str] = attrs.field(factory=dict, init=False)
+    assumed: list[str] = attrs.field(factory=list, init=False)
+    unaccounted: list[str] = attrs.field(factory=list, init=False)
+    levers: list[Lever] = attrs.field(factory=list, init=False)
+    inputs: list[Path] = attrs.field(factory=list, init=False)
+    """Its own file, and those that its settings led to."""
+    _other_files: dict[Path, Settings] = attrs.field(factory=dict, init=False)
+
+    def read(self) -> Job:
+        self.inputs.append(self.path.resolve())
+        self.origins[()] = self.settings.at.origins[()]
+        self.put("description", f"{self.trainer.name}: {self.path.name}")
+        self.trainer.read(self)
+        return self
+
+    def again(self, edits: Edits, facts: ModelFacts | None = None) -> Job:
+        """The job as it would be with these edits in its file."""
+        settings = attrs.evolve(self.settings, edits=edits)
+        return attrs.evolve(self, settings=settings, facts=facts or self.facts).read()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        sources: dict[object, Settings] = {"the job file": self.settings}
+        sources.update(self._other_files.items())
+        used = {label: ", ".join(dict.fromkeys(s.used)) for label, s in sources.items()}
+        return (
+            *(f"From {label}: {keys}." for label, keys in used.items() if keys),
+            *(f"Assumed: {text}." for text in dict.fromkeys(self.assumed)),
+            *(f"Not accounted for: {text}." for text in dict.fromkeys(self.unaccounted)),
+            *(f"Mend this: {text}." for text in self.warnings),
+        )
+
+    def put(self, path: str, value: Any) -> None:
+        """Set a key of the plan. An error in it will point at the setting read last."""
+        *sections, key = keys = path.split(".")
+        target = self.data
+        for section in sections:
+            target = target.setdefault(section, {})
+            if target is None:  # The trainer has no such phase.
+                return
+        target[key] = value
+        self.origins[tuple(keys)] = (self.settings.last or self.settings.at).origin
+
+    def list_unaccounted(self, effects: Mapping[str, str]) -> None:
+        """These settings take memory in ways that a plan cannot describe. List those in use."""
+        self.unaccounted += [f"{k} ({why})" for k, why in effects.items() if self.settings.is_on(k)]
+
+    def other_file(self, key: str, default: str = "") -> Settings | None:
+        """The file that a setting names, such as a dataset's. If it is missing, a note says so."""
+        if not (path := self.find_file(key, default)):
+            return None
+        data, origins = files.read_file(path)
+        return self._other_files.setdefault(path, Settings(data, Position(origins)))
+
+    def find_file(self, key: str, default: str = "") -> Path | None:
+        """The same, for a file that the reader parses itself."""
+        name = self.settings.text(key, default)
+        for path in _places(name, self.path) if name else ():
+            if os.path.isfile(path):
+                self.inputs.append(path.resolve())
+                return path
+        if name:
+            self.assumed.append(
+                f"the sizes in {name} ({key}), since that file was not found. Put a copy of it "
+                "beside the job file"
+            )
+        return None
+
+    def choose_model(self, key: str, families: Sequence[str], hint: str = "") -> str | None:
+        """Set the plan's model, and return its shipped family if that can be told.
+
+        `key` names the weights. `families` are those that the other settings leave possible, and
+        `hint` has further words that may tell them apart.
+        """
+        weights, at = self.settings.text(key), self.settings.find(key)[1]
+        likely = _narrowed(families, weights, hint)
+        family = likely[0] if len(likely) == 1 else None
+        if self.given_model:
+            model = self.given_model
+        elif self._is_diffusers_folder(weights) or (not family and _is_repository(weights)):
+            model = weights
+        elif family:
+            model = family
+            if weights and models.shipped_family(weights) != family:
+                self.assumed.append(f"{key} is sized as {family}. --model overrides that")
+        elif likely:
+            raise at.error(
+                f"the file does not say which model this is. Add --model with one of: "
+                f"{', '.join(likely)}."
+            )
+        else:
+            raise at.error(
+                "this model is not one of those that `placement models` lists. Add --model with "
+                "its diffusers folder or its hub id."
+            )
+        self.use_model(model)
+        return models.shipped_family(model) or family
+
+    def use_model(self, model: str) -> None:
+        if family := models.shipped_family(model):
+            self.facts = models.shipped_facts()[family]
+        self.put("model", model)
+        if self.facts.extra_roles:
+            self.put("roles", dict(self.facts.extra_roles))
+
+    def _is_diffusers_folder(self, weights: str) -> bool:
+        folders = [folder / os.path.expanduser(weights) for folder in (Path(), self.path.parent)]
+        return bool(weights) and any(os.path.isfile(f / "model_index.json") for f in folders)
+
+    def set_size(self, height: int, width: int, frames: int = 1) -> None:
+        """Trainers cut images and clips down to what the model can take, and so does this."""
+        self._put_size("resolution", "frames", height, width, frames)
+
+    def set_sample_size(self, height: int, width: int, frames: int = 1) -> None:
+        self._put_size("sample_resolution", "sample_frames", height, width, frames)
+
+    def _put_size(self, size_key: str, frames_key: str, *sizes: int) -> None:
+        *sides, frames = sizes
+        step, frame_step = self.facts.side_step, self.facts.frame_step
+        height, width = (side // step * step or side for side in sides)
+        self.put(f"workload.{size_key}", height if height == width else [height, width])
+        if frames > 1:
+            frames = frames - (frames - 1) % frame_step if frame_step else 1
+        self.put(f"workload.{frames_key}", frames)
+
+    def set_control_images(self, count: int, key: str) -> None:
+        """With none, an edit model keeps its default of one."""
+        if count and self.facts.takes_control_images:
+            self.put("workload.control_images", count)
+        elif count:
+            self.unaccounted.append(f"{key} (this model is sized without control images)")
+
+    def set_optimizer(self, key: str, spelling: str) -> None:
+        optimizer, is_same = nearest_optimizer(spelling)
+        if not is_same:
+            self.unaccounted.append(f"{key} ({quote(spelling)} is counted as {optimizer})")
+        self.put("workload.optimizer", optimizer)
+
+    def tile_vae(self, key: str) -> None:
+        if self.facts.can_tile:
+            self.put("workload.vae_tiling", True)
+        else:
+            self.unaccounted.append(f"{key} (the VAE is counted without tiles)")
+
+    def stream(self, key: str, counts: Mapping[str, int], with_learners: bool = False) -> None:
+        """Keep this many blocks of each component off the card, as the setting `key` asks."""
+        if not self.facts.blocks:
+            self.unaccounted.append(f"{key} (the model's blocks are not known)")
+        if not any(counts.values()):
+            return
+        # A component's name may be a role too, and would then address its other members.
+        others = [other for name in counts for other in self.facts.members(name)]
+        train = self.data.get("phases", {}).get("train", {})
+        for name in others:
+            if "stream_blocks" not in train.get(name, {}):
+                self.put(f"phases.train.{name}.stream_blocks", 0)
+        for name, count in counts.items():
+            self.put(f"phases.train.{name}.stream_blocks", min(count, self.facts.blocks[name]))
+            if with_learners:
+                self.put(f"phases.train.{name}.stream_trainable", True)
+
+    def sample_in_turn(self, *roles: str) -> None:
+        """While sampling, the components of these roles are never on the card together."""
+        for role in roles:
+            self.put(f"phases.sample.{role}.device", ON_DEMAND)
+
+    def cache_prompts(self, encoder: str) -> None:
+        """Samples need no encoder. It stays on demand, so that a Placer can still make them."""
+        self.sample_in_turn(encoder, "unet")
+        self.habits = attrs.evolve(self.habits, caches_prompts=(encoder,))
+
+    def cache_images(self, at_once: int) -> None:
+        self.habits = attrs.evolve(self.habits, images_cached_at_once=at_once)
+
+    def cast_8_bits(self) -> None:
+        self.habits = attrs.evolve(self.habits, casts_8_bits=True)
+
+    def leave_out_second_expert(self) -> None:
+        """The run loads only one of Wan 2.2's two denoisers, which are the same size."""
+        self.put("phases.train.transformer_2.trainable", "none")
+        for phase in ("train", *_SAMPLING):
+            self.put(f"phases.{phase}.transformer_2.device", RELEASED)
+
+    def never_samples(self) -> None:
+        for phase in _SAMPLING:
+            self.put(f"phases.{phase}", None)
+
+    def offer(
+        self, what: str, *steps: Edits, price: Price = Price.TIME, quantizes_denoiser: bool = False
+    ) -> None:
+        """Let `fit` advise this. Offer only what the trainer accepts beside the other offers."""
+        if steps:
+            self.levers.append(Lever(what, steps, price, quantizes_denoiser))
+
+
+def _is_repository(weights: str) -> bool:
+    """`models/base.safetensors` has the form of a hub id too."""
+    return is_hub_id(weights) and not weights.lower().endswith(_CHECKPOINT_ENDINGS)
+
+
+def _narrowed(families: Sequence[str], weights: str, hint: str) -> list[str]:
+    if (exact := models.shipped_family(weights)) in families:
+        return [str(exact)]
+    for text in (hint, models.file_name(weights)):
+        if named := models.named_in(text, families):
+            return named
+    return list(families)
+
+
+def _places(name: str, job_file: Path) -> Iterator[Path]:
+    """A path starts in the trainer's folder, which may be above the job's, or anywhere else."""
+    path = Path(os.path.expanduser(name.replace("\\", "/")))
+    above: Iterable[Path] = Path(os.path.abspath(job_file)).parents
+    yield from (folder / path for folder in (job_file.parent, Path(), *above))
+    yield from (folder / path.name for folder in (job_file.parent, job_file.parent / os.pardir))

@@ -1,0 +1,1 @@
+"""sd-scripts and musubi-tuner, which share most of their settings."""

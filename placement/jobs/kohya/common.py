@@ -1,0 +1,308 @@
+"""What kohya's two trainers, sd-scripts and musubi-tuner, have in common.
+
+A job of either is a TOML file of command-line options. It does not name the script that runs it.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from placement.errors import PlanError, quote
+from placement.formats import files
+from placement.formats.position import Position
+from placement.jobs.job import Job
+from placement.jobs.levers import Price
+from placement.jobs.settings import Edits, Settings
+from placement.plan.rules import ACCELERATOR
+from placement.plan.schema import DTYPE
+from placement.plan.values import Choice, Integer, Probability, Resolution, wrong_type
+
+MOST = 4096
+POSITIVE = Integer(1, MOST)
+SCHEDULE = ("sample_at_first", "sample_every_n_steps", "sample_every_n_epochs")
+
+_PRECISION = Choice(
+    "precision",
+    ("no", "fp16", "bf16"),
+    {**dict.fromkeys(("none", "false"), "no"), "float16": "fp16", "bfloat16": "bf16"},
+)
+_PLAIN_LORA = r"(musubi_tuner\.)?networks\.lora(?!_fa$)(_\w+)?"
+_ARGS_OF_NO_WEIGHT = r"loraplus_|verbose|train_t5xxl|module_dropout|.*alphas?$|.*_lrs?(_|$)"
+_ARGS_WITH_STATE = ("beta1", "momentum", "amsgrad", "slice_p", "factored")
+_UNACCOUNTED = {
+    "dim_from_weights": "the rank is taken from network_dim, and not from that file",
+    "xformers": "attention is counted as PyTorch's own, which takes about as much",
+}
+
+Scope = tuple[Settings, str]
+"""A file, and the path of a table in it with its last dot. The top of the file is ""."""
+
+
+def has_any(whole: Settings, keys: Sequence[str]) -> bool:
+    """Whether this is a TOML file with one of these options, in whichever table.
+
+    The JSON that the kohya_ss GUI saves has some of the same keys, and is not a job.
+    """
+    if not files.is_toml(Path(whole.at.origin.rpartition(":")[0])):
+        return False
+    options = whole.flattened()
+    return any(options.find(key)[0] is not None for key in keys)
+
+
+def refuse(job: Job, key: str, cause: str) -> PlanError:
+    """The error for a job that the trainer itself would stop at."""
+    return job.settings.find(key)[1].error(f"{job.trainer.name} {cause}.")
+
+
+class _Size:
+    """One side, or a width and a height: `1024`, `[832, 480]` or `"832,480"`."""
+
+    def parse(self, value: Any, at: Position) -> tuple[int, int]:
+        """Return the height and the width."""
+        sides = re.split("[,xX]", value.strip(" []()")) if isinstance(value, str) else value
+        if not isinstance(sides, list):
+            sides = [sides]
+        if len(sides) not in (1, 2):
+            raise wrong_type(value, at, "one number, or a width and a height")
+        return Resolution.side.parse(sides[-1], at), Resolution.side.parse(sides[0], at)
+
+    def json_schema(self) -> dict[str, Any]:
+        return Resolution().json_schema()
+
+
+SIZE = _Size()
+
+
+def dataset_scopes(job: Job) -> list[list[Scope]]:
+    """For each dataset, the tables in which its settings are looked for, the nearest first."""
+    file = job.other_file("dataset_config")
+    if file is None:
+        return []
+    if not (datasets := file.items("datasets")):
+        raise file.at.error("a dataset file needs at least one [[datasets]] table.")
+    return [[(file, f"{dataset}."), (file, "general.")] for dataset in datasets]
+
+
+def nearest(scopes: Sequence[Scope], key: str) -> tuple[Settings, str]:
+    """The first of these tables that has a key, or else the last, and the key's path there."""
+    for settings, table in scopes:
+        if settings.find(table + key)[0] is not None:
+            break
+    return settings, table + key
+
+
+def inherited(scopes: Sequence[Scope], key: str, kind: Any, default: Any = None) -> Any:
+    settings, path = nearest(scopes, key)
+    return settings.get(path, kind, default)
+
+
+@attrs.frozen
+class Load:
+    """The largest batch of one dataset. Its buckets have other shapes, and no more pixels."""
+
+    batch: int
+    size: tuple[int, int]
+    frames: int = 1
+    controls: int = 0
+
+    @property
+    def pixels(self) -> int:
+        latent_frames = (self.frames + 3) // 4
+        return self.batch * math.prod(self.size) * (latent_frames + self.controls)
+
+
+def set_heaviest(job: Job, loads: Sequence[Load]) -> Load:
+    load = max(loads, key=lambda load: load.pixels)
+    job.put("workload.batch_size", load.batch)
+    job.set_size(*load.size, load.frames)
+    return load
+
+
+def mixed_precision(job: Job, default: str) -> str:
+    """Set the autocast, and return the dtype in which the job computes."""
+    precision = job.settings.get("mixed_precision", _PRECISION, default)
+    if precision == "no":
+        return "fp32"
+    job.put("workload.autocast", precision)
+    return str(precision)
+
+
+def vae_dtype(settings: Settings, default: str) -> str:
+    return str(settings.get("vae_dtype", DTYPE, default))
+
+
+def arguments(settings: Settings, key: str) -> dict[str, str]:
+    """A list such as `network_args`, whose items are "name=value"."""
+    pairs = [settings.text(item).partition("=") for item in settings.one_or_more(key)]
+    return {name.strip(): value.strip() for name, _, value in pairs if name}
+
+
+def read_step(job: Job, optimizer: str) -> None:
+    settings = job.settings
+    job.set_optimizer("optimizer_type", optimizer)
+    if names := [n for n in arguments(settings, "optimizer_args") if n in _ARGS_WITH_STATE]:
+        job.unaccounted.append(f"optimizer_args ({', '.join(names)} may change its state's size)")
+    job.put("workload.gradient_checkpointing", settings.flag("gradient_checkpointing"))
+    if (batches := settings.count("gradient_accumulation_steps", 1)) > 1:
+        job.put("workload.gradient_accumulation", batches)
+    job.list_unaccounted(_UNACCOUNTED)
+
+
+def read_lora(job: Job) -> None:
+    settings = job.settings
+    module = settings.text("network_module")
+    if not re.fullmatch(_PLAIN_LORA, module):
+        job.unaccounted.append(f"network_module ({quote(module)} is counted as a plain LoRA)")
+    job.put("workload.lora_rank", settings.get("network_dim", POSITIVE, 4))
+    if dropout := settings.get("network_dropout", Probability()):
+        job.put("workload.lora_dropout", dropout)
+    job.put("workload.lora_targets", "all-linear")
+    job.unaccounted.append("which layers get LoRA (every linear one is counted)")
+    names = [n for n in arguments(settings, "network_args") if not re.match(_ARGS_OF_NO_WEIGHT, n)]
+    if names:
+        job.unaccounted.append(f"network_args ({', '.join(names)})")
+
+
+def step_in_backward(job: Job, key: str) -> bool:
+    """Describe a fused step where a plan can, and return whether it could."""
+    workload = job.data["workload"]
+    if key == "fused_backward_pass" and workload["optimizer"] != "adafactor":
+        raise refuse(job, key, f'can use {key} only with optimizer_type = "Adafactor"')
+    is_plain = workload.get("autocast") != "fp16" and "gradient_accumulation" not in workload
+    if not is_plain or workload["optimizer"] == "prodigy":
+        job.unaccounted.append(
+            f"{key} (with fp16, accumulation or Prodigy, all the gradients are counted)"
+        )
+        return False
+    job.put("phases.train.optimizer.step_in_backward", True)
+    return True
+
+
+@attrs.frozen
+class Swap:
+    """What `blocks_to_swap` means for one model."""
+
+    most: int
+    blocks: Callable[[int], int] = lambda number: number
+    """How many blocks a number takes off the card."""
+    large_blocks: int | None = None
+    """How many blocks can be swapped at all, in a model that has some small ones besides."""
+
+    def streamed(self, number: int, all_blocks: int) -> int:
+        """A plan spreads its choice over all the blocks, so it needs the same share of them."""
+        return self.blocks(number) * all_blocks // (self.large_blocks or all_blocks)
+
+
+def flux_blocks(number: int) -> int:
+    """Half go to double blocks. Each of the rest stands for two single blocks."""
+    double = number // 2
+    return double + 2 * (number - double)
+
+
+def swap_blocks(job: Job, number: int, swap: Swap | None, names: Sequence[str]) -> None:
+    """Keep blocks of these denoisers in RAM. `swap` is `None` if its counting is not known."""
+    key, train = "blocks_to_swap", job.data.get("phases", {}).get("train", {})
+    if not number:
+        return
+    if swap is None:
+        job.unaccounted.append(f"{key} (how it counts this model's blocks is not known)")
+        return
+    if number > swap.most:
+        raise refuse(job, key, f"takes a {key} of at most {swap.most} for this model, not {number}")
+    learns = not job.data["flags"]["train_lora"]
+    if learns and "optimizer" not in train:
+        job.unaccounted.append(f"{key} (a fine-tune's is counted only with a fused step)")
+        return
+    if learns and job.data["workload"]["optimizer"] != "adafactor":
+        job.unaccounted.append("the optimizer's state for swapped blocks, which stays on the card")
+    known = [name for name in names if name in job.facts.blocks]
+    counts = {name: swap.streamed(number, job.facts.blocks[name]) for name in known}
+    job.stream(key, counts, with_learners=learns)
+
+
+def offer_swap(job: Job, number: int, swap: Swap | None, beside: Edits) -> None:
+    numbers = range(number + 1, swap.most + 1) if swap else ()
+    steps = [{"blocks_to_swap": more, **beside} for more in numbers]
+    job.offer("Keep part of the model in RAM", *steps)
+
+
+def offer_smaller_optimizer(job: Job, can_fuse: bool, beside: Edits) -> None:
+    """`beside` has the edits that a new `optimizer_type` needs."""
+    workload = job.data["workload"]
+    if workload["optimizer"] == "adamw":
+        edits = {"optimizer_type": "AdamW8bit", **beside}
+        job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
+    if can_fuse and workload.get("autocast") != "fp16" and "gradient_accumulation" not in workload:
+        edits = {"fused_backward_pass": True}
+        if workload["optimizer"] != "adafactor":
+            # Left to itself, Adafactor ignores the job's learning rate.
+            own_rate = ["relative_step=False", "scale_parameter=False", "warmup_init=False"]
+            edits |= {"optimizer_type": "Adafactor", "optimizer_args": own_rate, **beside}
+        what = "Update each weight as soon as its gradient is known, with Adafactor"
+        job.offer(what, edits, price=Price.RESULTS)
+
+
+def read_sampling(job: Job, default_side: int) -> bool:
+    """Set the size of the largest sample, and return whether the job makes any."""
+    settings = job.settings
+    scheduled = [key for key in SCHEDULE if settings.is_on(key) and settings.has(key)]
+    if not scheduled or not (name := settings.text("sample_prompts")):
+        job.never_samples()
+        return False
+    defaults = {"height": default_side, "width": default_side, "frame_count": 1}
+    if name.lower().endswith((".toml", ".json")):
+        prompts = _structured_prompts(job.other_file("sample_prompts"), defaults)
+    else:
+        prompts = _text_prompts(job.find_file("sample_prompts"))
+    if sizes := [list({**defaults, **prompt}.values()) for prompt in prompts]:
+        job.set_sample_size(*max(sizes, key=math.prod))
+    return True
+
+
+def sample_from_cached_prompts(job: Job, encoder: str, denoiser: str = ACCELERATOR) -> None:
+    """The prompts are encoded before training, and the denoiser stays while the VAE decodes."""
+    job.cache_prompts(encoder)
+    job.sample_in_turn("vae")
+    job.put("phases.decode.unet.device", denoiser)
+
+
+def _text_prompts(path: Path | None) -> list[dict[str, int]]:
+    if path is None:
+        return []
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(files.MAX_BYTES + 1)
+    except OSError as error:
+        raise PlanError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(text) > files.MAX_BYTES:
+        raise PlanError(f"{path}: larger than the limit of {files.MAX_BYTES // 1024} KiB.")
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    return [_sizes_in(line) for line in lines]
+
+
+def _sizes_in(prompt: str) -> dict[str, int]:
+    """A line such as "a harbour --w 832 --h 480 --f 33"."""
+    keys = {"w": "width", "h": "height", "f": "frame_count"}
+    options = re.findall(r" --([whf]) ([0-9]{1,9})", prompt, re.IGNORECASE)
+    return {keys[letter.lower()]: int(number) for letter, number in options}
+
+
+def _structured_prompts(file: Settings | None, keys: Mapping[str, int]) -> list[dict[str, int]]:
+    """JSON has a list of prompts. TOML has them as subsets of a table of what they share."""
+    if file is None:
+        return []
+    is_list = isinstance(file.data, list)
+    prompts = []
+    for item in file.items("" if is_list else "prompt.subset"):
+        if isinstance(file.find(item)[0], str):
+            prompts.append(_sizes_in(file.text(item)))
+            continue
+        scopes = [(file, f"{item}.")] if is_list else [(file, f"{item}."), (file, "prompt.")]
+        prompts.append({key: inherited(scopes, key, POSITIVE, keys[key]) for key in keys})
+    return prompts

@@ -1,0 +1,1 @@
+"""What is known of a model without building it. Nothing here imports torch."""

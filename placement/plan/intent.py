@@ -1,0 +1,29 @@
+"""The intent: what the states applied so far, one over another, ask of each component."""
+
+from __future__ import annotations
+
+from placement.plan import roles
+from placement.plan.plan import Plan, states_of
+from placement.plan.rules import HOST
+from placement.plan.state import RELEASED, State, States
+
+
+def updated(intent: States, states: States) -> dict[str, State]:
+    """What a phase leaves unsaid stays, except that the optimizer and the EMA follow again."""
+    result = {name: state for name, state in intent.items() if name not in roles.ATTACHED}
+    for name, state in states.items():
+        result[name] = state.over(result.get(name, State()))
+    return result
+
+
+def frozen_for_streaming(plan: Plan, intent: States, states: States) -> dict[str, State]:
+    """What streams depends on what learns, so a phase before `train` freezes as `train` will."""
+    result = dict(states)
+    for name, state in states.items():
+        is_settled = state.sets_trainability or intent.get(name, State()).sets_trainability
+        if state.stream_blocks and state.device not in (HOST, RELEASED) and not is_settled:
+            train = states_of(plan, "train", states).get(name, State())
+            result[name] = state.over(
+                State(trainable=train.trainable, requires_grad=train.requires_grad)
+            )
+    return result

@@ -1,0 +1,123 @@
+"""From flags and overlays to the state of each component in each phase."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+
+from placement.plan.roles import DENOISERS, MODULE_ROLES, Roles
+from placement.plan.rules import ACCELERATOR, HOST, Flags, decide
+from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State
+
+Overlay = Mapping[str, Mapping[str, Any]]
+
+_ON_ACCELERATOR = {
+    "cache_latents": ("vae",),
+    "cache_text": ("text_encoder",),
+    "sample": MODULE_ROLES,
+    "denoise": (*DENOISERS, "adapter", "lora"),
+    "decode": ("vae",),
+    "unload": (),
+}
+
+
+@functools.cache
+def train_states(
+    flags: Flags, outside_lora: bool
+) -> tuple[dict[str, State], dict[str, dict[str, str]]]:
+    """Each role's state in `train`, and the rule behind each of its keys.
+
+    With `outside_lora`, the LoRA is a component of its own, and its hosts are wholly frozen.
+    """
+    preset, reasons = decide(ACCELERATOR, {**attrs.asdict(flags), "require_grads": True})
+    lora_hosts = {
+        "unet": flags.train_unet,
+        "text_encoder": flags.train_text_encoder,
+        "refiner_unet": flags.train_refiner,
+    }
+    states = {}
+    for role, entry in preset.items():
+        why = reasons[role]
+        why["trainable"] = why.pop("requires_grad", "default")
+        selectors = ["all"] if entry.get("requires_grad") else []
+        if flags.train_lora and lora_hosts.get(role):
+            selectors, why["trainable"] = [] if outside_lora else ["lora"], "train_lora"
+        if role == "text_encoder" and flags.train_embedding:
+            if not flags.train_text_encoder:
+                selectors = ["embedding"]
+            elif flags.train_lora:
+                selectors.append("embedding")
+                why["trainable"] = "train_lora, train_embedding"
+        states[role] = State(
+            device=entry["device"], training=entry["training"], trainable=selectors or "none"
+        )
+    if outside_lora:
+        learns = flags.train_lora
+        states["lora"] = State(
+            device=ACCELERATOR, training=learns, trainable="all" if learns else "none"
+        )
+        reason = "train_lora" if learns else "runs every step"
+        reasons["lora"] = dict.fromkeys(("device", "training", "trainable"), reason)
+    return states, reasons
+
+
+@functools.cache
+def standard_states(flags: Flags, phase: str, outside_lora: bool) -> dict[str, State]:
+    """Each role's state in a phase, from the flags alone. A new phase has none."""
+    if phase == "train":
+        return train_states(flags, outside_lora)[0]
+    if phase not in _ON_ACCELERATOR:
+        return {}
+    there = _ON_ACCELERATOR[phase]
+    if phase == "cache_text" and flags.train_text_encoder:
+        there = (*there, "lora")
+    return {
+        role: State(device=ACCELERATOR if role in there else HOST, training=False)
+        for role in MODULE_ROLES
+    }
+
+
+def overlay_state(roles: Roles, overlay: Overlay, name: str) -> State | None:
+    """What an overlay says of a component, by its role and then by its name."""
+    state = None
+    for key in roles.keys_for(name):
+        if overlay.get(key) is not None:
+            state = State(**overlay[key]).over(state or State())
+    return state
+
+
+def overlaid_states(
+    roles: Roles,
+    standard: Mapping[str, State],
+    overlay: Overlay,
+    names: Collection[str],
+    train: Mapping[str, State],
+) -> dict[str, State]:
+    """The state of each addressed component, with what it takes over from `train`."""
+    states = {}
+    for name in names:
+        base, given = standard.get(roles.of(name) or name), overlay_state(roles, overlay, name)
+        trained = train.get(name, State())
+        if name == "optimizer" and trained.device == HOST:
+            base = State(device=HOST)
+        if base is None and given is None and trained.device != EXTERNAL:
+            continue
+        if base and base.device == HOST and trained.device == RELEASED:
+            base = attrs.evolve(base, device=RELEASED)
+        if base and base.device == ACCELERATOR and trained.device == ON_DEMAND:
+            base = attrs.evolve(base, device=ON_DEMAND)
+        defaults = State(
+            stream_blocks=trained.stream_blocks or 0,
+            stream_trainable=bool(trained.stream_trainable),
+            offload_activations=False,
+        )
+        state = (given or State()).over((base or State()).over(defaults))
+        if EXTERNAL in (trained.device, state.device):
+            state = attrs.evolve(state, device=EXTERNAL, stream_blocks=0)
+        if state.device == ON_DEMAND:
+            state = attrs.evolve(state, waits=RELEASED if trained.device == RELEASED else HOST)
+        states[name] = state
+    return states

@@ -1,0 +1,35 @@
+"""The kinds of quantisation that a plan can name, and the bytes that each takes.
+
+A new kind has two more homes, which need torch: `estimate/tracing/kernels.py` for its temporaries,
+and `runtime/libraries/quantizers/` for its live weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from placement.plan.roles import Roles
+
+INT8, FP8, NF4 = "int8", "fp8", "nf4"
+NONE = "none"
+
+LIBRARIES = {INT8: "bitsandbytes", FP8: "torchao or optimum-quanto", NF4: "bitsandbytes"}
+"""Each method, and where a trainer gets it."""
+
+_SCALE_BYTES = 4
+_NF4_BLOCK = 64
+
+
+def method_for(roles: Roles, quantize: Mapping[str, str], name: str) -> str | None:
+    """How `workload.quantize` has a component quantised, if it has."""
+    method = roles.lookup(quantize, name)
+    return None if method == NONE else method
+
+
+def quantized_bytes(method: str, shape: Sequence[int]) -> int:
+    """A linear layer's weight with its scales: one per block for nf4, and else one per row."""
+    count = math.prod(shape)
+    if method == NF4:
+        return count // 2 + _SCALE_BYTES * count // _NF4_BLOCK
+    return count + _SCALE_BYTES * shape[0]

@@ -1,0 +1,137 @@
+"""Training flags, and the named rules that turn them into a preset dict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+ACCELERATOR = "accelerator"
+HOST = "cpu"
+
+PhaseDict = dict[str, dict[str, Any]]
+
+
+@attrs.frozen(kw_only=True)
+class Flags:
+    """What a run trains and caches."""
+
+    train_unet: bool = False
+    train_text_encoder: bool = False
+    cached_latents: bool = False
+    train_lora: bool = False
+    train_adapter: bool = False
+    train_embedding: bool = False
+    train_refiner: bool = False
+    unload_text_encoder: bool = False
+
+
+@attrs.frozen
+class Rule:
+    """Settings that apply when every flag in `when` is set and none in `unless` is."""
+
+    name: str
+    when: tuple[str, ...]
+    sets: Mapping[str, Mapping[str, Any]]
+    unless: tuple[str, ...] = ()
+
+
+_THERE = {"device": ACCELERATOR}
+_LEARNS = {"training": True, "requires_grad": True, **_THERE}
+_FROZEN = {"requires_grad": False}
+_IDLE = {"training": False, **_FROZEN}
+# Train mode with frozen weights is deliberate: transformers checkpoints only in train mode.
+_CARRIES = {"training": True, **_THERE}
+
+# A later rule overrides an earlier one.
+RULES = (
+    Rule("runs every step", (), {"unet": _THERE, "text_encoder": _THERE}),
+    Rule("latents are not cached", (), {"vae": _THERE}, unless=("cached_latents",)),
+    Rule("cached_latents", ("cached_latents",), {"vae": {"device": HOST}}),
+    Rule("the refiner replaces the UNet", ("train_refiner",), {"unet": {"device": HOST}}),
+    Rule("train_refiner", ("train_refiner",), {"refiner_unet": _LEARNS}),
+    Rule(
+        "train_embedding",
+        ("train_embedding",),
+        {"text_encoder": _LEARNS, "unet": {"training": True}},
+    ),
+    Rule("train_text_encoder", ("train_text_encoder",), {"text_encoder": _LEARNS}),
+    Rule("train_unet", ("train_unet",), {"unet": _LEARNS}),
+    Rule("train_lora", ("train_lora",), {"unet": _FROZEN, "refiner_unet": _FROZEN}),
+    Rule("train_adapter", ("train_adapter",), {"adapter": _LEARNS}),
+    Rule("an adapter freezes the UNet", ("train_adapter",), {"unet": _CARRIES | _FROZEN}),
+    Rule(
+        "a decorator freezes the rest",
+        ("train_decorator",),
+        {"unet": _CARRIES | _FROZEN, "text_encoder": _IDLE},
+    ),
+    Rule(
+        "unload_text_encoder",
+        ("unload_text_encoder",),
+        {"text_encoder": {**_IDLE, "device": HOST}},
+    ),
+    Rule(
+        "require_grads is off",
+        (),
+        dict.fromkeys(("unet", "text_encoder", "adapter", "refiner_unet"), _FROZEN),
+        unless=("require_grads",),
+    ),
+)
+
+
+def _empty() -> PhaseDict:
+    preset: PhaseDict = {"vae": {"training": False, "device": HOST}}
+    for role in ("unet", "text_encoder", "adapter", "refiner_unet"):
+        preset[role] = {**_IDLE, "device": HOST}
+    return preset
+
+
+empty_preset = _empty()
+
+
+def decide(device: Any, flags: Mapping[str, bool]) -> tuple[PhaseDict, dict[str, dict[str, str]]]:
+    """Return the preset dict, and for each of its values the rule that decided it."""
+    preset = _empty()
+    reasons = {role: dict.fromkeys(state, "default") for role, state in preset.items()}
+    for rule in RULES:
+        if all(map(flags.get, rule.when)) and not any(map(flags.get, rule.unless)):
+            for role, settings in rule.sets.items():
+                for key, value in settings.items():
+                    preset[role][key] = device if value == ACCELERATOR else value
+                    reasons[role][key] = rule.name
+    return preset, reasons
+
+
+def get_train_sd_device_state_preset(
+    device: Any,
+    train_unet: bool = False,
+    train_text_encoder: bool = False,
+    cached_latents: bool = False,
+    train_lora: bool = False,
+    train_adapter: bool = False,
+    train_embedding: bool = False,
+    train_refiner: bool = False,
+    *,
+    train_decorator: bool = False,
+    unload_text_encoder: bool = False,
+    require_grads: bool = True,
+) -> PhaseDict:
+    """Return a fresh dict of each role's `training`, `requires_grad` and `device`.
+
+    The result equals that of ai-toolkit's function of the same name for every combination of
+    flags. Pass it to `Placer.apply` or `Placer.phase`.
+    """
+    flags = {
+        "train_unet": train_unet,
+        "train_text_encoder": train_text_encoder,
+        "cached_latents": cached_latents,
+        "train_lora": train_lora,
+        "train_adapter": train_adapter,
+        "train_embedding": train_embedding,
+        "train_refiner": train_refiner,
+        "train_decorator": train_decorator,
+        "unload_text_encoder": unload_text_encoder,
+        "require_grads": require_grads,
+    }
+    return decide(device, flags)[0]

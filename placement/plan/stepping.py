@@ -1,0 +1,85 @@
+"""The ways of stepping a full fine-tune, and the plans that cannot have them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from placement.plan.plan import Plan, position, setting_at, states_of
+from placement.plan.rules import HOST
+from placement.plan.state import State, States
+
+COUPLED_OPTIMIZERS = ("prodigy",)
+"""Those of `workload.optimizer` whose step for one parameter depends on the others."""
+
+ROUNDED_AT_ONCE = 1 << 22
+"""How many values of 16-bit weights are stepped together in fp32, unless one weight has more."""
+
+ON_HOST = "`optimizer: {device: cpu}`"
+NEEDS_SCALER = (
+    "cannot be used with fp16, whose GradScaler needs every gradient on the device before any "
+    "weight is stepped. Use bf16"
+)
+HIDDEN_FROM_DDP = "cannot be used with DDP, which would not see the gradients. Train in one process"
+NO_ACCUMULATION = (
+    "cannot accumulate gradients, since it frees them in each backward. Use stream_trainable or "
+    f"{ON_HOST} instead"
+)
+
+
+def learns(states: States) -> bool:
+    """Whether these states train. Sampling leaves `requires_grad` on, but in eval mode."""
+    return any(state.learns and state.training is not False for state in states.values())
+
+
+def state_visits(states: States) -> bool:
+    """Whether the optimizer's state lives on the host, and visits the device to be stepped."""
+    return states.get("optimizer", State()).device == HOST and learns(states)
+
+
+def steps_in_backward(states: States) -> bool:
+    return bool(states.get("optimizer", State()).step_in_backward)
+
+
+def why_not_stream_trainable(plan: Plan) -> str | None:
+    """What in the plan's workload rules this switch out, if anything. So do the next two."""
+    if "fp16" in (plan.workload.autocast, plan.dtypes.get("trainable")):
+        return NEEDS_SCALER
+    return HIDDEN_FROM_DDP if (plan.workload.processes or 1) > 1 else None
+
+
+def why_not_state_on_host(plan: Plan) -> str | None:
+    if plan.workload.optimizer not in COUPLED_OPTIMIZERS:
+        return None
+    return (
+        f"steps the optimizer in parts, but {plan.workload.optimizer} couples its parameters. "
+        "Remove this, and save memory with stream_trainable alone"
+    )
+
+
+def why_not_step_in_backward(plan: Plan) -> str | None:
+    if (plan.workload.gradient_accumulation or 1) > 1:
+        return NO_ACCUMULATION
+    return why_not_stream_trainable(plan) or why_not_state_on_host(plan)
+
+
+def check_stepping(plan: Plan, names: Collection[str]) -> None:
+    """Refuse a way of stepping that the plan's own workload rules out."""
+    for phase in plan.phases:
+        states = states_of(plan, phase, names)
+        if steps_in_backward(states) and (why := why_not_step_in_backward(plan)):
+            at = position(plan, "phases", phase, "optimizer", "step_in_backward")
+            raise at.error(f"step_in_backward {why}.")
+        if plan.device == HOST:  # Nothing streams or visits there.
+            continue
+        if state_visits(states) and (why := why_not_state_on_host(plan)):
+            raise setting_at(plan, phase, "optimizer", "device").error(f"{ON_HOST} {why}.")
+        for name, state in states.items():
+            if _streams_learners(state) and (why := why_not_stream_trainable(plan)):
+                at = setting_at(plan, phase, name, "stream_trainable")
+                raise at.error(f"stream_trainable {why}.")
+
+
+def _streams_learners(state: State) -> bool:
+    """Adapters and token embeddings are in no streamed block."""
+    base_learns = state.requires_grad or set(state.selectors) - {"lora", "embedding"}
+    return bool(state.stream_blocks and state.stream_trainable and base_learns)

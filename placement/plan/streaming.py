@@ -1,0 +1,61 @@
+"""Which weights of a component only visit the device. The dry run and the Placer share this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from placement.errors import PlanError
+from placement.units import GIB, format_size
+
+BUFFERS = 2
+"""How many blocks are on the device at once: the one that runs, and the one that comes next."""
+
+
+def choose_blocks(name: str, count: int, sizes: Sequence[int]) -> list[int]:
+    """Pick `count` of the blocks, given the bytes that each could stream.
+
+    They are spread evenly, so that the resident blocks between them hide the uploads.
+    """
+    if not sizes:
+        raise PlanError(
+            f"{name!r} has no repeated blocks, so {count} cannot be streamed. Remove "
+            "stream_blocks, and park the whole component in phases that do not need it."
+        )
+    usable = [index for index, size in enumerate(sizes) if size]
+    if not usable:
+        raise PlanError(
+            f"{name!r} cannot stream {count} blocks: the weights of all {len(sizes)} learn. "
+            "Add `stream_trainable: true` to stream those too, or remove stream_blocks."
+        )
+    if count > len(usable):
+        raise PlanError(
+            f"{name!r} cannot stream {count} blocks: it has {len(usable)} that can stream. "
+            f"Set stream_blocks to {len(usable)} or less."
+        )
+    return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]
+
+
+def is_small_part(learning_bytes: int, all_bytes: int) -> bool:
+    """Whether what learns in an on-demand component is little enough to stay on the device."""
+    return learning_bytes * 10 <= all_bytes
+
+
+def buffer_bytes(streamed: Sequence[int]) -> int:
+    """The device memory through which blocks of these sizes pass."""
+    return min(BUFFERS, len(streamed)) * max(streamed, default=0)
+
+
+def activations_in_flight(offloaded_bytes: int) -> int:
+    """How much of a forward's offloaded activations may be on their way, in either direction."""
+    return min(offloaded_bytes // 16, GIB)
+
+
+def saves_nothing(name: str, streamed: Sequence[int]) -> str | None:
+    """A warning, if streaming these blocks takes as much memory as it frees."""
+    if not streamed or sum(streamed) > buffer_bytes(streamed):
+        return None
+    return (
+        f"Streaming {len(streamed)} of the blocks of {name!r} saves nothing: they hold "
+        f"{format_size(sum(streamed))} and pass through {format_size(buffer_bytes(streamed))} of "
+        "buffers. Stream more, or none."
+    )

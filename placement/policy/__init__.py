@@ -1,1 +1,0 @@
-"""Flags, states, plans and the files that hold them. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The preset format, and reading files as plain data with line numbers."""

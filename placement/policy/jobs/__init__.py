@@ -1,1 +1,0 @@
-"""What every reader of another trainer's job needs. The readers are in `trainers`."""

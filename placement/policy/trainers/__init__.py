@@ -1,1 +1,0 @@
-"""Other trainers' job files, read as plans. Each trainer has a file."""
