@@ -9,10 +9,10 @@ import harness
 import narrow
 import published
 import workout
+from planning import estimate
 from support import LORA
 
 from placement import Plan
-from placement.estimate import catalog, dry_run
 
 PHASES = ("train", "cache_latents", "cache_text", "sample", "denoise", "decode")
 
@@ -25,7 +25,7 @@ def family_row(family, found, device, workload, dtypes):
     with tempfile.TemporaryDirectory() as folder:
         keys = {"device": str(device), "flags": LORA, "workload": workload, "dtypes": dtypes}
         plan = Plan.from_dict({"model": narrow.write_configs(Path(folder), found), **keys})
-        result = dry_run.estimate(plan, catalog.find_model(plan))
+        result = estimate(plan)
     said = {name: phase["memory"] for name, phase in result["phases"].items()}
     measured = workout.Workout(family, found, plan, device).run()
     cells = [error(said[phase]["peak"], measured.peaks[phase]) for phase in PHASES]
@@ -61,7 +61,7 @@ def examples(device):
     for name in workout.EXAMPLES:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
             plan, peaks = workout.run_example(name, Path(folder), device)
-            said = workout.predicted_for_example(dry_run.estimate(plan, catalog.find_model(plan)))
+            said = workout.predicted_for_example(estimate(plan))
         rows.append([name, *(error(said[p], peaks[p]) if p in peaks else "" for p in PHASES)])
     title = f"Error of the predicted peak in the examples ({harness.describe(device)})"
     harness.table(title, ["Example", *PHASES], rows)

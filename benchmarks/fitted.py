@@ -11,8 +11,7 @@ import harness  # isort: skip
 import full_size
 import torch
 from full_size import GIB
-
-from placement.estimate import catalog, dry_run
+from planning import estimate
 
 CASES = [
     *itertools.product(("sdxl-lora", "flux-lora", "qwen-image-lora"), (8, 12, 16, 24)),
@@ -23,7 +22,7 @@ CASES = [
 def row(preset, gib):
     full_size.flush()
     plan = full_size.fitted_plan(preset, gib)
-    phases = dry_run.estimate(plan, catalog.find_model(plan))["phases"]
+    phases = estimate(plan)["phases"]
     sampling = phases["sample"]["components"]
     streamed = [
         f"{state['stream_blocks']} of {state['blocks']} in `{name}`"

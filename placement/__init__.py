@@ -1,8 +1,11 @@
 """Plan where each component of a diffusion training run lives, and apply it exactly."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from placement.errors import PlacementError, PlanError, StateError
+from placement.formats.position import Origins
+from placement.plan import sources
 from placement.plan.plan import Plan
 from placement.plan.rules import empty_preset, get_train_sd_device_state_preset
 
@@ -20,6 +23,16 @@ __all__ = [
     "fit",
     "get_train_sd_device_state_preset",
 ]
+
+
+def _read_job(path: Path, data: object, origins: Origins, model: str | None) -> sources.Document:
+    """`Plan.load` takes other trainers' jobs, whose readers lie above it. Here the two meet."""
+    from placement.jobs import known
+
+    return known.read_as_plan(path, data, origins, model)
+
+
+sources.read_other_format = _read_job
 
 
 def __getattr__(name: str) -> object:

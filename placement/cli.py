@@ -14,20 +14,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-import attrs
 from rich.console import RenderableType
 
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, quote, unknown
-from placement.estimate import catalog, dry_run, jobs
+from placement.estimate import catalog
+from placement.estimate.dry_run import Budgets
 from placement.estimate.result import JobResult, Result
 from placement.formats import files, output
-from placement.jobs.advice import Advice, Adviser
+from placement.jobs.advice import Advice
+from placement.jobs.question import Question
 from placement.plan import schema, sources
-from placement.plan.plan import Plan, amended, inputs_of, job_of, position, roles_of
-from placement.plan.sources import Document
+from placement.plan.config import PlanConfig
+from placement.plan.plan import Plan
 from placement.report import advice, page, preset, terminal, words
-from placement.search import fit
+from placement.search import plans
+from placement.search.search import Fit
 from placement.units import parse_size
 
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
@@ -145,9 +147,9 @@ def _writing(name: str) -> Iterator[None]:
         raise PlanError(f"{name}: cannot be written: {error.strerror or error}.") from None
 
 
-def _load(arguments: argparse.Namespace) -> Plan:
+def _overrides(arguments: argparse.Namespace) -> list[sources.Layer]:
     """Later wins: the file, each `--set`, then the flags. Only the sum must make sense."""
-    layers: list[tuple[dict[str, Any], str]] = []
+    layers: list[sources.Layer] = []
     for setting in arguments.set:
         key, equals, text = setting.partition("=")
         if not (equals and key.strip() and text.strip()):
@@ -158,29 +160,26 @@ def _load(arguments: argparse.Namespace) -> Plan:
         value: Any = text if text.startswith("*") else files.read_text(text, "--set")[0]
         for part in key.strip().split(".")[::-1]:
             value = {part: value}
-        layers.append((value, "--set"))
+        layers.append((value, {(): "--set"}))
     for option, name in _FLAGS.items():
         if (given := getattr(arguments, name)) is not None:
-            layers.append(({"flags": {name: given}}, option))
+            layers.append(({"flags": {name: given}}, {(): option}))
     if arguments.model is not None:
-        layers.append(({"model": arguments.model}, "--model"))
-    document = Document()
-    if arguments.preset is not None:
-        models = [data["model"] for data, _ in layers if "model" in data]
-        path = sources.locate(arguments.preset, Path(), position(Plan()))
-        document = sources.load(path, model=models[-1] if models else None)
-    for data, option in layers:
-        document = sources.layer(document, data, {(): option})
-    plan = Plan(document)
+        layers.append(({"model": arguments.model}, {(): "--model"}))
+    return layers
+
+
+def _question(arguments: argparse.Namespace) -> Question:
+    question = Question.read(arguments.preset, _overrides(arguments), _tell)
     if arguments.html is not None:
         with _writing(arguments.html):
-            _check_page(Path(os.path.expanduser(arguments.html)), plan)
-    return plan
+            _check_page(Path(os.path.expanduser(arguments.html)), question.plan)
+    return question
 
 
-def _check_page(path: Path, plan: Plan) -> None:
+def _check_page(path: Path, plan: PlanConfig) -> None:
     """Whoever takes `--html` for a switch puts their job after it, where it is no input."""
-    output.refuse_input(path, inputs_of(plan))
+    output.refuse_input(path, plan.inputs())
     if not output.is_stream(path) and not _may_hold_page(path):
         raise PlanError(
             f"{path}: not an HTML page, so --html does not write to it. Name the page after "
@@ -198,18 +197,12 @@ def _may_hold_page(path: Path) -> bool:
         return file.read(len(page.DOCTYPE)).lower() in (b"", page.DOCTYPE.encode())
 
 
-def _with_model(plan: Plan, arguments: argparse.Namespace) -> tuple[Plan, catalog.Model]:
-    """`--model` brings the roles of its extra components, which a preset for another lacks."""
-    plan, model = jobs.with_model(plan, _tell)
-    if arguments.model is not None and (roles := catalog.missing_roles(plan, model)):
-        plan = amended(plan, {"roles": roles})
-        model = attrs.evolve(model, roles=roles_of(plan))
-    return plan, model
-
-
-def _budgets(arguments: argparse.Namespace) -> dry_run.Budgets:
-    given = {"--budget": arguments.budget, "--host-budget": arguments.host_budget}
-    return dry_run.Budgets(*(None if t is None else parse_size(t, o) for o, t in given.items()))
+def _budgets(arguments: argparse.Namespace) -> Budgets:
+    device, host = arguments.budget, arguments.host_budget
+    return Budgets(
+        None if device is None else parse_size(device, "--budget"),
+        None if host is None else parse_size(host, "--host-budget"),
+    )
 
 
 def _finish(result: Result, arguments: argparse.Namespace, job: JobResult | None = None) -> None:
@@ -222,8 +215,8 @@ def _finish(result: Result, arguments: argparse.Namespace, job: JobResult | None
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    plan, budgets = _load(arguments), _budgets(arguments)
-    result = jobs.as_its_trainer(*_with_model(plan, arguments), budgets)
+    budgets = _budgets(arguments)
+    result = _question(arguments).dry_run(budgets)
     _finish(result, arguments)
     if arguments.json:
         _print(json.dumps(result, indent=2))
@@ -233,76 +226,47 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _fit(arguments: argparse.Namespace) -> int:
-    plan, budgets = _load(arguments), _budgets(arguments)
-    if budgets == dry_run.Budgets():
+    budgets = _budgets(arguments)
+    if budgets == Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
-    plan, model = _with_model(plan, arguments)
-    if job := job_of(plan):
-        adviser = Adviser(plan, job, model, budgets)
-        if advised := adviser.advise():
-            return _fit_job(adviser, advised, arguments)
-    found = _fit_preset(plan, model, budgets)
+    question = _question(arguments)
+    if answer := question.advice(budgets):
+        return _print_advice(answer, arguments)
+    fitted = plans.fit(question.plan, question.model, budgets)
+    found = fitted.found
     if not found.fits:
         return _nothing_fits(found, "Nothing fits.")
+    if other := fitted.quantized():
+        found.result["notes"].insert(0, advice.quantized_preset(found, other))
     _finish(found.result, arguments)
-    if arguments.json:
-        _print(json.dumps(_as_json(found), indent=2))
-    else:
-        _print(_as_yaml(found))
+    _print(json.dumps(preset.as_json(found), indent=2) if arguments.json else preset.as_yaml(found))
     return OK
 
 
-def _fit_job(adviser: Adviser, advised: Advice, arguments: argparse.Namespace) -> int:
+def _print_advice(answer: Advice, arguments: argparse.Namespace) -> int:
     """The lines to change in another trainer's job, and a preset for doing it with a Placer."""
-    job, result = adviser.describe(advised), advised.found.result
+    job, result = answer.job, answer.advised.result
     _finish(result, arguments, job)
-    found = fit.fit(adviser.plan, adviser.model, adviser.budgets)
-    if not found.fits and job["fits"] and job["lines"]:  # They may do what a Placer cannot.
-        found = fit.fit(advised.found.plan, adviser.model, adviser.budgets)
-    if not found.fits:
-        for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):
-            _tell(line)
-        if arguments.json:
-            _print(json.dumps({"preset": None, "job": job}, indent=2))
-        if not job["fits"]:
-            return _nothing_fits(found, "For a script that uses placement, nothing fits.")
-        _tell("There is no preset, since a script that uses placement would need more.")
-        return NOT_FITTING
     if arguments.json:
-        _print(json.dumps(_as_json(found) | {"job": job}, indent=2))
-    else:
-        found.result["notes"] = [n for n in found.result["notes"] if n not in adviser.job.notes]
-        _print(preset.for_job(job, result, _as_yaml(found)))
-    return OK
-
-
-def _fit_preset(plan: Plan, model: catalog.Model, budgets: dry_run.Budgets) -> fit.Fit:
-    found = fit.fit(plan, model, budgets)
-    if found.fits and (choice := fit.quantized_alternative(plan, model, budgets, found)):
-        method, other = choice
-        options = [f"--set workload.quantize.unet={method}"]
-        options += ["--set workload.apply=true"] * bool(found.plan.workload.apply)
-        how = f"add `{' '.join(options)}`."
-        note = advice.other_choice(how, found.upload_bytes, other.upload_bytes)
-        found.result["notes"].insert(0, note)
-    return found
-
-
-def _nothing_fits(nearest: fit.Fit, verdict: str) -> int:
-    _tell(f"{verdict} {nearest.smallest_budgets}")
-    for line in words.verdict(nearest.result)[1:]:
-        _tell(f"At best, {line}")
+        fitted = preset.as_json(answer.preset) if answer.preset.fits else {"preset": None}
+        _print(json.dumps(fitted | {"job": job}, indent=2))
+    elif answer.preset.fits:
+        _print(preset.for_job(job, result, answer.preset))
+    if answer.preset.fits:
+        return OK
+    for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):
+        _tell(line)
+    if not job["fits"]:
+        return _nothing_fits(answer.preset, "For a script that uses placement, nothing fits.")
+    _tell("There is no preset, since a script that uses placement would need more.")
     return NOT_FITTING
 
 
-def _as_json(found: fit.Fit) -> dict[str, Any]:
-    changes = [{"change": change.what, "trainer_must": change.duty} for change in found.changes]
-    return {**found.result, "preset": found.plan.to_dict(), "changes": changes}
-
-
-def _as_yaml(found: fit.Fit) -> str:
-    changes = [(change.what, change.duty) for change in found.changes]
-    return preset.fitted(found.plan.to_dict(), found.result, changes)
+def _nothing_fits(nearest: Fit, verdict: str) -> int:
+    _tell(f"{verdict} {plans.smallest_budgets(nearest)}")
+    for line in words.verdict(nearest.result)[1:]:
+        _tell(f"At best, {line}")
+    return NOT_FITTING
 
 
 def _presets(arguments: argparse.Namespace) -> int:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 
 from placement.errors import PlanError, quote
-from placement.estimate import jobs
+from placement.estimate import catalog
 from placement.estimate.dry_run import Budgets, on_missing_roles
 from placement.log import logger
-from placement.plan.plan import Plan, amended
+from placement.plan.config import PlanConfig
+from placement.plan.plan import Plan, config_of
 from placement.report import words
 from placement.runtime.memory.ram import total_ram
-from placement.search import fit as search
+from placement.search import plans
+from placement.search.levers import Price
+from placement.search.search import Fit
 from placement.units import format_size, parse_size
 
 Size = int | float | str
@@ -39,17 +42,21 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
         _device_total(plan) if budget is None else _bytes(budget, "budget"),
         _host_share() if host_budget is None else _bytes(host_budget, "host_budget"),
     )
-    plan = amended(plan, {"workload": {"apply": True}})
-    plan, model = jobs.with_model(plan, logger.info)
-    for warning in on_missing_roles(plan, model):
+    document = config_of(plan).document
+    if document.with_model:
+        document = document.with_model()
+    config = PlanConfig.of(document).amended({"workload": {"apply": True}})
+    model = catalog.find_model(config, logger.info)
+    for warning in on_missing_roles(config, model):
         logger.warning("fit: %s", warning)
-    found = search.fit(plan, model, budgets, may_ask_trainer=False)
+    found = plans.fit(config, model, budgets, may_ask_trainer=False).found
     if not found.fits:
-        raise PlanError(_nothing_fits(found, search.fit(plan, model, budgets)))
+        raise PlanError(_nothing_fits(found, plans.fit(config, model, budgets).found))
     logger.info("fit: changes for %s: %d", words.budgets(found.result), len(found.changes))
-    for change in found.changes:
-        (logger.warning if change.lossy else logger.info)("fit: %s", change.what)
-    return found.plan
+    for lever, change in zip(found.choice, found.changes, strict=True):
+        log = logger.info if lever.price == Price.TIME else logger.warning
+        log("fit: %s", change.what)
+    return Plan(found.plan)
 
 
 def _bytes(size: object, what: str) -> int:
@@ -77,20 +84,15 @@ def _host_share() -> int:
     return total_ram() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
-def _excess(found: search.Fit) -> int:
-    phases = found.result["phases"].values()
-    return sum(over["by"] for phase in phases for over in phase["over"])
-
-
-def _nothing_fits(nearest: search.Fit, with_help: search.Fit) -> str:
-    lines = [f"nothing fits {words.budgets(nearest.result)}. {nearest.smallest_budgets}"]
+def _nothing_fits(nearest: Fit, with_help: Fit) -> str:
+    lines = [f"nothing fits {words.budgets(nearest.result)}. {plans.smallest_budgets(nearest)}"]
     overs = [(n, over) for n, phase in nearest.result["phases"].items() for over in phase["over"]]
     overs.sort(key=lambda pair: pair[1]["by"])
     worst = {over["budget"]: words.excess(name, over) for name, over in overs}
     lines += [f"At best, {line}" for line in worst.values()]
     duties = [f"- {c.what}: {c.duty}." for c in with_help.changes if c.duty]
-    if duties and _excess(with_help) < _excess(nearest):
-        needs = f"{format_size(with_help.needs.device)} and {format_size(with_help.needs.host)}"
+    if duties and with_help.total_excess < nearest.total_excess:
+        needs = " and ".join(map(format_size, with_help.needs))
         lines += [f"The trainer could get it down to {needs}, if it did this itself:", *duties]
     lines.append(
         "To get lower, train at a smaller resolution, batch size or rank, or use a smaller "

@@ -17,18 +17,11 @@ from torch import nn
 from placement.checkpoints.model_folder import Hub
 from placement.errors import PlacementError, PlanError, quote, unknown
 from placement.plan import intent
-from placement.plan.plan import (
-    Plan,
-    mistyped_phases,
-    overlay_of,
-    pinned_limit,
-    roles_of,
-    rounds_stochastically,
-    states_of,
-    written_state,
-)
+from placement.plan.checks import mistyped_phases
+from placement.plan.config import PlanConfig
+from placement.plan.plan import Plan, config_of
 from placement.plan.roles import MEMBERS
-from placement.plan.state import EXTERNAL, State
+from placement.plan.state import Place, State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
 from placement.runtime.diagnostics.sharing import find_disputes
@@ -41,7 +34,7 @@ from placement.runtime.memory import devices
 from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import parameters_of
-from placement.runtime.modules.state_lists import by_element, states_of_preset
+from placement.runtime.modules.state_lists import by_element, states_in_dict
 from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload import kinds
@@ -117,7 +110,7 @@ class Placer:
         `revision` and `token` are as in huggingface_hub.
         """
         own, loaders = components or {}, loaders or {}
-        roles = roles_of(_checked(plan) or Plan())
+        roles = _config_of(plan).roles
         built, sources = pretrained.build_components(
             os.fspath(folder_or_id), variant, own, Hub(revision, token), loaders, roles
         )
@@ -136,11 +129,10 @@ class Placer:
         prepare: Mapping[str, Prepare],
     ) -> None:
         """`lazy` has the loader of each component that was built empty."""
-        self._has_plan = _checked(plan) is not None
-        self._plan = plan or Plan()
+        self._plan = _config_of(plan)
         for warning in mistyped_phases(self._plan):
             warnings.warn(warning, stacklevel=3)
-        self._components = Components(components, roles_of(self._plan), self._take_in)
+        self._components = Components(components, self._plan.roles, self._take_in)
         sources = sources_of(loaders, self._components, lazy)
         device = devices.by_name(self._plan.device)
         verifier = ReleaseVerifier(sources, device)
@@ -151,10 +143,10 @@ class Placer:
             verifier,
             self._is_external,
             self._annotate,
-            pinned_limit(self._plan),
-            RoundedWeights(rounds_stochastically(self._plan)),
+            self._plan.pinned_memory,
+            RoundedWeights(self._plan.stochastic_rounding),
         )
-        self._preparer = Preparer(plan, self._engine, verifier, self._tokens)
+        self._preparer = Preparer(self._plan, self._engine, verifier, self._tokens)
         self._lazy = LazyComponents(
             self._engine,
             self._components,
@@ -204,13 +196,13 @@ class Placer:
 
     def save(self) -> Snapshot:
         """Return an opaque record of the present state, for any number of `restore` calls."""
-        return self._engine.save(self._lazy.unprepared)
+        return self._engine.save()
 
     def restore(self, saved: Snapshot) -> None:
         """Give back every tensor's device and `requires_grad`, and every module's mode."""
         if not isinstance(saved, Snapshot):
             raise PlanError(f"restore() takes what save() returned, not {type(saved).__name__}.")
-        self._engine.restore(saved, self._lazy.unprepared, self._lazy.names)
+        self._engine.restore(saved)
         self._write_log(f"back to {saved.label}")
 
     @_seeing_as_stored
@@ -236,14 +228,14 @@ class Placer:
         except PlacementError:
             engine.attached.remove(optimizer)
             raise
-        engine.enter({}, engine.intent, engine.label, self._lazy.unprepared, "attach")
+        engine.enter({}, engine.intent, engine.label, "attach")
 
     def close(self) -> None:
         """Park what streams or is on demand, take off this Placer's hooks, and free its copies.
 
         A released component keeps the hooks that refuse its use. Closing twice does no harm.
         """
-        self._engine.close(self._lazy.unprepared)
+        self._engine.close()
         self._watch.close()
         self._write_log()
 
@@ -257,8 +249,8 @@ class Placer:
         inventory = self._engine.inventory()
         device = self._measured(inventory)
         homes = {name: kinds.home_of(component) for name, component in inventory.components.items()}
-        model = live.live_model(inventory, device, self._lazy.unprepared, homes, self._plan)
-        if self._has_plan:
+        model = live.live_model(inventory, device, homes, self._plan)
+        if self._plan.phases:
             result = dry_run.estimate(self._plan, model)
         else:
             result = live.estimate_without_plan(model, device, self._engine.intent)
@@ -271,7 +263,6 @@ class Placer:
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
         states = keep_released(inventory, states, self._lazy.not_needed(states, overlay={}))
         request = as_intended(inventory, states, engine.intent, engine.accelerator)
-        train = states_of(self._plan, "train", self._components)
         target = engine.target_for(inventory, request)
         disputes = find_disputes(inventory, states, engine.accelerator)
         found = [
@@ -279,7 +270,7 @@ class Placer:
             *findings.unaccounted(inventory, engine.accelerator),
             *findings.optimizers(inventory, engine.attached, engine.intent),
             *findings.checkpointing(inventory, engine.intent),
-            *findings.workload(inventory, engine.attached, self._plan.workload, train),
+            *findings.workload(inventory, engine.attached, self._plan),
         ]
         if devices.is_out_of_memory(error := sys.exception()):
             found.append(Finding("workload", None, self._note(inventory, engine.label, error)))
@@ -293,9 +284,7 @@ class Placer:
 
     @_seeing_as_stored
     def _take_in(self) -> None:
-        self._preparer.take_in(
-            self._engine.inventory(), self._lazy.names, self._lazy.unprepared, self._lazy.watched
-        )
+        self._preparer.take_in(self._engine.inventory(), self._lazy.watched)
         self._watch.renew()
 
     @_seeing_as_stored
@@ -308,9 +297,8 @@ class Placer:
                 owners[name] = scan(name, modules_in(item))
         if not owners:
             return
-        if self._has_plan:
-            train = states_of(self._plan, "train", self._components)
-            unattached.refuse_before_train(owners.values(), engine.intent, train)
+        train = self._plan.train_states(self._components)
+        unattached.refuse_before_train(owners.values(), engine.intent, train)
         for name in owners.keys() & self._with_prepare:
             unattached.refuse_stale(owners[name], stepped)
         if StepGuard.on(wrappers.inner_optimizer(optimizer) or optimizer) is None:
@@ -320,35 +308,27 @@ class Placer:
                 self.attach(optimizer)
 
     def _is_external(self, name: str) -> bool:
-        return written_state(self._plan, "train", name).device == EXTERNAL
+        return self._plan.written_state("train", name).place == Place.EXTERNAL
 
     def _states(self, phase: Phase) -> dict[str, State]:
-        if isinstance(phase, str) and not self._has_plan:
-            raise PlanError(
-                f"there is no phase {quote(phase)}, as this Placer has no plan. Pass one, or "
-                "give a preset dict."
-            )
         if isinstance(phase, str):
-            return states_of(self._plan, phase, self._components)
-        return states_of_preset(self._plan, phase, self._components)
+            return self._plan.states(phase, self._components)
+        return states_in_dict(self._plan, phase, self._components)
 
     def _enter(self, phase: Phase) -> dict[str, State]:
         """Make the transition, and return the states that the phase itself asks for."""
         asked = self._states(phase)
         engine, lazy = self._engine, self._lazy
-        label, overlay = "preset", {}
-        if isinstance(phase, str):
-            label, overlay = phase, dict(overlay_of(self._plan, phase))
+        label = phase if isinstance(phase, str) else "preset"
+        overlay = self._plan.overlays[phase] if isinstance(phase, str) else {}
         with lazy.prepared_for(asked, overlay, label) as has_prepared:
             if has_prepared:  # That may have added a component, such as a LoRA network.
                 asked = self._states(phase)
-            states = asked
-            if self._has_plan:
-                states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
+            states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
             new_intent = intent.updated(engine.intent, states)
             self._preparer.check_states(states)
             not_needed = lazy.not_needed(states, overlay)
-            engine.enter(states, new_intent, label, lazy.unprepared, not_needed=not_needed)
+            engine.enter(states, new_intent, label, not_needed=not_needed)
         self._watch.renew()
         return asked
 
@@ -370,7 +350,7 @@ class Placer:
     def _measured(self, inventory: Inventory) -> torch.device:
         """The plan's device, or with no plan the one that the preset dicts have used."""
         device = self._engine.accelerator
-        if self._has_plan:
+        if self._plan.phases:
             return device
         parameters = [ref for c in inventory.components.values() for ref in c.parameters]
         used = {
@@ -379,10 +359,10 @@ class Placer:
         return device if device in used or not used else min(used, key=str)
 
 
-def _checked(plan: Plan | None) -> Plan | None:
+def _config_of(plan: Plan | None) -> PlanConfig:
     if not isinstance(plan, Plan | None):
         raise PlanError(
             f"plan must be a Plan, not {quote(plan)}. Use Plan.load for a name or a file, "
             "and pass a preset dict to apply()."
         )
-    return plan
+    return PlanConfig.empty() if plan is None else config_of(plan)

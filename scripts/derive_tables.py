@@ -9,8 +9,6 @@ presets' sizes are stored. The calls' FLOPs get polynomials of their own, in the
 else is traced on the user's machine when first needed.
 
 With --missing, what is already stored is kept. That is right unless the tracer has changed.
-
-Last, it writes placement/policy/jobs/families.json, which the readers of trainers' jobs go by.
 """
 
 import argparse
@@ -25,10 +23,8 @@ from polynomials.calls import wanted_calls
 from polynomials.shortened import Tracer
 
 from placement.errors import first_line
-from placement.estimate.jobs import describe_families
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
-from placement.jobs import models
 from placement.models.families import TABLES, shipped_families, shipped_specs, shipped_table
 from placement.models.trace_settings import trace_key
 
@@ -149,8 +145,6 @@ def main():
             f"{time.monotonic() - start:.0f} s",
             flush=True,
         )
-    shipped_table.cache_clear()
-    models.FAMILIES.write_text(describe_families())
 
 
 if __name__ == "__main__":

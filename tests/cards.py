@@ -10,10 +10,10 @@ import pytest
 import simdev
 import torch
 import train_lora
+from planning import estimate
 from support import allocated
 
 import placement
-from placement.estimate import catalog, dry_run
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.result import largest_needs
 
@@ -33,7 +33,7 @@ def run_on(budget, model, output, options):
 
     def fit(asked, *budgets, fit=placement.fit):
         plan = fit(asked, *budgets)
-        result = dry_run.estimate(plan, catalog.find_model(plan))
+        result = estimate(plan)
         predicted = max(phase["memory"]["peak"] for phase in result["phases"].values())
         card.enter_context(simdev.capacity(floor + predicted * 103 // 100))
         seen.extend((asked, plan, result, predicted))

@@ -13,13 +13,13 @@ import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from pipeline_calls import calls_for
+from planning import estimate, states_of
 from transformers import Adafactor
 
 from placement import Placer, Plan, fit
-from placement.estimate import catalog, dry_run
 from placement.estimate.memory import allowance
 from placement.models.families import shipped_families, shipped_specs
-from placement.plan.plan import quantization_of, states_of
+from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
 from placement.runtime.libraries.torch_private import as_stored
 from placement.runtime.modules.build import build_empty
@@ -171,7 +171,7 @@ def fitted_plan(name, gib):
 
 def predicted(plan):
     """Each phase's `memory`, as `placement plan --json` has it."""
-    phases = dry_run.estimate(plan, catalog.find_model(plan))["phases"]
+    phases = estimate(plan)["phases"]
     return {name: phase["memory"] for name, phase in phases.items()}
 
 
@@ -231,7 +231,7 @@ class Run:
 
     def _set_up(self, name, module, state):
         by_hand = not self.workload.apply
-        if by_hand and (method := quantization_of(self.plan, name)):
+        if by_hand and (method := config_of(self.plan).quantization(name)):
             quantise(module, method)
         if "lora" in state.trainable:
             add_lora(module, self.workload.lora_rank)

@@ -10,6 +10,7 @@ import tiny_pipelines
 import torch
 from narrow_configs import NARROWED, SMALL
 from peft import LoraConfig, inject_adapter_in_model
+from planning import states_of
 
 from placement import Placer
 from placement.estimate.tracing.calls.factory import InputFactory
@@ -17,7 +18,6 @@ from placement.estimate.tracing.calls.inputs import denoiser_inputs
 from placement.models.controlnet import controlnet_for
 from placement.models.families import shipped_families, shipped_specs
 from placement.models.trace_settings import Sizes
-from placement.plan.plan import states_of
 from placement.runtime.modules.build import build
 
 FAMILIES = list(shipped_families())

@@ -3,8 +3,9 @@
 docs/estimates.md names each source, and says what is not known about its settings.
 """
 
+from planning import estimate
+
 from placement import Plan
-from placement.estimate import catalog, dry_run
 from placement.plan.schema import PHASE_NAMES
 
 # From SimpleTuner's SEGMENTED_CHECKPOINTING.md, for an H100. The settings are those of its example
@@ -23,7 +24,7 @@ def train_memory(preset, **overrides):
     """In GiB."""
     phases = dict.fromkeys(PHASE_NAMES[1:]) | overrides.pop("phases", {})
     plan = Plan.load(preset, phases=phases, **overrides)
-    memory = dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]["memory"]
+    memory = estimate(plan)["phases"]["train"]["memory"]
     return {key: size / 2**30 for key, size in memory.items()}
 
 

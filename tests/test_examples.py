@@ -9,13 +9,13 @@ import train_textual_inversion
 from diffusers import ControlNetModel, DiffusionPipeline
 from fine_tuning import phases_for
 from PIL import Image
+from planning import amended
 from safetensors.torch import load_file
 from support import ROOT, needs, python, same_bits
 
 import placement
 from placement.cli import main
 from placement.estimate.result import largest_needs
-from placement.plan.plan import amended
 
 SHORT = ["--steps", "2", "--sample-steps", "1", "--resolution", "16"]
 

@@ -9,13 +9,15 @@ import psutil
 import pytest
 import simdev
 import yaml
+from planning import estimate, model_of
 from support import ROOT
 
 from placement import Plan, PlanError, fit
 from placement.cli import main
-from placement.estimate import catalog, dry_run
+from placement.estimate import dry_run
+from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
-from placement.search import remedies
+from placement.search import plan_levers
 from placement.units import GIB
 
 UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
@@ -23,7 +25,7 @@ UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
 
 def fits(plan, device, host=None):
     budgets = dry_run.Budgets(int(device * GIB), host and host * GIB)
-    return dry_run.estimate(plan, catalog.find_model(plan), budgets)["fits"]
+    return estimate(plan, budgets)["fits"]
 
 
 def test_a_plan_that_fits_only_gains_apply():
@@ -107,7 +109,7 @@ def test_each_preset_fits_the_ram_that_it_names():
 
 def test_two_experts_take_turns_before_either_streams():
     given = Plan.load("wan-lora", roles={"transformer_2": "unet"}, workload={"frames": 81})
-    needs = dry_run.estimate(given, catalog.find_model(given))["phases"]["train"]["memory"]
+    needs = estimate(given)["phases"]["train"]["memory"]
     plan = fit(given, needs["peak"] + needs["allowance"] - GIB, "64GB")
     train = plan.to_dict()["phases"]["train"]
     assert train["transformer"] == train["transformer_2"] == {"device": "on_demand"}
@@ -119,8 +121,9 @@ def test_experts_whose_own_weights_learn_take_turns_only_with_the_trainers_help(
 ):
     keys = {"flags": {"train_lora": False}, "workload": {"optimizer": optimizer}}
     given = Plan.load("wan-lora", roles={"transformer_2": "unet"}, **keys)
-    start = dry_run.estimate(given, catalog.find_model(given))
-    turns = [change for change in remedies.lossless(given, start) if "experts" in change.what]
+    start = estimate(given)
+    levers = plan_levers.levers_for(config_of(given), model_of(given), start, may_ask_trainer=True)
+    turns = [lever.steps[0] for lever in levers.free if "experts" in lever.steps[0].what]
     assert [change.duty.startswith("attach") for change in turns] == [True] * is_offered
 
 
@@ -153,7 +156,7 @@ def test_a_full_fine_tune_gets_the_switches_that_leave_its_loop_unchanged(
     [("flux-full", "adafactor", 32), ("sdxl-full", "adamw8bit", 64)],
 )
 def test_only_the_command_steps_in_backward(capsys, monkeypatch, preset, optimizer, host):
-    monkeypatch.setattr(remedies, "installed", lambda _: (0, 49))  # No 8-bit step on the host.
+    monkeypatch.setattr(plan_levers, "installed", lambda _: (0, 49))  # No 8-bit step on the host.
     with pytest.raises(PlanError, match="neither accumulate gradients nor clip"):
         fit(Plan.load(preset, workload={"optimizer": optimizer}), "12GB", host * GIB)
     arguments = ["fit", preset, "--budget", "12GB", "--host-budget", f"{host}GB"]
@@ -164,7 +167,7 @@ def test_only_the_command_steps_in_backward(capsys, monkeypatch, preset, optimiz
 
 
 def test_8_bit_adamw_is_stepped_on_the_host_where_bitsandbytes_can(monkeypatch):
-    monkeypatch.setattr(remedies, "installed", lambda _: (0, 50))
+    monkeypatch.setattr(plan_levers, "installed", lambda _: (0, 50))
     plan = Plan.load("sdxl-full", workload={"optimizer": "adamw8bit", "gradient_accumulation": 4})
     assert switches_in(fit(plan, "12GB", "64GB")) in ("S", "SH")
 

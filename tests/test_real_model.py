@@ -6,13 +6,12 @@ import train_ddpm
 from diffusers import UNet2DModel
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+from planning import estimate, states_of
 from safetensors.torch import load_file
 from support import needs, plan, same_bits
 
 import placement
-from placement.estimate import catalog, dry_run
 from placement.estimate.result import largest_needs
-from placement.plan.plan import states_of
 
 MODEL = "google/ddpm-cifar10-32"
 SHORT = ["--steps", 2, "--batch-size", 1, "--held-out", 1, "--samples", 1, "--sample-steps", 1]
@@ -47,7 +46,7 @@ def test_a_run_that_fit_makes_stream_has_the_resident_runs_bits(sim, tmp_path, m
         return load_file(tmp_path / name / "lora.safetensors"), losses, picture
 
     lora, losses, picture = run("resident")
-    needed, _ = largest_needs(dry_run.estimate(plans[0], catalog.find_model(plans[0])))
+    needed, _ = largest_needs(estimate(plans[0]))
     streamed_lora, *others = run("streamed", "--budget", f"{(needed >> 20) - 70}MiB")
     streams = [bool(states_of(p, "train", ["unet"])["unet"].stream_blocks) for p in plans]
     assert streams == [False, True]

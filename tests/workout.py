@@ -21,12 +21,12 @@ import train_flux_streamed
 import train_lora
 import train_textual_inversion
 from accelerate.state import AcceleratorState
+from planning import amended
 from support import allocated
 from torch.utils._pytree import tree_map_only
 
 import placement
 from placement import Placer
-from placement.plan.plan import amended
 from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries.torch_private import as_stored
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,18 @@ DEFAULT_HUB = Hub()
 
 def is_hub_id(model: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", model))
+
+
+def files_at_hand(model: str) -> Iterator[Path]:
+    """A folder's configs, or whatever the hub's cache holds of a model."""
+    folder = Path(os.path.expanduser(model))
+    if os.path.isdir(folder):
+        for pattern in (INDEX, f"*{CONFIG}", f"*/*{CONFIG}"):
+            yield from folder.glob(pattern)
+    elif is_hub_id(model):
+        from huggingface_hub import constants
+
+        yield from Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}").rglob("*")
 
 
 def saved_class(config: Mapping[str, Any]) -> ModelClass | None:

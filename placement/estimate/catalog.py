@@ -27,7 +27,8 @@ from placement.models.trace_settings import (
     TraceSettings,
     trace_key,
 )
-from placement.plan.plan import Plan, overlay_of, position, roles_of
+from placement.plan.config import PlanConfig
+from placement.plan.plan import Plan
 from placement.plan.roles import DENOISERS, Roles
 from placement.plan.sources import shipped_presets
 from placement.version import installed
@@ -128,9 +129,9 @@ def is_gpu(device: str) -> bool:
     return device.partition(":")[0] in ("auto", "cuda", "xpu", "mps")
 
 
-def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
+def find_model(plan: PlanConfig, progress: Progress = lambda message: None) -> Model:
     """The plan's model, with the ControlNet, the refiner and the denoisers that the plan adds."""
-    flags, families, roles = plan.flags, shipped_families(), roles_of(plan)
+    flags, families, roles = plan.flags, shipped_families(), plan.roles
     tables: dict[str, Table | None]
     if plan.model is None:
         tables = dict.fromkeys(("vae", "unet", "text_encoder", "adapter", "refiner_unet"))
@@ -146,7 +147,7 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
             found, pipeline = folder.specs(), folder.pipeline
             tables = {name: derive(spec, name, progress) for name, spec in found.items()}
         except PlanError as error:
-            raise position(plan, "model").error(str(error)) from None
+            raise plan.position("model").error(str(error)) from None
     if flags.train_adapter and not roles.addressed("adapter", tables):
         unet = tables.get("unet")
         if family and "controlnet" in family:
@@ -164,9 +165,9 @@ def find_model(plan: Plan, progress: Progress = lambda message: None) -> Model:
     return Model(tables, progress, gpu, roles=roles, guessed=guessed, pipeline=pipeline)
 
 
-def missing_roles(plan: Plan, model: Model) -> dict[str, str]:
+def missing_roles(plan: PlanConfig, model: Model) -> dict[str, str]:
     """The usual role of each extra component that the plan says nothing of."""
-    addressed = {name for phase in plan.phases for name in overlay_of(plan, phase)}
+    addressed = {name for phase in plan.phases for name in plan.overlays[phase]}
     extras = [name for name in model.tables if name in EXTRA_ROLES and name not in addressed]
     return {name: EXTRA_ROLES[name] for name in extras if model.roles.of(name) is None}
 

@@ -12,13 +12,7 @@ from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
 from placement.estimate.habits import PLACER, Habits
 from placement.estimate.memory.cost import cost_of_step
-from placement.estimate.memory.layout import (
-    ELSEWHERE,
-    RUNNING,
-    ComponentInPhase,
-    PhaseLayout,
-    lay_out,
-)
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
 from placement.estimate.memory.tally import add_up_phase
 from placement.estimate.memory.weights import SharedWeights, Weight
@@ -33,19 +27,13 @@ from placement.estimate.result import (
     device_need,
     host_allowance,
 )
+from placement.estimate.run import Run
+from placement.estimate.workloads import FullWorkload
 from placement.models.families import is_edit_pipeline
 from placement.plan import streaming
-from placement.plan.plan import (
-    Plan,
-    check_names,
-    mistyped_phases,
-    notes_of,
-    roles_of,
-    states_of,
-    train_reasons,
-)
-from placement.plan.rules import ACCELERATOR, HOST
-from placement.plan.state import ON_DEMAND, RELEASED, States, Workload
+from placement.plan.checks import check_names, mistyped_phases
+from placement.plan.config import PlanConfig
+from placement.plan.state import RUNNING, Place, States
 from placement.plan.stepping import check_stepping, steps_in_backward
 from placement.units import GIB, format_size
 
@@ -63,7 +51,7 @@ class Budgets:
 
 
 def estimate(
-    plan: Plan,
+    plan: PlanConfig,
     model: Model,
     budgets: Budgets | None = None,
     phases: Mapping[str, States] | None = None,
@@ -74,16 +62,14 @@ def estimate(
     check_names(plan, model.tables)
     check_stepping(plan, model.tables)
     workload = workloads.complete(plan, model)
-    phases = phases or {name: states_of(plan, name, model.tables) for name in plan.phases}
-    layouts = lay_out(plan, model, workload, phases)
+    phases = phases or {name: plan.states(name, model.tables) for name in plan.phases}
+    run = Run(plan, model, workload, habits)
+    layouts = lay_out(run, phases)
     parked = {share for layout in layouts.values() for share in _parked_in(layout)}
-    notes = [*notes_of(plan), *_notes(plan, layouts), *_assumptions(plan, model)]
+    notes = [*plan.document.notes, *_notes(plan, layouts), *_assumptions(plan, model)]
     notes += _on_tiling(model, workload)
-    tallies = {
-        name: add_up_phase(plan, model, workload, layout, parked, habits)
-        for name, layout in layouts.items()
-    }
-    if loading := loading_phase(layouts["train"], habits):
+    tallies = {name: add_up_phase(run, layout, parked) for name, layout in layouts.items()}
+    if loading := loading_phase(run, layouts["train"]):
         layouts["load"], tallies["load"] = loading
     results, gaps = {}, {}
     for name, layout in layouts.items():
@@ -100,11 +86,11 @@ def estimate(
             over=over,
             step_in_backward=steps_in_backward(phases.get(name, {})),
         )
-    results["train"]["cost"] = cost_of_step(plan, model, workload, layouts["train"])
+    results["train"]["cost"] = cost_of_step(run, layouts["train"])
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
     notes += _on_host_allowance(budgets, workload)
-    for name, reasons in train_reasons(plan, model.tables).items():
+    for name, reasons in plan.train_reasons(model.tables).items():
         results["train"]["components"][name]["reasons"] = reasons
     verdicts = {phase["fits"] for phase in results.values()}
     return Result(
@@ -125,11 +111,11 @@ def estimate(
 def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
     for found in layout.shares:
         waits = layout.components[found.share.holders[0]].state.waits
-        if found.place == HOST or (found.place, waits) == (ON_DEMAND, HOST):
+        if found.place == Place.HOST or (found.place, waits) == (Place.ON_DEMAND, Place.HOST):
             yield found.share
 
 
-def _on_tiling(model: Model, workload: Workload) -> Iterator[str]:
+def _on_tiling(model: Model, workload: FullWorkload) -> Iterator[str]:
     for name in model.roles.addressed("vae", model.tables) if workload.vae_tiling else ():
         table = model.tables[name]
         if table and table.geometry.tile and not workloads.would_tile(workload, table.geometry):
@@ -137,13 +123,13 @@ def _on_tiling(model: Model, workload: Workload) -> Iterator[str]:
 
 
 def _excesses(
-    memory: Memory, budgets: Budgets, usage: Mapping[str, Counter[str]]
+    memory: Memory, budgets: Budgets, usage: Mapping[Place, Counter[str]]
 ) -> Iterator[Excess]:
     """A phase whose known part is already over a budget does not fit, whatever the rest is."""
     host_room = None if budgets.host is None else budgets.host - host_allowance(budgets.host)
     for side, budget, need, holders in (
-        ("device", budgets.device, device_need(memory), usage[ACCELERATOR]),
-        ("host", host_room, memory["host"], usage[HOST]),
+        ("device", budgets.device, device_need(memory), usage[Place.ACCELERATOR]),
+        ("host", host_room, memory["host"], usage[Place.HOST]),
     ):
         need = holders.total() if need is None else need
         if budget is not None and need > budget and holders:
@@ -151,12 +137,12 @@ def _excesses(
             yield Excess(budget=side, by=need - budget, largest=largest, largest_bytes=size)
 
 
-def _on_host_allowance(budgets: Budgets, workload: Workload) -> Iterator[str]:
+def _on_host_allowance(budgets: Budgets, workload: FullWorkload) -> Iterator[str]:
     if budgets.host is None:
         return
     ram, kept = format_size(budgets.host), format_size(budgets.host_allowance)
     yield f"Of the host's {ram}, the allowance for Python and the system is {kept}."
-    if (workload.processes or 1) > 1:
+    if workload.processes > 1:
         yield "The host's figures are for one process. Give its share of the RAM as the budget."
 
 
@@ -210,24 +196,24 @@ def _describe(component: ComponentInPhase) -> ComponentResult:
     )
 
 
-def _describe_workload(workload: Workload) -> WorkloadResult:
+def _describe_workload(workload: FullWorkload) -> WorkloadResult:
     data = attrs.asdict(workload, recurse=False) | {"quantize": dict(workload.quantize)}
     plain = {key: list(value) if isinstance(value, tuple) else value for key, value in data.items()}
     return cast(WorkloadResult, plain)
 
 
-def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
+def _notes(plan: PlanConfig, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
     train = layouts["train"].components
     if plan.model is None and not any(component.weights for component in train.values()):
         yield "The plan names no model, so sizes are not known. Give one with --model."
     for key in plan.workload.quantize:
-        if not roles_of(plan).addressed(key, train):
+        if not plan.roles.addressed(key, train):
             yield f"workload.quantize names {key!r}, which this model does not have."
     if plan.flags.train_refiner and "refiner_unet" in train and "transformer" in train:
         yield "The refiner is sized as SDXL's, which does not go with this model."
     for name, component in train.items():
         encodes = component.role == "text_encoder" and not plan.flags.unload_text_encoder
-        if (component.learns or encodes) and component.place in (HOST, RELEASED):
+        if (component.learns or encodes) and component.place in (Place.HOST, Place.RELEASED):
             yield f"{name!r} is needed at every step, but is {component.place} in train."
     for found in layouts["train"].shares:
         if len(found.share.holders) > 1:
@@ -238,13 +224,13 @@ def _notes(plan: Plan, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:
         for name, component in layout.components.items():
             if warning := streaming.saves_nothing(name, list(component.streamed.values())):
                 yield warning
-            if component.place == ELSEWHERE:
+            if component.place == Place.ELSEWHERE:
                 yield f"What is on {component.state.device or 'another device'} is not counted."
             if component.weights is None and plan.model:
                 yield f"The size of {name!r} is not known."
 
 
-def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
+def _assumptions(plan: PlanConfig, model: Model) -> Iterator[str]:
     """What is taken for granted about weights that cannot be measured."""
     for name in model.guessed:
         yield f"The model has no {name!r}, so that is sized as its own denoiser."
@@ -269,7 +255,7 @@ def _assumptions(plan: Plan, model: Model) -> Iterator[str]:
         )
 
 
-def on_missing_roles(plan: Plan, model: Model) -> Iterator[str]:
+def on_missing_roles(plan: PlanConfig, model: Model) -> Iterator[str]:
     for name, role in missing_roles(plan, model).items():
         yield (
             f"{name!r} has no role, so no phase moves or runs it. To have it placed, add "

@@ -19,6 +19,8 @@ class Habits:
     """The components that it brings onto the card as it starts, in order. Each stays there."""
     quantizes_on_card: tuple[str, ...] = ()
     """Those of them that arrive unquantised."""
+    rounds_stochastically: bool = True
+    """Whether it steps 16-bit weights in fp32, in order to round them so."""
 
 
 PLACER = Habits()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -12,7 +12,7 @@ from placement.estimate.result import Result
 from placement.estimate.tracing.describe import describe_live
 from placement.models.families import pipeline_of
 from placement.plan import phases, roles
-from placement.plan.plan import Plan
+from placement.plan.config import PlanConfig
 from placement.plan.state import State
 from placement.runtime.modules.inventory import Inventory
 
@@ -20,12 +20,10 @@ from placement.runtime.modules.inventory import Inventory
 def live_model(
     inventory: Inventory,
     device: torch.device,
-    unprepared: Collection[str],
     homes: Mapping[str, torch.device | None],
-    plan: Plan,
+    plan: PlanConfig,
 ) -> Model:
-    """`unprepared` components are still to get their LoRA and casts, as the workload says."""
-    tables = describe_live(inventory, unprepared, homes)
+    tables = describe_live(inventory, homes)
     pipeline = pipeline_of(plan.model) if plan.model else ""  # Modules do not say which is theirs.
     gpu = is_gpu(device.type)
     return Model(tables, gpu=gpu, is_live=True, roles=inventory.roles, pipeline=pipeline)
@@ -35,7 +33,7 @@ def estimate_without_plan(
     model: Model, device: torch.device, intent: Mapping[str, State]
 ) -> Result:
     """The states that preset dicts have applied take the place of `train`."""
-    plan = Plan.from_flags(device)
+    plan = PlanConfig.from_dict({"device": device})
     names = [*model.tables, *roles.ATTACHED]
     states = {"train": dict(intent)}
     for phase in plan.phases[1:]:

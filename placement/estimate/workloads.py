@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import attrs
 
@@ -18,23 +19,37 @@ from placement.models.table import (
     Geometry,
 )
 from placement.models.trace_settings import NotTraced, Sizes
-from placement.plan.plan import Plan, position
-from placement.plan.state import Workload
+from placement.plan.config import PlanConfig
 
-_DEFAULTS = Workload(
-    apply=False,
-    frames=1,
-    control_images=0,
-    batch_size=1,
-    lora_rank=16,
-    lora_targets="attention",
-    optimizer="adamw",
-    ema=False,
-    gradient_accumulation=1,
-    gradient_checkpointing=False,
-    vae_tiling=False,
-    processes=1,
-)
+
+@attrs.frozen(kw_only=True)
+class FullWorkload:
+    """A plan's workload, with a default for all that it leaves out.
+
+    A resolution or a caption's length stays `None` only if the model has none to go by.
+    """
+
+    apply: bool = False
+    resolution: tuple[int, int] | None = None
+    frames: int = 1
+    control_images: int = 0
+    sample_resolution: tuple[int, int] | None = None
+    sample_frames: int = 1
+    batch_size: int = 1
+    text_tokens: int | None = None
+    lora_rank: int = 16
+    lora_targets: tuple[str, ...] = ("attention",)
+    lora_dropout: float | None = None
+    optimizer: str = "adamw"
+    ema: bool = False
+    gradient_accumulation: int = 1
+    gradient_checkpointing: bool = False
+    vae_tiling: bool = False
+    autocast: str | None = None
+    quantize: Mapping[str, str]
+    processes: int = 1
+
+
 # In pixels, for a denoiser whose config gives no size.
 _USUAL_SIDE, _USUAL_VIDEO_SIDE = 1024, 512
 
@@ -84,7 +99,7 @@ def _pixels_per_cell(denoiser: Geometry, vae: Geometry) -> int:
     return vae.scale
 
 
-def complete(plan: Plan, model: Model) -> Workload:
+def complete(plan: PlanConfig, model: Model) -> FullWorkload:
     given = {k: v for k, v in attrs.asdict(plan.workload, recurse=False).items() if v is not None}
     if ranks := [table.rank for table in model.tables.values() if table and table.rank]:
         given["lora_rank"] = max(ranks)
@@ -98,11 +113,11 @@ def complete(plan: Plan, model: Model) -> Workload:
         except NotTraced:
             pass  # Each phase that needs the latents' size says that it is not known.
         else:
-            given.setdefault("resolution", _usual_side(denoiser, vae))
+            given.setdefault("resolution", (_usual_side(denoiser, vae),) * 2)
             _check_sizes(plan, denoiser, vae)
     given.setdefault("sample_resolution", given.get("resolution"))
     given.setdefault("sample_frames", given.get("frames", 1))
-    return attrs.evolve(_DEFAULTS, **given)
+    return FullWorkload(**given)
 
 
 def _usual_side(denoiser: Geometry, vae: Geometry) -> int:
@@ -124,32 +139,32 @@ def size_steps(model: Model) -> tuple[int, int | None] | None:
     return side, vae.frame_scale if denoiser.video else None
 
 
-def for_sampling(workload: Workload) -> Workload:
+def for_sampling(workload: FullWorkload) -> FullWorkload:
     return attrs.evolve(
         workload, resolution=workload.sample_resolution, frames=workload.sample_frames
     )
 
 
-def is_tiled(workload: Workload, vae: Geometry) -> bool:
+def is_tiled(workload: FullWorkload, vae: Geometry) -> bool:
     """Whether a VAE really cuts this workload's images into tiles."""
     if not workload.vae_tiling or vae.tile is None:
         return False
     return max(workload.resolution or (0,)) > vae.tile
 
 
-def would_tile(workload: Workload, vae: Geometry) -> bool:
+def would_tile(workload: FullWorkload, vae: Geometry) -> bool:
     """Whether it does so in training or in sampling."""
     return is_tiled(workload, vae) or is_tiled(for_sampling(workload), vae)
 
 
-def caption_tokens(model: Model, workload: Workload) -> int:
+def caption_tokens(model: Model, workload: FullWorkload) -> int:
     """An encoder that sees the control images adds their tokens to the caption."""
     usual = (denoiser_of(model) or Geometry()).control_tokens or 0
     per_image = CONTROL_TOKENS.get(model.pipeline, usual)
-    return (workload.text_tokens or USUAL_TOKENS) + per_image * (workload.control_images or 0)
+    return (workload.text_tokens or USUAL_TOKENS) + per_image * workload.control_images
 
 
-def vae_sizes(model: Model, workload: Workload, own: Geometry) -> Sizes:
+def vae_sizes(model: Model, workload: FullWorkload, own: Geometry) -> Sizes:
     """One sample, in the latent cells of a component that has the VAE's role.
 
     Sound is counted in whole seconds. A VAE for images takes a clip's frames as its batch.
@@ -162,7 +177,9 @@ def vae_sizes(model: Model, workload: Workload, own: Geometry) -> Sizes:
     return sizes if own.video else sizes._replace(batch=sizes.frames, frames=1)
 
 
-def denoiser_sizes(model: Model, workload: Workload, own: Geometry, training: Workload) -> Sizes:
+def denoiser_sizes(
+    model: Model, workload: FullWorkload, own: Geometry, training: FullWorkload
+) -> Sizes:
     """One sample as a denoiser sees it. Control images count as further latent frames.
 
     They keep the size that they have in `training` beside a sample that is smaller.
@@ -171,33 +188,33 @@ def denoiser_sizes(model: Model, workload: Workload, own: Geometry, training: Wo
     sizes = _latent_sizes(workload, _pixels_per_cell(own, vae), vae.frame_scale)
     larger = math.prod(training.resolution or ()) / math.prod(workload.resolution or ())
     return sizes._replace(
-        frames=sizes.frames + round((workload.control_images or 0) * max(1, larger)),
+        frames=sizes.frames + round(workload.control_images * max(1, larger)),
         tokens=caption_tokens(model, workload) + own.extra_tokens,
         audio=_audio_frames(own, workload),
     )
 
 
-def _latent_sizes(workload: Workload, scale: int, frame_scale: int) -> Sizes:
+def _latent_sizes(workload: FullWorkload, scale: int, frame_scale: int) -> Sizes:
     if workload.resolution is None:
         raise NotTraced("workload.resolution is not given")
     height, width = (side // scale for side in workload.resolution)
-    return Sizes(height=height, width=width, frames=((workload.frames or 1) - 1) // frame_scale + 1)
+    return Sizes(height=height, width=width, frames=(workload.frames - 1) // frame_scale + 1)
 
 
-def _audio_frames(denoiser: Geometry, workload: Workload) -> int:
-    return max(1, round((workload.frames or 1) * denoiser.audio_per_frame))
+def _audio_frames(denoiser: Geometry, workload: FullWorkload) -> int:
+    return max(1, round(workload.frames * denoiser.audio_per_frame))
 
 
-def _check_control_images(plan: Plan, denoiser: Geometry) -> None:
+def _check_control_images(plan: PlanConfig, denoiser: Geometry) -> None:
     if plan.workload.control_images and denoiser.control_tokens is None:
-        raise position(plan, "workload", "control_images").error(
+        raise plan.position("workload", "control_images").error(
             "this model takes no control images as tokens. Use 0. Those that a model takes as "
             "channels are counted from its config."
         )
 
 
-def _check_sizes(plan: Plan, denoiser: Geometry, vae: Geometry) -> None:
-    pixels, at = _pixels_per_cell(denoiser, vae), position(plan, "workload")
+def _check_sizes(plan: PlanConfig, denoiser: Geometry, vae: Geometry) -> None:
+    pixels, at = _pixels_per_cell(denoiser, vae), plan.position("workload")
     step = pixels * denoiser.scale
     for key in ("resolution", "sample_resolution"):
         for side in getattr(plan.workload, key) or ():

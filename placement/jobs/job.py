@@ -9,17 +9,19 @@ from typing import Any
 
 import attrs
 
-from placement.checkpoints.model_folder import is_hub_id
+from placement.checkpoints.model_folder import INDEX, is_hub_id
 from placement.errors import quote
-from placement.estimate.habits import PLACER, Habits
+from placement.estimate.habits import Habits
 from placement.formats import files
 from placement.formats.position import KeyPath, Position
 from placement.jobs import models
-from placement.jobs.levers import Lever, Price
 from placement.jobs.models import ModelFacts
 from placement.jobs.optimizers import nearest_optimizer
 from placement.jobs.settings import Edits, Settings
-from placement.plan.state import ON_DEMAND, RELEASED
+from placement.plan import sources
+from placement.plan.sources import Document
+from placement.plan.state import Place
+from placement.search.levers import Change, Lever, Price
 
 ASSUMED_FRAMES = 81
 """For clips whose length a job does not give."""
@@ -46,12 +48,13 @@ class Job:
     trainer: Trainer
     path: Path
     settings: Settings
+    look_up: models.LookUp
     given_model: str | None = None
     """What the user says the model is, over what the file says."""
     facts: ModelFacts = attrs.field(factory=ModelFacts)
     warnings: tuple[str, ...] = ()
     """What is amiss in the file, though it could be read."""
-    habits: Habits = attrs.field(default=PLACER, init=False)
+    habits: Habits = attrs.field(default=Habits(rounds_stochastically=False), init=False)
     data: dict[str, Any] = attrs.field(factory=dict, init=False)
     origins: dict[KeyPath, str] = attrs.field(factory=dict, init=False)
     assumed: list[str] = attrs.field(factory=list, init=False)
@@ -68,10 +71,14 @@ class Job:
         self.trainer.read(self)
         return self
 
-    def again(self, edits: Edits, facts: ModelFacts | None = None) -> Job:
+    def again(self, edits: Edits) -> Job:
         """The job as it would be with these edits in its file."""
         settings = attrs.evolve(self.settings, edits=edits)
-        return attrs.evolve(self, settings=settings, facts=facts or self.facts).read()
+        return attrs.evolve(self, settings=settings).read()
+
+    def document(self) -> Document:
+        start = Document(notes=self.notes, inputs=tuple(self.inputs))
+        return sources.layer(start, self.data, self.origins, self.path.parent)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -152,15 +159,16 @@ class Job:
         return models.shipped_family(model) or family
 
     def use_model(self, model: str) -> None:
-        if family := models.shipped_family(model):
-            self.facts = models.shipped_facts()[family]
+        if not self.facts.blocks:  # An earlier reading may have found them.
+            folder = Path() if self.given_model else self.path.parent
+            self.facts = self.look_up(sources.anchor_model(model, folder))
         self.put("model", model)
         if self.facts.extra_roles:
             self.put("roles", dict(self.facts.extra_roles))
 
     def _is_diffusers_folder(self, weights: str) -> bool:
         folders = [folder / os.path.expanduser(weights) for folder in (Path(), self.path.parent)]
-        return bool(weights) and any(os.path.isfile(f / "model_index.json") for f in folders)
+        return bool(weights) and any(os.path.isfile(f / INDEX) for f in folders)
 
     def set_size(self, height: int, width: int, frames: int = 1) -> None:
         """Trainers cut images and clips down to what the model can take, and so does this."""
@@ -217,7 +225,7 @@ class Job:
     def sample_in_turn(self, *roles: str) -> None:
         """While sampling, the components of these roles are never on the card together."""
         for role in roles:
-            self.put(f"phases.sample.{role}.device", ON_DEMAND)
+            self.put(f"phases.sample.{role}.device", Place.ON_DEMAND)
 
     def cache_prompts(self, encoder: str) -> None:
         """Samples need no encoder. It stays on demand, so that a Placer can still make them."""
@@ -234,7 +242,7 @@ class Job:
         """The run loads only one of Wan 2.2's two denoisers, which are the same size."""
         self.put("phases.train.transformer_2.trainable", "none")
         for phase in ("train", *_SAMPLING):
-            self.put(f"phases.{phase}.transformer_2.device", RELEASED)
+            self.put(f"phases.{phase}.transformer_2.device", Place.RELEASED)
 
     def never_samples(self) -> None:
         for phase in _SAMPLING:
@@ -245,7 +253,7 @@ class Job:
     ) -> None:
         """Let `fit` advise this. Offer only what the trainer accepts beside the other offers."""
         if steps:
-            self.levers.append(Lever(what, steps, price, quantizes_denoiser))
+            self.levers.append(Lever([Change(what, e) for e in steps], price, quantizes_denoiser))
 
 
 def _is_repository(weights: str) -> bool:

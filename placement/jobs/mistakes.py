@@ -9,11 +9,11 @@ from pathlib import Path
 from placement.errors import PlanError, quote
 from placement.formats import files
 from placement.formats.position import Origins
-from placement.jobs.levers import Lever
+from placement.search.levers import Lever
 
 
 def mistakes(path: Path, origins: Origins, levers: Sequence[Lever]) -> Iterator[str]:
-    advised = {key.lower() for lever in levers for step in lever.steps for key in step}
+    advised = {key.lower() for lever in levers for step in lever.steps for key in step.data}
     for keys, origin in origins.items():
         key = str(keys[-1]) if keys else ""
         if "." in key and re.sub(r"\[(\d+)\]", r".\1", key).lower() in advised:

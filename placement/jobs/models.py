@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import json
-import os
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
+from placement.errors import PlanError
+from placement.estimate import catalog, workloads
+from placement.log import logger
+from placement.models.families import EXTRA_ROLES, find_family
+from placement.plan.config import PlanConfig
 from placement.plan.roles import Roles
-
-FAMILIES = Path(__file__).with_name("families.json")
-"""`scripts/derive_tables.py` writes it from the shipped tables, which this layer cannot read."""
 
 # What people call the weights of the families that one trainer's setting can stand for.
 _NAMES = {
@@ -44,26 +42,44 @@ class ModelFacts:
     """Its clips have one frame more than a multiple of this. `None` if it makes no clips."""
     takes_control_images: bool = False
     can_tile: bool = False
-    hub_ids: Sequence[str] = ()
 
     def members(self, key: str) -> list[str]:
         """The components that a role, or a component's name, addresses."""
         return Roles(tuple(self.extra_roles.items())).addressed(key, self.blocks)
 
 
-@functools.cache
-def shipped_facts() -> dict[str, ModelFacts]:
-    return {name: ModelFacts(**facts) for name, facts in json.loads(FAMILIES.read_bytes()).items()}
+LookUp = Callable[[str], ModelFacts]
+"""From a shipped architecture's name, a folder or a hub id, to its facts."""
+
+
+def shipped_facts(model: str) -> ModelFacts:
+    return any_facts(model) if shipped_family(model) else ModelFacts()
+
+
+def any_facts(model: str, progress: catalog.Progress = logger.info) -> ModelFacts:
+    """A model that does not ship is sized from its configs."""
+    try:
+        found = catalog.find_model(PlanConfig.from_dict({"model": model}), progress)
+    except PlanError:  # The estimate says so, with the line that names the model.
+        return ModelFacts()
+    tables = {name: table for name, table in found.tables.items() if table}
+    extra_roles = {name: EXTRA_ROLES[name] for name in tables if name in EXTRA_ROLES}
+    found = attrs.evolve(found, roles=Roles(tuple(extra_roles.items())))
+    denoiser = workloads.denoiser_of(found)
+    facts = ModelFacts(
+        blocks={name: table.blocks for name, table in tables.items()},
+        extra_roles=extra_roles,
+        takes_control_images=denoiser is not None and denoiser.control_tokens is not None,
+        can_tile=any(table.geometry.tile for table in tables.values()),
+    )
+    if steps := workloads.size_steps(found):
+        return attrs.evolve(facts, side_step=steps[0], frame_step=steps[1])
+    return facts
 
 
 def shipped_family(model: str) -> str | None:
-    """By its name, or by a hub id that is not also the path of a folder."""
-    wanted = model.lower()
-    for name, facts in shipped_facts().items():
-        is_hub_id = wanted in map(str.lower, facts.hub_ids) and not os.path.isdir(model)
-        if wanted == name or is_hub_id:
-            return name
-    return None
+    family = find_family(model)
+    return family.name if family else None
 
 
 def file_name(path: str) -> str:

@@ -31,6 +31,7 @@ CONTROL_TOKENS = {"QwenImageEditPipeline": 1371, "QwenImageEditInpaintPipeline":
 
 
 class Family(NamedTuple):
+    name: str
     pipeline: str
     """The name of its class in diffusers."""
     hub: tuple[str, ...]
@@ -50,7 +51,7 @@ def _contents() -> tuple[dict[str, Family], dict[str, ModelSpec]]:
             keys[name] = given if isinstance(given, str) else f"{family}-{name}"
             if not isinstance(given, str):
                 specs[keys[name]] = ModelSpec(**given)
-        found[family] = Family(entry["pipeline"], tuple(entry["hub"]), keys)
+        found[family] = Family(family, entry["pipeline"], tuple(entry["hub"]), keys)
     return found, specs
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from placement.plan import roles
-from placement.plan.plan import Plan, states_of
-from placement.plan.rules import HOST
-from placement.plan.state import RELEASED, State, States
+from placement.plan.config import PlanConfig
+from placement.plan.state import Place, State, States
 
 
 def updated(intent: States, states: States) -> dict[str, State]:
@@ -16,13 +15,17 @@ def updated(intent: States, states: States) -> dict[str, State]:
     return result
 
 
-def frozen_for_streaming(plan: Plan, intent: States, states: States) -> dict[str, State]:
+def frozen_for_streaming(plan: PlanConfig, intent: States, states: States) -> dict[str, State]:
     """What streams depends on what learns, so a phase before `train` freezes as `train` will."""
     result = dict(states)
     for name, state in states.items():
         is_settled = state.sets_trainability or intent.get(name, State()).sets_trainability
-        if state.stream_blocks and state.device not in (HOST, RELEASED) and not is_settled:
-            train = states_of(plan, "train", states).get(name, State())
+        if (
+            state.stream_blocks
+            and state.place not in (Place.HOST, Place.RELEASED)
+            and not is_settled
+        ):
+            train = plan.train_states(states).get(name, State())
             result[name] = state.over(
                 State(trainable=train.trainable, requires_grad=train.requires_grad)
             )

@@ -20,7 +20,7 @@ from placement.plan.state import SELECTORS, State
 
 Key = int
 """Stands for one parameter. For a live one, it is the id of its tensor."""
-Place = TypeVar("Place")
+Where = TypeVar("Where")
 
 _INSERTED_BY_PEFT = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|original_module)\.")
 
@@ -224,7 +224,7 @@ def casts(
     return wanted
 
 
-def most_demanding(places: Iterable[Place], host: Place, released: Place) -> set[Place]:
+def most_demanding(places: Iterable[Where], host: Where, released: Where) -> set[Where]:
     """Where a tensor goes when it is wanted in several places.
 
     Any device comes before the host, and the host before a release. The result has more than one

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import attrs
 
 from placement.plan.roles import DENOISERS, MODULE_ROLES, Roles
-from placement.plan.rules import ACCELERATOR, HOST, Flags, decide
-from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State
-
-Overlay = Mapping[str, Mapping[str, Any]]
+from placement.plan.rules import Flags, decide
+from placement.plan.state import Place, State, States
 
 _ON_ACCELERATOR = {
     "cache_latents": ("vae",),
@@ -32,14 +29,14 @@ def train_states(
 
     With `outside_lora`, the LoRA is a component of its own, and its hosts are wholly frozen.
     """
-    preset, reasons = decide(ACCELERATOR, {**attrs.asdict(flags), "require_grads": True})
+    phase, reasons = decide(Place.ACCELERATOR.value, {**attrs.asdict(flags), "require_grads": True})
     lora_hosts = {
         "unet": flags.train_unet,
         "text_encoder": flags.train_text_encoder,
         "refiner_unet": flags.train_refiner,
     }
     states = {}
-    for role, entry in preset.items():
+    for role, entry in phase.items():
         why = reasons[role]
         why["trainable"] = why.pop("requires_grad", "default")
         selectors = ["all"] if entry.get("requires_grad") else []
@@ -52,12 +49,12 @@ def train_states(
                 selectors.append("embedding")
                 why["trainable"] = "train_lora, train_embedding"
         states[role] = State(
-            device=entry["device"], training=entry["training"], trainable=selectors or "none"
+            place=Place(entry["device"]), training=entry["training"], trainable=selectors or "none"
         )
     if outside_lora:
         learns = flags.train_lora
         states["lora"] = State(
-            device=ACCELERATOR, training=learns, trainable="all" if learns else "none"
+            place=Place.ACCELERATOR, training=learns, trainable="all" if learns else "none"
         )
         reason = "train_lora" if learns else "runs every step"
         reasons["lora"] = dict.fromkeys(("device", "training", "trainable"), reason)
@@ -75,24 +72,24 @@ def standard_states(flags: Flags, phase: str, outside_lora: bool) -> dict[str, S
     if phase == "cache_text" and flags.train_text_encoder:
         there = (*there, "lora")
     return {
-        role: State(device=ACCELERATOR if role in there else HOST, training=False)
+        role: State(place=Place.ACCELERATOR if role in there else Place.HOST, training=False)
         for role in MODULE_ROLES
     }
 
 
-def overlay_state(roles: Roles, overlay: Overlay, name: str) -> State | None:
+def overlay_state(roles: Roles, overlay: States, name: str) -> State | None:
     """What an overlay says of a component, by its role and then by its name."""
     state = None
     for key in roles.keys_for(name):
-        if overlay.get(key) is not None:
-            state = State(**overlay[key]).over(state or State())
+        if key in overlay:
+            state = overlay[key].over(state or State())
     return state
 
 
 def overlaid_states(
     roles: Roles,
     standard: Mapping[str, State],
-    overlay: Overlay,
+    overlay: States,
     names: Collection[str],
     train: Mapping[str, State],
 ) -> dict[str, State]:
@@ -101,23 +98,25 @@ def overlaid_states(
     for name in names:
         base, given = standard.get(roles.of(name) or name), overlay_state(roles, overlay, name)
         trained = train.get(name, State())
-        if name == "optimizer" and trained.device == HOST:
-            base = State(device=HOST)
-        if base is None and given is None and trained.device != EXTERNAL:
+        if name == "optimizer" and trained.place == Place.HOST:
+            base = State(place=Place.HOST)
+        if base is None and given is None and trained.place != Place.EXTERNAL:
             continue
-        if base and base.device == HOST and trained.device == RELEASED:
-            base = attrs.evolve(base, device=RELEASED)
-        if base and base.device == ACCELERATOR and trained.device == ON_DEMAND:
-            base = attrs.evolve(base, device=ON_DEMAND)
+        if base and base.place == Place.HOST and trained.place == Place.RELEASED:
+            base = attrs.evolve(base, place=Place.RELEASED)
+        if base and base.place == Place.ACCELERATOR and trained.place == Place.ON_DEMAND:
+            base = attrs.evolve(base, place=Place.ON_DEMAND)
         defaults = State(
             stream_blocks=trained.stream_blocks or 0,
             stream_trainable=bool(trained.stream_trainable),
             offload_activations=False,
         )
         state = (given or State()).over((base or State()).over(defaults))
-        if EXTERNAL in (trained.device, state.device):
-            state = attrs.evolve(state, device=EXTERNAL, stream_blocks=0)
-        if state.device == ON_DEMAND:
-            state = attrs.evolve(state, waits=RELEASED if trained.device == RELEASED else HOST)
+        if Place.EXTERNAL in (trained.place, state.place):
+            state = attrs.evolve(state, place=Place.EXTERNAL, card=None, stream_blocks=0)
+        if state.place == Place.ON_DEMAND:
+            state = attrs.evolve(
+                state, waits=Place.RELEASED if trained.place == Place.RELEASED else Place.HOST
+            )
         states[name] = state
     return states

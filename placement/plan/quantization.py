@@ -7,9 +7,7 @@ and `runtime/libraries/quantizers/` for its live weights.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-
-from placement.plan.roles import Roles
+from collections.abc import Sequence
 
 INT8, FP8, NF4 = "int8", "fp8", "nf4"
 NONE = "none"
@@ -19,12 +17,6 @@ LIBRARIES = {INT8: "bitsandbytes", FP8: "torchao or optimum-quanto", NF4: "bitsa
 
 _SCALE_BYTES = 4
 _NF4_BLOCK = 64
-
-
-def method_for(roles: Roles, quantize: Mapping[str, str], name: str) -> str | None:
-    """How `workload.quantize` has a component quantised, if it has."""
-    method = roles.lookup(quantize, name)
-    return None if method == NONE else method
 
 
 def quantized_bytes(method: str, shape: Sequence[int]) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 
 import attrs
 
-ACCELERATOR = "accelerator"
-HOST = "cpu"
+from placement.plan.state import Place
 
 PhaseDict = dict[str, dict[str, Any]]
+"""One phase as plain data. The manual calls it a preset dict."""
 
 
 @attrs.frozen(kw_only=True)
@@ -37,7 +37,7 @@ class Rule:
     unless: tuple[str, ...] = ()
 
 
-_THERE = {"device": ACCELERATOR}
+_THERE = {"device": Place.ACCELERATOR.value}
 _LEARNS = {"training": True, "requires_grad": True, **_THERE}
 _FROZEN = {"requires_grad": False}
 _IDLE = {"training": False, **_FROZEN}
@@ -48,8 +48,10 @@ _CARRIES = {"training": True, **_THERE}
 RULES = (
     Rule("runs every step", (), {"unet": _THERE, "text_encoder": _THERE}),
     Rule("latents are not cached", (), {"vae": _THERE}, unless=("cached_latents",)),
-    Rule("cached_latents", ("cached_latents",), {"vae": {"device": HOST}}),
-    Rule("the refiner replaces the UNet", ("train_refiner",), {"unet": {"device": HOST}}),
+    Rule("cached_latents", ("cached_latents",), {"vae": {"device": Place.HOST.value}}),
+    Rule(
+        "the refiner replaces the UNet", ("train_refiner",), {"unet": {"device": Place.HOST.value}}
+    ),
     Rule("train_refiner", ("train_refiner",), {"refiner_unet": _LEARNS}),
     Rule(
         "train_embedding",
@@ -69,7 +71,7 @@ RULES = (
     Rule(
         "unload_text_encoder",
         ("unload_text_encoder",),
-        {"text_encoder": {**_IDLE, "device": HOST}},
+        {"text_encoder": {**_IDLE, "device": Place.HOST.value}},
     ),
     Rule(
         "require_grads is off",
@@ -81,10 +83,10 @@ RULES = (
 
 
 def _empty() -> PhaseDict:
-    preset: PhaseDict = {"vae": {"training": False, "device": HOST}}
+    phase: PhaseDict = {"vae": {"training": False, "device": Place.HOST.value}}
     for role in ("unet", "text_encoder", "adapter", "refiner_unet"):
-        preset[role] = {**_IDLE, "device": HOST}
-    return preset
+        phase[role] = {**_IDLE, "device": Place.HOST.value}
+    return phase
 
 
 empty_preset = _empty()
@@ -92,15 +94,15 @@ empty_preset = _empty()
 
 def decide(device: Any, flags: Mapping[str, bool]) -> tuple[PhaseDict, dict[str, dict[str, str]]]:
     """Return the preset dict, and for each of its values the rule that decided it."""
-    preset = _empty()
-    reasons = {role: dict.fromkeys(state, "default") for role, state in preset.items()}
+    phase = _empty()
+    reasons = {role: dict.fromkeys(state, "default") for role, state in phase.items()}
     for rule in RULES:
         if all(map(flags.get, rule.when)) and not any(map(flags.get, rule.unless)):
             for role, settings in rule.sets.items():
                 for key, value in settings.items():
-                    preset[role][key] = device if value == ACCELERATOR else value
+                    phase[role][key] = device if value == Place.ACCELERATOR.value else value
                     reasons[role][key] = rule.name
-    return preset, reasons
+    return phase, reasons
 
 
 def get_train_sd_device_state_preset(

@@ -8,8 +8,7 @@ from typing import Any
 from placement.formats.position import Position
 from placement.plan import quantization
 from placement.plan.roles import KNOWN_NAMES, MEMBERS, MODULE_ROLES
-from placement.plan.rules import ACCELERATOR
-from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, SELECTORS
+from placement.plan.state import SELECTORS, Place
 from placement.plan.values import (
     Boolean,
     Choice,
@@ -93,7 +92,14 @@ _STATE = Section(
     "key",
     {
         "device": (
-            Device((ACCELERATOR, ON_DEMAND, RELEASED, EXTERNAL)),
+            Device(
+                (
+                    Place.ACCELERATOR.value,
+                    Place.ON_DEMAND.value,
+                    Place.RELEASED.value,
+                    Place.EXTERNAL.value,
+                )
+            ),
             "Where the component lives.",
         ),
         "training": (Boolean(), "Train mode, or eval mode."),
@@ -105,8 +111,8 @@ _STATE = Section(
     },
 )
 _ATTACHED_DEVICE = Device(
-    (ACCELERATOR, EXTERNAL),
-    {ON_DEMAND: "Only a module is called. Remove it to let the state follow, or write cpu."},
+    (Place.ACCELERATOR.value, Place.EXTERNAL.value),
+    {"on_demand": "Only a module is called. Remove it to let the state follow, or write cpu."},
 )
 _EMA_STATE = Section("key", {"device": (_ATTACHED_DEVICE, "Where the state lives in this phase.")})
 _OPTIMIZER_STATE = Section(

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from placement.errors import PlanError, quote, unknown
+from placement.checkpoints.model_folder import CONFIG, INDEX
+from placement.errors import quote, unknown
 from placement.formats import files
 from placement.formats.position import Origins, Position
-from placement.jobs import known
-from placement.jobs.job import Job
 from placement.plan import schema
 
 MAX_EXTENDS = 32
@@ -26,12 +27,24 @@ class Document:
     data: Mapping[str, Any] = attrs.field(factory=dict)
     origins: Origins = attrs.field(factory=dict)
     notes: tuple[str, ...] = ()
-    job: Job | None = None
-    """The trainer's job that it was read from, if it was."""
-    overrides: tuple[tuple[Any, Origins], ...] = ()
-    """What has been laid over that job since."""
     inputs: tuple[Path, ...] = ()
     """Every file that was read for it."""
+    with_model: Callable[[], Document] | None = None
+    """Set if it depends on the configs of a model that does not ship, and was made without them.
+
+    The call fetches them, and makes the document again.
+    """
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {**self.data, "version": schema.VERSION}
+        return {key: copy.deepcopy(data[key]) for key in schema.DOCUMENT.fields if key in data}
+
+
+Layer = tuple[Any, Origins]
+"""Some keys of a preset, as yet unchecked, and where they come from."""
+
+read_other_format: Callable[[Path, Any, Origins, str | None], Document] | None = None
+"""Reads a file that is no preset. `placement/__init__.py` puts the readers of jobs here."""
 
 
 def shipped_presets() -> dict[str, Path]:
@@ -41,9 +54,9 @@ def shipped_presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def locate(name: str, folder: Path, at: Position) -> Path:
+def locate(name: str, folder: Path = Path(), at: Position | None = None) -> Path:
     """A shipped preset's file, or else the path that `name` gives from `folder`."""
-    shipped = shipped_presets()
+    shipped, at = shipped_presets(), at or Position()
     if name.lower() in shipped:
         return shipped[name.lower()]
     path = folder / os.path.expanduser(name)
@@ -56,47 +69,29 @@ def locate(name: str, folder: Path, at: Position) -> Path:
 
 def load(path: Path, chain: tuple[Path, ...] = (), model: object = None) -> Document:
     """`model` is what a later layer will set. How a job is read depends on it."""
-    data, origins = files.read_file(path)
     given = str(model).strip() if isinstance(model, str | os.PathLike) else None
-    if job := known.read_job(path, data, origins, given):
-        return of_job(job)
-    if files.is_toml(path):
-        raise _unknown_format(path, data)
-    try:
-        document = layer(Document(), data, origins, path.parent, (*chain, path.resolve()), given)
-    except PlanError as error:
-        if _resembles_preset(data):
-            raise
-        cause = str(error).removeprefix(f"{path}:")
-        raise PlanError(f"{_unknown_format(path, data)} As a preset, line {cause}") from None
+    return of_file(path, *files.read_file(path), given, chain)
+
+
+def of_file(
+    path: Path, data: Any, origins: Origins, model: str | None, chain: tuple[Path, ...] = ()
+) -> Document:
+    is_preset = isinstance(data, Mapping) and not (files.is_toml(path) or foreign_keys(data))
+    if read_other_format and not is_preset:
+        return read_other_format(path, data, origins, model)
+    document = layer(Document(), data, origins, path.parent, (*chain, path.resolve()), model)
     return attrs.evolve(document, inputs=(*document.inputs, path.resolve()))
 
 
-def of_job(job: Job, overrides: tuple[tuple[Any, Origins], ...] = ()) -> Document:
-    document = layer(Document(notes=job.notes), job.data, job.origins, job.path.parent)
-    document = attrs.evolve(document, job=job, inputs=tuple(job.inputs))
-    for data, origins in overrides:
+def foreign_keys(data: Mapping[str, Any]) -> list[str]:
+    known = (*schema.DOCUMENT.fields, "$schema")
+    return [key for key in data if key.strip().lower() not in known]
+
+
+def layered(document: Document, layers: Iterable[Layer]) -> Document:
+    for data, origins in layers:
         document = layer(document, data, origins)
     return document
-
-
-def _resembles_preset(data: Any) -> bool:
-    """A key or two out of place are a mistake in a preset. Mostly other keys are another format."""
-    if not isinstance(data, Mapping):
-        return False
-    strangers = [key for key in data if key.strip().lower() not in schema.DOCUMENT.fields]
-    return len(strangers) < 3 or 2 * len(strangers) <= len(data)
-
-
-def _unknown_format(path: Path, data: Any) -> PlanError:
-    names = ", ".join(trainer.name for trainer in known.TRAINERS)
-    message = f"{path}: unknown format. It is not a preset, nor a job for any of {names}."
-    is_dataset_list = isinstance(data, list) and any(isinstance(item, Mapping) for item in data)
-    if is_dataset_list or (isinstance(data, Mapping) and "datasets" in data):
-        message += " If it describes a dataset, give the job file that names it."
-    elif isinstance(data, Mapping) and "pretrained_model_name_or_path" in data:
-        message += " If the kohya_ss window saved it, give the .toml that it writes for a run."
-    return PlanError(message)
 
 
 def layer(
@@ -116,7 +111,7 @@ def layer(
         parent = locate(name, folder, at / "extends")
         under = _parent(parent, chain, at / "extends", model or own.get("model"))
     if own.get("model"):
-        own["model"] = _anchor(own["model"], folder)
+        own["model"] = anchor_model(own["model"], folder)
     phases = [*schema.PHASE_NAMES, *under.data.get("phases", {})]
     for name, phase in (own.get("phases") or {}).items():
         if phase is None and name == "train":
@@ -128,9 +123,16 @@ def layer(
     placed = dict.fromkeys(key_paths(own), origins[()]) if () in origins else {}
     given = {path: origin for path, origin in origins.items() if path}
     given |= {tuple(str(key).lower() for key in path): origin for path, origin in given.items()}
-    overrides = (*under.overrides, (data, origins)) if under.job else ()
-    merged = schema.merge(under.data, own)
-    return attrs.evolve(under, data=merged, origins=inherited | placed | given, overrides=overrides)
+    return attrs.evolve(
+        under,
+        data=schema.merge(under.data, own),
+        origins=inherited | placed | given,
+        with_model=under.with_model and functools.partial(_layer_again, under, data, origins),
+    )
+
+
+def _layer_again(under: Document, data: Any, origins: Origins) -> Document:
+    return layer(under.with_model() if under.with_model else under, data, origins)
 
 
 def _parent(path: Path, chain: tuple[Path, ...], at: Position, model: str | None) -> Document:
@@ -139,14 +141,13 @@ def _parent(path: Path, chain: tuple[Path, ...], at: Position, model: str | None
         raise at.error(f"'extends' goes round in a cycle: {cycle}.")
     if len(chain) >= MAX_EXTENDS:
         raise at.error(f"'extends' is deeper than the limit of {MAX_EXTENDS} files.")
-    # What extends a job is a preset, and no longer something that its trainer can run.
-    return attrs.evolve(load(path, chain, model), job=None)
+    return attrs.evolve(load(path, chain, model), with_model=None)
 
 
-def _anchor(model: str, folder: Path) -> str:
+def anchor_model(model: str, folder: Path) -> str:
     """A model folder is looked for beside the file that names it."""
     path = folder / os.path.expanduser(model)
-    is_model = os.path.isfile(path / "model_index.json") or os.path.isfile(path / "config.json")
+    is_model = os.path.isfile(path / INDEX) or os.path.isfile(path / CONFIG)
     if folder != Path() and is_model:
         return str(path.resolve())
     return model

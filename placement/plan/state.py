@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import attrs
 
-RELEASED = "released"
-EXTERNAL = "external"
-ON_DEMAND = "on_demand"
 SELECTORS = ("none", "all", "lora", "embedding")
+
+
+class Place(enum.StrEnum):
+    """Where a component lives. Each value is the word that a preset has for it."""
+
+    ACCELERATOR = "accelerator"
+    ON_DEMAND = "on_demand"
+    HOST = "cpu"
+    RELEASED = "released"
+    EXTERNAL = "external"
+    ELSEWHERE = "elsewhere"
+    """On another card than the plan's. Only an estimate tells that from the accelerator."""
+
+    @classmethod
+    def of(cls, device: str) -> Place:
+        """The place of a preset's word, or of a card that torch names, such as `cuda:1`."""
+        return cls(device) if device in tuple(cls) else cls.ACCELERATOR
+
+
+RUNNING = (Place.ACCELERATOR, Place.ON_DEMAND)
+"""The places of the components that a phase runs."""
 
 
 def _as_tuple(value: Any) -> tuple[str, ...] | None:
@@ -30,9 +49,11 @@ def _as_proxy(value: Mapping[str, str]) -> Mapping[str, str]:
 class State:
     """What one phase asks of one component. `None` means that it stays as it is."""
 
-    device: str | None = None
-    waits: str | None = None
-    """If it is on demand: where it is between calls, `cpu` or `released`. No file sets this."""
+    place: Place | None = None
+    card: str | None = None
+    """If it is on an accelerator that the phase names itself: torch's name for that."""
+    waits: Place | None = None
+    """If it is on demand: where it is between calls, on the host or released. No file sets this."""
     training: bool | None = None
     trainable: tuple[str, ...] | None = attrs.field(default=None, converter=_as_tuple)
     requires_grad: bool | None = None
@@ -43,6 +64,20 @@ class State:
     """Only the optimizer has this."""
     elements: tuple[State, ...] = ()
     """For a list of modules that differ, the state of each. The rest is what they agree on."""
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> State:
+        """The state that a phase of a preset gives, once the schema has checked it."""
+        fields = dict(settings)
+        if device := fields.pop("device", None):
+            place = Place.of(device)
+            fields |= {"place": place, "card": None if place == device else device}
+        return cls(**fields)
+
+    @property
+    def device(self) -> str | None:
+        """Its place as a preset would write it."""
+        return None if self.place is None else self.card or self.place.value
 
     @classmethod
     def of_elements(cls, elements: Sequence[State]) -> State:
@@ -88,6 +123,8 @@ class State:
         given = {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
         if self.sets_trainability:
             given = {"trainable": None, "requires_grad": None} | given
+        if self.place is not None:
+            given["card"] = self.card
         return attrs.evolve(under, **given)
 
 

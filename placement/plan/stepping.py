@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from placement.plan.plan import Plan, position, setting_at, states_of
-from placement.plan.rules import HOST
-from placement.plan.state import State, States
+from placement.plan.config import PlanConfig
+from placement.plan.state import Place, State, States
 
 COUPLED_OPTIMIZERS = ("prodigy",)
 """Those of `workload.optimizer` whose step for one parameter depends on the others."""
@@ -33,21 +32,21 @@ def learns(states: States) -> bool:
 
 def state_visits(states: States) -> bool:
     """Whether the optimizer's state lives on the host, and visits the device to be stepped."""
-    return states.get("optimizer", State()).device == HOST and learns(states)
+    return states.get("optimizer", State()).place == Place.HOST and learns(states)
 
 
 def steps_in_backward(states: States) -> bool:
     return bool(states.get("optimizer", State()).step_in_backward)
 
 
-def why_not_stream_trainable(plan: Plan) -> str | None:
+def why_not_stream_trainable(plan: PlanConfig) -> str | None:
     """What in the plan's workload rules this switch out, if anything. So do the next two."""
     if "fp16" in (plan.workload.autocast, plan.dtypes.get("trainable")):
         return NEEDS_SCALER
     return HIDDEN_FROM_DDP if (plan.workload.processes or 1) > 1 else None
 
 
-def why_not_state_on_host(plan: Plan) -> str | None:
+def why_not_state_on_host(plan: PlanConfig) -> str | None:
     if plan.workload.optimizer not in COUPLED_OPTIMIZERS:
         return None
     return (
@@ -56,26 +55,26 @@ def why_not_state_on_host(plan: Plan) -> str | None:
     )
 
 
-def why_not_step_in_backward(plan: Plan) -> str | None:
+def why_not_step_in_backward(plan: PlanConfig) -> str | None:
     if (plan.workload.gradient_accumulation or 1) > 1:
         return NO_ACCUMULATION
     return why_not_stream_trainable(plan) or why_not_state_on_host(plan)
 
 
-def check_stepping(plan: Plan, names: Collection[str]) -> None:
+def check_stepping(plan: PlanConfig, names: Collection[str]) -> None:
     """Refuse a way of stepping that the plan's own workload rules out."""
     for phase in plan.phases:
-        states = states_of(plan, phase, names)
+        states = plan.states(phase, names)
         if steps_in_backward(states) and (why := why_not_step_in_backward(plan)):
-            at = position(plan, "phases", phase, "optimizer", "step_in_backward")
+            at = plan.position("phases", phase, "optimizer", "step_in_backward")
             raise at.error(f"step_in_backward {why}.")
-        if plan.device == HOST:  # Nothing streams or visits there.
+        if plan.device == Place.HOST:  # Nothing streams or visits there.
             continue
         if state_visits(states) and (why := why_not_state_on_host(plan)):
-            raise setting_at(plan, phase, "optimizer", "device").error(f"{ON_HOST} {why}.")
+            raise plan.setting_at(phase, "optimizer", "device").error(f"{ON_HOST} {why}.")
         for name, state in states.items():
             if _streams_learners(state) and (why := why_not_stream_trainable(plan)):
-                at = setting_at(plan, phase, name, "stream_trainable")
+                at = plan.setting_at(phase, name, "stream_trainable")
                 raise at.error(f"stream_trainable {why}.")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from placement.estimate.result import JobLine, JobResult, Result
 from placement.report import words
+from placement.search.search import Fit
 from placement.units import format_size
 
 VERBATIM = "    "
@@ -32,7 +33,7 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
         if job["lines"]:
             yield "These lines come nearest:"
             yield from _lines(job["lines"])
-        yield f"The job {'then ' * bool(job['lines'])}{needs}"
+        yield f"The job then {needs}" if job["lines"] else f"The job {needs}"
         yield from words.verdict(result)[1:]
         if any(over["budget"] == "device" for over in result["phases"]["train"]["over"]):
             yield "To get train lower, use a smaller resolution, batch size or rank."
@@ -41,14 +42,14 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
     if other := job["quantised"]:
         how = "set these lines instead:" if job["lines"] else "set these lines:"
         yield ""
-        yield other_choice(how, job["upload_bytes"], other["upload_bytes"])
+        yield _other_choice(how, job["upload_bytes"], other["upload_bytes"])
         yield from (f"{VERBATIM}{line['text']}" for line in other["lines"])
 
 
 def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
     for why, group in itertools.groupby(lines, key=lambda line: line["why"]):
         same = list(group)
-        price = ", which changes the results a little" * same[0]["changes_results"]
+        price = ", which changes the results a little" if same[0]["changes_results"] else ""
         places = [os.path.basename(line["at"]) for line in same if line["at"]]
         yield ""
         yield f"{why}{price}" + (f" (now at {', '.join(places)}):" if places else ":")
@@ -58,7 +59,16 @@ def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
         yield "In a name with dots, each part is a section that holds the next."
 
 
-def other_choice(how: str, chosen_upload: int, other_upload: int) -> str:
+def quantized_preset(found: Fit, other: Fit) -> str:
+    """The options that lead from the plan that was found to one with a quantised denoiser."""
+    denoiser = other.plan.roles.addressed("unet", other.result["phases"]["train"]["components"])[0]
+    options = f"--set workload.quantize.unet={other.plan.quantization(denoiser)}"
+    if found.plan.workload.apply:
+        options += " --set workload.apply=true"
+    return _other_choice(f"add `{options}`.", found.upload_bytes, other.upload_bytes)
+
+
+def _other_choice(how: str, chosen_upload: int, other_upload: int) -> str:
     """`how` is what to do to get from the plan that was chosen to one that uploads less."""
     before = format_size(chosen_upload)
     after = format_size(other_upload) if other_upload else "nothing"

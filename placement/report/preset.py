@@ -3,35 +3,44 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from placement.estimate.result import JobResult, Result, largest_needs
-from placement.plan.plan import to_yaml
+from placement.formats.output import to_yaml
 from placement.report import advice, words
+from placement.search.search import Fit
 from placement.units import format_size
 
-Changes = Sequence[tuple[str, str | None]]
-"""Each change, with what the trainer must do about it."""
+
+def as_json(found: Fit) -> dict[str, Any]:
+    changes = [{"change": change.what, "trainer_must": change.duty} for change in found.changes]
+    return {**found.result, "preset": found.plan.document.to_dict(), "changes": changes}
 
 
-def fitted(data: Mapping[str, Any], result: Result, changes: Changes) -> str:
-    return _comments([*_summary(result, changes), *_details(result)]) + to_yaml(data)
+def as_yaml(found: Fit, said: Collection[str] = ()) -> str:
+    """The notes that have been `said` already are left out."""
+    notes = [note for note in found.result["notes"] if note not in said]
+    comments = _comments([*_summary(found), *words.streaming(found.result), *notes])
+    return comments + to_yaml(found.plan.document.to_dict())
 
 
-def for_job(job: JobResult, advised: Result, preset: str) -> str:
+def for_job(job: JobResult, advised: Result, preset: Fit) -> str:
     """The answer to a job comes first. The last line points to it, as it may be off the screen."""
     between = (
         f"The rest is a preset. It is for a script that uses placement, and not for "
         f"{job['trainer']}."
     )
-    answer = [*advice.for_job(job, advised), "", *_details(advised), "", between]
+    answer = [
+        *advice.for_job(job, advised),
+        "",
+        *words.streaming(advised),
+        *advised["notes"],
+        "",
+        between,
+    ]
     ending = ["", f"The answer for your {job['trainer']} job is at the top."]
-    return _comments(answer) + preset + _comments(ending)
-
-
-def _details(result: Result) -> list[str]:
-    return [*words.streaming(result), *result["notes"]]
+    return _comments(answer) + as_yaml(preset, preset.plan.document.notes) + _comments(ending)
 
 
 def _comments(lines: Iterable[str]) -> str:
@@ -46,12 +55,10 @@ def wrapped(lines: Iterable[str]) -> Iterator[str]:
             yield from textwrap.wrap(line, 98, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _summary(result: Result, changes: Changes) -> list[str]:
-    device, host = largest_needs(result)
-    return [
-        f"Fits {words.budgets(result)}.",
-        f"Needs {format_size(device)} on the device and {format_size(host)} on the host, "
-        "allowances included.",
-        "Changes:" if changes else "No change was needed.",
-        *(f"- {what}." + (f" The trainer must {duty}." if duty else "") for what, duty in changes),
-    ]
+def _summary(found: Fit) -> Iterator[str]:
+    device, host = map(format_size, largest_needs(found.result))
+    yield f"Fits {words.budgets(found.result)}."
+    yield f"Needs {device} on the device and {host} on the host, allowances included."
+    yield "Changes:" if found.changes else "No change was needed."
+    for change in found.changes:
+        yield f"- {change.what}." + (f" The trainer must {change.duty}." if change.duty else "")

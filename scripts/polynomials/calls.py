@@ -11,7 +11,7 @@ from placement.models.families import EXTRA_ROLES, shipped_families
 from placement.models.polynomials import STEADY_FRAMES, polynomial_key, runs_by_frame
 from placement.models.table import VAE
 from placement.models.trace_settings import Trace, Usage
-from placement.plan.plan import roles_of
+from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
 
 LORA = {"train_unet": True, "train_lora": True}
@@ -125,7 +125,8 @@ def wanted_calls(families, tables):
             plan = Plan.from_dict(data | {"roles": roles, "workload": sizes | data["workload"]})
             used = [name for name in components if name != "controlnet" or plan.flags.train_adapter]
             own = {name: tables[components[name]] for name in used}
-            dry_run.estimate(plan, Asking(own, roles=roles_of(plan)))
+            config = config_of(plan)
+            dry_run.estimate(config, Asking(own, roles=config.roles))
     return calls
 
 

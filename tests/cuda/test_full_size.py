@@ -6,12 +6,12 @@ import full_size
 import pytest
 import torch
 from full_size import GIB, MIB, allowed, plan_for, predicted
+from planning import estimate
 from support import needs
 from torch.utils.flop_counter import FlopCounterMode
 
 from placement import Plan, fit
 from placement.cli import main
-from placement.estimate import catalog, dry_run
 from placement.estimate.memory import allowance
 from placement.models.families import shipped_families
 
@@ -90,7 +90,7 @@ def test_a_fitted_full_fine_tune_runs_on_its_card_with_its_copies_on_the_side(
 def test_a_step_of_flux_costs_what_is_said(start, null, preset):
     plan = plan_for(preset)
     run = start(plan)
-    said = dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]["cost"]
+    said = estimate(plan)["phases"]["train"]["cost"]
     with FlopCounterMode(display=False) as counter:
         run.step()
     assert said["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)
@@ -172,7 +172,7 @@ def test_the_allocators_remainders_are_no_leak(start, tmp_path):
 def test_running_out_by_fragmentation_names_expandable_segments(start):
     plan = plan_for("wan-lora")
     run, said = start(plan), predicted(plan)
-    notes = dry_run.estimate(plan, catalog.find_model(plan))["notes"]
+    notes = estimate(plan)["notes"]
     assert any("expandable_segments" in note and "decode" in note for note in notes)
     with (
         pytest.raises(torch.OutOfMemoryError) as caught,

@@ -5,14 +5,15 @@ import published
 import pytest
 import simdev
 import workout
+from planning import amended, estimate, model_of
 from support import LORA, allocated
 
 from placement import Plan
-from placement.estimate import catalog, dry_run
+from placement.estimate import dry_run
 from placement.estimate.memory import tally
-from placement.plan.plan import amended
+from placement.plan.plan import config_of
 from placement.runtime.memory.fingerprint import FingerprintBatch
-from placement.search import fit
+from placement.search import plans
 
 WORKLOAD = {"resolution": [64, 128], "text_tokens": 77, "lora_rank": 8, "batch_size": 1}
 MIXED = {"dtypes": {"frozen": "bf16", "trainable": "fp32"}, "workload": {"autocast": "bf16"}}
@@ -60,7 +61,7 @@ def test_every_phase_is_within_3_percent(sim, tmp_path, monkeypatch, case):
     if "on demand" in case:  # Where there is room, a visit takes up to 4 MiB for fingerprints.
         monkeypatch.setattr(FingerprintBatch, "add_if_room", lambda *_: False)
     plan, found = narrowed_plan(tmp_path, sim, *CASES[case])
-    result = dry_run.estimate(plan, catalog.find_model(plan))
+    result = estimate(plan)
     measured = workout.Workout(CASES[case][0], found, plan, sim).run()
     assert predicted(result, "peak") == pytest.approx(measured.peaks, rel=0.03)
     host = predicted(result, "host")
@@ -71,7 +72,7 @@ def test_every_phase_is_within_3_percent(sim, tmp_path, monkeypatch, case):
 @pytest.mark.parametrize("example", workout.EXAMPLES)
 def test_the_examples_own_loops_are_within_3_percent(sim, tmp_path, example):
     plan, peaks = workout.run_example(example, tmp_path, sim)
-    said = workout.predicted_for_example(dry_run.estimate(plan, catalog.find_model(plan)))
+    said = workout.predicted_for_example(estimate(plan))
     assert {"train", "cache_latents"} < peaks.keys()
     assert {phase: said[phase] for phase in peaks} == pytest.approx(peaks, rel=0.03)
 
@@ -86,12 +87,12 @@ def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, mo
     # The simulated device has no context or fragmentation, so only the error is allowed for.
     monkeypatch.setattr(tally, "allowance", lambda gaps: 0)
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", UNCACHED)
-    model = catalog.find_model(plan)
-    budget, kinds = fit.fit(plan, model, dry_run.Budgets(2**40)).needs.device, set()
-    while (fitted := fit.fit(plan, model, dry_run.Budgets(budget))).fits:
+    plan, model = config_of(plan), model_of(plan)
+    budget, kinds = plans.fit(plan, model, dry_run.Budgets(2**40)).found.needs[0], set()
+    while (fitted := plans.fit(plan, model, dry_run.Budgets(budget)).found).fits:
         kinds |= {change.what.split()[0] for change in fitted.changes}
         with simdev.capacity(allocated() + budget * 103 // 100):
-            peaks = workout.Workout("flux1-dev", found, fitted.plan, sim).run().peaks
+            peaks = workout.Workout("flux1-dev", found, Plan(fitted.plan), sim).run().peaks
         assert max(peaks.values()) <= budget * 1.03
         budget = budget * 2 // 3
     assert kinds >= {"Cache", "Sample", "Checkpoint", "Stream", "Quantise"}

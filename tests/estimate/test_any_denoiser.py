@@ -8,12 +8,12 @@ import pytest
 import torch
 import try_denoisers
 from peft import LoraConfig, inject_adapter_in_model
+from planning import estimate
 from support import LORA, allocated
 from torch.nn import functional
 
 from placement import Plan, PlanError
 from placement.checkpoints.model_folder import ModelSpec
-from placement.estimate import catalog, dry_run
 from placement.estimate.tracing.calls import denoisers
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
@@ -181,7 +181,7 @@ def test_a_class_that_cannot_be_traced_has_no_peak_and_says_why(tmp_path):
         tmp_path, {"transformer": spec, "vae": narrow.specs("sd15")["vae"]}
     )
     plan = Plan.from_dict({"model": folder, "flags": LORA})
-    result = dry_run.estimate(plan, catalog.find_model(plan))
+    result = estimate(plan)
     assert result["phases"]["train"]["memory"]["peak"] is None
     assert "sparse attention" in str(result)
 

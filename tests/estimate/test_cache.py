@@ -3,10 +3,12 @@
 import diffusers
 import narrow
 import pytest
+from planning import estimate
 
 from placement import Plan, version
 from placement.estimate import catalog, dry_run
 from placement.estimate.tracing import trace
+from placement.plan.plan import config_of
 
 
 @pytest.fixture
@@ -18,7 +20,9 @@ def ask(tmp_path, monkeypatch):
     def ask(resolution=64):
         settings = {"dtypes": {"frozen": "fp32"}, "workload": {"resolution": resolution}}
         plan, said = Plan.from_dict({"model": folder, **settings}), []
-        return dry_run.estimate(plan, catalog.find_model(plan, said.append)), said
+        return dry_run.estimate(
+            config_of(plan), catalog.find_model(config_of(plan), said.append)
+        ), said
 
     return ask
 
@@ -77,5 +81,5 @@ def test_a_shipped_unet_is_traced_where_it_must_round_its_sides(monkeypatch, res
 
     monkeypatch.setattr(trace, "trace", noting)
     plan = Plan.load("sd15-lora", workload={"resolution": resolution})
-    dry_run.estimate(plan, catalog.find_model(plan))
+    estimate(plan)
     assert sides == ({resolution // 8} if is_traced else set())

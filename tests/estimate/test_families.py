@@ -6,17 +6,11 @@ import huggingface_hub
 import narrow
 import pytest
 import torch
+from planning import estimate, model_of
 
 from placement import Placer, Plan, PlanError, fit
 from placement.cli import main
-from placement.estimate import catalog, dry_run
-from placement.estimate.jobs import describe_families
-from placement.jobs.models import FAMILIES
 from placement.models.families import is_edit_pipeline, shipped_families
-
-
-def estimate(plan):
-    return dry_run.estimate(plan, catalog.find_model(plan))
 
 
 def activations(preset, phase="train", **overrides):
@@ -48,10 +42,6 @@ def test_the_usual_settings_have_a_peak_in_every_phase_with_no_trace(capsys, fam
         assert result["phases"]["train"]["cost"]["flops"] > 0
 
 
-def test_what_the_job_readers_know_of_the_families_is_up_to_date():
-    assert FAMILIES.read_text() == describe_families()
-
-
 def test_a_hub_id_of_a_shipped_family_needs_no_network(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
     by_id = estimate(Plan.load("z-image-lora", model="tongyi-mai/Z-Image-Turbo"))
@@ -63,7 +53,7 @@ def test_a_hub_id_of_a_shipped_family_needs_no_network(monkeypatch):
 def test_a_folder_with_the_name_of_a_hub_id_is_taken_first(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     narrow.write_configs(tmp_path / "Qwen/Qwen-Image", {"vae": narrow.specs("sd15")["vae"]})
-    assert list(catalog.find_model(Plan.from_dict({"model": "Qwen/Qwen-Image"})).tables) == ["vae"]
+    assert list(model_of(Plan.from_dict({"model": "Qwen/Qwen-Image"})).tables) == ["vae"]
 
 
 def test_a_control_image_costs_as_much_as_an_image_of_twice_the_area():

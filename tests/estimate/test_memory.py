@@ -3,18 +3,20 @@ import pytest
 import tiny
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model, inject_adapter_in_model
+from planning import estimate, model_of
 from support import LORA, allocated, plan, state_of, step, trio
 
 from placement import Placer, Plan, PlanError
 from placement.estimate import catalog
-from placement.estimate.dry_run import Budgets, estimate
-from placement.search import fit
+from placement.estimate.dry_run import Budgets
+from placement.plan.plan import config_of
+from placement.search import plans
 from placement.units import GIB
 
 
 def dry_run(preset="sdxl-lora", budgets=None, **overrides):
     chosen = Plan.load(preset, **overrides)
-    return estimate(chosen, catalog.find_model(chosen), budgets)
+    return estimate(chosen, budgets)
 
 
 def memory_of(phase="train", **overrides):
@@ -82,7 +84,7 @@ def test_explain_changes_nothing_and_agrees_with_the_dry_run_of_the_folder(devic
     before, generator = state_of(placer.components), torch.get_rng_state()
     explanation = placer.explain()
     assert state_of(placer.components) == before and torch.equal(generator, torch.get_rng_state())
-    result = estimate(chosen, catalog.find_model(chosen))
+    result = estimate(chosen)
     assert explanation.to_dict()["phases"] == result["phases"]
     count = sum(len([*m.parameters(), *m.buffers()]) for m in placer.components.values())
     assert 0 <= allocated() - empty - result["phases"]["sample"]["memory"]["weights"] < 512 * count
@@ -106,7 +108,7 @@ def test_a_hub_id_is_sized_from_its_config_files_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or folder
     )
-    assert list(catalog.find_model(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
+    assert list(model_of(Plan.from_dict({"model": "some/model"})).tables) == ["vae"]
     files = {file for _, options in asked for file in options["allow_patterns"]}
     assert files == {"model_index.json", "vae/config.json"}
 
@@ -151,7 +153,7 @@ def test_t5s_wo_layers_are_fp32_under_fp16_alone_and_never_4_bit(dtype, method, 
     workload = {"quantize": {"text_encoder_2": method}}
     phases = dict.fromkeys(("cache_latents", "cache_text", "sample", "denoise", "decode"))
     chosen = Plan.load("flux-lora", dtypes={"frozen": dtype}, workload=workload, phases=phases)
-    train = estimate(chosen, catalog.find_model(chosen))["phases"]["train"]
+    train = estimate(chosen)["phases"]["train"]
     assert train["components"]["text_encoder_2"]["weight_bytes"] / GIB == pytest.approx(gib, 0.002)
 
 
@@ -159,15 +161,14 @@ def test_t5s_wo_layers_are_fp32_under_fp16_alone_and_never_4_bit(dtype, method, 
 def test_decoding_is_sized_for_the_installed_torch(monkeypatch, torch_version, gib):
     monkeypatch.setattr(catalog, "installed", lambda package: torch_version)
     chosen = Plan.load("sdxl-lora")
-    decode = estimate(chosen, catalog.find_model(chosen))["phases"]["decode"]
+    decode = estimate(chosen)["phases"]["decode"]
     assert decode["memory"]["activations"] / GIB == pytest.approx(gib, 0.002)
 
 
 def fitted(preset, device, host=None, **overrides):
     chosen = Plan.load(preset, **overrides)
-    return fit.fit(
-        chosen, catalog.find_model(chosen), Budgets(int(device * GIB), host and host * GIB)
-    )
+    budgets = Budgets(int(device * GIB), host and host * GIB)
+    return plans.fit(config_of(chosen), model_of(chosen), budgets).found
 
 
 @pytest.mark.parametrize(
@@ -193,17 +194,17 @@ def test_fit_makes_only_the_changes_that_are_needed(preset, device, host, change
 
 
 def test_fit_streams_no_more_blocks_than_it_must():
-    data = fitted("flux-lora", 24).plan.to_dict()
+    data = fitted("flux-lora", 24).plan.document.to_dict()
     data["phases"]["train"]["transformer"]["stream_blocks"] -= 1
     fewer = Plan.from_dict(data)
     beside_a_desktop = Budgets(24 * GIB - GIB // 2)
-    assert not estimate(fewer, catalog.find_model(fewer), beside_a_desktop)["fits"]
+    assert not estimate(fewer, beside_a_desktop)["fits"]
 
 
 def test_the_smallest_budget_does_fit():
     nearest = fitted("flux-lora", 2)
-    assert not nearest.fits and fitted("flux-lora", nearest.needs.device / GIB).fits
-    assert not fitted("flux-lora", nearest.needs.device / GIB - 0.02).fits
+    assert not nearest.fits and fitted("flux-lora", nearest.needs[0] / GIB).fits
+    assert not fitted("flux-lora", nearest.needs[0] / GIB - 0.02).fits
 
 
 def test_fit_overrides_the_plans_own_counts_and_spares_train_what_only_sampling_needs():

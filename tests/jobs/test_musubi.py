@@ -2,12 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+from planning import notes_of
 
 from placement import Plan, PlanError
 from placement.cli import main
-from placement.plan.plan import job_of
 
-EXAMPLES = Path(__file__).parents[3] / "examples" / "jobs"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "jobs"
 STILLS = '[[datasets]]\nimage_directory = "a"\n'
 CLIPS = '[[datasets]]\nvideo_directory = "a"\n'
 EXPERTS = {"task": "t2v-A14B", "dit_high_noise": "high.safetensors"}
@@ -131,7 +131,7 @@ def test_only_an_edit_model_takes_control_images(read):
 
 
 def test_a_missing_dataset_file_is_named(write):
-    notes = " ".join(job_of(Plan.load(write("lora_wan", dataset_config="gone.toml"))).notes)
+    notes = notes_of(Plan.load(write("lora_wan", dataset_config="gone.toml")))
     assert "Assumed: the sizes in gone.toml" in notes and "Assumed: one clip of 81 frames" in notes
 
 

@@ -1,10 +1,10 @@
 import json
 
 import pytest
+from planning import notes_of
 
 from placement import Plan, PlanError
 from placement.cli import main
-from placement.plan.plan import job_of
 
 FROZEN = {"train": False}
 QWEN = {"model_type": "QWEN", "training_method": "LORA", "text_encoder": FROZEN}
@@ -33,7 +33,7 @@ def read(write):
 
 @pytest.fixture
 def notes(write):
-    return lambda base, **settings: " ".join(job_of(Plan.load(write(base, **settings))).notes)
+    return lambda base, **settings: notes_of(Plan.load(write(base, **settings)))
 
 
 @pytest.fixture

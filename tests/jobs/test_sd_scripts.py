@@ -2,12 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+from planning import notes_of
 
 from placement import Plan, PlanError
 from placement.cli import main
-from placement.plan.plan import job_of
 
-EXAMPLES = Path(__file__).parents[3] / "examples" / "jobs"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "jobs"
 WEIGHTS = "pretrained_model_name_or_path"
 COMMON = {"mixed_precision": "bf16", "resolution": "1024,1024", "gradient_checkpointing": True}
 FULL_FLUX = {**COMMON, WEIGHTS: "flux1-dev.safetensors", "ae": "ae.sft", "t5xxl": "m/t5.sft"}
@@ -44,7 +44,7 @@ def output(capsys, *arguments):
 
 
 def notes(file):
-    return " ".join(job_of(Plan.load(file)).notes)
+    return notes_of(Plan.load(file))
 
 
 @pytest.mark.parametrize("arguments", [[], ["weight_decay=0.01"], ["a=1"] * 5])

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+from planning import notes_of
 
 from placement import Plan, PlanError
-from placement.plan.plan import job_of
 
 STILLS = [{"id": "stills"}, {"id": "captions", "dataset_type": "text_embeds"}]
 
@@ -131,6 +131,6 @@ def test_a_run_loads_one_of_wan_22s_experts(read):
 
 def test_what_a_plan_cannot_describe_is_listed_only_when_it_is_in_use(load):
     options = {"tread_config": {"routes": []}, "use_dora": False, "num_validation_images": 4}
-    listed = " ".join(job_of(load(**options)).unaccounted)
+    listed = notes_of(load(**options))
     assert "tread_config" in listed and "num_validation_images" in listed
     assert "use_dora" not in listed and "attention_mechanism" not in listed

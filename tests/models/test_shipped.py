@@ -1,9 +1,9 @@
 """The shipped tables, against known counts and against the real models."""
 
 import pytest
+from planning import estimate
 
 from placement import Plan
-from placement.estimate import catalog, dry_run
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
 from placement.models.families import shipped_specs, shipped_table
@@ -51,7 +51,7 @@ COUNTS |= {
 
 def counts(**keys):
     plan = Plan.from_dict(keys)
-    train = dry_run.estimate(plan, catalog.find_model(plan))["phases"]["train"]
+    train = estimate(plan)["phases"]["train"]
     return {name: component["parameters"] for name, component in train["components"].items()}
 
 

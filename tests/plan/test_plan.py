@@ -6,11 +6,12 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planning import states_of
 from support import ROOT
 
 from placement import Plan, PlanError, get_train_sd_device_state_preset
 from placement.plan import schema, sources
-from placement.plan.plan import states_of, train_reasons
+from placement.plan.plan import config_of
 
 NAMES = ["vae", "transformer", "text_encoder", "text_encoder_2", "controlnet", "refiner"]
 flags = st.dictionaries(st.sampled_from(list(schema.FLAGS.fields)), st.booleans())
@@ -82,7 +83,10 @@ def test_what_the_flags_make_learn(on, learns):
 
 def test_a_precedence_is_named():
     plan = Plan.from_flags("cpu", train_unet=True, train_adapter=True)
-    assert train_reasons(plan, NAMES)["transformer"]["trainable"] == "an adapter freezes the UNet"
+    assert (
+        config_of(plan).train_reasons(NAMES)["transformer"]["trainable"]
+        == "an adapter freezes the UNet"
+    )
 
 
 def test_other_phases_take_release_external_and_streaming_from_train():

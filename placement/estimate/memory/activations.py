@@ -7,24 +7,22 @@ from collections.abc import Collection
 
 import attrs
 
-from placement.estimate.catalog import Model
-from placement.estimate.habits import Habits
 from placement.estimate.memory import allowance
 from placement.estimate.memory.calls import CACHING, Call, PhaseCalls, is_controlnet, with_role
-from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
+from placement.estimate.run import Run
 from placement.models.trace_settings import NotTraced, Sizes, TraceSettings, Usage
 from placement.plan.quantization import FP8
 from placement.plan.roles import DENOISERS
-from placement.plan.rules import ACCELERATOR
-from placement.plan.state import ON_DEMAND, Workload
+from placement.plan.state import RUNNING, Place
 from placement.plan.streaming import activations_in_flight, buffer_bytes
 
 
 def visitor_sets(phase: PhaseLayout, idle: Collection[str]) -> list[frozenset[str]]:
     """The on-demand components that are on the device together, at one time or another."""
     running = [c for c in phase.components.values() if c.place in RUNNING]
-    visitors = [c for c in running if c.place == ON_DEMAND and c.name not in idle]
+    visitors = [c for c in running if c.place == Place.ON_DEMAND and c.name not in idle]
     staying = set()
     if any(component.trains for component in running):
         # These feed a denoiser, and stay for their backward. Denoisers are taken to take turns.
@@ -41,19 +39,13 @@ class PhaseActivations:
     on-demand components, only the calls of these `visitors` count.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        workload: Workload,
-        phase: PhaseLayout,
-        visitors: frozenset[str],
-        habits: Habits,
-    ) -> None:
-        self._habits = habits
-        self._model, self._workload, self._phase = model, workload, phase
-        self._calls = PhaseCalls(model, workload, phase)
+    def __init__(self, run: Run, phase: PhaseLayout, visitors: frozenset[str]) -> None:
+        self._run, self._workload, self._phase = run, run.workload, phase
+        self._calls = PhaseCalls(run, phase)
         self._running = self._calls.running
-        self._on_device = [c for c in self._running if c.place == ACCELERATOR or c.name in visitors]
+        self._on_device = [
+            c for c in self._running if c.place == Place.ACCELERATOR or c.name in visitors
+        ]
         self.notes: list[str] = []
         self.gaps = 0
         """The most that any of the calls so far leaves unused in the allocator."""
@@ -67,10 +59,10 @@ class PhaseActivations:
         self._calls.check_known(self._on_device)
         if self.is_training:
             return self._training_step()
-        if self._phase.name == "cache_latents" and self._habits.images_cached_at_once:
-            return self._inference("encode", self._habits.images_cached_at_once, autocast=False)
+        if self._phase.name == "cache_latents" and self._run.habits.images_cached_at_once:
+            return self._inference("encode", self._run.habits.images_cached_at_once, autocast=False)
         if self._phase.name in CACHING:
-            return self._inference("encode", self._workload.batch_size or 1, autocast=False)
+            return self._inference("encode", self._workload.batch_size, autocast=False)
         return self._inference("decode", None, autocast=True)
 
     def _inference(self, vae_task: str, batch: int | None, autocast: bool) -> Usage:
@@ -130,14 +122,14 @@ class PhaseActivations:
         for the difference to matter.
         """
         is_only_run = call.component.role == "text_encoder" and call.settings.task == "infer"
-        if not (self._habits.casts_8_bits and is_only_run and call.settings.quantize == FP8):
+        if not (self._run.habits.casts_8_bits and is_only_run and call.settings.quantize == FP8):
             return 0
         weights = call.component.weights.weights if call.component.weights else []
         return 2 * max((weight.numel for weight in weights if weight.itemsize == 1), default=0)
 
     def _traced(self, component: ComponentInPhase, settings: TraceSettings, sizes: Sizes) -> Usage:
         try:
-            trace = self._model.trace(component.name, settings, sizes)
+            trace = self._run.model.trace(component.name, settings, sizes)
         except NotTraced as cause:
             raise NotTraced(f"{component.name!r} cannot be traced: {cause}") from None
         if trace.reads_values:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import attrs
 
 from placement.estimate import workloads
-from placement.estimate.catalog import Model
-from placement.estimate.memory.layout import RUNNING, ComponentInPhase, PhaseLayout
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.weights import ComponentWeights
+from placement.estimate.run import Run
 from placement.models.table import DENOISER, VAE, VOCODER
 from placement.models.trace_settings import NotTraced, Sizes, TraceSettings
 from placement.plan.roles import DENOISERS
-from placement.plan.state import EXTERNAL, Workload
+from placement.plan.state import RUNNING, Place
 
 CACHING = ("cache_latents", "cache_text")
 
@@ -39,21 +39,21 @@ class BatchCalls(NamedTuple):
 class PhaseCalls:
     """Says how each of the components that are `running` in one phase is called."""
 
-    def __init__(self, model: Model, workload: Workload, phase: PhaseLayout) -> None:
-        self._model, self._workload, self._phase = model, workload, phase
+    def __init__(self, run: Run, phase: PhaseLayout) -> None:
+        self._model, self._workload, self._phase = run.model, run.workload, phase
         self.running = [c for c in phase.components.values() if c.place in RUNNING]
         self.is_training = any(component.trains for component in self.running)
-        self._training = workload
+        self._training = run.workload
         if not self.is_training and phase.name not in CACHING:
-            self._workload = workloads.for_sampling(workload)
+            self._workload = workloads.for_sampling(run.workload)
 
     def check_known(self, components: Iterable[ComponentInPhase]) -> None:
-        if any(component.place == EXTERNAL for component in self._phase.components.values()):
+        if any(component.place == Place.EXTERNAL for component in self._phase.components.values()):
             raise NotTraced("what an external component holds is not known")
         for component in components:
             is_known = component.role in ("vae", "text_encoder", *DENOISERS)
             # What is there only because no state moves it is not taken to run.
-            if component.state.device and not (is_known or is_controlnet(component)):
+            if component.state.place and not (is_known or is_controlnet(component)):
                 raise NotTraced(f"how {component.name!r} is run is not known")
 
     def is_stepped(self, component: ComponentInPhase) -> bool:
@@ -63,7 +63,7 @@ class PhaseCalls:
         return any(component is denoiser for denoiser in stepped)
 
     def training(self, components: Sequence[ComponentInPhase]) -> BatchCalls:
-        batch = self._workload.batch_size or 1
+        batch = self._workload.batch_size
         vaes, encoders = with_role(components, "vae"), with_role(components, "text_encoder")
         if any(vae.learns for vae in vaes):
             raise NotTraced("training a VAE is not traced")
@@ -141,13 +141,13 @@ class PhaseCalls:
             lora=lora,
             dropout=bool(lora and task == "train" and workload.lora_dropout),
             quantize=weights.table.quantize or weights.parameters.settings.quantize,
-            checkpointing=task == "train" and bool(workload.gradient_checkpointing),
+            checkpointing=task == "train" and workload.gradient_checkpointing,
             gpu=self._model.gpu,
         )
 
     def _call(self, component: ComponentInPhase, settings: TraceSettings, sizes: Sizes) -> Call:
         if settings.lora:
-            rank = _weights(component).table.rank or self._workload.lora_rank or 1
+            rank = _weights(component).table.rank or self._workload.lora_rank
             sizes = sizes._replace(rank=rank)
         return Call(component, settings, sizes)
 

@@ -10,15 +10,13 @@ from collections.abc import Iterator
 
 import attrs
 
-from placement.estimate.catalog import Model
 from placement.estimate.memory.calls import Call, PhaseCalls, is_controlnet
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, ShareInPhase
 from placement.estimate.memory.learners import Learners
 from placement.estimate.result import Cost
+from placement.estimate.run import Run
 from placement.models.trace_settings import NotTraced
-from placement.plan.plan import Plan
-from placement.plan.rules import HOST
-from placement.plan.state import ON_DEMAND, Workload
+from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
 
 
@@ -33,15 +31,15 @@ class _Traffic:
         return _Traffic(self.up + other.up, self.down + other.down)
 
 
-def cost_of_step(plan: Plan, model: Model, workload: Workload, train: PhaseLayout) -> Cost:
+def cost_of_step(run: Run, train: PhaseLayout) -> Cost:
     """The phase's memory must have been added up, since its traces have the arithmetic too."""
     cost = Cost(flops=None, upload_bytes=None, download_bytes=None)
-    step = _Step(model, workload, train)
+    step = _Step(run, train)
     if not step.calls.is_training:
         return cost
     # What cannot be traced has no peak either, and the note on that gives the reason.
     with contextlib.suppress(NotTraced):
-        traffic = _Traffic() if plan.device == HOST else step.traffic()
+        traffic = _Traffic() if run.plan.device == Place.HOST else step.traffic()
         cost["upload_bytes"], cost["download_bytes"] = traffic.up, traffic.down
     with contextlib.suppress(NotTraced):
         cost["flops"] = step.flops()
@@ -51,10 +49,10 @@ def cost_of_step(plan: Plan, model: Model, workload: Workload, train: PhaseLayou
 class _Step:
     """Adds up one step of a phase that trains. Of denoisers that take turns, the costliest runs."""
 
-    def __init__(self, model: Model, workload: Workload, phase: PhaseLayout) -> None:
-        self._model, self._workload, self._phase = model, workload, phase
-        self._batches = workload.gradient_accumulation or 1
-        self.calls = PhaseCalls(model, workload, phase)
+    def __init__(self, run: Run, phase: PhaseLayout) -> None:
+        self._model, self._workload, self._phase = run.model, run.workload, phase
+        self._batches = run.workload.gradient_accumulation
+        self.calls = PhaseCalls(run, phase)
 
     def flops(self) -> int:
         """The optimizer multiplies no matrices, so it adds nothing."""
@@ -83,7 +81,7 @@ class _Step:
     def _moved_for(self, component: ComponentInPhase) -> Iterator[_Traffic]:
         state = component.state
         has_backward = component.learns or self.calls.is_stepped(component)
-        visits = component.place == ON_DEMAND and self._has_several_visitors()
+        visits = component.place == Place.ON_DEMAND and self._has_several_visitors()
         has_state = component.learns and self._phase.state_visits
         if component.weights is None and (state.stream_blocks or visits or has_state):
             raise NotTraced(f"the size of {component.name!r} is not known")
@@ -94,12 +92,12 @@ class _Step:
         for share in self._phase.shares:
             if share.share.holders[0] == component.name:
                 yield self._for_learners(share, component)
-                if visits and share.place == ON_DEMAND:
+                if visits and share.place == Place.ON_DEMAND:
                     yield self._for_visits(share, component)
 
     def _has_several_visitors(self) -> bool:
         """A visitor leaves only when another is called."""
-        return sum(component.place == ON_DEMAND for component in self.calls.running) > 1
+        return sum(component.place == Place.ON_DEMAND for component in self.calls.running) > 1
 
     def _offloaded(self, component: ComponentInPhase) -> int:
         calls = self.calls.training(self.calls.running)
@@ -110,8 +108,9 @@ class _Step:
         raise NotTraced(f"the activations of {component.name!r} are not traced by themselves")
 
     def _learners(self, share: ShareInPhase, holder: ComponentInPhase) -> Learners:
-        optimizer = self._workload.optimizer or "adamw"
-        return Learners(share.optimised, holder.blocks_on_host, optimizer, self._phase)
+        return Learners(
+            share.optimised, holder.blocks_on_host, self._workload.optimizer, self._phase
+        )
 
     def _for_learners(self, share: ShareInPhase, holder: ComponentInPhase) -> _Traffic:
         learners = self._learners(share, holder)

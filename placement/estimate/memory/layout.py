@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping
 import attrs
 
 from placement.errors import PlanError
-from placement.estimate.catalog import Model
 from placement.estimate.memory import refusals
 from placement.estimate.memory.weights import (
     ComponentWeights,
@@ -19,28 +18,15 @@ from placement.estimate.memory.weights import (
     trainability_of,
     weigh,
 )
+from placement.estimate.run import Run
 from placement.models.parameters import WeightSettings, parameters_of
 from placement.models.table import Table
+from placement.plan.config import PlanConfig
 from placement.plan.parameters import most_demanding, select, unmatched_globs
-from placement.plan.plan import (
-    Plan,
-    flagged_states,
-    job_of,
-    quantization_of,
-    roles_of,
-    rounds_stochastically,
-    setting_at,
-)
 from placement.plan.roles import ATTACHED
-from placement.plan.rules import ACCELERATOR, HOST
-from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State, States, Workload
+from placement.plan.state import RUNNING, Place, State, States
 from placement.plan.stepping import steps_in_backward
 from placement.plan.streaming import choose_blocks
-
-ELSEWHERE = "elsewhere"
-"""The place of what is on another card than the plan's."""
-RUNNING = (ACCELERATOR, ON_DEMAND)
-"""The places of the components that a phase runs."""
 
 
 @attrs.frozen(kw_only=True)
@@ -51,8 +37,7 @@ class ComponentInPhase:
     role: str | None
     state: State
     """The phase's state over that of `train`, with `requires_grad` put as a selector."""
-    place: str
-    """`accelerator`, `on_demand`, `cpu`, `released`, `external` or `elsewhere`."""
+    place: Place
     weights: ComponentWeights | None
     learners: WeightSet | None
     streamed: Mapping[int, int]
@@ -78,7 +63,7 @@ class ShareInPhase:
 
     share: SharedWeights
     weights: WeightSet
-    place: str
+    place: Place
     optimised: WeightSet
     """The part that has gradients and optimizer state."""
     streamed: int
@@ -102,40 +87,39 @@ class PhaseLayout:
     """Whether 16-bit learners are stepped in fp32, as by a Placer and no other trainer."""
 
 
-def place_of(plan: Plan, device: str) -> str:
-    if device in (HOST, RELEASED, EXTERNAL, ACCELERATOR, ON_DEMAND, ELSEWHERE):
-        return device
+def place_of(plan: PlanConfig, device: str) -> Place:
+    if device in tuple(Place):
+        return Place(device)
     index, own_index = (name.partition(":")[2] or "0" for name in (device, plan.device))
-    return ACCELERATOR if index == own_index else ELSEWHERE
+    return Place.ACCELERATOR if index == own_index else Place.ELSEWHERE
 
 
-def lay_out(
-    plan: Plan, model: Model, workload: Workload, phases: Mapping[str, States]
-) -> dict[str, PhaseLayout]:
+def lay_out(run: Run, phases: Mapping[str, States]) -> dict[str, PhaseLayout]:
     """`phases` has what each phase itself asks of the components that it addresses."""
-    parameters = {}
+    plan, model, parameters = run.plan, run.model, {}
     for name, table in model.tables.items():
         if table is not None:
             settings = WeightSettings()
             if not table.is_prepared:
-                settings = _weight_settings(plan, workload, name, table, phases)
+                settings = _weight_settings(run, name, table, phases)
             parameters[name] = parameters_of(name, table, settings)
     learning = [trainability_of(states) for states in phases.values()]
     weights = weigh(model.roles, parameters, plan.dtypes, learning)
     refusals.check_tiling(plan, model)
     refusals.check_learning(plan, model, weights, phases)
     return {
-        name: _Phase(plan, model, weights, name, phases["train"], states).lay_out()
+        name: _Phase(run, weights, name, phases["train"], states).lay_out()
         for name, states in phases.items()
     }
 
 
 def _weight_settings(
-    plan: Plan, workload: Workload, name: str, table: Table, phases: Mapping[str, States]
+    run: Run, name: str, table: Table, phases: Mapping[str, States]
 ) -> WeightSettings:
     """A component is taken to have a LoRA if a selector needs one, or the flags train one."""
-    plain = WeightSettings(quantize=quantization_of(plan, name))
-    with_lora = attrs.evolve(plain, lora=workload.lora_targets or (), rank=workload.lora_rank or 1)
+    plan, workload = run.plan, run.workload
+    plain = WeightSettings(quantize=plan.quantization(name))
+    with_lora = attrs.evolve(plain, lora=workload.lora_targets, rank=workload.lora_rank)
     selectors = {s for states in phases.values() for s in states.get(name, State()).selectors}
     if "lora" in selectors or _keeps_flagged_lora(plan, name, phases["train"]):
         return with_lora
@@ -156,24 +140,30 @@ def _a_glob_needs_lora(
     return bool(globs and select(parameters_of(name, table, with_lora), globs))
 
 
-def _keeps_flagged_lora(plan: Plan, name: str, train: States) -> bool:
+def _keeps_flagged_lora(plan: PlanConfig, name: str, train: States) -> bool:
     """Whether the flags give it a LoRA, which `requires_grad` in `train` leaves learning."""
-    flagged = flagged_states(plan, "train", train).get(roles_of(plan).of(name) or "", State())
+    flagged = plan.flagged_states("train", train).get(plan.roles.of(name) or "", State())
     return "lora" in flagged.selectors and train.get(name, State()).requires_grad is not None
 
 
-def _one_place(places: Iterable[str]) -> str:
-    found = most_demanding(places, HOST, RELEASED)
-    return ACCELERATOR if ACCELERATOR in found else min(found)
+def _one_place(places: Iterable[Place]) -> Place:
+    found = most_demanding(places, Place.HOST, Place.RELEASED)
+    return Place.ACCELERATOR if Place.ACCELERATOR in found else min(found)
 
 
 class _Phase:
     """Lays out one phase, by applying `train` and then the phase's own states, as a Placer does."""
 
     def __init__(
-        self, plan: Plan, model: Model, weights: ModelWeights, name: str, train: States, own: States
+        self,
+        run: Run,
+        weights: ModelWeights,
+        name: str,
+        train: States,
+        own: States,
     ) -> None:
-        self._plan, self._model, self._weights = plan, model, weights
+        self._plan, self._model, self._weights = run.plan, run.model, weights
+        self._run = run
         self._name, self._train, self._own = name, train, own
         steps = (trainability_of(train), trainability_of(own))
         self._requiring_grad: Keys = weights.requiring_grad(*steps)
@@ -204,8 +194,9 @@ class _Phase:
             shares=shares,
             attached=attached,
             steps_in_backward=steps_in_backward(self._own if trains else self._train),
-            state_visits=trains and attached.get("optimizer") == HOST,
-            rounds=rounds_stochastically(self._plan) is not False and job_of(self._plan) is None,
+            state_visits=trains and attached.get("optimizer") == Place.HOST,
+            rounds=self._plan.stochastic_rounding is not False
+            and self._run.habits.rounds_stochastically,
         )
 
     def _staying(self, state: State) -> Keys:
@@ -214,18 +205,18 @@ class _Phase:
 
     def _parts_of(
         self, share: SharedWeights, holder: ComponentInPhase
-    ) -> list[tuple[WeightSet, str]]:
+    ) -> list[tuple[WeightSet, Place]]:
         place = self._place_of_share(share)
-        if place != ON_DEMAND:
+        if place != Place.ON_DEMAND:
             return [(share.weights, place)]
         if len(share.holders) > 1 or holder.weights is None:  # What is shared never leaves.
-            return [(share.weights, ACCELERATOR)]
-        first = () if holder.state.waits == RELEASED else holder.weights.table.first
+            return [(share.weights, Place.ACCELERATOR)]
+        first = () if holder.state.waits == Place.RELEASED else holder.weights.table.first
         under_ddp = (self._plan.workload.processes or 1) > 1
         staying, moving = share.weights.split_for_visits(first, self._requiring_grad, under_ddp)
-        return [(staying, ACCELERATOR), (moving, ON_DEMAND)]
+        return [(staying, Place.ACCELERATOR), (moving, Place.ON_DEMAND)]
 
-    def _place_of_share(self, share: SharedWeights) -> str:
+    def _place_of_share(self, share: SharedWeights) -> Place:
         """A holder that no phase has placed wants the share to stay where it is."""
         place = place_of(self._plan, share.place)
         trained = [self._train.get(name, State()).device for name in share.holders]
@@ -234,11 +225,11 @@ class _Phase:
             place = _one_place(place_of(self._plan, device or place) for device in devices)
         return place
 
-    def _place_of_component(self, name: str, state: State) -> str:
+    def _place_of_component(self, name: str, state: State) -> Place:
         if state.device is not None:
             return place_of(self._plan, state.device)
         shares = [share for share in self._weights.shares if share.holders == (name,)]
-        return _one_place([HOST, *(place_of(self._plan, share.place) for share in shares)])
+        return _one_place([Place.HOST, *(place_of(self._plan, share.place) for share in shares)])
 
     def _component(self, name: str) -> ComponentInPhase:
         own = self._own.get(name, State())
@@ -282,6 +273,6 @@ class _Phase:
         try:
             chosen = choose_blocks(name, state.stream_blocks, sizes)
         except PlanError as error:
-            at = setting_at(self._plan, self._name, name, "stream_blocks")
+            at = self._plan.setting_at(self._name, name, "stream_blocks")
             raise at.error(str(error)) from None
         return {index: sizes[index] for index in chosen}

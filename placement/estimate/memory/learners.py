@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from placement.estimate.memory import allowance, optimizers
 from placement.estimate.memory.layout import PhaseLayout
 from placement.estimate.memory.weights import NO_BLOCK, WeightSet
-from placement.plan.rules import HOST
+from placement.plan.state import Place
 
 
 class Learners:
@@ -63,7 +63,7 @@ class Learners:
     def allocator_losses(self, trains: bool) -> tuple[int, int]:
         """The rounding and the gaps beside the lasting tensors on the device."""
         slack = gaps = 0
-        is_parked = self._phase.attached.get("optimizer") == HOST
+        is_parked = self._phase.attached.get("optimizer") == Place.HOST
         for block in self.resident:
             tensors = 0 if is_parked else self._costs[block].tensors
             has_gradients = block in self.with_gradients

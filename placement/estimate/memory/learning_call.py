@@ -11,21 +11,21 @@ from collections.abc import Callable, Sequence
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
 from placement.estimate.memory.weights import NO_BLOCK
+from placement.estimate.workloads import FullWorkload
 from placement.models.trace_settings import Usage
-from placement.plan.state import Workload
 
 
 class LearningCall:
     """The learners of the components that are traced in one call. The first is the one called."""
 
     def __init__(
-        self, components: Sequence[ComponentInPhase], workload: Workload, phase: PhaseLayout
+        self, components: Sequence[ComponentInPhase], workload: FullWorkload, phase: PhaseLayout
     ) -> None:
         self._workload = workload
         firsts = [c.learners.weights[0] for c in components if c.learners and c.learners.weights]
         self._has_casts = bool(workload.autocast) and any(each.itemsize > 2 for each in firsts)
         self._all = [
-            Learners(c.learners, c.blocks_on_host, workload.optimizer or "adamw", phase)
+            Learners(c.learners, c.blocks_on_host, workload.optimizer, phase)
             for c in components
             if c.learners and c.learners.weights
         ]
@@ -35,7 +35,7 @@ class LearningCall:
 
     def training(self, keeping: Usage, trace_freeing: Callable[[], Usage]) -> Usage:
         """The call's usage, gradients included, given that of the ordinary trace."""
-        accumulates = (self._workload.gradient_accumulation or 1) > 1
+        accumulates = self._workload.gradient_accumulation > 1
         has_blocks = any({*each.resident, *each.streamed} - {NO_BLOCK} for each in self._all)
         if not has_blocks or not (accumulates or self.leaving):
             # A LoRA's gradients are too few to be worth a trace of their own.

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 import attrs
 
-from placement.estimate.habits import Habits
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import PhaseLayout
 from placement.estimate.memory.tally import PhaseMemory
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.result import Memory
-from placement.plan.rules import ACCELERATOR, HOST
-from placement.plan.state import State
+from placement.estimate.run import Run
+from placement.plan.state import Place, State
 
 
-def loading_phase(train: PhaseLayout, habits: Habits) -> tuple[PhaseLayout, PhaseMemory] | None:
+def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemory] | None:
     """`None` if nothing is quantised, as the other phases then take more."""
-    loaded = {n: c.weights for n in habits.loads if (c := train.components.get(n)) and c.weights}
+    loaded = {}
+    for name in run.habits.loads:
+        if (component := train.components.get(name)) and component.weights:
+            loaded[name] = component.weights
     if not any(weight.itemsize == 1 for own in loaded.values() for weight in own.weights):
         return None
     held: Counter[str] = Counter()
     moments = []
     for name, weights in loaded.items():
-        if name in habits.quantizes_on_card:
+        if name in run.habits.quantizes_on_card:
             moments.append(held + Counter({f"{name} before it is quantised": _whole(weights)}))
         held[f"{name} weights"] = weights.nbytes - weights.adapter_bytes
     on_card = max([*moments, held], key=Counter.total)
     # What is quantised in RAM is read from a mapped file, so only the result takes memory there.
-    on_host = [name for name in loaded if name not in habits.quantizes_on_card]
+    on_host = [name for name in loaded if name not in run.habits.quantizes_on_card]
     in_ram = Counter({f"{name} weights": held[f"{name} weights"] for name in on_host})
     memory = Memory(
         weights=on_card.total(),
@@ -40,7 +43,9 @@ def loading_phase(train: PhaseLayout, habits: Habits) -> tuple[PhaseLayout, Phas
         allowance=allowance(0),
         host=in_ram.total(),
     )
-    return _layout(train, habits), PhaseMemory(memory, {ACCELERATOR: on_card, HOST: in_ram}, 0, [])
+    return _layout(train, run.habits.loads), PhaseMemory(
+        memory, {Place.ACCELERATOR: on_card, Place.HOST: in_ram}, 0, []
+    )
 
 
 def _whole(weights: ComponentWeights) -> int:
@@ -48,11 +53,11 @@ def _whole(weights: ComponentWeights) -> int:
     return sum(weight.numel * max(weight.itemsize, weights.base_itemsize) for weight in base)
 
 
-def _layout(train: PhaseLayout, habits: Habits) -> PhaseLayout:
+def _layout(train: PhaseLayout, loaded: Collection[str]) -> PhaseLayout:
     components = {}
     for name, component in train.components.items():
-        place = ACCELERATOR if name in habits.loads else HOST
-        state = State(device=place, training=False)
+        place = Place.ACCELERATOR if name in loaded else Place.HOST
+        state = State(place=place, training=False)
         components[name] = attrs.evolve(
             component, state=state, place=place, learners=None, streamed={}, trains=False
         )

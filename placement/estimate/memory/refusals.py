@@ -10,12 +10,13 @@ from placement.estimate.catalog import Model
 from placement.estimate.memory.weights import ModelWeights, Trainability, trainability_of
 from placement.models.lora import NAMED_TARGETS, lora_layers
 from placement.plan import parameters as rules
-from placement.plan.plan import Plan, cannot_tile, position, setting_at, written_at
+from placement.plan.checks import cannot_tile
+from placement.plan.config import PlanConfig
 from placement.plan.state import State
 
 
 def check_learning(
-    plan: Plan, model: Model, weights: ModelWeights, phases: Mapping[str, Mapping[str, State]]
+    plan: PlanConfig, model: Model, weights: ModelWeights, phases: Mapping[str, Mapping[str, State]]
 ) -> None:
     """Refuse LoRA targets and selectors that match nothing, and quantised weights that learn."""
     if target := _empty_target(weights):
@@ -27,7 +28,7 @@ def check_learning(
         if stuck and weights.parameters[stuck[0]].settings.quantize:
             name, parameter = stuck
             paths = [("workload", "quantize", key) for key in model.roles.keys_for(name)]
-            raise written_at(plan, paths).error(
+            raise plan.written_at(paths).error(
                 f"{name}: {quote(parameter)} would be quantised, and so cannot learn. Train a "
                 "LoRA, or take the component out of workload.quantize."
             )
@@ -36,10 +37,10 @@ def check_learning(
             if selector == "lora":
                 raise _no_layer(plan, f"lora_targets matches no layer of {name!r}")
             message = rules.describe_empty_selector(name, weights.parameters[name], selector)
-            raise setting_at(plan, phase, name, "trainable").error(message)
+            raise plan.setting_at(phase, name, "trainable").error(message)
 
 
-def check_tiling(plan: Plan, model: Model) -> None:
+def check_tiling(plan: PlanConfig, model: Model) -> None:
     if not plan.workload.vae_tiling or model.is_live:
         return
     vaes = {name: model.tables[name] for name in model.roles.addressed("vae", model.tables)}
@@ -70,6 +71,6 @@ def _empty_target(weights: ModelWeights) -> str | None:
     return None
 
 
-def _no_layer(plan: Plan, cause: str) -> PlanError:
+def _no_layer(plan: PlanConfig, cause: str) -> PlanError:
     way_out = "Use attention, all-linear or endings of linear or convolution layers' names."
-    return position(plan, "workload", "lora_targets").error(f"{cause}. {way_out}")
+    return plan.position("workload", "lora_targets").error(f"{cause}. {way_out}")

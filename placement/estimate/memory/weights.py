@@ -21,8 +21,7 @@ from placement.plan import parameters as rules
 from placement.plan.parameters import Key
 from placement.plan.quantization import quantized_bytes
 from placement.plan.roles import Roles
-from placement.plan.rules import HOST
-from placement.plan.state import SELECTORS, State
+from placement.plan.state import SELECTORS, Place, State
 from placement.plan.streaming import is_small_part
 from placement.units import DTYPE_BYTES
 
@@ -238,7 +237,7 @@ def _shares(components: Mapping[str, ComponentWeights]) -> list[SharedWeights]:
     for name, component in components.items():
         for weight in component.weights:
             names = tuple(holders[_memory_of(weight)])
-            place = weight.row.live.place if weight.row.live else HOST
+            place = weight.row.live.place if weight.row.live else Place.HOST
             counted = weight if name == names[0] else weight._replace(nbytes=0)
             groups.setdefault((names, place), {}).setdefault(weight.key, counted)
     return [SharedWeights(*key, WeightSet(weights.values())) for key, weights in groups.items()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -20,7 +20,7 @@ from placement.plan.parameters import original_name
 from placement.plan.quantization import FP8
 from placement.runtime.libraries import peft
 from placement.runtime.libraries.quantizers.registry import is_quantized, quantizer_of
-from placement.runtime.memory import devices, spans
+from placement.runtime.memory import spans
 from placement.runtime.modules.blocks import find_blocks, streamable_by_block
 from placement.runtime.modules.build import build
 from placement.runtime.modules.inventory import (
@@ -54,7 +54,7 @@ def table_of(model: nn.Module, spec: ModelSpec) -> Table:
 
 
 def describe_live(
-    inventory: Inventory, unprepared: Collection[str], homes: Mapping[str, torch.device | None]
+    inventory: Inventory, homes: Mapping[str, torch.device | None]
 ) -> dict[str, Table]:
     """The table of each live component.
 
@@ -70,7 +70,7 @@ def describe_live(
             len(find_blocks(component.roots)),
             geometry(root),
             _first_names(component),
-            is_prepared=name not in unprepared,
+            is_prepared=component.is_prepared,
             lora=_lora_layers(root),
             rank=max(peft.ranks(component.modules), default=None),
             quantize=_quantization(component),
@@ -207,7 +207,7 @@ def _live_rows(
             key=key,
             memory=first,
             nbytes=memory.nbytes[first],
-            place=devices.name_of(home or inventory.place(tensor)),
+            place=str(home or inventory.place(tensor)),
             requires_grad=tensor.requires_grad,
             visible=key in parameters.visible,
             quantized=is_quantized(tensor),

@@ -11,10 +11,10 @@ from placement.errors import quote
 from placement.jobs import models
 from placement.jobs.ai_toolkit import weights
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
-from placement.jobs.levers import Price
 from placement.jobs.settings import Settings
 from placement.plan.schema import DTYPE
 from placement.plan.values import Choice, Probability
+from placement.search.levers import Price
 
 _FLAG_ARCHITECTURES = {
     **{"is_v2": "sd2", "is_v3": "sd3", "is_xl": "sdxl", "is_flux": "flux"},

@@ -8,11 +8,11 @@ import attrs
 
 from placement.errors import quote
 from placement.jobs.job import Job
-from placement.jobs.levers import Price
 from placement.jobs.settings import Settings
 from placement.plan.quantization import FP8, NF4
-from placement.plan.state import ON_DEMAND
+from placement.plan.state import Place
 from placement.plan.values import Fraction
+from placement.search.levers import Price
 
 # Each architecture loads itself, so what a setting does depends on it. These are their prefixes.
 _NEVER_QUANTIZED = ("sd1", "sd2", "sdxl", "ssd", "vega", "pixart", "auraflow")
@@ -75,7 +75,7 @@ def read_offloading(job: Job, arch: str) -> None:
     """It picks that share of the layers at random. The same share of the blocks weighs as much."""
     settings, flags = job.settings, job.data["flags"]
     if arch.startswith("wan22_14b") and settings.flag("model.low_vram"):
-        job.put("phases.train.unet.device", ON_DEMAND)
+        job.put("phases.train.unet.device", Place.ON_DEMAND)
     if not _offloads(settings):
         return
     if not _can_offload(arch):

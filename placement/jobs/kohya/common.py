@@ -17,11 +17,11 @@ from placement.errors import PlanError, quote
 from placement.formats import files
 from placement.formats.position import Position
 from placement.jobs.job import Job
-from placement.jobs.levers import Price
 from placement.jobs.settings import Edits, Settings
-from placement.plan.rules import ACCELERATOR
 from placement.plan.schema import DTYPE
+from placement.plan.state import Place
 from placement.plan.values import Choice, Integer, Probability, Resolution, wrong_type
+from placement.search.levers import Price
 
 MOST = 4096
 POSITIVE = Integer(1, MOST)
@@ -265,7 +265,7 @@ def read_sampling(job: Job, default_side: int) -> bool:
     return True
 
 
-def sample_from_cached_prompts(job: Job, encoder: str, denoiser: str = ACCELERATOR) -> None:
+def sample_from_cached_prompts(job: Job, encoder: str, denoiser: str = Place.ACCELERATOR) -> None:
     """The prompts are encoded before training, and the denoiser stays while the VAE decodes."""
     job.cache_prompts(encoder)
     job.sample_in_turn("vae")

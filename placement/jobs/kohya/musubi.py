@@ -11,12 +11,11 @@ from placement.jobs import models
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.jobs.kohya import common
 from placement.jobs.kohya.common import Scope, Swap
-from placement.jobs.levers import Price
 from placement.jobs.settings import Edits, Settings
 from placement.plan.quantization import FP8
-from placement.plan.rules import ACCELERATOR
-from placement.plan.state import ON_DEMAND, RELEASED
+from placement.plan.state import Place
 from placement.plan.values import Choice
+from placement.search.levers import Price
 
 _TELLING_KEYS = ("dit", "dit_high_noise", "task", "model_version")
 _OWN_MODULES = (
@@ -181,7 +180,7 @@ def _describe_caches(job: Job, family: str) -> None:
     """Other scripts fill both caches before the job starts, and take options of their own."""
     job.put("flags.cached_latents", True)
     job.put("flags.unload_text_encoder", True)
-    job.put("phases.train.text_encoder.device", RELEASED)
+    job.put("phases.train.text_encoder.device", Place.RELEASED)
     job.assumed.append("the caches are made with this job's batch size, VAE dtype and fp8 settings")
     if family == "flux2-dev":
         job.put("phases.cache_text", None)
@@ -272,7 +271,7 @@ def _read_sampling(job: Job) -> bool:
         return False
     takes_turns = _has_two_experts(job) and job.settings.flag("offload_inactive_dit")
     common.sample_from_cached_prompts(
-        job, "text_encoder", ON_DEMAND if takes_turns else ACCELERATOR
+        job, "text_encoder", Place.ON_DEMAND if takes_turns else Place.ACCELERATOR
     )
     return True
 
@@ -299,7 +298,7 @@ def _read_experts(job: Job) -> list[str]:
         if settings.count("blocks_to_swap"):
             cause = "cannot use offload_inactive_dit with blocks_to_swap. Remove one"
             raise common.refuse(job, "offload_inactive_dit", cause)
-        job.put("phases.train.unet.device", ON_DEMAND)
+        job.put("phases.train.unet.device", Place.ON_DEMAND)
     return ["transformer", "transformer_2"]
 
 

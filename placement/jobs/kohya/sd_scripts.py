@@ -8,10 +8,10 @@ from placement.jobs import models
 from placement.jobs.job import Job, Trainer
 from placement.jobs.kohya import common
 from placement.jobs.kohya.common import Scope, Swap
-from placement.jobs.levers import Price
 from placement.jobs.settings import Edits, Settings
 from placement.plan.quantization import FP8
-from placement.plan.rules import ACCELERATOR, HOST
+from placement.plan.state import Place
+from placement.search.levers import Price
 
 _WEIGHTS = "pretrained_model_name_or_path"
 _TELLING_KEYS = (_WEIGHTS, "network_module", "train_data_dir", "dataset_config")
@@ -207,7 +207,7 @@ def _read_text_encoders(job: Job, scripts: _Scripts, subsets: list[list[Scope]])
     if scripts.t5 and learns and not t5_learns:
         job.put(f"phases.train.{scripts.t5}.trainable", "none")
     if scripts.t5 and caches and keeps_clip:
-        job.put(f"phases.train.{scripts.t5}.device", HOST)
+        job.put(f"phases.train.{scripts.t5}.device", Place.HOST)
     if scripts.t5 and (tokens := settings.get("t5xxl_max_token_length", common.POSITIVE)):
         job.put("workload.text_tokens", tokens)
     if scripts.has_unet and settings.count("max_token_length") > 75:
@@ -324,8 +324,8 @@ def _read_sampling(job: Job, scripts: _Scripts) -> bool:
         common.sample_from_cached_prompts(job, "text_encoder")
     elif scripts.t5 and _caches_text(job.settings, scripts):
         common.sample_from_cached_prompts(job, scripts.t5)
-        job.put("phases.decode.text_encoder.device", ACCELERATOR)
-        job.put(f"phases.decode.{scripts.t5}.device", HOST)
+        job.put("phases.decode.text_encoder.device", Place.ACCELERATOR)
+        job.put(f"phases.decode.{scripts.t5}.device", Place.HOST)
     return True
 
 

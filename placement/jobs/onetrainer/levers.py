@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from placement.jobs.job import Job
-from placement.jobs.levers import Price
 from placement.jobs.onetrainer.config import PLAIN_DTYPES, Config
+from placement.search.levers import Price
 
 
 def offer_levers(job: Job, config: Config) -> None:

@@ -13,8 +13,7 @@ from placement.jobs.onetrainer.config import MODEL_TYPES, PLAIN_DTYPES, VERSION,
 from placement.jobs.onetrainer.levers import offer_levers
 from placement.jobs.settings import Settings
 from placement.plan.quantization import FP8, INT8, NF4, NONE
-from placement.plan.rules import ACCELERATOR, HOST
-from placement.plan.state import ON_DEMAND, RELEASED
+from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
 from placement.plan.values import Probability, Resolution
 
@@ -114,7 +113,7 @@ def _place_encoders(job: Job, selectors: Mapping[str, str], with_backward: list[
         return
     for name, selector in selectors.items():
         trains = name in with_backward
-        device = ACCELERATOR if trains or not caches else HOST
+        device = Place.ACCELERATOR if trains or not caches else Place.HOST
         job.put(
             f"phases.train.{name}", {"device": device, "training": trains, "trainable": selector}
         )
@@ -333,22 +332,24 @@ def _sample_sizes(job: Job, config: Config) -> list[list[int]]:
 def _read_what_stays(job: Job, config: Config) -> None:
     """Sampling moves neither the optimizer's state nor the EMA. An omitted encoder never loads."""
     for phase in ("sample", "denoise", "decode"):
-        job.put(f"phases.{phase}.optimizer.device", ACCELERATOR)
+        job.put(f"phases.{phase}.optimizer.device", Place.ACCELERATOR)
     if job.data["workload"]["ema"]:
-        device = ACCELERATOR if job.settings.text("ema").upper() == "GPU" else HOST
+        device = Place.ACCELERATOR if job.settings.text("ema").upper() == "GPU" else Place.HOST
         for phase in ("train", "cache_latents", "cache_text", "sample", "denoise", "decode"):
             job.put(f"phases.{phase}.ema.device", device)
     encoders = config.encoders(job.facts)
     if all(map(config.is_loaded, encoders)):
         return
     flags = job.data["flags"]
-    in_training = HOST if flags["unload_text_encoder"] else ACCELERATOR
-    usual = {"train": in_training, "cache_text": ACCELERATOR, "sample": ON_DEMAND}
+    in_training = Place.HOST if flags["unload_text_encoder"] else Place.ACCELERATOR
+    usual = {"train": in_training, "cache_text": Place.ACCELERATOR, "sample": Place.ON_DEMAND}
     for phase, device in usual.items():
         states = job.data["phases"].get(phase) or {}
         for name in encoders:
             own = states.get(name, {}).get("device", device)
-            job.put(f"phases.{phase}.{name}.device", own if config.is_loaded(name) else RELEASED)
+            job.put(
+                f"phases.{phase}.{name}.device", own if config.is_loaded(name) else Place.RELEASED
+            )
 
 
 TRAINER = Trainer("OneTrainer", _claims, _read)

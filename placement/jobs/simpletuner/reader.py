@@ -7,11 +7,11 @@ import re
 from placement.errors import quote
 from placement.jobs import models
 from placement.jobs.job import Job, Trainer
-from placement.jobs.levers import Price
 from placement.jobs.settings import Settings, plain_key
 from placement.jobs.simpletuner import sizes, weights
-from placement.plan.rules import HOST
+from placement.plan.state import Place
 from placement.plan.values import Choice, Probability
+from placement.search.levers import Price
 
 _WEIGHTS = "pretrained_model_name_or_path"
 # The flavours of each `model_family` that have a shipped architecture. "" is its default.
@@ -272,7 +272,7 @@ def _read_training(job: Job) -> None:
         _read_lora(job)
     job.put("workload.ema", settings.flag("use_ema"))
     if settings.flag("use_ema") and settings.flag("ema_cpu_only"):
-        job.put("phases.train.ema.device", HOST)
+        job.put("phases.train.ema.device", Place.HOST)
     elif settings.flag("use_ema") and settings.text("ema_device", "cpu") == "cpu":
         job.assumed.append("the EMA is on the card, since it goes there for each update")
 

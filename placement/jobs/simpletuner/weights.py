@@ -8,10 +8,10 @@ from typing import NamedTuple, NoReturn
 
 from placement.errors import quote
 from placement.jobs.job import Job
-from placement.jobs.levers import Price
 from placement.jobs.settings import Edits, Settings
 from placement.jobs.simpletuner.sizes import family_of
 from placement.plan.quantization import FP8, NF4, NONE
+from placement.search.levers import Price
 
 BASE = "base_model_precision"
 _SWAP = "musubi_blocks_to_swap"

@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from placement.audit import UNACCOUNTED_FROM
-from placement.plan import quantization
-from placement.plan.state import State, Workload
+from placement.plan.config import PlanConfig
+from placement.plan.state import Place, State
 from placement.plan.stepping import state_visits, steps_in_backward
 from placement.plan.streaming import saves_nothing
 from placement.runtime.diagnostics import records
@@ -18,7 +18,7 @@ from placement.runtime.diagnostics.sharing import Disputes
 from placement.runtime.libraries import huggingface, peft, torch_private
 from placement.runtime.libraries.quantizers.registry import has_quantized_weights, is_quantized
 from placement.runtime.memory import spans
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.devices import CPU, Location
 from placement.runtime.memory.pinning import can_pin
 from placement.runtime.modules.inventory import GRADIENT, WEIGHT, ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers
@@ -60,9 +60,9 @@ def drift(
         moved = []
         for ref in diff.misplaced(inventory, component, target):
             tensor, place = ref.tensor, target.places[id(ref.tensor)]
-            if not spans.has_bytes(tensor) or place == RELEASED_DEVICE == inventory.place(tensor):
+            if not spans.has_bytes(tensor) or place == Place.RELEASED == inventory.place(tensor):
                 continue
-            if place in (CPU, RELEASED_DEVICE) and not tensor.is_cpu and ref.kind != WEIGHT:
+            if place in (CPU, Place.RELEASED) and not tensor.is_cpu and ref.kind != WEIGHT:
                 yield Finding(
                     "leak",
                     name,
@@ -87,8 +87,8 @@ def drift(
         yield from _dtype_drift(component, dtypes)
 
 
-def _name(place: torch.device) -> str:
-    return "released" if place == RELEASED_DEVICE else f"on {place}"
+def _name(place: Location) -> str:
+    return "released" if place == Place.RELEASED else f"on {place}"
 
 
 def _dtype_drift(
@@ -183,9 +183,10 @@ def _any_learns(module: torch.nn.Module) -> bool:
 
 
 def workload(
-    inventory: Inventory, attached: TrackedOptimizers, said: Workload, train: Mapping[str, State]
+    inventory: Inventory, attached: TrackedOptimizers, plan: PlanConfig
 ) -> Iterator[Finding]:
     """Where the run is not the one that the plan's estimates describe."""
+    said, train = plan.workload, plan.train_states(inventory.components)
     for name, component in inventory.components.items():
         state, texts = train.get(name, State()), []
         ranks = peft.ranks(component.modules)
@@ -195,7 +196,7 @@ def workload(
         if state.training and {said.gradient_checkpointing, is_on} == {True, False}:
             word = "on" if is_on else "off"
             texts.append(f"gradient_checkpointing is {not is_on}, but it is turned {word}")
-        method = quantization.method_for(inventory.roles, said.quantize, name)
+        method = plan.quantization(name)
         if method and not has_quantized_weights(component.modules):
             texts.append(f"quantize says {method}, but it is not quantised")
         is_tiled = any(getattr(root, "use_tiling", False) for root in component.roots)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import attrs
 import torch
 
-from placement.plan.state import State
+from placement.plan.state import Place, State
 from placement.runtime.memory import spans
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
+from placement.runtime.memory.devices import CPU, Location, is_accelerator
 from placement.runtime.modules import selectors
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.state_lists import by_element
@@ -50,7 +50,7 @@ def _over_places(
     found: Disputes,
     inventory: Inventory,
     components: Mapping[str, ComponentInventory],
-    places: Mapping[str, torch.device | None],
+    places: Mapping[str, Location | None],
 ) -> None:
     holders: dict[int, set[str]] = {}
     tensors = []
@@ -64,7 +64,7 @@ def _over_places(
         keys, now = [id(tensor) for tensor, _ in span.members], span.first.device
         names = sorted(set().union(*(holders[key] for key in keys)))
         keeper = next((name for name in names if places[name] in (now, None)), None)
-        lower = (CPU, RELEASED_DEVICE) if is_accelerator(now) else (RELEASED_DEVICE,)
+        lower = (CPU, Place.RELEASED) if is_accelerator(now) else (Place.RELEASED,)
         for name in names:
             if keeper is not None and places[name] in lower:
                 found.places.update(keys)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeGuard
 
 import torch
 
 from placement.errors import StateError
 from placement.plan import parameters
-from placement.plan.state import RELEASED
+from placement.plan.state import Place
 
 CPU = torch.device("cpu")
-# The place of a released tensor. No live tensor is ever put on the meta device.
-RELEASED_DEVICE = torch.device("meta")
+
+Location = torch.device | Literal[Place.RELEASED]
+"""Where a tensor's values are: on a device, or only in its checkpoint."""
 
 
 def by_name(name: str) -> torch.device:
@@ -31,13 +32,13 @@ def by_name(name: str) -> torch.device:
     return torch.device(kind, int(index) if index else torch.accelerator.current_device_index())
 
 
-def is_accelerator(place: torch.device) -> bool:
-    return place not in (CPU, RELEASED_DEVICE)
+def is_accelerator(place: Location) -> TypeGuard[torch.device]:
+    return place not in (CPU, Place.RELEASED)
 
 
-def most_demanding(places: Iterable[torch.device], name: str) -> torch.device:
+def most_demanding(places: Iterable[Location], name: str) -> Location:
     """The one place for a tensor of the component `name` that is wanted in all of these."""
-    found = parameters.most_demanding(places, CPU, RELEASED_DEVICE)
+    found = parameters.most_demanding(places, CPU, Place.RELEASED)
     if len(found) > 1:
         both = " and ".join(sorted(map(str, found)))
         raise StateError(
@@ -45,11 +46,6 @@ def most_demanding(places: Iterable[torch.device], name: str) -> torch.device:
             "Put the two on one device."
         )
     return found.pop()
-
-
-def name_of(device: torch.device) -> str:
-    """A place as a plan would write it."""
-    return RELEASED if device == RELEASED_DEVICE else str(device)
 
 
 def _allocator(device: torch.device) -> Any:

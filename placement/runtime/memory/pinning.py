@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from placement.runtime.libraries import torch_private
-from placement.runtime.memory.devices import CPU, is_accelerator
+from placement.runtime.memory.devices import CPU, Location, is_accelerator
 from placement.runtime.memory.ram import total_ram
 from placement.units import GIB
 
@@ -30,7 +30,7 @@ def can_pin() -> bool:
     return accelerator is not None and accelerator.type != "mps"
 
 
-def make_contexts(places: Iterable[torch.device | None]) -> None:
+def make_contexts(places: Iterable[Location | None]) -> None:
     """Call this before pinning for these devices.
 
     torch pins through any CUDA context that there is. With none, it makes one on the current

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -9,6 +10,17 @@ from torch import nn
 
 from placement.errors import PlanError, quote
 from placement.plan.roles import ATTACHED, Roles
+
+
+class LifeStage(enum.Enum):
+    """How far a component has come since its Placer was built."""
+
+    GIVEN = enum.auto()
+    """The script gave it, with its weights."""
+    UNPREPARED = enum.auto()
+    """It was built empty, and its `prepare` has yet to add adapters and say what learns."""
+    LAZY = enum.auto()
+    """It was built empty, and has no `prepare` to come. It is loaded once a phase needs it."""
 
 
 def modules_in(value: Any) -> list[nn.Module]:
@@ -32,6 +44,8 @@ class Components(MutableMapping[str, Any]):
             )
         self._items = {_checked(name): item for name, item in given.items() if modules_in(item)}
         self.roles = roles
+        self.stages: dict[str, LifeStage] = {}
+        """Those of the components that were built empty."""
         self._take_in = take_in
 
     def __getitem__(self, name: str) -> Any:

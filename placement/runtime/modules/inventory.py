@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from placement.plan.roles import Roles
+from placement.plan.state import Place
 from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
 from placement.runtime.libraries.overrides import Override
 from placement.runtime.libraries.quantizers.registry import is_quantization_state
 from placement.runtime.libraries.torch_private import MODULE_FIELDS
-from placement.runtime.memory.devices import RELEASED_DEVICE
+from placement.runtime.memory.devices import Location
+from placement.runtime.modules.components import LifeStage
 from placement.runtime.modules.hooks import HookSet, hook_sets_on, hook_sets_on_root
 
 WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
@@ -55,6 +57,7 @@ class ComponentInventory:
 
     name: str
     given: Sequence[nn.Module] = ()
+    stage: LifeStage = LifeStage.GIVEN
     roots: list[nn.Module] = attrs.field(factory=list)
     """Its modules, out of any DDP or compile wrappers."""
     modules: list[nn.Module] = attrs.field(factory=list)
@@ -71,6 +74,10 @@ class ComponentInventory:
     under_ddp: bool = False
     follows: dict[int, list[torch.Tensor]] = attrs.field(factory=dict)
     """By the id of an optimizer or an EMA: the parameters that its ownerless tensors follow."""
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.stage is not LifeStage.UNPREPARED
 
     @functools.cached_property
     def refs(self) -> list[TensorRef]:
@@ -213,8 +220,8 @@ class Inventory:
         found = [each for name, each in self.components.items() if self.roles.of(name) == role]
         return [root for component in found for root in component.roots]
 
-    def place(self, tensor: torch.Tensor) -> torch.device:
-        return RELEASED_DEVICE if id(tensor) in self.released else tensor.device
+    def place(self, tensor: torch.Tensor) -> Location:
+        return Place.RELEASED if id(tensor) in self.released else tensor.device
 
     def is_released(self, component: ComponentInventory) -> bool:
         return bool(self.released) and any(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from placement.errors import PlanError, StateError
 from placement.plan import parameters as rules
@@ -79,14 +79,17 @@ def parameters_of(components: Mapping[str, ComponentInventory]) -> dict[str, Liv
 
 
 def trainability(
-    inventory: Inventory, states: Mapping[str, State], excused: Collection[str] = ()
+    inventory: Inventory, states: Mapping[str, State], lenient: bool = False
 ) -> dict[Key, bool]:
     """`requires_grad` for each parameter that the states speak of, by its id.
 
-    What cannot be so is refused, except that an `excused` component's selectors need no match.
+    What cannot be so is refused, but a selector needs no match if `lenient`, or before `prepare`.
     """
     components, states = by_element(inventory.components, states)
-    excused = {key for key, part in components.items() if part.name in excused} | set(excused)
+    excused = set()
+    for key, part in components.items():
+        if lenient or not inventory.components[part.name].is_prepared:
+            excused.add(key)
     parameters = parameters_of(components)
     learns = rules.trainability(parameters, states)
     for key, component in components.items():
@@ -109,4 +112,4 @@ def trainability(
 def trainability_alone(component: ComponentInventory, state: State) -> dict[Key, bool]:
     """The same for one component, whatever others ask. Its selectors need no match."""
     name = component.name
-    return trainability(Inventory({name: component}, {}, {}), {name: state}, excused=[name])
+    return trainability(Inventory({name: component}, {}, {}), {name: state}, lenient=True)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement.errors import PlanError
-from placement.plan.plan import Plan, states_of
+from placement.plan.config import PlanConfig
 from placement.plan.roles import ATTACHED
-from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State
+from placement.plan.state import Place, State
 from placement.runtime.modules.components import Components, modules_in
 from placement.runtime.modules.inventory import ComponentInventory, scan
 
@@ -16,21 +16,21 @@ _Element = tuple[str, int]
 """A component's name, and the index of one of its modules."""
 
 
-def states_of_preset(plan: Plan, preset: Any, components: Components) -> dict[str, State]:
-    """As `states_of`, for a preset dict in which a component may have a list of states."""
-    given = preset.items() if isinstance(preset, Mapping) else ()
+def states_in_dict(plan: PlanConfig, phase_dict: Any, components: Components) -> dict[str, State]:
+    """As `plan.states_in_dict`, for a dict in which a component may have a list of states."""
+    given = phase_dict.items() if isinstance(phase_dict, Mapping) else ()
     lists = {key: value for key, value in given if isinstance(value, list | tuple)}
     if not lists or any(str(key).lower() in ATTACHED for key in lists):  # Those are refused.
-        return states_of(plan, preset, components)
+        return plan.states_in_dict(phase_dict, components)
     # This also checks the lists' keys.
-    states = states_of(plan, {**preset, **dict.fromkeys(lists)}, components)
+    states = plan.states_in_dict({**phase_dict, **dict.fromkeys(lists)}, components)
     own: dict[_Element, dict[str, Any]] = {}
     for key, entries in lists.items():
         for element, entry in zip(_elements(key, len(entries), components), entries, strict=False):
             own.setdefault(element, dict.fromkeys(lists))[key] = {} if entry is None else entry
     for name in dict.fromkeys(name for name, _ in own):
         each = [
-            states_of(plan, {**preset, **own[name, index]}, components).get(name, State())
+            plan.states_in_dict({**phase_dict, **own[name, index]}, components).get(name, State())
             for index in range(len(modules_in(components[name])))
         ]
         states[name] = State.of_elements(each)
@@ -60,7 +60,11 @@ def _refuse_what_needs_the_whole(name: str, state: State) -> None:
         (e.stream_blocks, e.stream_trainable, e.offload_activations) for e in state.elements
     }
     devices = {each.device for each in state.elements}
-    needs_one_device = state.stream_blocks or devices & {ON_DEMAND, RELEASED, EXTERNAL}
+    needs_one_device = state.stream_blocks or devices & {
+        Place.ON_DEMAND,
+        Place.RELEASED,
+        Place.EXTERNAL,
+    }
     if len(offloads) > 1 or (len(devices) > 1 and needs_one_device):
         raise PlanError(
             f"the modules of {name!r} stream, offload, or are on demand, released or external "

@@ -11,6 +11,7 @@ from torch import nn
 from placement.log import logger
 from placement.plan.state import State
 from placement.runtime.libraries import torch_private
+from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.parking import Parked, Parking
 from placement.runtime.memory.spans import Layout, has_bytes
@@ -45,7 +46,7 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
 
     @classmethod
     def settings_for(
-        cls, component: ComponentInventory, state: State, place: torch.device | None
+        cls, component: ComponentInventory, state: State, place: Location | None
     ) -> OffloadSettings | None:
         return OffloadSettings() if state.offload_activations else None
 

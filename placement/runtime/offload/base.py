@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from placement.plan.state import State
+from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
@@ -60,7 +61,7 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
     @classmethod
     @abc.abstractmethod
     def settings_for(
-        cls, component: ComponentInventory, state: State, place: torch.device | None
+        cls, component: ComponentInventory, state: State, place: Location | None
     ) -> Settings | None:
         """What the state asks of this kind, if anything. `place` is `None` if it stays put."""
 

@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.plan.state import ON_DEMAND, RELEASED, State
+from placement.plan.state import Place, State
 from placement.runtime.libraries import peft, torch_private, wrappers
 from placement.runtime.memory import devices, spans
+from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.hooks import HookSet, own_pre_hooks
 from placement.runtime.modules.inventory import ComponentInventory
@@ -93,7 +94,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
 
     @classmethod
     def settings_for(
-        cls, component: ComponentInventory, state: State, place: torch.device | None
+        cls, component: ComponentInventory, state: State, place: Location | None
     ) -> OnDemandSettings | None:
         hooks = cls.among(component.hook_sets)
         if state.device is None and hooks is not None:
@@ -102,11 +103,11 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
             return attrs.evolve(
                 hooks.settings, stream_blocks=blocks, stream_trainable=learners, trains=trains
             )
-        if state.device != ON_DEMAND or place is None or not devices.is_accelerator(place):
+        if state.place != Place.ON_DEMAND or place is None or not devices.is_accelerator(place):
             return None
         return OnDemandSettings(
             home=place,
-            waits_released=state.waits == RELEASED,
+            waits_released=state.waits == Place.RELEASED,
             stream_blocks=state.stream_blocks or 0,
             stream_trainable=bool(state.stream_trainable),
             trains=state.trains,

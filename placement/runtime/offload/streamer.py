@@ -30,6 +30,7 @@ from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, quantizer_of
 from placement.runtime.libraries.torch_private import as_stored, in_backward
 from placement.runtime.memory import devices
+from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory, aligned
 from placement.runtime.memory.spans import Layout, has_bytes, plain_mode, rebind, relabel
 from placement.runtime.memory.transfers import SideStream, synchronize
@@ -103,7 +104,7 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     @classmethod
     def settings_for(
-        cls, component: ComponentInventory, state: State, place: torch.device | None
+        cls, component: ComponentInventory, state: State, place: Location | None
     ) -> StreamSettings | None:
         if not state.stream_blocks:
             return None

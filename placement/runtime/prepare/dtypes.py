@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from placement.log import logger
 from placement.plan import parameters as rules
+from placement.plan.config import PlanConfig
 from placement.plan.parameters import Key
-from placement.plan.plan import Plan, roles_of, states_of
 from placement.plan.state import State
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout, rebind
@@ -21,13 +21,13 @@ _FILTERS = ("filter", "forward_basis")
 
 
 def wanted_dtypes(
-    plan: Plan, components: Mapping[str, ComponentInventory], unprepared: Collection[str]
+    plan: PlanConfig, components: Mapping[str, ComponentInventory]
 ) -> dict[Key, torch.dtype]:
     """The dtype of each parameter and filter that the plan casts, by its id."""
-    phases = [states_of(plan, phase, components) for phase in plan.phases]
+    phases = [plan.states(phase, components) for phase in plan.phases]
     parameters = parameters_of(components)
-    wanted = rules.wanted_dtypes(roles_of(plan), plan.dtypes, parameters, phases)
-    for name in parameters.keys() & unprepared:
+    wanted = rules.wanted_dtypes(plan.roles, plan.dtypes, parameters, phases)
+    for name in (name for name in components if not components[name].is_prepared):
         selectors = [s for states in phases for s in states.get(name, State()).selectors]
         globs = rules.unmatched_globs(parameters[name], selectors)
         if any(rules.matches_once_wrapped(parameters[name], glob) for glob in globs):

@@ -11,11 +11,10 @@ from torch import nn
 
 from placement.errors import PlanError, unknown
 from placement.log import logger
-from placement.plan.phases import Overlay, overlay_state
-from placement.plan.rules import HOST
-from placement.plan.state import EXTERNAL, RELEASED, State
+from placement.plan.phases import overlay_state
+from placement.plan.state import Place, State, States
 from placement.runtime.loading.recipes import WeightSource
-from placement.runtime.modules.components import Components
+from placement.runtime.modules.components import Components, LifeStage
 from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.prepare.quantize import guarding_prepare
 from placement.runtime.transition.engine import Engine
@@ -30,7 +29,7 @@ class LazyComponents:
 
     Such a component starts out released, so its first load is an ordinary refill. This class only
     says which need no load, and runs a `prepare` once: one that has run is never undone. Everyone
-    else is given `names` and `unprepared` as frozen sets.
+    else reads a component's `LifeStage`.
     """
 
     def __init__(
@@ -45,7 +44,8 @@ class LazyComponents:
         for name in prepare:
             if name not in names:
                 raise PlanError(unknown("component", name, names, " in prepare"))
-        self.names = frozenset(names)
+        for name in names:
+            components.stages[name] = LifeStage.UNPREPARED if name in prepare else LifeStage.LAZY
         self._engine = engine
         self._components = components
         self._prepare = dict(prepare)
@@ -56,26 +56,22 @@ class LazyComponents:
         self.watched: dict[str, FullPrecision] = {}
         """What was seen of a `prepare`, while its component is being taken in again."""
 
-    @property
-    def unprepared(self) -> frozenset[str]:
-        return frozenset(self._prepare)
-
-    def not_needed(self, states: Mapping[str, State], overlay: Overlay) -> set[str]:
+    def not_needed(self, states: Mapping[str, State], overlay: States) -> set[str]:
         """Those that a phase only wants out of the way, which is no reason to load one.
 
         One is needed if the plan's `overlay` for that phase puts it on the host in so many words.
         """
         found = set()
-        for name in states.keys() & self.names:
+        for name in states.keys() & self._components.stages:
             written = overlay_state(self._components.roles, overlay, name)
-            is_asked_for = (written or State()).device is not None
-            if states[name].device == HOST and not (is_asked_for or states[name].learns):
+            is_asked_for = (written or State()).place is not None
+            if states[name].place == Place.HOST and not (is_asked_for or states[name].learns):
                 found.add(name)
         return found
 
     @contextlib.contextmanager
     def prepared_for(
-        self, states: Mapping[str, State], overlay: Overlay, label: str
+        self, states: Mapping[str, State], overlay: States, label: str
     ) -> Iterator[bool]:
         """Load and prepare what these states need, and yield whether there was any.
 
@@ -85,7 +81,7 @@ class LazyComponents:
         if not due:
             yield False
             return
-        before = self._engine.save(self.unprepared)
+        before = self._engine.save()
         try:
             for name in due:
                 self._load_and_prepare(name, label)
@@ -94,15 +90,15 @@ class LazyComponents:
             self._engine.roll_back(before, error)
             raise
 
-    def _due(self, states: Mapping[str, State], overlay: Overlay) -> list[str]:
+    def _due(self, states: Mapping[str, State], overlay: States) -> list[str]:
         if not self._prepare:
             return []
         needed = keep_released(self._engine.inventory(), states, self.not_needed(states, overlay))
-        unloaded = (None, RELEASED, EXTERNAL)
-        return [name for name in self._prepare if needed.get(name, State()).device not in unloaded]
+        unloaded = (None, Place.RELEASED, Place.EXTERNAL)
+        return [name for name in self._prepare if needed.get(name, State()).place not in unloaded]
 
     def _load_and_prepare(self, name: str, label: str) -> None:
-        self._apply(name, State(device=HOST), label, f"load {name!r}")
+        self._apply(name, State(place=Place.HOST), label, f"load {name!r}")
         logger.debug("%r goes through its `prepare`", name)
         module = self._components[name]
         precision = FullPrecision(self._learning_dtype, self._sources[name])
@@ -110,6 +106,7 @@ class LazyComponents:
             with torch.inference_mode(False), precision:
                 result = self._prepare[name](module)
             del self._prepare[name]
+            self._components.stages[name] = LifeStage.LAZY
             # Setting it, even to the same module, has it checked and cast.
             try:
                 self.watched = {name: precision}
@@ -124,7 +121,7 @@ class LazyComponents:
 
     def _apply(self, name: str, state: State, label: str, title: str) -> None:
         """Change one component, and leave the intent as it is."""
-        self._engine.enter({name: state}, self._engine.intent, label, self.unprepared, title)
+        self._engine.enter({name: state}, self._engine.intent, label, title)
 
 
 def _replaces(result: object, module: nn.Module) -> bool:

@@ -9,14 +9,16 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from placement.plan.plan import Plan, check_names, quantization_of, states_of
-from placement.plan.state import RELEASED, State
+from placement.plan.checks import check_names
+from placement.plan.config import PlanConfig
+from placement.plan.state import Place, State
 from placement.plan.stepping import check_stepping
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules import selectors
+from placement.runtime.modules.components import LifeStage
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload.selection import select_streamed
@@ -39,7 +41,7 @@ class Preparer:
 
     def __init__(
         self,
-        plan: Plan | None,
+        plan: PlanConfig,
         engine: Engine,
         verifier: ReleaseVerifier,
         tokens: TokenIds,
@@ -52,33 +54,24 @@ class Preparer:
         self.dtypes: WeakKeyDictionary[Any, dict[str, torch.dtype]] = WeakKeyDictionary()
         """By module and key."""
 
-    def take_in(
-        self,
-        inventory: Inventory,
-        lazy: Collection[str],
-        unprepared: Collection[str],
-        watched: Mapping[str, FullPrecision],
-    ) -> None:
+    def take_in(self, inventory: Inventory, watched: Mapping[str, FullPrecision]) -> None:
         """Deal with the components that are new.
 
-        `lazy` ones were built empty. `unprepared` ones are taken in again after their `prepare`,
-        and `watched` then has what was seen of that.
+        One that has a `prepare` is taken in again after it, and `watched` has what was seen of it.
         """
         new = {
             name: component
             for name, component in inventory.components.items()
             if not all(root in self._done for root in component.roots)
         }
-        wanted: Mapping[int, torch.dtype] = {}
-        due: list[switches.Switch] = []
-        if self._plan is not None:
-            learning = self._check_plan(self._plan, inventory, unprepared)
-            due = self._check_workload(self._plan, inventory, new.values(), learning)
-            wanted = dtypes.wanted_dtypes(self._plan, inventory.components, unprepared)
+        learning = self._check_plan(inventory)
+        due = self._check_workload(inventory, new.values(), learning)
+        wanted = dtypes.wanted_dtypes(self._plan, inventory.components)
         with plain_mode():
             for name, component in new.items():
                 before = {id(ref.tensor): ref.tensor.dtype for ref in component.parameters}
-                if name in lazy and any(ref.tensor.is_meta for ref in component.parameters):
+                is_lazy = component.stage is not LifeStage.GIVEN
+                if is_lazy and any(ref.tensor.is_meta for ref in component.parameters):
                     empty = EmptyComponent(component, self._verifier.sources[name])
                     empty.cast(wanted)
                     self._verifier.trusted.add(name)
@@ -93,21 +86,19 @@ class Preparer:
                 taken_in = scan(name, component.given)
                 cast = {key for key, dtype in before.items() if wanted.get(key, dtype) != dtype}
                 everything = {id(ref.tensor) for ref in taken_in.parameters}
-                self._engine.rounded.note(taken_in, everything if name in lazy else cast)
+                self._engine.rounded.note(taken_in, everything if is_lazy else cast)
                 away_marks.lift([taken_in])
                 if any(map(quantize.is_ours, taken_in.modules)):
                     quantized_guards.put_on(taken_in, self._verifier.sources.get(name))
                 away_marks.put_on([taken_in], self._engine.accelerator)
-                if name not in unprepared:
+                if component.is_prepared:
                     self._mark_done(taken_in)
         for turn_on in due:
             turn_on()
 
     def _method_for(self, name: str) -> str | None:
         """How we are to quantise a component, if we are."""
-        if self._plan is None or not self._plan.workload.apply:
-            return None
-        return quantization_of(self._plan, name)
+        return self._plan.quantization(name) if self._plan.workload.apply else None
 
     def _quantize(self, inventory: Inventory, component: ComponentInventory) -> None:
         if method := self._method_for(component.name):
@@ -130,7 +121,7 @@ class Preparer:
     def check_states(self, states: Mapping[str, State], inventory: Inventory | None = None) -> None:
         """Refuse states that need a loader or token ids that were not given."""
         for name, state in states.items():
-            is_released = state.device == RELEASED or state.waits == RELEASED
+            is_released = Place.RELEASED in (state.place, state.waits)
             if is_released and name not in self._verifier.sources:
                 inventory = inventory or self._engine.inventory()
                 component = inventory.components[name]
@@ -140,17 +131,14 @@ class Preparer:
             if "embedding" in state.selectors:
                 self._tokens.require(name)
 
-    def _check_plan(
-        self, plan: Plan, inventory: Inventory, unprepared: Collection[str]
-    ) -> set[int]:
+    def _check_plan(self, inventory: Inventory) -> set[int]:
         """Raise now what any phase would raise later. Return the ids of what learns in any."""
-        components = inventory.components
+        plan, components = self._plan, inventory.components
         check_names(plan, components)
         check_stepping(plan, components)
-        phases = {phase: states_of(plan, phase, components) for phase in plan.phases}
+        phases = {phase: plan.states(phase, components) for phase in plan.phases}
         learning = {
-            phase: selectors.trainability(inventory, states, unprepared)
-            for phase, states in phases.items()
+            phase: selectors.trainability(inventory, states) for phase, states in phases.items()
         }
         for phase, states in phases.items():
             self.check_states(states, inventory)
@@ -158,23 +146,20 @@ class Preparer:
                 state = states.get(name, State())
                 if place_of(state, self._engine.accelerator) is not None:
                     refuse_managed(component)
-                if state.stream_blocks and name not in unprepared:
+                if state.stream_blocks and component.is_prepared:
                     learns = learning["train"] | learning[phase]
                     count, with_learners = state.stream_blocks, bool(state.stream_trainable)
                     select_streamed(inventory, component, count, learns, with_learners)
         return {key for learns in learning.values() for key in learns if learns[key]}
 
     def _check_workload(
-        self,
-        plan: Plan,
-        inventory: Inventory,
-        new: Iterable[ComponentInventory],
-        learning: Collection[int],
+        self, inventory: Inventory, new: Iterable[ComponentInventory], learning: Collection[int]
     ) -> list[switches.Switch]:
         """Refuse what `workload.apply` cannot do. Return the switches that it will turn on."""
+        plan = self._plan
         if not plan.workload.apply:
             return []
-        phases = [states_of(plan, phase, inventory.components) for phase in plan.phases]
+        phases = [plan.states(phase, inventory.components) for phase in plan.phases]
         due = []
         for component in new:
             if method := self._method_for(component.name):

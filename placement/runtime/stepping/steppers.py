@@ -8,8 +8,7 @@ import torch
 
 from placement.errors import PlanError
 from placement.plan import stepping
-from placement.plan.rules import HOST
-from placement.plan.state import State, States
+from placement.plan.state import Place, State, States
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.inventory import Inventory
@@ -46,7 +45,7 @@ def arrange(
 
     A weight can have only one step in backward, so that goes to the optimizer attached last.
     """
-    on_host = intent.get("optimizer", State()).device == HOST
+    on_host = intent.get("optimizer", State()).place == Place.HOST
     in_backward = stepping.steps_in_backward(intent)
     taken: set[int] = set()
     for optimizer in reversed(attached.own_optimizers()):

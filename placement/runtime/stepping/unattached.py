@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from placement.errors import StateError
-from placement.plan.state import ON_DEMAND, State, States
+from placement.plan.state import Place, State, States
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
 from placement.runtime.stepping.stepper import Stepper
@@ -54,7 +54,11 @@ def needs_attaching(names: Collection[str], intent: States) -> bool:
     """Whether these states count on the hooks of an optimizer that steps these components."""
     for name in names:
         state = intent.get(name, State())
-        if "embedding" in state.selectors or state.stream_trainable or state.device == ON_DEMAND:
+        if (
+            "embedding" in state.selectors
+            or state.stream_trainable
+            or state.place == Place.ON_DEMAND
+        ):
             return True
     state = intent.get("optimizer", State())
     return bool(state.device or state.step_in_backward)

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-
 from placement.log import logger
 from placement.plan.state import State
 from placement.runtime.libraries import wrappers
+from placement.runtime.memory.devices import Location
 from placement.runtime.modules.inventory import Inventory
 
 
@@ -37,11 +36,11 @@ class SyncedParameters:
                     if ref.tensor.requires_grad and not ref.tensor.is_cpu:
                         self._keys.setdefault(ref.holder, set()).add(ref.key)
 
-    def places(self, inventory: Inventory) -> dict[int, torch.device]:
+    def places(self, inventory: Inventory) -> dict[int, Location]:
         """Where those parameters are now, and their gradients with them, by id."""
         if not self._keys or not wrappers.process_group_is_active():
             return {}
-        places: dict[int, torch.device] = {}
+        places: dict[int, Location] = {}
         for component in inventory.components.values():
             for ref in component.parameters:
                 if ref.key in self._keys.get(ref.holder, ()) and not ref.tensor.is_cpu:

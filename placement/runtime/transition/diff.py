@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.plan.state import State
+from placement.plan.state import Place, State
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.memory import devices, spans
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.devices import CPU, Location
 from placement.runtime.memory.host import HostMemory, with_waste
 from placement.runtime.memory.spans import Span
 from placement.runtime.modules.inventory import (
@@ -34,8 +34,8 @@ class Move:
     component: ComponentInventory
     ref: TensorRef
     """Where the span's first tensor is held."""
-    source: torch.device
-    place: torch.device
+    source: Location
+    place: Location
     frozen: bool
     """Whether it is expected to stay unchanged, so that its host copy is worth keeping."""
     loose: bool
@@ -97,7 +97,7 @@ def compare(inventory: Inventory, target: Target, host: HostMemory) -> Diff:
                     f"{component.name}.{component.path(ref)} is on the meta device and has no "
                     "values. Load it first, or use Placer.from_pretrained with `prepare`."
                 )
-            label = CPU if place == RELEASED_DEVICE else place
+            label = CPU if place == Place.RELEASED else place
             if spans.has_bytes(tensor):
                 due.add(id(tensor))
             elif label != tensor.device:
@@ -149,7 +149,7 @@ def _moves(
     releasing = {
         component.name
         for component in inventory.components.values()
-        if any(target.places.get(id(ref.tensor)) == RELEASED_DEVICE for ref in component.refs)
+        if any(target.places.get(id(ref.tensor)) == Place.RELEASED for ref in component.refs)
     }
     moves = []
     for span in every:
@@ -178,7 +178,7 @@ def _moves(
                 source=source,
                 place=place,
                 frozen=_is_frozen(component, ref, target),
-                loose=loose or (source == RELEASED_DEVICE and not goes_up_often),
+                loose=loose or (source == Place.RELEASED and not goes_up_often),
                 streamed=streamed,
             )
             moves.append(move)

@@ -12,8 +12,7 @@ from torch.profiler import record_function
 from placement.errors import first_line
 from placement.log import logger
 from placement.plan.intent import updated
-from placement.plan.rules import HOST
-from placement.plan.state import RELEASED, State
+from placement.plan.state import Place, State
 from placement.runtime.libraries import wrappers
 from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
@@ -22,7 +21,7 @@ from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.choices import FrozenAdapters
-from placement.runtime.modules.components import Components, modules_in
+from placement.runtime.modules.components import Components, LifeStage, modules_in
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload import kinds, saved_tensors
@@ -88,6 +87,7 @@ class Engine:
             given = self._components.items()
             components = {name: scan(name, modules_in(item)) for name, item in given}
             for component in components.values():
+                component.stage = self._components.stages.get(component.name, LifeStage.GIVEN)
                 component.held_frozen = self._frozen.find(component)
             attached = self.attached.scan(components.values())
             released = released_tensors(components.values())
@@ -96,11 +96,10 @@ class Engine:
     def target_for(self, inventory: Inventory, request: Request) -> Target:
         return find_target(inventory, request, self._synced, self.accelerator)
 
-    def save(self, unprepared: Collection[str]) -> Snapshot:
-        """What learns in an `unprepared` component is not recorded: `prepare` has yet to say."""
+    def save(self) -> Snapshot:
         with plain_mode():
             self.release_what_was_read()
-            return self._snapshot(self.inventory(), unprepared)
+            return self._snapshot(self.inventory())
 
     def release_what_was_read(self) -> None:
         for item in self._components.values():
@@ -112,7 +111,6 @@ class Engine:
         states: Mapping[str, State],
         intent: Mapping[str, State],
         label: str,
-        unprepared: Collection[str],
         title: str | None = None,
         not_needed: Collection[str] = (),
     ) -> None:
@@ -123,30 +121,30 @@ class Engine:
 
         def build(inventory: Inventory) -> Request:
             needed = keep_released(inventory, states, not_needed)
-            return from_states(inventory, needed, intent, self.accelerator, unprepared)
+            return from_states(inventory, needed, intent, self.accelerator)
 
-        self._run(build, label, unprepared, title or label)
+        self._run(build, label, title or label)
 
-    def restore(self, saved: Snapshot, unprepared: Collection[str], lazy: Collection[str]) -> None:
-        """Go back to a snapshot. A `lazy` component that has been loaded since may stay so."""
+    def restore(self, saved: Snapshot) -> None:
+        """Go back to a snapshot. A lazy component that has been loaded since may stay so."""
 
         def build(inventory: Inventory) -> Request:
             request = self._request_for(saved, inventory)
-            keep_loaded(inventory, request, lazy)
+            keep_loaded(inventory, request)
             return request
 
-        self._run(build, saved.label, unprepared, f"back to {saved.label}")
+        self._run(build, saved.label, f"back to {saved.label}")
 
-    def close(self, unprepared: Collection[str]) -> None:
+    def close(self) -> None:
         """Park what only visits, and leave no hook but the guards of released components."""
         inventory, states = self.inventory(), {}
         for name, component in inventory.components.items():
-            device = None
+            place = None
             if kinds.home_of(component) is not None:
-                device = RELEASED if inventory.is_released(component) else HOST
+                place = Place.RELEASED if inventory.is_released(component) else Place.HOST
             if kinds.running(component):
-                states[name] = State(device=device, stream_blocks=0, offload_activations=False)
-        self.enter(states, updated(self.intent, states), "closed", unprepared)
+                states[name] = State(place=place, stream_blocks=0, offload_activations=False)
+        self.enter(states, updated(self.intent, states), "closed")
         for stepper in steppers.running(self.attached):
             stepper.detach()
         self.attached.clear()
@@ -156,15 +154,13 @@ class Engine:
     def _request_for(self, saved: Snapshot, inventory: Inventory) -> Request:
         return saved.request(inventory, self._is_external)
 
-    def _run(
-        self, build: _RequestBuilder, label: str, unprepared: Collection[str], title: str
-    ) -> None:
+    def _run(self, build: _RequestBuilder, label: str, title: str) -> None:
         started = time.perf_counter()
         with record_function(f"placement.transition {title}"), plain_mode():
-            summary = self._carry_out(build, label, unprepared)
+            summary = self._carry_out(build, label)
         logger.info("%s: %s, in %.3f s", title, summary, time.perf_counter() - started)
 
-    def _carry_out(self, build: _RequestBuilder, label: str, unprepared: Collection[str]) -> str:
+    def _carry_out(self, build: _RequestBuilder, label: str) -> str:
         """Return a summary of what moved."""
         inventory = self._at_rest()
         request = build(inventory)
@@ -176,7 +172,7 @@ class Engine:
         if not (transition or request.own_modes or self._pending_rollback):
             self._arrive(inventory, request.intent, label)
             return "nothing moved"
-        before = self._snapshot(inventory, unprepared)
+        before = self._snapshot(inventory)
         try:
             transition.carry_out(self._mover)
             _call_own_train(request)
@@ -231,10 +227,10 @@ class Engine:
         self._frozen.note(inventory.components.values())
         self.intent, self.label, self._pending_rollback = intent, label, None
 
-    def _snapshot(self, inventory: Inventory, unprepared: Collection[str]) -> Snapshot:
+    def _snapshot(self, inventory: Inventory) -> Snapshot:
         if self._pending_rollback:  # The modules are between two states, and this is the true one.
             return self._pending_rollback
-        return Snapshot.take(inventory, self.intent, self.label, unprepared)
+        return Snapshot.take(inventory, self.intent, self.label)
 
     def _at_rest(self) -> Inventory:
         """The inventory, once every pass has ended and every cache of device memory is empty."""

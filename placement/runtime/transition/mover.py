@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
+from placement.plan.state import Place
 from placement.runtime.libraries import huggingface
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
+from placement.runtime.memory.devices import CPU, is_accelerator
 from placement.runtime.memory.fingerprint import AMPLE_ROOM, FingerprintBatch, fingerprints
 from placement.runtime.memory.host import Copy, HostMemory, is_unshared
 from placement.runtime.memory.spans import Span, has_bytes, rebind, relabel
@@ -66,7 +67,7 @@ class Mover:
         self.traffic = Counter()
         sources = {move.source for move in diff.moves if is_accelerator(move.source)}
         ceiling = {device: devices.requested(device) for device in sources}
-        self._release([move for move in diff.moves if move.place == RELEASED_DEVICE], leaving)
+        self._release([move for move in diff.moves if move.place == Place.RELEASED], leaving)
         if diff.unpinned is not None:
             self._unpin(diff.unpinned)
         if parked := [move for move in diff.moves if move.place == CPU]:
@@ -140,8 +141,8 @@ class Mover:
     def _park(self, moves: list[Move], refill: Refill, ceiling: Mapping[torch.device, int]) -> None:
         """`ceiling` is what each device held when the transition began."""
         kept = self._kept_copies(moves)
-        refills = [move for move in moves if move.source == RELEASED_DEVICE]
-        plain = [move for move in moves if move not in kept and move.source != RELEASED_DEVICE]
+        refills = [move for move in moves if move.source == Place.RELEASED]
+        plain = [move for move in moves if move not in kept and move.source != Place.RELEASED]
         ready = self._host.is_ready_to_stream
         repacks = [move for move in kept if move.streamed and not ready(kept[move].buffer)]
         streamed = sum(move.span.nbytes for move in (*plain, *repacks, *refills) if move.streamed)
@@ -224,7 +225,7 @@ class Mover:
         for move in moves:
             span = move.span
             buffer = torch.empty(span.nbytes, dtype=torch.uint8, device=move.place)
-            if move.source == RELEASED_DEVICE:
+            if move.source == Place.RELEASED:
                 refill.fill(span, buffer)
                 if refill.needs_check(span):
                     arrivals.unchecked[span] = buffer

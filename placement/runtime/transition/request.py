@@ -9,21 +9,21 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
-from placement.plan.rules import ACCELERATOR, HOST
-from placement.plan.state import EXTERNAL, ON_DEMAND, RELEASED, State
+from placement.plan.state import RUNNING, Place, State
 from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.devices import CPU, Location
 from placement.runtime.modules import selectors
 from placement.runtime.modules.choices import with_own_train
+from placement.runtime.modules.components import LifeStage
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 from placement.runtime.modules.state_lists import by_element
 from placement.runtime.offload.base import OffloadSettings
 from placement.runtime.offload.kinds import KINDS, Kind
 from placement.runtime.offload.on_demand import OnDemand
 
-Places = dict[int, torch.device]
+Places = dict[int, Location]
 
-_OFF_DEVICE = {HOST: CPU, RELEASED: RELEASED_DEVICE}
+_OFF_DEVICE: dict[Place | None, Location] = {Place.HOST: CPU, Place.RELEASED: Place.RELEASED}
 
 
 @attrs.define
@@ -55,7 +55,7 @@ class Request:
         )
 
 
-def ask(places: Places, name: str, refs: Iterable[TensorRef], place: torch.device) -> None:
+def ask(places: Places, name: str, refs: Iterable[TensorRef], place: Location) -> None:
     """Ask for a place for a component's tensors. One asked for twice gets the more demanding."""
     for ref in refs:
         earlier = places.setdefault(id(ref.tensor), place)
@@ -63,15 +63,14 @@ def ask(places: Places, name: str, refs: Iterable[TensorRef], place: torch.devic
             places[id(ref.tensor)] = devices.most_demanding((earlier, place), name)
 
 
-def place_of(state: State, accelerator: torch.device) -> torch.device | None:
+def place_of(state: State, accelerator: torch.device) -> Location | None:
     """Where a state puts its component, or `None` if it leaves it where it is.
 
     One that is on demand counts as on the device. `find_target` takes off what waits elsewhere.
     """
-    if state.device is None or state.device == EXTERNAL:
-        return None
-    named = {ACCELERATOR: accelerator, ON_DEMAND: accelerator, **_OFF_DEVICE}
-    return named.get(state.device) or devices.by_name(state.device)
+    if state.place in RUNNING:
+        return devices.by_name(state.card) if state.card else accelerator
+    return _OFF_DEVICE.get(state.place)
 
 
 def from_states(
@@ -79,10 +78,10 @@ def from_states(
     states: Mapping[str, State],
     intent: Mapping[str, State],
     accelerator: torch.device,
-    excused: Collection[str] = (),
+    lenient: bool = False,
 ) -> Request:
-    """The selectors of an `excused` component need not match anything."""
-    request = Request(intent, learns=selectors.trainability(inventory, states, excused))
+    """If `lenient`, the selectors need not match anything."""
+    request = Request(intent, learns=selectors.trainability(inventory, states, lenient))
     for name in inventory.components.keys() & states:
         component, state = inventory.components[name], states[name]
         for kind in KINDS:
@@ -103,7 +102,7 @@ def from_states(
     # A component that stays put asks for its shared tensors to stay where they are, unless it has
     # wanted them off the device and another component kept them there.
     for component in staying:
-        wanted = _OFF_DEVICE.get(intent.get(component.name, State()).device or "")
+        wanted = _OFF_DEVICE.get(intent.get(component.name, State()).place)
         for ref in component.refs:
             if id(ref.tensor) in request.places:
                 ask(request.places, component.name, [ref], wanted or inventory.place(ref.tensor))
@@ -129,11 +128,11 @@ def as_intended(
 ) -> Request:
     """The request of the states in force, for `check`. Unlike a transition, it refuses nothing."""
     components = inventory.components
-    lenient = {
-        name: attrs.evolve(state, device=None) if components[name].manager else state
+    unmanaged = {
+        name: attrs.evolve(state, place=None) if components[name].manager else state
         for name, state in states.items()
     }
-    request = from_states(inventory, lenient, intent, accelerator, excused=components)
+    request = from_states(inventory, unmanaged, intent, accelerator, lenient=True)
     for name, component in components.items():
         # The intent, unlike a phase's own states, cannot say whether the phase trains it.
         if request.offloads.get((name, OnDemand)) and OnDemand.among(component.hook_sets):
@@ -148,18 +147,19 @@ def keep_released(
     kept = dict(states)
     for name in inventory.components.keys() & names:
         if inventory.is_released(inventory.components[name]):
-            kept[name] = attrs.evolve(states[name], device=RELEASED)
+            kept[name] = attrs.evolve(states[name], place=Place.RELEASED)
     return kept
 
 
-def keep_loaded(inventory: Inventory, request: Request, names: Collection[str]) -> None:
+def keep_loaded(inventory: Inventory, request: Request) -> None:
     """Edit a restore: once loaded, a component goes to where the plan wants it, not to disk."""
-    for name in inventory.components.keys() & names:
-        if request.intent.get(name, State()).device != HOST:
+    for name, component in inventory.components.items():
+        is_parked = request.intent.get(name, State()).place == Place.HOST
+        if component.stage is LifeStage.GIVEN or not is_parked:
             continue
-        for ref in inventory.components[name].refs:
+        for ref in component.refs:
             key = id(ref.tensor)
-            if request.places.get(key) == RELEASED_DEVICE and key not in inventory.released:
+            if request.places.get(key) == Place.RELEASED and key not in inventory.released:
                 request.places[key] = CPU
 
 
@@ -172,13 +172,13 @@ def refuse_managed(component: ComponentInventory) -> None:
 
 
 def ask_for_component(
-    places: Places, inventory: Inventory, component: ComponentInventory, place: torch.device
+    places: Places, inventory: Inventory, component: ComponentInventory, place: Location
 ) -> None:
-    if place == RELEASED_DEVICE and inventory.is_released(component):
+    if place == Place.RELEASED and inventory.is_released(component):
         # What is left was found to be beyond the loader, and is not examined again.
         gone = [ref for ref in component.refs if id(ref.tensor) in inventory.released]
         left = [ref for ref in component.refs if id(ref.tensor) not in inventory.released]
-        ask(places, component.name, gone, RELEASED_DEVICE)
+        ask(places, component.name, gone, Place.RELEASED)
         ask(places, component.name, left, CPU)
     else:
         ask(places, component.name, component.refs, place)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import attrs
 import torch
 
-from placement.plan.state import EXTERNAL, State
+from placement.plan.state import Place, State
 from placement.runtime.libraries.quantizers.registry import is_quantized
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.devices import CPU, Location
 from placement.runtime.modules import selectors
 from placement.runtime.modules.choices import with_own_train
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
@@ -23,7 +23,7 @@ from placement.runtime.transition.request import Places, Request, ask
 
 
 class _TensorState(NamedTuple):
-    place: torch.device
+    place: Location
     requires_grad: bool | None
     """`None` in a component whose `prepare` has yet to say what learns."""
 
@@ -31,7 +31,7 @@ class _TensorState(NamedTuple):
 class _ComponentState(NamedTuple):
     """A component as a whole. Tensors and modules that it gains later take after this."""
 
-    place: torch.device | None
+    place: Location | None
     training: bool
     offloads: Mapping[Kind, OffloadSettings]
     home: torch.device | None
@@ -52,17 +52,11 @@ class Snapshot:
     _components: Mapping[str, _ComponentState]
 
     @classmethod
-    def take(
-        cls,
-        inventory: Inventory,
-        intent: Mapping[str, State],
-        label: str,
-        unprepared: Collection[str],
-    ) -> Snapshot:
+    def take(cls, inventory: Inventory, intent: Mapping[str, State], label: str) -> Snapshot:
         tensors: dict[Any, dict[str, _TensorState]] = {}
         for component in inventory.everything():
             for ref in component.refs:
-                learns = None if component.name in unprepared else ref.tensor.requires_grad
+                learns = ref.tensor.requires_grad if component.is_prepared else None
                 state = _TensorState(inventory.place(ref.tensor), learns)
                 tensors.setdefault(ref.holder, {})[ref.key] = state
         modes, components = {}, {}
@@ -86,7 +80,7 @@ class Snapshot:
             request.learns |= self._trainability(component)
             if whole:
                 request.offloads |= {(name, kind): whole.offloads.get(kind) for kind in KINDS}
-            was_external = self.intent.get(name, State()).device == EXTERNAL
+            was_external = self.intent.get(name, State()).place == Place.EXTERNAL
             if not (component.manager or was_external or is_external(name)):
                 self._ask_for_places(request.places, component, whole)
         return request
@@ -114,7 +108,7 @@ class Snapshot:
     ) -> None:
         """A tensor that came later goes with its parameter, or else with its component."""
         usual, home = (whole.place, whole.home) if whole else (None, None)
-        decided: dict[int, torch.device | None] = {}
+        decided: dict[int, Location | None] = {}
         for ref in component.refs:
             recorded = self._recorded(ref)
             place = recorded.place if recorded else decided.get(id(ref.owner), usual)
@@ -129,11 +123,11 @@ class Snapshot:
 def _state_of(inventory: Inventory, component: ComponentInventory) -> _ComponentState:
     home = kinds.home_of(component)
     places = Counter(inventory.place(ref.tensor) for ref in component.refs)
-    place: torch.device | None
+    place: Location | None
     if home is not None:
         place = home
-    elif RELEASED_DEVICE in places:
-        place = RELEASED_DEVICE
+    elif Place.RELEASED in places:
+        place = Place.RELEASED
     else:
         place = max(places, key=places.__getitem__, default=None)
     offloads = {kind: hooks.settings for kind, hooks in kinds.running(component).items()}

@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from placement.plan.state import State
+from placement.runtime.memory.devices import Location
 from placement.runtime.offload.base import OffloadSettings, Selection
 from placement.runtime.offload.kinds import Kind
 
@@ -29,12 +30,12 @@ class Target:
 
     intent: Mapping[str, State]
     accelerator: torch.device
-    places: Mapping[int, torch.device]
+    places: Mapping[int, Location]
     learns: Mapping[int, bool]
     modes: Mapping[int, bool]
     offloads: Mapping[tuple[str, Kind], Offload]
     """Every set of offload hooks that is to be on, by component and kind."""
     streamed: frozenset[int]
     """The tensors that those hooks upload, and that must therefore lie in pinned arenas."""
-    if_unproved: Mapping[int, torch.device]
+    if_unproved: Mapping[int, Location]
     """Where a tensor goes that cannot be released after all, if that is not the host."""

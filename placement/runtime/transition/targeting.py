@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from placement.plan.state import EXTERNAL, State
+from placement.plan.state import Place, State
 from placement.plan.stepping import state_visits
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE, is_accelerator
+from placement.runtime.memory.devices import CPU, Location, is_accelerator
 from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.inventory import GRADIENT, ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import is_state
@@ -96,7 +96,7 @@ def _waiting(inventory: Inventory, request: Request) -> dict[str, _Waiting]:
         if settings is None:
             continue
         away: Places = {}
-        off_device = RELEASED_DEVICE if settings.waits_released else CPU
+        off_device: Location = Place.RELEASED if settings.waits_released else CPU
         ask_for_component(away, inventory, component, off_device)
         away |= dict.fromkeys(statistics(inventory, component), CPU)
         intent = request.intent.get(name, State())
@@ -169,7 +169,7 @@ def _attached(
     found: Places = {}
     for name, attached in inventory.attached.items():
         state = intent.get(name, State())
-        if state.device == EXTERNAL:
+        if state.place == Place.EXTERNAL:
             continue
         named = place_of(state, accelerator)
         for ref in attached.refs:
@@ -183,10 +183,10 @@ def _attached(
                 continue
             # Only what is in `state`, under a parameter, is brought back for a step.
             stays_for_step = name == "optimizer" and state_visits(intent) and not is_state(ref)
-            place = _place_beside(ref.tensor, owners, places)
+            place: Location = _place_beside(ref.tensor, owners, places)
             if named is not None and not stays_for_step:
                 place = named
-            ask(found, name, [ref], CPU if place == RELEASED_DEVICE else place)
+            ask(found, name, [ref], CPU if place == Place.RELEASED else place)
     return found
 
 

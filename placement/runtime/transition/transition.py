@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import attrs
 
 from placement.log import logger
+from placement.plan.state import Place
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan, add_guards, remove_idle_guards
 from placement.runtime.loading.verify import ReleaseVerifier
-from placement.runtime.memory import devices
-from placement.runtime.memory.devices import CPU, RELEASED_DEVICE
+from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.pinning import make_contexts
 from placement.runtime.memory.spans import Span
@@ -43,7 +43,7 @@ class Transition:
         self._hooks = compare_hooks(inventory, target, self._diff)
         self._leaving = _verify_releases(self._diff.moves, verifier, host)
         self._diff.moves = list(self._keeping_the_unproved(target))
-        returning = [move.span for move in self._diff.moves if move.source == RELEASED_DEVICE]
+        returning = [move.span for move in self._diff.moves if move.source == Place.RELEASED]
         self._refill = Refill([inventory.released[id(span.first)] for span in returning], host)
 
     def __bool__(self) -> bool:
@@ -51,7 +51,7 @@ class Transition:
 
     def _keeping_the_unproved(self, target: Target) -> Iterator[Move]:
         for move in self._diff.moves:
-            if move.place != RELEASED_DEVICE or move.span in self._leaving:
+            if move.place != Place.RELEASED or move.span in self._leaving:
                 yield move
                 continue
             place = target.if_unproved.get(id(move.span.first), CPU)
@@ -84,7 +84,7 @@ class Transition:
     def _log_decisions(self) -> None:
         sizes: Counter[tuple[str, str, str]] = Counter()
         for move in self._diff.moves:
-            ends = devices.name_of(move.source), devices.name_of(move.place)
+            ends = str(move.source), str(move.place)
             sizes[move.component.name, *ends] += move.span.nbytes
         for (name, source, place), size in sizes.items():
             logger.debug("%r: %s go from %s to %s", name, format_size(size), source, place)
@@ -107,7 +107,7 @@ def _verify_releases(
     moves: list[Move], verifier: ReleaseVerifier, host: HostMemory
 ) -> dict[Span, ReleasedSpan]:
     """A record for each span that is to be released and that its loader gives back."""
-    leaving = [move for move in moves if move.place == RELEASED_DEVICE]
+    leaving = [move for move in moves if move.place == Place.RELEASED]
     records = {}
     for component in dict.fromkeys(move.component for move in leaving):
         spans = [move.span for move in leaving if move.component is component]

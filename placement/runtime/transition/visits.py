@@ -16,7 +16,7 @@ from torch.profiler import record_function
 
 from placement.errors import StateError, first_line
 from placement.log import logger
-from placement.plan.state import ON_DEMAND, State
+from placement.plan.state import Place, State
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
@@ -56,7 +56,7 @@ class Visits:
         """Answer for the hooks that were just put on, and for those that `intent` asks for."""
         self._intent, self._hooks = intent, {}
         for name, component in inventory.components.items():
-            is_asked_for = intent.get(name, State()).device == ON_DEMAND
+            is_asked_for = intent.get(name, State()).place == Place.ON_DEMAND
             for hooks in component.hook_sets:
                 if not (isinstance(hooks, OnDemand) and hooks.is_open):
                     continue

@@ -1,7 +1,9 @@
-"""The changes that can make a plan take less memory, in the order of their cost."""
+"""The levers of a plan that a Placer carries out, in the order of their cost."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,15 +11,14 @@ import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model
-from placement.estimate.memory.layout import RUNNING
 from placement.estimate.result import Result
 from placement.plan import schema, stepping
-from placement.plan.plan import Plan, overlay_of, roles_of, written_state
+from placement.plan.config import PlanConfig
 from placement.plan.quantization import FP8, LIBRARIES, NF4
 from placement.plan.roles import DENOISERS
-from placement.plan.rules import ACCELERATOR, HOST
-from placement.plan.state import ON_DEMAND, RELEASED
+from placement.plan.state import RUNNING, Place
 from placement.plan.streaming import BUFFERS
+from placement.search.levers import Change, Lever, Levers, Price
 from placement.version import installed
 
 _EXPERTS = ("transformer", "transformer_2")
@@ -30,88 +31,106 @@ _IN_BACKWARD = {"phases": {"train": {"optimizer": {"step_in_backward": True}}}}
 _IN_BACKWARD_DUTY = "attach the optimizer, and neither accumulate gradients nor clip their norm"
 
 
-@attrs.frozen
-class Remedy:
-    """One change to a plan. `data` is laid over the plan, as a preset that extends it would be."""
+def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: bool) -> Levers:
+    """`start` is the plan's dry run. A lever with a duty is left out unless `may_ask_trainer`."""
 
-    what: str
-    duty: str | None
-    """What the trainer must do itself."""
-    data: Mapping[str, Any]
-    beneath: Mapping[str, Any] = attrs.field(factory=dict)
-    """Settings that hold unless another change speaks of them."""
-    streaming: Streaming | None = None
-    lossy: bool = False
+    def is_allowed(*levers: Lever) -> bool:
+        return may_ask_trainer or not any(lever.steps[-1].duty for lever in levers)
+
+    last_resorts = []
+    for residence, step in itertools.product(_residences(plan, start), _steppings(plan, start)):
+        if is_allowed(*step, *residence):
+            last_resorts.append([*step, *residence])
+    return Levers(
+        free=list(filter(is_allowed, _free(plan, start))),
+        costly=list(_costly(plan, model, start)),
+        last_resorts=last_resorts,
+        quantizers=[*_quantizing(plan, start, "unet", FP8), *_quantizing(plan, start, "unet", NF4)],
+    )
 
 
-@attrs.frozen
-class Streaming:
-    """A change with a count, which the search lowers."""
+def _switch(what: str, data: Mapping[str, Any], duty: str | None = None) -> Lever:
+    return Lever([Change(what, data, duty)])
+
+
+@attrs.frozen(kw_only=True)
+class _Streaming:
+    """How one component may stream its blocks."""
 
     name: str
     blocks: int
     others: Mapping[str, int]
     """The counts of the other components that this name addresses as a role."""
     phases: Sequence[str]
-    """Where else the component is on the device."""
+    """Where else than in `train` the component is on the device."""
     with_own_count: Sequence[str]
     """Those of them that do not stream as `train` does."""
-    with_learners: bool = False
-    steps_in_backward: bool = False
+    with_learners: bool
+    steps_in_backward: bool
     """Whether the learners must be stepped on the device, since the host cannot do it."""
+    runs_in_train: bool
 
-    def change(self, count: int, in_train: int | None = None) -> Remedy:
-        def spread(counts: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
-            phases = {
-                phase: {name: {"stream_blocks": number} for name, number in numbers.items()}
-                for phase, numbers in counts.items()
-            }
-            return {"phases": phases}
+    def lever(self) -> Lever:
+        counts = _useful_counts(self.blocks)
+        finer = functools.partial(self._lever_for_train, counts) if self.runs_in_train else None
+        return Lever([self._change(count) for count in counts], finer=finer)
 
+    def _lever_for_train(self, counts: Sequence[int], step: int) -> Lever:
+        """Sampling may need more blocks off the card than training does."""
+        fewer = [self._change(counts[step], in_train) for in_train in counts[:step]]
+        return Lever([*fewer, self._change(counts[step])])
+
+    def _change(self, count: int, in_train: int | None = None) -> Change:
         what = f"Stream {count} of the {self.blocks} blocks of {self.name}"
         if in_train is None:
-            counts = {phase: {self.name: count} for phase in (*self.with_own_count, "train")}
+            counts = dict.fromkeys((*self.with_own_count, "train"), count)
         else:
-            counts = {phase: {self.name: count} for phase in self.phases}
-            counts["train"] = {self.name: in_train}
+            counts = dict.fromkeys(self.phases, count) | {"train": in_train}
             what += f", but {in_train} in train"
-        data, duty = spread(counts), None
+        phases = {phase: {self.name: {"stream_blocks": n}} for phase, n in counts.items()}
+        data, duty = {"phases": phases}, None
         if not count:
             what = f"Stop streaming {self.name}"
         elif self.with_learners:
-            data["phases"]["train"][self.name]["stream_trainable"] = True
+            phases["train"][self.name]["stream_trainable"] = True
             what += ", with the weights that learn"
             if self.steps_in_backward:
                 what += ", and step each block in backward"
                 data, duty = schema.merge(data, _IN_BACKWARD), _IN_BACKWARD_DUTY
-        return Remedy(what, duty, data, spread({"train": self.others}), self)
+        unchanged = {name: {"stream_blocks": n} for name, n in self.others.items()}
+        return Change(what, data, duty, beneath={"phases": {"train": unchanged}})
 
 
-def lossless(plan: Plan, start: Result) -> Iterator[Remedy]:
+def _useful_counts(blocks: int) -> list[int]:
+    """No more blocks than there are buffers would save nothing."""
+    return [0, *range(BUFFERS + 1, blocks + 1)]
+
+
+def _free(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """The changes that leave a run's results as they are, the cheapest first."""
     yield from _caching(plan, start)
     yield from _sampling_on_demand(plan, start)
     yield from _parking_the_optimizer(plan, start)
     if not plan.workload.gradient_checkpointing:
         data: dict[str, Any] = {"workload": {"gradient_checkpointing": True}}
-        yield Remedy("Checkpoint gradients", _duty(plan, "turn checkpointing on"), data)
+        yield _switch("Checkpoint gradients", data, _duty(plan, "turn checkpointing on"))
     yield from _experts_in_turn(plan, start)
     train = start["phases"]["train"]["components"]
     has_state = plan.workload.optimizer not in _LITTLE_STATE
     if is_fine_tune(start) and has_state and not stepping.why_not_state_on_host(plan):
-        data = {"phases": {"train": {"optimizer": {"device": HOST}}}}
-        yield Remedy("Keep the attached optimizer's state on the host", None, data)
+        data = {"phases": {"train": {"optimizer": {"device": Place.HOST}}}}
+        yield _switch("Keep the attached optimizer's state on the host", data)
     yield from _streaming(plan, start)
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
     if training:
-        yield Remedy("Offload activations", None, {"phases": {"train": training}})
+        yield _switch("Offload activations", {"phases": {"train": training}})
 
 
-def steppings(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
+def _steppings(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:
     """The training loop as it is, and then with a step in backward."""
     yield []
     if is_fine_tune(start) and not stepping.why_not_step_in_backward(plan):
-        yield [Remedy("Step each block in backward", _IN_BACKWARD_DUTY, _IN_BACKWARD)]
+        yield [_switch("Step each block in backward", _IN_BACKWARD, _IN_BACKWARD_DUTY)]
 
 
 def is_fine_tune(start: Result) -> bool:
@@ -119,13 +138,13 @@ def is_fine_tune(start: Result) -> bool:
     return any(component["trainable"] not in (None, *_NOT_IN_BLOCKS) for component in train)
 
 
-def _duty(plan: Plan, duty: str) -> str | None:
+def _duty(plan: PlanConfig, duty: str) -> str | None:
     """What the workload says is the trainer's to do, unless the Placer applies it."""
     return None if plan.workload.apply else duty
 
 
-def _caching(plan: Plan, start: Result) -> Iterator[Remedy]:
-    train, roles = start["phases"]["train"]["components"], roles_of(plan)
+def _caching(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+    train, roles = start["phases"]["train"]["components"], plan.roles
 
     def is_frozen(role: str) -> bool:
         members = roles.addressed(role, train)
@@ -140,70 +159,68 @@ def _caching(plan: Plan, start: Result) -> Iterator[Remedy]:
     ):
         if is_frozen(role) and runs(role) and phase in plan.phases:
             duty = f"compute them once, in the phase {phase}"
-            yield Remedy(f"Cache the {things}", duty, {"flags": {flag: True}})
+            yield _switch(f"Cache the {things}", {"flags": {flag: True}}, duty)
     if is_frozen("text_encoder") and "cache_text" in plan.phases:
-        encoders = ["text_encoder", *roles.addressed("text_encoder", overlay_of(plan, "train"))]
+        encoders = ["text_encoder", *roles.addressed("text_encoder", plan.overlays["train"])]
+        released = {key: {"device": Place.RELEASED} for key in encoders}
+        data = {"flags": {"unload_text_encoder": True}, "phases": {"train": released}}
+        what = "Release the text encoders when they are not in use"
         caching = "compute the text embeddings once, in the phase cache_text"
-        yield Remedy(
-            "Release the text encoders when they are not in use",
-            caching if runs("text_encoder") else None,
-            {
-                "flags": {"unload_text_encoder": True},
-                "phases": {"train": {key: {"device": RELEASED} for key in encoders}},
-            },
-        )
+        yield _switch(what, data, caching if runs("text_encoder") else None)
 
 
-def _sampling_on_demand(plan: Plan, start: Result) -> Iterator[Remedy]:
+def _sampling_on_demand(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """A LoRA network runs inside its host, and so stays."""
-    phases = {}
     for phase in ("sample", "denoise"):
         components = start["phases"][phase]["components"] if phase in plan.phases else {}
-        names = [name for name in components if roles_of(plan).of(name) not in (None, "lora")]
+        names = [name for name in components if plan.roles.of(name) not in (None, "lora")]
         running = [name for name in names if components[name]["device"] in RUNNING]
-        if len(running) > 1 and any(_device(start, phase, name) != ON_DEMAND for name in running):
-            phases[phase] = {name: {"device": ON_DEMAND} for name in running}
-    for phase, states in phases.items():
-        what = f"{phase.capitalize()} with each component on demand"
-        yield Remedy(what, None, {}, beneath={"phases": {phase: states}})
+        if len(running) > 1 and any(
+            _device(start, phase, name) != Place.ON_DEMAND for name in running
+        ):
+            states = {name: {"device": Place.ON_DEMAND} for name in running}
+            what = f"{phase.capitalize()} with each component on demand"
+            yield Lever([Change(what, {}, beneath={"phases": {phase: states}})])
 
 
-def _experts_in_turn(plan: Plan, start: Result) -> Iterator[Remedy]:
+def _experts_in_turn(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """A step calls only one of the two. A teacher is no expert: it is called in every step."""
     train = start["phases"]["train"]["components"]
-    if not all(name in train and train[name]["device"] == ACCELERATOR for name in _EXPERTS):
+    if not all(name in train and train[name]["device"] == Place.ACCELERATOR for name in _EXPERTS):
         return
     duty = None
     if any(train[name]["trainable"] not in ("none", "lora") for name in _EXPERTS):
         if plan.workload.optimizer in _STEP_ON_ONE_DEVICE:
             return
         duty = "attach the optimizer, which then steps the waiting expert on the host"
-    states = {name: {"device": ON_DEMAND} for name in _EXPERTS}
-    yield Remedy("Let the two experts take turns", duty, {"phases": {"train": states}})
+    states = {name: {"device": Place.ON_DEMAND} for name in _EXPERTS}
+    yield _switch("Let the two experts take turns", {"phases": {"train": states}}, duty)
 
 
-def _parking_the_optimizer(plan: Plan, start: Result) -> Iterator[Remedy]:
+def _parking_the_optimizer(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     train = start["phases"]["train"]["components"]
     learners = [name for name, component in train.items() if component["trainable_parameters"]]
-    parked = {"optimizer": {"device": HOST}}
+    parked = {"optimizer": {"device": Place.HOST}}
     if plan.workload.ema:
-        parked["ema"] = {"device": HOST}
+        parked["ema"] = {"device": Place.HOST}
     phases = {}
     for phase in plan.phases:
         is_resting = phase in schema.PHASE_NAMES and phase not in ("train", "unload")
-        if is_resting and any(_device(start, phase, name) == ACCELERATOR for name in learners):
+        if is_resting and any(
+            _device(start, phase, name) == Place.ACCELERATOR for name in learners
+        ):
             phases[phase] = parked
     if phases:
-        yield Remedy("Park the optimizer outside training", "attach it", {"phases": phases})
+        yield _switch("Park the optimizer outside training", {"phases": phases}, "attach it")
 
 
-def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
+def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """Every block of each denoiser and encoder, the largest component first."""
     in_backward = plan.workload.optimizer == "adamw8bit" and not _has_8_bit_step_on_host()
     why_not = (
         stepping.why_not_step_in_backward if in_backward else stepping.why_not_stream_trainable
     )
-    train, roles = start["phases"]["train"]["components"], roles_of(plan)
+    train, roles = start["phases"]["train"]["components"], plan.roles
     for name in sorted(train, key=lambda name: -(train[name]["weight_bytes"] or 0)):
         blocks = train[name]["blocks"] or 0
         is_large = roles.of(name) in (*DENOISERS, "text_encoder")
@@ -212,40 +229,46 @@ def _streaming(plan: Plan, start: Result) -> Iterator[Remedy]:
             continue
         # A role's key would address its other members, which have other numbers of blocks.
         others = [other for other in roles.addressed(name, train) if other != name]
-        counts = {other: train[other]["stream_blocks"] for other in others}
         there = [phase for phase in plan.phases[1:] if _device(start, phase, name) in RUNNING]
-        with_own_count = [
-            p for p in there if written_state(plan, p, name).stream_blocks is not None
-        ]
-        streaming = Streaming(name, blocks, counts, there, with_own_count, learns, in_backward)
-        yield streaming.change(blocks)
+        own = [p for p in there if plan.written_state(p, name).stream_blocks is not None]
+        yield _Streaming(
+            name=name,
+            blocks=blocks,
+            others={other: train[other]["stream_blocks"] for other in others},
+            phases=there,
+            with_own_count=own,
+            with_learners=learns,
+            steps_in_backward=in_backward,
+            runs_in_train=train[name]["device"] in RUNNING,
+        ).lever()
 
 
 def _has_8_bit_step_on_host() -> bool:
     return installed("bitsandbytes") >= (0, 50)
 
 
-def residences(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
+def _residences(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:
     """Parking as planned, and then none for the denoiser, which spares the host its copy."""
     yield []
     train = start["phases"]["train"]["components"]
-    large = [name for name in train if roles_of(plan).of(name) in (*DENOISERS, "adapter")]
-    names = [name for name in large if _device(start, "train", name) == ACCELERATOR]
+    large = [name for name in train if plan.roles.of(name) in (*DENOISERS, "adapter")]
+    names = [name for name in large if _device(start, "train", name) == Place.ACCELERATOR]
     phases = {
-        phase: {name: {"device": ACCELERATOR} for name in names}
+        phase: {name: {"device": Place.ACCELERATOR} for name in names}
         for phase in plan.phases
-        if phase in ("sample", "denoise") or any(_device(start, phase, n) == HOST for n in names)
+        if phase in ("sample", "denoise")
+        or any(_device(start, phase, n) == Place.HOST for n in names)
     }
     if names and phases and start["host_budget"]:
         what = f"Keep {', '.join(names)} on the device in every phase"
-        yield [Remedy(what, "load with Placer.from_pretrained", {"phases": phases})]
+        yield [_switch(what, {"phases": phases}, "load with Placer.from_pretrained")]
 
 
 def _device(result: Result, phase: str, name: str) -> object:
     return result["phases"][phase]["components"][name]["device"]
 
 
-def lossy(plan: Plan, model: Model, start: Result) -> Iterator[list[Remedy]]:
+def _costly(plan: PlanConfig, model: Model, start: Result) -> Iterator[list[Lever]]:
     """The changes that alter a run's results: none, and then ever more. Tiling alters least."""
     tiling = _tiling(plan, model)
     for quantization in _quantizations(plan, start):
@@ -254,7 +277,7 @@ def lossy(plan: Plan, model: Model, start: Result) -> Iterator[list[Remedy]]:
             yield [tiling, *quantization]
 
 
-def _tiling(plan: Plan, model: Model) -> Remedy | None:
+def _tiling(plan: PlanConfig, model: Model) -> Lever | None:
     vaes = [model.tables[name] for name in model.roles.addressed("vae", model.tables)]
     tiled = attrs.evolve(workloads.complete(plan, model), vae_tiling=True)
     would_tile = any(table and workloads.would_tile(tiled, table.geometry) for table in vaes)
@@ -262,12 +285,12 @@ def _tiling(plan: Plan, model: Model) -> Remedy | None:
         return None
     data = {"workload": {"vae_tiling": True}}
     duty = _duty(plan, "call its enable_tiling()")
-    return Remedy("Tile the VAE, which changes the results", duty, data, lossy=True)
+    return Lever([Change("Tile the VAE, which changes the results", data, duty)], Price.RESULTS)
 
 
-def quantizing(plan: Plan, start: Result, role: str, method: str) -> list[Remedy]:
+def _quantizing(plan: PlanConfig, start: Result, role: str, method: str) -> list[Lever]:
     """The change that quantises a role's members, if they are frozen and it would shrink them."""
-    train, roles = start["phases"]["train"]["components"], roles_of(plan)
+    train, roles = start["phases"]["train"]["components"], plan.roles
     members = roles.addressed(role, train)
     given = [roles.lookup(plan.workload.quantize, name) for name in members]
     frozen = all(train[name]["trainable"] in ("none", "lora") for name in members)
@@ -276,14 +299,14 @@ def quantizing(plan: Plan, start: Result, role: str, method: str) -> list[Remedy
     what = f"Quantise {', '.join(members)} to {method}, which changes the results"
     data = {"workload": {"quantize": dict.fromkeys(members, method)}}
     duty = _duty(plan, f"quantise the linear layers with {LIBRARIES[method]}")
-    return [Remedy(what, duty, data, lossy=True)]
+    return [Lever([Change(what, data, duty)], Price.RESULTS, quantizes_denoiser=role == "unet")]
 
 
-def _quantizations(plan: Plan, start: Result) -> Iterator[list[Remedy]]:
+def _quantizations(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:
     yield []
     for text, denoiser in ((FP8, None), (FP8, FP8), (NF4, FP8), (NF4, NF4)):
-        changes = quantizing(plan, start, "text_encoder", text)
+        changes = _quantizing(plan, start, "text_encoder", text)
         for role in DENOISERS if denoiser else ():
-            changes += quantizing(plan, start, role, str(denoiser))
+            changes += _quantizing(plan, start, role, str(denoiser))
         if changes:
             yield changes

@@ -1,0 +1,24 @@
+"""What a dry run is of."""
+
+from __future__ import annotations
+
+import attrs
+
+from placement.estimate.catalog import Model
+from placement.estimate.habits import Habits
+from placement.estimate.workloads import FullWorkload
+from placement.plan.config import PlanConfig
+
+
+@attrs.frozen
+class Run:
+    """One training run: a plan for a model, carried out by a trainer with these habits."""
+
+    plan: PlanConfig
+    model: Model
+    workload: FullWorkload
+    habits: Habits
+
+    @property
+    def under_ddp(self) -> bool:
+        return self.workload.processes > 1

@@ -1,0 +1,70 @@
+"""What the command is asked about: a preset or a job, with its options laid over it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+
+from placement.errors import PlanError
+from placement.estimate import catalog
+from placement.estimate.catalog import Model, Progress
+from placement.estimate.dry_run import Budgets, estimate
+from placement.estimate.habits import PLACER
+from placement.estimate.result import Result
+from placement.formats import files
+from placement.jobs import known, models
+from placement.jobs.advice import Advice, Adviser
+from placement.jobs.job import Job
+from placement.plan import sources
+from placement.plan.config import PlanConfig
+from placement.plan.sources import Document, Layer
+
+
+@attrs.frozen
+class Question:
+    """A plan and its model, with the job that it was read from if it was."""
+
+    plan: PlanConfig
+    model: Model
+    job: Job | None
+    overrides: Sequence[Layer]
+
+    @classmethod
+    def read(cls, name: str | None, overrides: Sequence[Layer], progress: Progress) -> Question:
+        """`name` is that of a shipped preset or of a file. A later override wins."""
+        named = [str(data["model"]).strip() for data, _ in overrides if data.get("model")]
+        document, job = Document(), None
+        if name is not None:
+            path, given = sources.locate(name), named[-1] if named else None
+            data, origins = files.read_file(path)
+            look_up = functools.partial(models.any_facts, progress=progress)
+            job = known.read_job(path, data, origins, given, look_up)
+            document = job.document() if job else sources.of_file(path, data, origins, given)
+        plan = PlanConfig.of(sources.layered(document, overrides))
+        model = _find_model(plan, job, progress)
+        # Another model brings the roles of its extra components, which the preset lacks.
+        if named and (roles := catalog.missing_roles(plan, model)):
+            plan = plan.amended({"roles": roles})
+            model = attrs.evolve(model, roles=plan.roles)
+        return cls(plan, model, job, overrides)
+
+    def dry_run(self, budgets: Budgets) -> Result:
+        """That of a job counts its trainer's habits."""
+        habits = self.job.habits if self.job else PLACER
+        return estimate(self.plan, self.model, budgets, habits=habits)
+
+    def advice(self, budgets: Budgets) -> Advice | None:
+        """`None` for a preset, and for a job whose memory is not known."""
+        return Adviser(self.job, self.overrides, self.model, budgets).advise() if self.job else None
+
+
+def _find_model(plan: PlanConfig, job: Job | None, progress: Progress) -> Model:
+    try:
+        return catalog.find_model(plan, progress)
+    except PlanError as error:
+        if job is None or job.given_model:
+            raise
+        way_out = "Add --model with one that `placement models` lists, or with a diffusers folder."
+        raise PlanError(f"{error} {way_out}") from None

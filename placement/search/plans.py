@@ -1,0 +1,80 @@
+"""Fitting a plan that a Placer will carry out."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import attrs
+
+from placement.errors import PlanError
+from placement.estimate.catalog import Model
+from placement.estimate.dry_run import Budgets, estimate
+from placement.plan import schema
+from placement.plan.config import PlanConfig
+from placement.plan.stepping import why_not_stream_trainable
+from placement.search import plan_levers
+from placement.search.levers import Choice
+from placement.search.search import Fit, Search
+from placement.units import format_size
+
+
+@attrs.frozen
+class FittedPlan:
+    found: Fit
+    """The plan that fits, or else the one that comes nearest."""
+    search: Search
+
+    def quantized(self) -> Fit | None:
+        """The plan with its denoiser quantised, if a step then moves far less."""
+        plan, components = self.found.plan, self.found.result["phases"]["train"]["components"]
+        if any(map(plan.quantization, plan.roles.addressed("unet", components))):
+            return None
+        return self.search.quantized(self.found)
+
+
+def fit(
+    plan: PlanConfig, model: Model, budgets: Budgets, may_ask_trainer: bool = True
+) -> FittedPlan:
+    """Without `may_ask_trainer`, only what a Placer does by itself is changed."""
+    # A plan that says `quantize` without `apply` is of a trainer that quantises in its own way.
+    if plan.workload.apply is None and not plan.workload.quantize:
+        plan = plan.amended({"workload": {"apply": True}})
+    start = Fit(plan, estimate(plan, model, budgets))
+    if not start.is_known:
+        notes = start.result["notes"]
+        raise PlanError(" ".join(["cannot fit a plan whose memory is not known.", *notes]))
+    levers = plan_levers.levers_for(plan, model, start.result, may_ask_trainer)
+    search = Search(levers, functools.partial(_evaluate, plan, model, budgets))
+    return FittedPlan(search.best() or search.nearest(_distance), search)
+
+
+def _evaluate(plan: PlanConfig, model: Model, budgets: Budgets, choice: Choice) -> Fit:
+    changes = [lever.steps[step] for lever, step in choice.items()]
+    data: dict[str, Any] = {}
+    for change in changes:
+        data = schema.merge(data, change.beneath)
+    for change in reversed(changes):  # Where two speak of one key, the cheaper wins.
+        data = schema.merge(data, change.data)
+    changed = plan.amended(data)
+    return Fit(changed, estimate(changed, model, budgets), choice)
+
+
+def _distance(found: Fit) -> tuple[int, ...]:
+    """Keep to one budget if any plan does, and to the host's before the device's."""
+    device, host = found.needs
+    over_device = max(0, device - (found.result["budget"] or device))
+    over_host = max(0, host - (found.result["host_budget"] or host))
+    exceeded = bool(over_device) + bool(over_host)
+    return exceeded, bool(over_host), over_device, over_host, found.is_lossy, host
+
+
+def smallest_budgets(nearest: Fit) -> str:
+    """What to say when no plan fits."""
+    device, host = map(format_size, nearest.needs)
+    ending = ", after changes that alter the results." if nearest.is_lossy else "."
+    if plan_levers.is_fine_tune(nearest.result) and (why := why_not_stream_trainable(nearest.plan)):
+        ending += f" stream_trainable would need less, but it {why}."
+    return (
+        f"The smallest budgets that would: {device} on the device, with {host} on the host{ending}"
+    )

@@ -1,0 +1,218 @@
+"""The one search, which finds the levers that bring a plan or a job within its budgets."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from placement.errors import PlanError
+from placement.estimate.result import Result, device_need, largest_needs
+from placement.log import logger
+from placement.plan.config import PlanConfig
+from placement.search.levers import Change, Choice, Lever, Levers, Price, furthest
+from placement.units import GIB, MIB
+
+DESKTOP = GIB // 2
+"""What is left free on the card for a desktop, if a higher count of streamed blocks gives it."""
+SEVERALFOLD = 3
+
+Excesses = Mapping[tuple[str, str], int]
+"""The bytes by which a phase is over the `device` or the `host` budget, where it is."""
+
+
+@attrs.frozen
+class Fit:
+    """Some levers pulled, the plan that results, and its dry run."""
+
+    plan: PlanConfig
+    result: Result
+    choice: Choice = attrs.field(factory=dict)
+
+    @property
+    def changes(self) -> list[Change]:
+        return [lever.steps[step] for lever, step in self.choice.items()]
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.result["fits"])
+
+    @property
+    def is_known(self) -> bool:
+        return not any(None in phase["memory"].values() for phase in self.result["phases"].values())
+
+    @property
+    def is_lossy(self) -> bool:
+        return any(lever.price != Price.TIME for lever in self.choice)
+
+    @property
+    def upload_bytes(self) -> int:
+        return self.result["phases"]["train"]["cost"]["upload_bytes"] or 0
+
+    @property
+    def needs(self) -> tuple[int, int]:
+        """The smallest card and RAM that it fits, rounded up to how sizes are printed."""
+        device, host = largest_needs(self.result)
+        return _round_up(device), _round_up(host)
+
+    @property
+    def total_excess(self) -> int:
+        return sum(self.excesses().values())
+
+    def excesses(self, spare: int = 0) -> Excesses:
+        """`spare` bytes of the card are to stay free."""
+        found, card = {}, self.result["budget"]
+        for name, phase in self.result["phases"].items():
+            for over in phase["over"]:
+                found[name, over["budget"]] = over["by"]
+            need = (device_need(phase["memory"]) or 0) + spare
+            if card and need > card:
+                found[name, "device"] = need - card
+        return found
+
+
+def _round_up(size: int) -> int:
+    unit = GIB / 100 if size >= GIB else MIB / 10
+    return math.ceil(math.ceil(size / unit) * unit)
+
+
+Objective = Callable[[Iterator[Fit]], Fit | None]
+"""Picks one of the plans that fit at the same price. They come with ever more levers pulled."""
+
+
+def least_change(fitting: Iterator[Fit]) -> Fit | None:
+    """The first. Each is worked out only when it is asked for, so this tries no others."""
+    return next(fitting, None)
+
+
+@attrs.define
+class Search:
+    """Tries levers on one plan or job. It remembers each attempt, as `None` if it was refused."""
+
+    levers: Levers
+    evaluate: Callable[[Choice], Fit]
+    objective: Objective = least_change
+    _tried: dict[object, Fit | None] = attrs.field(factory=dict, init=False)
+
+    def best(self) -> Fit | None:
+        """What fits at the lowest price, if anything does."""
+        for costly in self.levers.costly:
+            if found := self.objective(self._fitting(costly)):
+                return found
+        return None
+
+    def nearest(self, distance: Callable[[Fit], Any]) -> Fit:
+        """The attempt that came nearest, once `best` has found nothing."""
+        return min(filter(None, self._tried.values()), key=distance)
+
+    def quantized(self, found: Fit) -> Fit | None:
+        """Another choice beside `found`, if quantising the denoiser makes a step move far less."""
+        paid = [lever for lever in found.choice if lever.price != Price.TIME]
+        if not found.upload_bytes or any(lever.quantizes_denoiser for lever in paid):
+            return None
+        for lever in self.levers.quantizers:
+            other = self.objective(self._fitting([*paid, lever], kept=[lever]))
+            if other and SEVERALFOLD * other.upload_bytes <= found.upload_bytes:
+                return other
+        return None
+
+    def _fitting(self, costly: Sequence[Lever], kept: Collection[Lever] = ()) -> Iterator[Fit]:
+        for pulled in self._attempts(costly):
+            if any(side == "device" for _, side in pulled.excesses()):
+                continue
+            found = pulled
+            if not found.fits:  # Fewer blocks in RAM may mend that.
+                found = self.relaxed(found, [lever for lever in found.choice if lever.is_count])
+            found = self.relaxed(found, [lever for lever in found.choice if lever not in kept])
+            if found.fits:
+                yield self._leaving_room(found)
+
+    def _attempts(self, costly: Sequence[Lever]) -> Iterator[Fit]:
+        """These levers with ever more of the free ones, each as far as it goes."""
+        for last_resorts in self.levers.last_resorts:
+            paid = self._accepted([*last_resorts, *costly])
+            if found := self._try(paid):
+                yield found
+            free: Choice = {}
+            for lever in self.levers.free:
+                more = {**free, **furthest([lever])}
+                if found := self._try({**more, **paid}):
+                    free = more
+                    yield found
+
+    def _accepted(self, levers: Sequence[Lever]) -> Choice:
+        """These levers at their furthest, less those that cannot go with the ones before them."""
+        if self._try(furthest(levers)):
+            return furthest(levers)
+        accepted: list[Lever] = []
+        for lever in levers:
+            if self._try(furthest([*accepted, lever])):
+                accepted.append(lever)
+        return furthest(accepted)
+
+    def relaxed(self, found: Fit, levers: Sequence[Lever], spare: int = 0, slack: int = 0) -> Fit:
+        """Drop or lower each of these levers, the costliest first.
+
+        No phase may end further over a budget than it was, by more than `slack` bytes.
+        """
+        limits = {where: by + slack for where, by in found.excesses(spare).items()}
+        for lever in reversed(levers):
+            found = self._lowered(found, lever, limits, spare)
+            limits = {at: min(limits[at], by + slack) for at, by in found.excesses(spare).items()}
+        return found
+
+    def _lowered(self, found: Fit, lever: Lever, limits: Excesses, spare: int) -> Fit:
+        """`found` without this lever, or else at its lowest step that keeps within the limits."""
+
+        def within_limits(choice: Choice) -> Fit | None:
+            other = self._try(choice)
+            excesses = other.excesses(spare) if other else {}
+            return None if any(by > limits.get(at, 0) for at, by in excesses.items()) else other
+
+        def at_step(step: int) -> Fit | None:
+            return within_limits({**found.choice, lever: step})
+
+        others = {other: step for other, step in found.choice.items() if other is not lever}
+        if without := within_limits(others):
+            return without
+        lower = range(found.choice[lever])
+        return at_step(bisect.bisect(lower, False, key=lambda n: bool(at_step(n)))) or found
+
+    def _leaving_room(self, found: Fit) -> Fit:
+        """Raise the counts that are in use if that leaves a desktop its share, and trim them."""
+        counts, spare = [lever for lever in found.choice if lever.is_count], 0
+        if counts and (raised := self._try({**found.choice, **furthest(counts)})):
+            roomy = self.relaxed(raised, counts, DESKTOP)
+            if not roomy.excesses(DESKTOP):
+                found, spare = roomy, DESKTOP
+        for lever, step in found.choice.items():
+            if lever.finer and (
+                finer := self._try(_replaced(found.choice, lever, lever.finer(step)))
+            ):
+                (new,) = finer.choice.keys() - found.choice.keys()
+                found = self.relaxed(finer, [new], spare)
+        return found
+
+    def _try(self, choice: Choice) -> Fit | None:
+        key = tuple(choice.items())
+        if key not in self._tried:
+            changes = [lever.steps[step].what for lever, step in key]
+            try:
+                found = self.evaluate(choice)
+            except PlanError as error:  # The trainer, or another setting, rules it out.
+                logger.debug("fit cannot try %s: %s", changes, error)
+                self._tried[key] = None
+            else:
+                logger.debug("fit tries %s: fits is %s", changes, found.result["fits"])
+                self._tried[key] = found if found.is_known else None
+        return self._tried[key]
+
+
+def _replaced(choice: Choice, old: Lever, new: Lever) -> Choice:
+    replaced: dict[Lever, int] = {}
+    for lever, step in choice.items():
+        replaced |= furthest([new]) if lever is old else {lever: step}
+    return replaced
