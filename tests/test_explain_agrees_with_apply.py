@@ -7,9 +7,13 @@ import json
 import pytest
 import tiny
 import tiny_pipelines
+import torch
+from diffusers import EMAModel
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import LORA, add_lora
+from safetensors.torch import save_file
+from support import LORA, add_lora, loss_of
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from placement import Placer, Plan
 from placement.cli import main
@@ -176,3 +180,155 @@ def test_a_glob_that_only_a_lora_can_match_means_that_there_is_one(device, folde
     assert_agrees(before["phases"]["train"], placer.components)
     said = ["`prepare`" in str(r["notes"]) for r in (before, placer.explain().to_dict())]
     assert said == [True, False]
+
+
+# Residency: where the weights, the gradients and the state are, under every way of saving memory.
+
+MAKERS = {"unet": tiny.unet, "text_encoder": tiny.clip, "vae": tiny.vae}
+BLOCKS = {"unet": 6, "text_encoder": 2}
+ON_DEMAND, RELEASED = {"device": "on_demand"}, {"device": "released"}
+FROZEN = {"trainable": "none", "training": False}
+
+
+@st.composite
+def runs(draw):
+    """The keys of a plan that a Placer accepts, and the number of ranks."""
+    ranks = draw(st.sampled_from([1, 1, 2]))
+    flags = draw(st.sampled_from([LORA, FULL, FULL | {"train_text_encoder": True}]))
+    learners = ["unet", "text_encoder"] if flags.get("train_text_encoder") else ["unet"]
+    train, other = {}, {}
+    for name in MAKERS:
+        places = [HERE, ON_DEMAND] if name in learners else [HERE, ON_DEMAND, HOST, RELEASED]
+        train[name] = dict(draw(st.sampled_from(places)))
+        other[name] = dict(draw(st.sampled_from([{}, HERE, ON_DEMAND, HOST, RELEASED])))
+        if other[name] == RELEASED or draw(st.sampled_from([False, False, True])):
+            other[name] |= FROZEN
+        is_fine_tuned = name in learners and flags is not LORA
+        may_stream = name in BLOCKS and not (is_fine_tuned and ranks > 1)
+        if may_stream and draw(st.booleans()):
+            train[name] |= {"stream_blocks": BLOCKS[name], "stream_trainable": is_fine_tuned}
+        elif may_stream and other[name].get("trainable") == "none":
+            other[name]["stream_blocks"] = BLOCKS[name]
+    if flags is FULL and "stream_blocks" not in train["unet"] and draw(st.booleans()):
+        train["unet"]["trainable"] = draw(st.sampled_from(["conv_in.*", "*.attn1.*"]))
+    for phase in (train, other):
+        for name in ("optimizer", "ema"):
+            phase[name] = dict(draw(st.sampled_from([{}, {}, HOST, HERE])))
+    if ranks == 1 and draw(st.booleans()):
+        train["optimizer"]["step_in_backward"] = other["optimizer"]["step_in_backward"] = True
+    return {"flags": flags, "phases": {"train": train, "other": other}}, ranks
+
+
+@contextlib.contextmanager
+def process_group(ranks):
+    """This process is the first of them. A transition uses no collective, so no other need run."""
+    if ranks == 1:
+        yield
+        return
+    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    files = {name: tmp_path_factory.mktemp(name) / "model.safetensors" for name in MAKERS}
+    for name, file in files.items():
+        save_file(tiny.build(MAKERS[name])[0].state_dict(), file)
+    return files
+
+
+def by_side(tensors):
+    """The bytes on the device and on the host, as they are stored. A released tensor has none."""
+    with torch._C.DisableTorchFunctionSubclass():
+        sizes = [(tensor.is_cpu, tensor.nbytes) for tensor in tensors]
+    return tuple(sum(n for is_cpu, n in sizes if is_cpu == wanted) for wanted in (False, True))
+
+
+class Trainer:
+    """An ordinary script, which says where plain PyTorch finds its tensors."""
+
+    def __init__(self, plan, device, checkpoints):
+        built = {
+            n: tiny.build(MAKERS[n], lora=n == "unet" and plan.flags.train_lora) for n in MAKERS
+        }
+        self.models = {name: model for name, (model, _) in built.items()}
+        self.forwards = {name: forward for name, (_, forward) in built.items()}
+        self.device, self.placer = device, Placer(self.models, plan, loaders=checkpoints)
+
+    def call(self, name):
+        return self.forwards[name](self.models[name], self.device)
+
+    def learners(self):
+        return [n for n, m in self.models.items() if any(p.requires_grad for p in m.parameters())]
+
+    def step(self):
+        self.placer.apply("train")
+        parameters = self.placer.trainable_parameters()
+        self.optimizer, self.ema = torch.optim.AdamW(parameters), EMAModel(parameters)
+        self.placer.attach(self.optimizer)
+        self.placer.attach(self.ema, parameters)
+        sum(loss_of(self.call(name)) for name in self.learners()).backward()
+        self.optimizer.step()
+
+    def measure(self):
+        weights = [tensor for model in self.models.values() for tensor in weights_of(model)]
+        with torch._C.DisableTorchFunctionSubclass():
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+        moments = [
+            s[key] for s in self.optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")
+        ]
+        return [by_side(each) for each in (weights, gradients, moments + self.ema.shadow_params)]
+
+    def turns(self, said):
+        """What `measure` finds while each on-demand component has its turn."""
+        places = {name: component["device"] for name, component in said["components"].items()}
+        visitors = [name for name in self.models if places[name] == "on_demand"]
+        running = [name for name in self.learners() if places[name] in ("accelerator", "on_demand")]
+        graphs = []
+        if "text_encoder" in running and any(self.models[name].training for name in running):
+            graphs.append(self.call("text_encoder"))  # It stays for its backward.
+        for name in visitors:
+            with torch.no_grad():
+                self.call(name)
+            yield self.measure()
+        if not visitors:
+            yield self.measure()
+
+
+def assert_residency_agrees(said, trainer, ranks):
+    turns, memory = list(trainer.turns(said)), said["memory"]
+    buckets = 2 if ranks > 1 else 1  # DDP will hold the gradients a second time.
+    on_device = [(w[0], buckets * g[0], s[0]) for w, g, s in turns]
+    assert (memory["weights"], memory["gradients"], memory["optimizer"]) == max(on_device, key=sum)
+    # The estimate also has the copies of what is on the device, and no buffer that a file lacks.
+    on_host = max(w[1] + buckets * g[1] + s[1] for w, g, s in turns)
+    buffers = sum(buffer.nbytes for m in trainer.models.values() for buffer in m.buffers())
+    least = max(sum(host for _, host in turn) for turn in turns)
+    assert least - buffers <= memory["host"] <= on_host + memory["weights"]
+
+
+def check_run(device, checkpoints, run):
+    keys, ranks = run
+    plan = Plan.from_dict({"device": device, "workload": {"ema": True}, **keys})
+    with process_group(ranks):
+        trainer = Trainer(plan, device, checkpoints)
+        said = trainer.placer.explain().to_dict()["phases"]
+        trainer.step()
+        assert_residency_agrees(said["train"], trainer, ranks)
+        for phase in ("other", "sample", "decode"):
+            with trainer.placer.phase(phase), torch.enable_grad():
+                assert_residency_agrees(said[phase], trainer, ranks)
+        trainer.placer.close()
+
+
+@settings(
+    max_examples=int(__import__("os").environ.get("N", 25)),
+    phases=["generate"],
+    report_multiple_bugs=False,
+)
+@given(run=runs())
+def test_residency(device, checkpoints, run):
+    check_run(device, checkpoints, run)

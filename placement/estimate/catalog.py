@@ -60,6 +60,8 @@ class Model:
     """The denoisers that only the plan's `roles` name, and that are sized as the model's own."""
     pipeline: str = ""
     """The name of its pipeline's class, if that is known."""
+    processes: int | None = None
+    """The size of the process group that live modules are in, if they are in one."""
     channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 

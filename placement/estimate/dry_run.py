@@ -11,7 +11,7 @@ import attrs
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
 from placement.estimate.habits import PLACER, Habits
-from placement.estimate.memory.cost import cost_of_step
+from placement.estimate.memory.cost import cost_of_step, streamed_uploads
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
 from placement.estimate.memory.tally import add_up_phase
@@ -33,6 +33,7 @@ from placement.models.families import is_edit_pipeline
 from placement.plan import streaming
 from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
+from placement.plan.residency import Visit
 from placement.plan.state import RUNNING, Place, States
 from placement.plan.stepping import check_stepping, steps_in_backward
 from placement.units import GIB, format_size
@@ -79,7 +80,9 @@ def estimate(
         gaps[name] = tally.gaps if memory["peak"] is not None else 0
         over = list(_excesses(memory, budgets, tally.usage))
         results[name] = PhaseResult(
-            components={key: _describe(component) for key, component in layout.components.items()},
+            components={
+                key: _describe(run, layout, each) for key, each in layout.components.items()
+            },
             attached=dict(layout.attached),
             memory=memory,
             fits=False if over else _fits_if_known(memory, budgets),
@@ -109,10 +112,12 @@ def estimate(
 
 
 def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
-    for found in layout.shares:
-        waits = layout.components[found.share.holders[0]].state.waits
-        if found.place == Place.HOST or (found.place, waits) == (Place.ON_DEMAND, Place.HOST):
-            yield found.share
+    for group in layout.groups:
+        waits_there = (
+            group.residency().visit is Visit.WITH_COMPONENT and group.conditions.waits is Place.HOST
+        )
+        if waits_there or group.facts.place is Place.HOST:
+            yield group.shared
 
 
 def _on_tiling(model: Model, workload: FullWorkload) -> Iterator[str]:
@@ -171,7 +176,7 @@ def _fits_if_known(memory: Memory, budgets: Budgets) -> bool | None:
     return True
 
 
-def _describe(component: ComponentInPhase) -> ComponentResult:
+def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> ComponentResult:
     state, weights, learners = component.state, component.weights, component.learners
     trainable: str | list[str] | None = None
     if len(state.selectors) > 1:
@@ -179,7 +184,6 @@ def _describe(component: ComponentInPhase) -> ComponentResult:
     elif state.sets_trainability:
         trainable = state.selectors[0] if state.selectors else "none"
     streamed = list(component.streamed.values())
-    passes = 2 if state.training else 1
     return ComponentResult(
         device=state.device,
         training=state.training,
@@ -190,7 +194,7 @@ def _describe(component: ComponentInPhase) -> ComponentResult:
         stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
         blocks=weights.table.blocks if weights else None,
         stream_saved_bytes=sum(streamed) - streaming.buffer_bytes(streamed) if weights else None,
-        stream_bytes_per_step=passes * sum(streamed) if weights else None,
+        stream_bytes_per_step=streamed_uploads(run, phase, component) if weights else None,
         offload_activations=bool(state.offload_activations),
         stream_trainable=bool(state.stream_trainable),
     )
@@ -215,9 +219,9 @@ def _notes(plan: PlanConfig, layouts: Mapping[str, PhaseLayout]) -> Iterator[str
         encodes = component.role == "text_encoder" and not plan.flags.unload_text_encoder
         if (component.learns or encodes) and component.place in (Place.HOST, Place.RELEASED):
             yield f"{name!r} is needed at every step, but is {component.place} in train."
-    for found in layouts["train"].shares:
-        if len(found.share.holders) > 1:
-            names = " and ".join(map(repr, found.share.holders))
+    for group in layouts["train"].groups:
+        if group.facts.is_shared:
+            names = " and ".join(map(repr, group.shared.holders))
             yield f"{names} share weights. Each lists them, and a phase's memory counts them once."
     yield from mistyped_phases(plan)
     for layout in layouts.values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import attrs
 import torch
 
 from placement.estimate.catalog import Model, is_gpu
@@ -14,6 +15,7 @@ from placement.models.families import pipeline_of
 from placement.plan import phases, roles
 from placement.plan.config import PlanConfig
 from placement.plan.state import State
+from placement.runtime.libraries import wrappers
 from placement.runtime.modules.inventory import Inventory
 
 
@@ -25,8 +27,9 @@ def live_model(
 ) -> Model:
     tables = describe_live(inventory, homes)
     pipeline = pipeline_of(plan.model) if plan.model else ""  # Modules do not say which is theirs.
-    gpu = is_gpu(device.type)
-    return Model(tables, gpu=gpu, is_live=True, roles=inventory.roles, pipeline=pipeline)
+    processes = torch.distributed.get_world_size() if wrappers.process_group_is_active() else None
+    model = Model(tables, gpu=is_gpu(device.type), is_live=True, roles=inventory.roles)
+    return attrs.evolve(model, pipeline=pipeline, processes=processes)
 
 
 def estimate_without_plan(

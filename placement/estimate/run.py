@@ -20,5 +20,9 @@ class Run:
     habits: Habits
 
     @property
+    def rounds_stochastically(self) -> bool:
+        return self.habits.rounds_stochastically and self.plan.stochastic_rounding is not False
+
+    @property
     def under_ddp(self) -> bool:
         return self.workload.processes > 1

@@ -103,6 +103,8 @@ def complete(plan: PlanConfig, model: Model) -> FullWorkload:
     given = {k: v for k, v in attrs.asdict(plan.workload, recurse=False).items() if v is not None}
     if ranks := [table.rank for table in model.tables.values() if table and table.rank]:
         given["lora_rank"] = max(ranks)
+    if model.processes:
+        given.setdefault("processes", model.processes)
     if denoiser := denoiser_of(model):
         given.setdefault("text_tokens", denoiser.tokens)
         if is_edit_pipeline(model.pipeline) and denoiser.control_tokens is not None:

@@ -35,11 +35,6 @@ def choose_blocks(name: str, count: int, sizes: Sequence[int]) -> list[int]:
     return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]
 
 
-def is_small_part(learning_bytes: int, all_bytes: int) -> bool:
-    """Whether what learns in an on-demand component is little enough to stay on the device."""
-    return learning_bytes * 10 <= all_bytes
-
-
 def buffer_bytes(streamed: Sequence[int]) -> int:
     """The device memory through which blocks of these sizes pass."""
     return min(BUFFERS, len(streamed)) * max(streamed, default=0)

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 import attrs
 
 from placement.estimate.memory.calls import Call, PhaseCalls, is_controlnet
-from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, ShareInPhase
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
 from placement.estimate.result import Cost
 from placement.estimate.run import Run
 from placement.models.trace_settings import NotTraced
+from placement.plan.residency import Visit
 from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
 
@@ -50,7 +51,7 @@ class _Step:
     """Adds up one step of a phase that trains. Of denoisers that take turns, the costliest runs."""
 
     def __init__(self, run: Run, phase: PhaseLayout) -> None:
-        self._model, self._workload, self._phase = run.model, run.workload, phase
+        self._run, self._phase = run, phase
         self._batches = run.workload.gradient_accumulation
         self.calls = PhaseCalls(run, phase)
 
@@ -63,7 +64,7 @@ class _Step:
         return self._batches * (always + turn)
 
     def _flops_of(self, call: Call) -> int:
-        counted = self._model.flops(call.component.name, call.settings, call.sizes)
+        counted = self._run.model.flops(call.component.name, call.settings, call.sizes)
         if counted is None:
             raise NotTraced(f"the arithmetic of {call.component.name!r} is not known")
         return counted
@@ -85,15 +86,21 @@ class _Step:
         has_state = component.learns and self._phase.state_visits
         if component.weights is None and (state.stream_blocks or visits or has_state):
             raise NotTraced(f"the size of {component.name!r} is not known")
-        yield _Traffic(up=self._batches * _streamed_weights(component, has_backward))
+        yield _Traffic(up=streamed_uploads(self._run, self._phase, component))
         if state.offload_activations and has_backward:
             parked = self._batches * self._offloaded(component)
             yield _Traffic(parked, parked)
-        for share in self._phase.shares:
-            if share.share.holders[0] == component.name:
-                yield self._for_learners(share, component)
-                if visits and share.place == Place.ON_DEMAND:
-                    yield self._for_visits(share, component)
+        for group in self._phase.groups:
+            if group.holder is not component:
+                continue
+            is_visiting = visits and group.residency().visit is Visit.WITH_COMPONENT
+            if is_visiting:  # It comes for each batch. What is frozen never comes down.
+                yield _Traffic(up=self._batches * (group.weights.nbytes - group.streamed))
+            for optimised, blocks in group.optimised_parts():
+                learners = Learners(optimised, blocks, self._run.workload.optimizer, self._phase)
+                yield self._for_learners(learners)
+                if is_visiting:
+                    yield self._for_visiting_learners(learners)
 
     def _has_several_visitors(self) -> bool:
         """A visitor leaves only when another is called."""
@@ -103,17 +110,11 @@ class _Step:
         calls = self.calls.training(self.calls.running)
         for call in (*calls.texts, *calls.denoisers):
             if call.component is component:
-                trace = self._model.trace(component.name, call.settings, call.sizes)
+                trace = self._run.model.trace(component.name, call.settings, call.sizes)
                 return trace.offloaded.host
         raise NotTraced(f"the activations of {component.name!r} are not traced by themselves")
 
-    def _learners(self, share: ShareInPhase, holder: ComponentInPhase) -> Learners:
-        return Learners(
-            share.optimised, holder.blocks_on_host, self._workload.optimizer, self._phase
-        )
-
-    def _for_learners(self, share: ShareInPhase, holder: ComponentInPhase) -> _Traffic:
-        learners = self._learners(share, holder)
+    def _for_learners(self, learners: Learners) -> _Traffic:
         state = learners.state(learners.resident) if self._phase.state_visits else 0
         streamed = learners.size(learners.streamed)
         if self._phase.steps_in_backward:
@@ -123,24 +124,26 @@ class _Step:
         # Each batch's gradients come down, and go up again for the next batch to add to.
         return _Traffic(state + (self._batches - 1) * streamed, state + self._batches * streamed)
 
-    def _for_visits(self, share: ShareInPhase, holder: ComponentInPhase) -> _Traffic:
-        """It comes for each batch. Frozen weights have a copy on the host, so none comes down."""
-        learners = self._learners(share, holder)
+    def _for_visiting_learners(self, learners: Learners) -> _Traffic:
         size = learners.size(learners.resident)
         state = 0 if self._phase.state_visits else learners.state(learners.resident)
         gradients = (self._batches - 1) * size
-        up = self._batches * (share.weights.nbytes - share.streamed + state)
-        return _Traffic(up + gradients, self._batches * (size + state) + gradients)
+        return _Traffic(
+            self._batches * state + gradients, self._batches * (size + state) + gradients
+        )
 
 
-def _streamed_weights(component: ComponentInPhase, has_backward: bool) -> int:
-    """What its streamed blocks upload for one batch."""
-    sizes = list(component.streamed.values())
-    if not has_backward or component.weights is None:
+def streamed_uploads(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> int:
+    """What its streamed blocks upload: for a step of the optimizer, or else for one call."""
+    sizes, calls = list(component.streamed.values()), PhaseCalls(run, phase)
+    if not calls.is_training or component.weights is None:
         return sum(sizes)
+    batches = run.workload.gradient_accumulation
+    if not (component.learns or calls.is_stepped(component)):
+        return batches * sum(sizes)
     geometry = component.weights.table.geometry
     if geometry.cell != geometry.scale or is_controlnet(component):
         # A UNet does not call its blocks in their order, so its last are taken to be the smallest.
         sizes.sort(reverse=True)
     # The last blocks of the forward are still in their buffers when backward begins.
-    return sum(sizes) + sum(sizes[:-BUFFERS])
+    return batches * (sum(sizes) + sum(sizes[:-BUFFERS]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import attrs
 
 from placement.errors import PlanError
 from placement.estimate.memory import refusals
+from placement.estimate.memory.weight_groups import LearningKeys, split
 from placement.estimate.memory.weights import (
     ComponentWeights,
     Keys,
@@ -23,6 +24,13 @@ from placement.models.parameters import WeightSettings, parameters_of
 from placement.models.table import Table
 from placement.plan.config import PlanConfig
 from placement.plan.parameters import most_demanding, select, unmatched_globs
+from placement.plan.residency import (
+    Conditions,
+    Residency,
+    WeightGroup,
+    keeps_learners,
+    residency_of,
+)
 from placement.plan.roles import ATTACHED
 from placement.plan.state import RUNNING, Place, State, States
 from placement.plan.stepping import steps_in_backward
@@ -42,15 +50,15 @@ class ComponentInPhase:
     learners: WeightSet | None
     streamed: Mapping[int, int]
     """The bytes of each streamed block, by its index."""
-    streams_learners: bool
-    """Whether those blocks include the weights that learn."""
+    not_streamed: Keys
+    """What those blocks leave on the device."""
     trains: bool
     """Whether this phase runs it with gradients."""
 
     @property
     def blocks_on_host(self) -> Collection[int]:
         """Those whose learners, with their gradients and optimizer state, wait on the host."""
-        return self.streamed if self.streams_learners else ()
+        return self.streamed if self.state.stream_trainable else ()
 
     @property
     def learns(self) -> bool:
@@ -58,25 +66,41 @@ class ComponentInPhase:
 
 
 @attrs.frozen(kw_only=True)
-class ShareInPhase:
-    """A share, or for an on-demand component the part of it that stays or the part that visits."""
+class GroupInPhase:
+    """Weights that the same components hold, and that have one residency unless streamed."""
 
-    share: SharedWeights
+    shared: SharedWeights
+    holder: ComponentInPhase
+    """The first of those components."""
+    facts: WeightGroup
+    conditions: Conditions
     weights: WeightSet
-    place: Place
     optimised: WeightSet
     """The part that has gradients and optimizer state."""
     streamed: int
-    """The bytes that wait on the host although its place is the device."""
+    """The bytes that are in streamed blocks."""
+
+    def residency(self, is_called: bool = False, is_streamed: bool = False) -> Residency:
+        facts = self.facts._replace(is_streamed=is_streamed)
+        return residency_of(facts, self.conditions._replace(is_called=is_called))
+
+    def optimised_parts(self) -> Iterator[tuple[WeightSet, Collection[int]]]:
+        """Each with the blocks in which it is streamed. What has been frozen since `train` is."""
+        staying = self.optimised.among(self.holder.not_streamed)
+        if len(staying.weights) == len(self.optimised.weights) or not self.holder.streamed:
+            yield self.optimised, ()
+        else:
+            yield staying, ()
+            yield self.optimised.without(self.holder.not_streamed), self.holder.streamed
 
 
 @attrs.frozen(kw_only=True)
 class PhaseLayout:
-    """Components say what runs. Shares say what takes memory, with every byte counted once."""
+    """Components say what runs. Groups say what takes memory, with every byte counted once."""
 
     name: str
     components: Mapping[str, ComponentInPhase]
-    shares: list[ShareInPhase]
+    groups: list[GroupInPhase]
     attached: Mapping[str, str]
     """The device that the phase names for the optimizer or the EMA."""
     steps_in_backward: bool
@@ -155,66 +179,81 @@ class _Phase:
     """Lays out one phase, by applying `train` and then the phase's own states, as a Placer does."""
 
     def __init__(
-        self,
-        run: Run,
-        weights: ModelWeights,
-        name: str,
-        train: States,
-        own: States,
+        self, run: Run, weights: ModelWeights, name: str, train: States, own: States
     ) -> None:
         self._plan, self._model, self._weights = run.plan, run.model, weights
         self._run = run
         self._name, self._train, self._own = name, train, own
         steps = (trainability_of(train), trainability_of(own))
         self._requiring_grad: Keys = weights.requiring_grad(*steps)
-        self._optimised: Keys = weights.optimised(*steps)
+        self._learning = LearningKeys(
+            self._requiring_grad, weights.optimised(*steps), self._synced()
+        )
 
     def lay_out(self) -> PhaseLayout:
         components = {name: self._component(name) for name in self._model.tables}
-        shares = []
-        for share in self._weights.shares:
-            holder = components[share.holders[0]]
-            for weights, place in self._parts_of(share, holder):
-                found = ShareInPhase(
-                    share=share,
-                    weights=weights,
-                    place=place,
-                    optimised=weights.among(self._optimised),
-                    streamed=sum(
-                        weights.streamable_in(holder.streamed, self._staying(holder.state))
-                    ),
-                )
-                shares.append(found)
         named = {name: self._own.get(name, State()).device for name in ATTACHED}
         attached = {name: device for name, device in named.items() if device}
+        groups: list[GroupInPhase] = []
+        for shared in self._weights.shares:
+            holder = components[shared.holders[0]]
+            groups += self._groups(shared, holder, self._conditions(holder, attached))
         trains = any(component.trains for component in components.values())
         return PhaseLayout(
             name=self._name,
             components=components,
-            shares=shares,
+            groups=groups,
             attached=attached,
             steps_in_backward=steps_in_backward(self._own if trains else self._train),
             state_visits=trains and attached.get("optimizer") == Place.HOST,
-            rounds=self._plan.stochastic_rounding is not False
-            and self._run.habits.rounds_stochastically,
+            rounds=self._run.rounds_stochastically,
         )
 
     def _staying(self, state: State) -> Keys:
         """What streamed blocks leave on the device."""
         return Keys() if state.stream_trainable else self._requiring_grad
 
-    def _parts_of(
-        self, share: SharedWeights, holder: ComponentInPhase
-    ) -> list[tuple[WeightSet, Place]]:
-        place = self._place_of_share(share)
-        if place != Place.ON_DEMAND:
-            return [(share.weights, place)]
-        if len(share.holders) > 1 or holder.weights is None:  # What is shared never leaves.
-            return [(share.weights, Place.ACCELERATOR)]
-        first = () if holder.state.waits == Place.RELEASED else holder.weights.table.first
-        under_ddp = (self._plan.workload.processes or 1) > 1
-        staying, moving = share.weights.split_for_visits(first, self._requiring_grad, under_ddp)
-        return [(staying, Place.ACCELERATOR), (moving, Place.ON_DEMAND)]
+    def _synced(self) -> Keys:
+        """Under DDP, what has learnt on the card in `train`."""
+        if not self._run.under_ddp:
+            return Keys()
+        running = {name: state for name, state in self._train.items() if state.place in RUNNING}
+        return self._weights.optimised(trainability_of(running))
+
+    def _conditions(self, holder: ComponentInPhase, attached: Mapping[str, str]) -> Conditions:
+        named = {name: place_of(self._plan, device) for name, device in attached.items()}
+        conditions = Conditions(optimizer=named.get("optimizer"), ema=named.get("ema"))
+        if holder.place is not Place.ON_DEMAND:
+            return conditions
+        weights = self._weights.components[holder.name]
+        learners = weights.among(self._requiring_grad)
+        learning_bytes, all_bytes = (
+            each.nbytes - each.adapter_bytes for each in (learners, weights)
+        )
+        under_ddp = self._run.under_ddp and holder.state.sets_trainability
+        own = self._own.get(holder.name, State())
+        return conditions._replace(
+            waits=holder.state.waits or Place.HOST,
+            # A phase that does not place it leaves it on demand as `train` had it.
+            trains=own.trains or (own.place is None and self._train[holder.name].trains),
+            keeps_learners=keeps_learners(learning_bytes, all_bytes, under_ddp),
+        )
+
+    def _groups(
+        self, shared: SharedWeights, holder: ComponentInPhase, conditions: Conditions
+    ) -> Iterator[GroupInPhase]:
+        first = self._weights.components[holder.name].table.first
+        place = self._place_of_share(shared)
+        for facts, weights in split(shared, place, first, self._learning, conditions):
+            yield GroupInPhase(
+                shared=shared,
+                holder=holder,
+                facts=facts,
+                conditions=conditions,
+                weights=weights,
+                optimised=weights.among(self._learning.optimised),
+                streamed=sum(weights.streamable_in(holder.streamed, holder.not_streamed)),
+            )
 
     def _place_of_share(self, share: SharedWeights) -> Place:
         """A holder that no phase has placed wants the share to stay where it is."""
@@ -251,7 +290,7 @@ class _Phase:
             weights=weights,
             learners=learners,
             streamed=self._streamed(name, state, weights) if place in RUNNING else {},
-            streams_learners=bool(state.stream_trainable),
+            not_streamed=self._staying(state),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
         )
 

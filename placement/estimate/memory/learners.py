@@ -34,6 +34,9 @@ class Learners:
         """That of their gradients."""
         return sum(self._blocks[block].gradient_bytes for block in blocks)
 
+    def nbytes(self, blocks: Iterable[int]) -> int:
+        return sum(self._blocks[block].nbytes for block in blocks)
+
     def sizes(self, blocks: Iterable[int]) -> list[int]:
         return [self._blocks[block].gradient_bytes for block in blocks]
 
@@ -57,7 +60,7 @@ class Learners:
         return self.size(self._blocks) - self.size(self.with_gradients)
 
     @property
-    def host_gradients(self) -> int:
+    def streamed_gradients(self) -> int:
         return 0 if self._phase.steps_in_backward else self.size(self.streamed)
 
     def allocator_losses(self, trains: bool) -> tuple[int, int]:

@@ -61,4 +61,4 @@ def _layout(train: PhaseLayout, loaded: Collection[str]) -> PhaseLayout:
         components[name] = attrs.evolve(
             component, state=state, place=place, learners=None, streamed={}, trains=False
         )
-    return attrs.evolve(train, name="load", components=components, shares=[], attached={})
+    return attrs.evolve(train, name="load", components=components, groups=[], attached={})

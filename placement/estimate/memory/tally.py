@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from placement.estimate.memory.activations import PhaseActivations, visitor_sets
 from placement.estimate.memory.allowance import allowance
-from placement.estimate.memory.layout import PhaseLayout, ShareInPhase, place_of
+from placement.estimate.memory.layout import GroupInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
-from placement.estimate.memory.weights import SharedWeights
+from placement.estimate.memory.weights import SharedWeights, WeightSet
 from placement.estimate.result import Memory, device_need
 from placement.estimate.run import Run
 from placement.models.table import TOKENS
 from placement.models.trace_settings import NotTraced
+from placement.plan.residency import Residency
 from placement.plan.state import Place
 
 
@@ -30,7 +31,7 @@ class PhaseMemory(NamedTuple):
 def add_up_phase(run: Run, phase: PhaseLayout, parked: Collection[SharedWeights]) -> PhaseMemory:
     """On-demand components take turns, so each figure is that of the turn in which it is largest.
 
-    `parked` has the shares that some phase puts on the host. Their frozen weights keep a copy
+    `parked` has the weights that some phase puts on the host. Their frozen weights keep a copy
     there while they are on the device.
     """
     turns = []
@@ -77,17 +78,8 @@ class _Tally:
         parked: Collection[SharedWeights],
         visitors: frozenset[str],
     ) -> None:
-        self._plan, self._workload, self._phase, self._parked = (
-            run.plan,
-            run.workload,
-            phase,
-            parked,
-        )
-        self._visitors = visitors
-        self.usage: dict[Place, Counter[str]] = {
-            Place.ACCELERATOR: Counter(),
-            Place.HOST: Counter(),
-        }
+        self._run, self._phase, self._parked, self._visitors = run, phase, parked, visitors
+        self.usage: defaultdict[Place, Counter[str]] = defaultdict(Counter)
         self.notes: list[str] = []
         self._on_device: Counter[str] = Counter()
         self._slack = 0
@@ -97,8 +89,8 @@ class _Tally:
     def add_up(self, activations: PhaseActivations) -> Memory:
         memory = _unknown()
         # Even if the total is not known, this part of it may be over a budget.
-        for share in self._phase.shares:
-            self._add_share(share)
+        for group in self._phase.groups:
+            self._add_group(group)
         unsized = [c for c in self._phase.components.values() if c.weights is None]
         if any(component.place != Place.HOST for component in unsized):
             return memory
@@ -130,79 +122,61 @@ class _Tally:
         self.gaps += activations.gaps
         memory["allowance"] = allowance(self.gaps)
 
-    def _add_share(self, found: ShareInPhase) -> None:
-        weights, learners, place = found.weights, found.optimised, found.place
-        holder = self._phase.components[found.share.holders[0]]
-        if place == Place.ON_DEMAND:
-            place = (
-                Place.ACCELERATOR
-                if holder.name in self._visitors
-                else holder.state.waits or Place.HOST
-            )
-        label = f"{holder.name} weights"
-        under_ddp = self._workload.processes > 1
-        # Where the learners are. They are never released, and under DDP they never leave.
-        home = place
-        if place in (Place.HOST, Place.RELEASED):
-            home = Place.ACCELERATOR if under_ddp else Place.HOST
-        if place in (Place.ACCELERATOR, Place.ELSEWHERE):
-            self._count(place, label, weights.nbytes - found.streamed, "weights")
-            # What learns keeps no copy there.
-            learning = [w for n, w in learners.blocks.items() if n not in holder.blocks_on_host]
-            with_copies = weights.nbytes - sum(each.nbytes for each in learning)
-            self._count(
-                Place.HOST, label, with_copies if found.share in self._parked else found.streamed
-            )
-        elif place == Place.HOST:
-            self._count(Place.HOST, label, weights.nbytes - learners.nbytes)
-        elif place == Place.RELEASED:  # No checkpoint has the adapters, so they are parked.
-            self._count(Place.HOST, label, weights.adapter_bytes - learners.adapter_bytes)
-        if place == Place.ACCELERATOR:
+    def _add_group(self, group: GroupInPhase) -> None:
+        weights, label = group.weights, f"{group.holder.name} weights"
+        is_called = group.holder.name in self._visitors
+        resident, streamed = (
+            group.residency(is_called),
+            group.residency(is_called, is_streamed=True),
+        )
+        self._count(resident.weights, label, weights.nbytes - group.streamed, "weights")
+        self._count(streamed.weights, label, group.streamed, "weights")
+        copies = weights.nbytes - group.streamed
+        for optimised, blocks in group.optimised_parts():
+            learners = Learners(optimised, blocks, self._run.workload.optimizer, self._phase)
+            copies -= learners.nbytes(learners.resident)  # What learns keeps no copy on the host.
+            if optimised.weights and resident.weights is not Place.EXTERNAL:
+                self._add_state(learners, resident, streamed)
+            if optimised.weights and resident.weights is Place.ACCELERATOR:
+                self._add_step(group, optimised, learners)
+        if (
+            resident.weights in (Place.ACCELERATOR, Place.ELSEWHERE)
+            and group.shared in self._parked
+        ):
+            self._count(Place.HOST, label, copies)
+        if resident.weights is Place.ACCELERATOR:
             self._slack += weights.slack
-            resident = 1 - found.streamed / max(weights.nbytes, 1)
-            self.gaps += int(weights.gaps * resident / 2)  # Smaller tensors fill about half.
-        if learners.weights and place != Place.EXTERNAL:
-            if place in (Place.HOST, Place.RELEASED):
-                self._count(home, label, learners.nbytes, "weights")
-            self._add_learners(found, home, under_ddp)
+            share = 1 - group.streamed / max(weights.nbytes, 1)
+            self.gaps += int(weights.gaps * share / 2)  # Smaller tensors fill about half.
 
-    def _add_learners(self, found: ShareInPhase, home: Place, under_ddp: bool) -> None:
-        holder = self._phase.components[found.share.holders[0]]
-        optimizer = self._workload.optimizer
-        learners = Learners(found.optimised, holder.blocks_on_host, optimizer, self._phase)
+    def _add_state(self, learners: Learners, resident: Residency, streamed: Residency) -> None:
+        """Gradients, the optimizer's state and the EMA."""
         size = learners.size(learners.with_gradients)
-        buckets = size if under_ddp else 0
-        self._count(home, "gradients", size + buckets, "gradients")
-        self._count(Place.HOST, "gradients", learners.host_gradients)
-        # A visitor brings its optimizer state only to be trained.
-        beside = Place.HOST if found.place == Place.ON_DEMAND and not holder.trains else home
-        state = learners.state(learners.resident)
-        self._count(self._place_of("optimizer", beside), "optimizer", state, "optimizer")
-        self._count(Place.HOST, "optimizer", learners.state(learners.streamed))
-        if self._workload.ema:
-            for blocks, place in ((learners.resident, beside), (learners.streamed, Place.HOST)):
-                self._count(self._place_of("ema", place), "ema", learners.size(blocks), "optimizer")
-        if home != Place.ACCELERATOR:
-            return
+        buckets = size if self._run.under_ddp else 0
+        self._count(resident.gradients, "gradients", size + buckets, "gradients")
+        self._count(streamed.gradients, "gradients", learners.streamed_gradients, "gradients")
+        for blocks, residency in ((learners.resident, resident), (learners.streamed, streamed)):
+            self._count(residency.optimizer, "optimizer", learners.state(blocks), "optimizer")
+            if self._run.workload.ema:
+                self._count(residency.ema, "ema", learners.size(blocks), "optimizer")
+
+    def _add_step(self, group: GroupInPhase, optimised: WeightSet, learners: Learners) -> None:
+        """What learners that are on the device need beyond their own bytes."""
+        holder = group.holder
         slack, gaps = learners.allocator_losses(holder.trains)
         self._slack += slack
         self.gaps += gaps
         if holder.place != Place.ON_DEMAND or holder.name in self._visitors:
-            self._on_device["fresh gradients"] += size
+            self._on_device["fresh gradients"] += learners.size(learners.with_gradients)
         self._optimizer_step += learners.in_step()
-        states = [self._phase.components[name].state for name in found.share.holders]
+        states = [self._phase.components[name].state for name in group.shared.holders]
         if any("embedding" in state.selectors for state in states):
             # Other tokens' rows are copied aside for the length of the step.
-            tables = [w for w in found.optimised.weights if w.row.kind == TOKENS]
+            tables = [weight for weight in optimised.weights if weight.row.kind == TOKENS]
             self._optimizer_step += sum(table.nbytes for table in tables)
 
-    def _place_of(self, attached: str, home: str) -> Place:
-        """Attached state follows its parameters, unless the phase names a device for it."""
-        return place_of(self._plan, self._phase.attached.get(attached, home))
-
     def _count(self, place: Place, label: str, size: int, figure: str | None = None) -> None:
-        if place in self.usage:
-            self.usage[place][label] += size
+        self.usage[place][label] += size
         if place == Place.ACCELERATOR and figure:
             self._on_device[figure] += size
 

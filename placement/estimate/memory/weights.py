@@ -22,7 +22,6 @@ from placement.plan.parameters import Key
 from placement.plan.quantization import quantized_bytes
 from placement.plan.roles import Roles
 from placement.plan.state import SELECTORS, Place, State
-from placement.plan.streaming import is_small_part
 from placement.units import DTYPE_BYTES
 
 # CUDA's allocator hands out multiples of this.
@@ -69,27 +68,16 @@ class WeightSet:
         self.gradient_bytes = sum(weight.gradient_bytes for weight in self.weights)
         self.adapter_bytes = sum(weight.nbytes for weight in self.weights if weight.is_adapter)
         self._subsets: dict[Keys, WeightSet] = {}
-        self.split_for_visits = functools.cache(self._split_for_visits)
 
     def among(self, keys: Keys) -> WeightSet:
         if keys not in self._subsets:
             self._subsets[keys] = WeightSet(w for w in self.weights if w.key in keys)
         return self._subsets[keys]
 
-    def _split_for_visits(
-        self, first: tuple[str, ...], requiring_grad: Keys, under_ddp: bool
-    ) -> tuple[WeightSet, WeightSet]:
-        """Of an on-demand component: what stays on the device, and what comes and goes."""
-        learners = self.among(requiring_grad)
-        learning = learners.nbytes - learners.adapter_bytes
-        learners_stay = under_ddp or is_small_part(learning, self.nbytes - self.adapter_bytes)
-        staying: list[Weight] = []
-        moving: list[Weight] = []
-        for weight in self.weights:
-            stays = weight.is_adapter or weight.row.name in first
-            stays |= learners_stay and weight.key in requiring_grad
-            (staying if stays else moving).append(weight)
-        return WeightSet(staying), WeightSet(moving)
+    def without(self, keys: Keys) -> WeightSet:
+        if not keys:
+            return self
+        return self.among(Keys(weight.key for weight in self.weights) - keys)
 
     @functools.cached_property
     def slack(self) -> int:

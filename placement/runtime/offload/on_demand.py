@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from placement.errors import StateError
+from placement.plan.residency import Conditions
 from placement.plan.state import Place, State
 from placement.runtime.libraries import peft, torch_private, wrappers
 from placement.runtime.memory import devices, spans
@@ -23,18 +24,30 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.hooks import HookSet, own_pre_hooks
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
+from placement.runtime.offload.streamer import Streamer, StreamSettings
 
 
 @attrs.frozen(kw_only=True)
 class OnDemandSettings(OffloadSettings):
     home: torch.device
-    waits_released: bool
+    waits: Place
     stream_blocks: int
     stream_trainable: bool
     trains: bool
     """Whether the phase trains it. Only then does optimizer state come along."""
     is_here: bool
     """Whether it is on the device now. A snapshot thus records who was visiting."""
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(waits=self.waits, is_called=self.is_here, trains=self.trains)
+
+    def implied(self) -> dict[type[OffloadHooks[Any]], OffloadSettings | None]:
+        """The settings of other kinds, which must change as the component comes and goes."""
+        if not (self.stream_blocks and self.conditions.streams):
+            return {Streamer: None}
+        blocks, learners = self.stream_blocks, self.stream_trainable
+        return {Streamer: StreamSettings(home=self.home, blocks=blocks, with_learners=learners)}
 
 
 class _Backward:
@@ -97,7 +110,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         cls, component: ComponentInventory, state: State, place: Location | None
     ) -> OnDemandSettings | None:
         hooks = cls.among(component.hook_sets)
-        if state.device is None and hooks is not None:
+        if state.place is None and hooks is not None:
             trains = hooks.settings.trains or state.trains
             blocks, learners = state.stream_blocks or 0, bool(state.stream_trainable)
             return attrs.evolve(
@@ -107,7 +120,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
             return None
         return OnDemandSettings(
             home=place,
-            waits_released=state.waits == Place.RELEASED,
+            waits=state.waits or Place.HOST,
             stream_blocks=state.stream_blocks or 0,
             stream_trainable=bool(state.stream_trainable),
             trains=state.trains,

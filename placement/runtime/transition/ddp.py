@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 from placement.log import logger
 from placement.plan.state import State
 from placement.runtime.libraries import wrappers
-from placement.runtime.memory.devices import Location
 from placement.runtime.modules.inventory import Inventory
 
 
@@ -36,17 +35,14 @@ class SyncedParameters:
                     if ref.tensor.requires_grad and not ref.tensor.is_cpu:
                         self._keys.setdefault(ref.holder, set()).add(ref.key)
 
-    def places(self, inventory: Inventory) -> dict[int, Location]:
-        """Where those parameters are now, and their gradients with them, by id."""
+    def among(self, inventory: Inventory) -> set[int]:
+        """The ids of those parameters."""
+        synced: set[int] = set()
         if not self._keys or not wrappers.process_group_is_active():
-            return {}
-        places: dict[int, Location] = {}
+            return synced
         for component in inventory.components.values():
             for ref in component.parameters:
                 if ref.key in self._keys.get(ref.holder, ()) and not ref.tensor.is_cpu:
-                    places[id(ref.tensor)] = ref.tensor.device
-            for ref in component.others:
-                if id(ref.owner) in places:
-                    places[id(ref.tensor)] = places[id(ref.owner)]
-        logger.debug("%d tensors stay on their device, since DDP may sync them", len(places))
-        return places
+                    synced.add(id(ref.tensor))
+        logger.debug("%d parameters stay on their device, since DDP may sync them", len(synced))
+        return synced

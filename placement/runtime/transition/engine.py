@@ -94,7 +94,7 @@ class Engine:
         return Inventory(components, attached, released, self._components.roles)
 
     def target_for(self, inventory: Inventory, request: Request) -> Target:
-        return find_target(inventory, request, self._synced, self.accelerator)
+        return find_target(inventory, request, self._synced.among(inventory), self.accelerator)
 
     def save(self) -> Snapshot:
         with plain_mode():

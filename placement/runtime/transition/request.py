@@ -96,7 +96,7 @@ def from_states(
             staying.append(component)
         else:
             refuse_managed(component)
-            ask_for_component(request.places, inventory, component, place)
+            _ask_for_component(request.places, inventory, component, place)
         if state.training is not None:
             _ask_for_mode(request, component, state.training)
     # A component that stays put asks for its shared tensors to stay where they are, unless it has
@@ -171,7 +171,7 @@ def refuse_managed(component: ComponentInventory) -> None:
         )
 
 
-def ask_for_component(
+def _ask_for_component(
     places: Places, inventory: Inventory, component: ComponentInventory, place: Location
 ) -> None:
     if place == Place.RELEASED and inventory.is_released(component):

@@ -1,64 +1,103 @@
-"""From a request to a target. This is the one place that decides where a tensor goes."""
+"""From a request to a target: the hooks that are to be on, and the device of each tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import attrs
 import torch
 
+from placement.plan.residency import Conditions, Visit, WeightGroup, residency_of
 from placement.plan.state import Place, State
 from placement.plan.stepping import state_visits
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
-from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.inventory import GRADIENT, ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import is_state
 from placement.runtime.offload import kinds
+from placement.runtime.offload.base import OffloadSettings
 from placement.runtime.offload.kinds import KINDS, Kind
 from placement.runtime.offload.on_demand import OnDemand, OnDemandSettings
-from placement.runtime.offload.selection import first_weights, statistics, staying_on_device
-from placement.runtime.offload.streamer import Streamer, StreamSettings
-from placement.runtime.transition.ddp import SyncedParameters
-from placement.runtime.transition.request import (
-    Places,
-    Request,
-    ask,
-    ask_for_component,
-    place_of,
-    refuse_managed,
-)
+from placement.runtime.transition import weight_groups
+from placement.runtime.transition.request import Places, Request, ask, place_of, refuse_managed
 from placement.runtime.transition.target import Offload, Target
 
 
-def find_target(
-    inventory: Inventory, request: Request, synced: SyncedParameters, accelerator: torch.device
-) -> Target:
-    """Each step overrides those before it."""
-    waiting = _waiting(inventory, request)
-    offloads = _offloads(inventory, request, waiting)
-    selections = [offload.selection for offload in offloads.values()]
-    streamed = frozenset(id(t) for chosen in selections for _, tensors in chosen for t in tensors)
+class _Facts(NamedTuple):
+    """What the residency of one tensor follows from."""
 
-    # 1. What was requested. Weights that only visit count as on the device, so "stays" means there.
-    places = _homes(inventory, offloads) | request.places
-    # 2. Streamed weights wait on the host, with their gradients and their optimizer state.
-    places |= dict.fromkeys(streamed | _following(inventory, streamed), CPU)
-    # 3. An on-demand component waits off the device, unless it has been called.
-    without_state: Places = {}
+    group: WeightGroup
+    conditions: Conditions
+    card: Location
+    """The device that `Place.ACCELERATOR` stands for."""
+
+    def locate(self, place: Place) -> Location:
+        if place is Place.ACCELERATOR:
+            return self.card
+        return place if place is Place.RELEASED else CPU
+
+
+@attrs.frozen
+class _Residencies:
+    """Gathers the facts about any tensor, for one request."""
+
+    inventory: Inventory
+    asked: Places
+    visiting: Mapping[int, _Facts]
+    """The tensors of on-demand components that come and go."""
+    streamed: Collection[int]
+    synced: Collection[int]
+
+    def facts_of(self, tensor: torch.Tensor, owner: torch.Tensor | None = None) -> _Facts:
+        """`owner` is the weight that it is a part of."""
+        key, weight = id(tensor), tensor if owner is None else owner
+        if id(weight) in self.synced:
+            return _Facts(
+                WeightGroup(Place.ACCELERATOR, is_synced=True), Conditions(), weight.device
+            )
+        is_streamed = key in self.streamed
+        if facts := self.visiting.get(key):
+            return facts._replace(group=facts.group._replace(is_streamed=is_streamed))
+        return _facts_at(self.asked.get(key) or self.inventory.place(tensor), is_streamed)
+
+
+@functools.cache
+def _facts_at(asked: Location, is_streamed: bool) -> _Facts:
+    if is_streamed or is_accelerator(asked):
+        return _Facts(WeightGroup(Place.ACCELERATOR, is_streamed=is_streamed), Conditions(), asked)
+    return _Facts(WeightGroup(Place.HOST if asked == CPU else Place.RELEASED), Conditions(), asked)
+
+
+def find_target(
+    inventory: Inventory, request: Request, synced: Collection[int], accelerator: torch.device
+) -> Target:
+    """`synced` has the ids of the parameters that DDP may be syncing."""
+    visiting: dict[int, _Facts] = {}
+    offloads: dict[tuple[str, Kind], Offload] = {}
+    for component in inventory.components.values():
+        settings = _settings(request, component)
+        if isinstance(on_demand := settings[OnDemand], OnDemandSettings):
+            visitors = _visiting_tensors(inventory, request, component, on_demand)
+            visiting |= visitors
+            # One that has nothing to send away is simply on the device.
+            settings |= on_demand.implied() if visitors else {OnDemand: None}
+        offloads |= _offloads(inventory, request, component, settings)
+    streamed: set[int] = set()
+    for offload in offloads.values():
+        for _, tensors in offload.selection:
+            streamed.update(map(id, tensors))
+
+    asked = _homes(inventory, offloads) | request.places
+    residencies = _Residencies(inventory, asked, visiting, streamed, synced)
+    places = asked | _places_of_weights(residencies)
+    for attached in inventory.attached.values():
+        places |= _places_of_state(residencies, attached, request, accelerator)
     if_unproved: Places = {}
-    for settings, away, firsts in waiting.values():
-        if not settings.is_here:
-            places |= away
-            if_unproved |= dict.fromkeys(firsts, settings.home)
-        elif not settings.trains:
-            without_state |= away
-    # 4. What DDP may be syncing does not move at all.
-    immovable = synced.places(inventory)
-    places |= immovable
-    # 5. Optimizer state goes where the phase says, or else where its parameter is going.
-    followed = places | without_state | immovable
-    places |= _attached(inventory, request.intent, followed, immovable, accelerator)
+    for key, facts in visiting.items():
+        unproved = facts.group._replace(is_in_checkpoint=False)
+        if_unproved[key] = facts.locate(residency_of(unproved, facts.conditions).weights)
 
     return Target(
         intent=MappingProxyType(dict(request.intent)),
@@ -67,87 +106,53 @@ def find_target(
         learns=MappingProxyType(dict(request.learns)),
         modes=MappingProxyType(dict(request.modes)),
         offloads=MappingProxyType(offloads),
-        streamed=streamed,
+        streamed=frozenset(streamed),
         if_unproved=MappingProxyType(if_unproved),
     )
 
 
-class _Waiting(NamedTuple):
-    """One on-demand component."""
-
-    settings: OnDemandSettings
-    away: Places
-    """Where its tensors are between visits, except those that stay on the device."""
-    firsts: set[int]
-    """The tensors of its first parameter. They stay, unless they can be released."""
+def _settings(
+    request: Request, component: ComponentInventory
+) -> dict[Kind, OffloadSettings | None]:
+    """Each kind of offload is as requested, or else as it is now."""
+    now = {kind: hooks.settings for kind, hooks in kinds.running(component).items()}
+    return {kind: request.offloads.get((component.name, kind), now.get(kind)) for kind in KINDS}
 
 
-def _settings(request: Request, component: ComponentInventory, kind: Kind) -> Any:
-    """Each kind is as requested, or else as it is now."""
-    hooks = kind.among(component.hook_sets)
-    return request.offloads.get((component.name, kind), hooks.settings if hooks else None)
-
-
-def _waiting(inventory: Inventory, request: Request) -> dict[str, _Waiting]:
-    """The on-demand components. One that has nothing to send away is simply on the device."""
-    found = {}
-    for name, component in inventory.components.items():
-        settings = _settings(request, component, OnDemand)
-        if settings is None:
-            continue
-        away: Places = {}
-        off_device: Location = Place.RELEASED if settings.waits_released else CPU
-        ask_for_component(away, inventory, component, off_device)
-        away |= dict.fromkeys(statistics(inventory, component), CPU)
-        intent = request.intent.get(name, State())
-        staying = staying_on_device(inventory, component, request.learns, intent)
-        firsts = first_weights(component)
-        staying |= {key for key in firsts if away.get(key) == CPU}
-        # A wrapper has no bytes of its own, and goes on showing the device.
-        staying |= firsts & {id(ref.tensor) for ref in component.refs if not has_bytes(ref.tensor)}
-        if away := {key: place for key, place in away.items() if key not in staying}:
-            found[name] = _Waiting(settings, away, firsts)
-    return found
+def _visiting_tensors(
+    inventory: Inventory, request: Request, component: ComponentInventory, wanted: OnDemandSettings
+) -> dict[int, _Facts]:
+    learning = weight_groups.learners_of(component, request.learns)
+    intent = request.intent.get(component.name, State())
+    keeps_learners = weight_groups.keeps_learners(inventory, component, learning, intent)
+    conditions = wanted.conditions._replace(keeps_learners=keeps_learners)
+    visiting = {}
+    for ref, group in weight_groups.groups_on_demand(inventory, component, learning):
+        if residency_of(group, conditions).visit is Visit.WITH_COMPONENT:
+            visiting[id(ref.tensor)] = _Facts(group, conditions, wanted.home)
+    return visiting
 
 
 def _offloads(
-    inventory: Inventory, request: Request, waiting: Mapping[str, _Waiting]
+    inventory: Inventory,
+    request: Request,
+    component: ComponentInventory,
+    wanted: Mapping[Kind, OffloadSettings | None],
 ) -> dict[tuple[str, Kind], Offload]:
     """The tensors of each kind are always chosen afresh."""
     offloads = {}
-    for name, component in inventory.components.items():
-        wanted = {kind: _settings(request, component, kind) for kind in KINDS} | {OnDemand: None}
-        if name in waiting:
-            wanted[OnDemand] = waiting[name].settings
-            wanted[Streamer] = _streaming_of(waiting[name].settings)
-        for kind, settings in wanted.items():
-            if settings is None:
-                continue
-            if settings.home is not None:
-                refuse_managed(component)
-            selection = kind.select(inventory, component, settings, request.learns)
-            offloads[name, kind] = Offload(settings, selection)
+    for kind, settings in wanted.items():
+        if settings is None:
+            continue
+        if settings.home is not None:
+            refuse_managed(component)
+        selection = kind.select(inventory, component, settings, request.learns)
+        offloads[component.name, kind] = Offload(settings, selection)
     return offloads
 
 
-def _streaming_of(settings: OnDemandSettings) -> StreamSettings | None:
-    """Blocks that wait on the host keep their streamer between visits, and its learnt order."""
-    if not settings.stream_blocks or (settings.waits_released and not settings.is_here):
-        return None
-    return StreamSettings(
-        home=settings.home, blocks=settings.stream_blocks, with_learners=settings.stream_trainable
-    )
-
-
-def _following(inventory: Inventory, weights: frozenset[int]) -> set[int]:
-    refs = [r for c in inventory.components.values() for r in c.others if r.kind == GRADIENT]
-    if optimizer := inventory.attached.get("optimizer"):
-        refs += optimizer.refs
-    return {id(ref.tensor) for ref in refs if id(ref.owner) in weights}
-
-
 def _homes(inventory: Inventory, offloads: Mapping[tuple[str, Kind], Offload]) -> Places:
-    """The whole of each component whose weights only visit, or are about to, on its device."""
+    """A component whose weights only visit counts as on its device, so "stays" means there."""
     homes = {name: kinds.home_of(component) for name, component in inventory.components.items()}
     for (name, _), offload in offloads.items():
         homes[name] = offload.settings.home or homes[name]
@@ -159,39 +164,60 @@ def _homes(inventory: Inventory, offloads: Mapping[tuple[str, Kind], Offload]) -
     return places
 
 
-def _attached(
-    inventory: Inventory,
-    intent: Mapping[str, State],
-    places: Places,
-    immovable: Places,
+def _places_of_weights(residencies: _Residencies) -> Places:
+    """Those of the components' tensors that have been asked for. The others stay where they are."""
+    places: Places = {}
+    for component in residencies.inventory.components.values():
+        for ref in component.refs:
+            if id(ref.tensor) not in residencies.asked:
+                continue
+            if ref.kind == GRADIENT and ref.owner is not None:
+                facts = residencies.facts_of(ref.owner)
+                place = residency_of(facts.group, facts.conditions).gradients
+            else:
+                facts = residencies.facts_of(ref.tensor, ref.owner)
+                place = residency_of(facts.group, facts.conditions).weights
+            places[id(ref.tensor)] = facts.locate(place)
+    return places
+
+
+def _places_of_state(
+    residencies: _Residencies,
+    attached: ComponentInventory,
+    request: Request,
     accelerator: torch.device,
 ) -> Places:
-    found: Places = {}
-    for name, attached in inventory.attached.items():
-        state = intent.get(name, State())
-        if state.place == Place.EXTERNAL:
+    """Those of the optimizers' tensors, or of the EMAs'."""
+    places: Places = {}
+    state, is_optimizer = request.intent.get(attached.name, State()), attached.name == "optimizer"
+    if state.place is Place.EXTERNAL:
+        return places
+    named, comes_for_step = (
+        place_of(state, accelerator),
+        is_optimizer and state_visits(request.intent),
+    )
+    for ref in attached.refs:
+        owners = attached.follows.get(id(ref.holder), []) if ref.owner is None else [ref.owner]
+        if not owners or hasattr(owners[0], "device_mesh"):  # FSDP places its own.
             continue
-        named = place_of(state, accelerator)
-        for ref in attached.refs:
-            owners = attached.follows.get(id(ref.holder), []) if ref.owner is None else [ref.owner]
-            if not owners or hasattr(owners[0], "device_mesh"):  # FSDP places its own.
-                continue
-            # A snapshot has its own record of this tensor. That holds, unless the parameter that
-            # it follows was kept from going back.
-            follows_immovable = named is None and any(id(owner) in immovable for owner in owners)
-            if id(ref.tensor) in places and not follows_immovable:
-                continue
-            # Only what is in `state`, under a parameter, is brought back for a step.
-            stays_for_step = name == "optimizer" and state_visits(intent) and not is_state(ref)
-            place: Location = _place_beside(ref.tensor, owners, places)
-            if named is not None and not stays_for_step:
-                place = named
-            ask(found, name, [ref], CPU if place == Place.RELEASED else place)
-    return found
+        # Only what is in `state`, under a parameter, is brought back for a step. The rest stays.
+        said = None if comes_for_step and not is_state(ref) else state.place
+        going, is_tied = [], False
+        for facts in map(residencies.facts_of, owners):
+            residency = residency_of(
+                facts.group, facts.conditions._replace(optimizer=said, ema=said)
+            )
+            place = residency.optimizer if is_optimizer else residency.ema
+            going.append(named if said and place is said else facts.locate(place))
+            is_tied |= facts.group.is_synced and not said
+            is_tied |= facts.group.is_streamed and is_optimizer
+        # A snapshot's own record of this tensor holds, unless its parameter is tied down.
+        if is_tied or id(ref.tensor) not in request.places:
+            ask(places, attached.name, [ref], _one_of(going, ref.tensor.device))
+    return places
 
 
-def _place_beside(tensor: torch.Tensor, owners: list[torch.Tensor], places: Places) -> torch.device:
-    """On a device for as long as any of its parameters is, and if possible on the one it is on."""
-    going = [places.get(id(owner), owner.device) for owner in owners]
-    devices = [place for place in going if is_accelerator(place)]
-    return tensor.device if tensor.device in devices else next(iter(devices), CPU)
+def _one_of(going: list[Location | None], now: torch.device) -> Location:
+    """State that several parameters share is on a device while any wants it there."""
+    cards = [place for place in going if place is not None and is_accelerator(place)]
+    return now if now in cards else next(iter(cards), CPU)

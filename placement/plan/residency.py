@@ -1,0 +1,124 @@
+"""Residency: where a group of weights lives, when it visits the card, and where its state is.
+
+The Placer asks `residency_of` for each tensor, and the dry run for each group of rows in a table.
+Each side only finds out the facts, so the two cannot disagree on what follows from them.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import NamedTuple
+
+from placement.plan.state import Place
+
+LARGEST_STATISTIC = 4096
+"""In bytes. That is a float for each of 1024 channels."""
+
+
+class WeightGroup(NamedTuple):
+    """The facts about some weights of one component. A weight's parts, such as scales, share it."""
+
+    place: Place
+    """Where the states put it, once the components that share it have been reconciled."""
+    learns: bool = False
+    is_streamed: bool = False
+    """Whether it is among what the component's `stream_blocks` select."""
+    is_adapter: bool = False
+    is_shared: bool = False
+    is_first: bool = False
+    """Whether it is the first parameter, which tells a pipeline the model's device."""
+    is_statistic: bool = False
+    """Whether it is a small buffer. A pipeline reads a VAE's mean without calling the VAE."""
+    is_synced: bool = False
+    """Whether DDP may be syncing it, which any move would silently end."""
+    is_in_checkpoint: bool = True
+    """Whether its checkpoint can give it back, as far as is known."""
+
+
+class Conditions(NamedTuple):
+    """The facts about that component, at one moment of a phase."""
+
+    waits: Place = Place.HOST
+    """If it is on demand, where it is between calls."""
+    is_called: bool = False
+    """If it is on demand, whether it is its turn."""
+    trains: bool = False
+    keeps_learners: bool = False
+    """If it is on demand, whether what learns stays on the card. See `keeps_learners`."""
+    optimizer: Place | None = None
+    """Where the phase puts the optimizer's state, if it says."""
+    ema: Place | None = None
+
+    @property
+    def streams(self) -> bool:
+        """Blocks that wait on the host are ready to stream between calls. Released ones are not."""
+        return self.is_called or self.waits is not Place.RELEASED
+
+
+class Visit(enum.Enum):
+    """When weights that wait elsewhere are on the card."""
+
+    NEVER = enum.auto()
+    WITH_BLOCK = enum.auto()
+    """While their block runs."""
+    WITH_COMPONENT = enum.auto()
+    """From when their component is called until another is."""
+
+
+class Residency(NamedTuple):
+    """Where a group's tensors are while none of its blocks is running. None is `ON_DEMAND`."""
+
+    weights: Place
+    visit: Visit
+    gradients: Place
+    optimizer: Place
+    ema: Place
+
+
+@functools.cache
+def residency_of(group: WeightGroup, conditions: Conditions) -> Residency:
+    if not conditions.streams:
+        group = group._replace(is_streamed=False)
+    weights, visit = _weights(group, conditions)
+    # No checkpoint has gradients or state, so those of a released weight are parked.
+    gradients = Place.HOST if weights is Place.RELEASED else weights
+    follows = gradients
+    if visit is Visit.WITH_COMPONENT and not conditions.trains:
+        follows = Place.HOST  # A visitor brings its state only to be trained.
+    optimizer = conditions.optimizer or follows
+    if group.is_streamed:
+        optimizer = follows  # The phase's word is for what is stepped on the card.
+    return Residency(weights, visit, gradients, optimizer, conditions.ema or follows)
+
+
+def _weights(group: WeightGroup, conditions: Conditions) -> tuple[Place, Visit]:
+    if group.is_synced:
+        return Place.ACCELERATOR, Visit.NEVER
+    place, visit = group.place, Visit.NEVER
+    if place is Place.ON_DEMAND:
+        place = Place.ACCELERATOR
+        if not _stays_between_calls(group, conditions):
+            visit = Visit.WITH_COMPONENT
+            place = Place.ACCELERATOR if conditions.is_called else _waiting_place(group, conditions)
+    if place is Place.ACCELERATOR and group.is_streamed:
+        return Place.HOST, Visit.WITH_BLOCK
+    if place is Place.RELEASED and not group.is_in_checkpoint:
+        return Place.HOST, visit
+    return place, visit
+
+
+def _waiting_place(group: WeightGroup, conditions: Conditions) -> Place:
+    return conditions.waits if group.is_in_checkpoint and not group.is_statistic else Place.HOST
+
+
+def _stays_between_calls(group: WeightGroup, conditions: Conditions) -> bool:
+    if group.is_adapter or group.is_shared or (group.learns and conditions.keeps_learners):
+        return True
+    # Once it is released, it shows the card without being there.
+    return group.is_first and _waiting_place(group, conditions) is Place.HOST
+
+
+def keeps_learners(learning_bytes: int, all_bytes: int, under_ddp: bool) -> bool:
+    """Whether an on-demand component's learners stay on the card. Adapters are in neither sum."""
+    return under_ddp or learning_bytes * 10 <= all_bytes
