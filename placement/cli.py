@@ -22,7 +22,7 @@ from placement.estimate import catalog
 from placement.estimate.dry_run import Budgets
 from placement.estimate.result import JobResult, Result
 from placement.formats import files, output
-from placement.jobs.advice import Advice
+from placement.jobs.advice import Advice, advise
 from placement.jobs.question import Question
 from placement.plan import schema, sources
 from placement.plan.config import PlanConfig
@@ -230,13 +230,13 @@ def _fit(arguments: argparse.Namespace) -> int:
     if budgets == Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     question = _question(arguments)
-    if answer := question.advice(budgets):
+    if answer := question.job and advise(question, question.job, budgets):
         return _print_advice(answer, arguments)
-    fitted = plans.fit(question.plan, question.model, budgets)
-    found = fitted.found
+    search = plans.search_for(question.plan, question.model, budgets)
+    found = search.best()
     if not found.fits:
         return _nothing_fits(found, "Nothing fits.")
-    if other := fitted.quantized():
+    if other := search.quantized(found):
         found.result["notes"].insert(0, advice.quantized_preset(found, other))
     _finish(found.result, arguments)
     _print(json.dumps(preset.as_json(found), indent=2) if arguments.json else preset.as_yaml(found))

@@ -49,9 +49,9 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
     model = catalog.find_model(config, logger.info)
     for warning in on_missing_roles(config, model):
         logger.warning("fit: %s", warning)
-    found = plans.fit(config, model, budgets, may_ask_trainer=False).found
+    found = plans.search_for(config, model, budgets, may_ask_trainer=False).best()
     if not found.fits:
-        raise PlanError(_nothing_fits(found, plans.fit(config, model, budgets).found))
+        raise PlanError(_nothing_fits(found, plans.search_for(config, model, budgets).best()))
     logger.info("fit: changes for %s: %d", words.budgets(found.result), len(found.changes))
     for lever, change in zip(found.choice, found.changes, strict=True):
         log = logger.info if lever.price == Price.TIME else logger.warning

@@ -13,20 +13,9 @@ from placement.estimate import cache
 from placement.estimate.result import FamilyResult
 from placement.models import flops, polynomials
 from placement.models.controlnet import controlnet_for
-from placement.models.families import (
-    EXTRA_ROLES,
-    find_family,
-    shipped_families,
-    shipped_table,
-)
+from placement.models.families import EXTRA_ROLES, find_family, shipped_families, shipped_table
 from placement.models.table import BUFFER, Table
-from placement.models.trace_settings import (
-    NotTraced,
-    Sizes,
-    Trace,
-    TraceSettings,
-    trace_key,
-)
+from placement.models.trace_settings import NotTraced, Sizes, Trace, TraceSettings, trace_key
 from placement.plan.config import PlanConfig
 from placement.plan.plan import Plan
 from placement.plan.roles import DENOISERS, Roles

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import cast
+from typing import Any
 
 import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
-from placement.estimate.habits import PLACER, Habits
 from placement.estimate.memory.cost import cost_of_step, streamed_uploads
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
@@ -23,11 +22,10 @@ from placement.estimate.result import (
     PhaseResult,
     Result,
     TensorResult,
-    WorkloadResult,
     device_need,
     host_allowance,
 )
-from placement.estimate.run import Run
+from placement.estimate.run import PLACER, Habits, Run
 from placement.estimate.workloads import FullWorkload
 from placement.models.families import is_edit_pipeline
 from placement.plan import streaming
@@ -79,10 +77,9 @@ def estimate(
         notes += tally.notes
         gaps[name] = tally.gaps if memory["peak"] is not None else 0
         over = list(_excesses(memory, budgets, tally.usage))
+        components = {n: _describe(run, layout, each) for n, each in layout.components.items()}
         results[name] = PhaseResult(
-            components={
-                key: _describe(run, layout, each) for key, each in layout.components.items()
-            },
+            components=components,
             attached=dict(layout.attached),
             memory=memory,
             fits=False if over else _fits_if_known(memory, budgets),
@@ -112,11 +109,10 @@ def estimate(
 
 
 def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
+    """What a phase puts on the host. Its frozen weights keep that copy in every other phase."""
     for group in layout.groups:
-        waits_there = (
-            group.residency().visit is Visit.WITH_COMPONENT and group.conditions.waits is Place.HOST
-        )
-        if waits_there or group.facts.place is Place.HOST:
+        visits = group.residency().visit is Visit.WITH_COMPONENT
+        if (group.conditions.waits if visits else group.facts.place) is Place.HOST:
             yield group.shared
 
 
@@ -200,10 +196,9 @@ def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> Comp
     )
 
 
-def _describe_workload(workload: FullWorkload) -> WorkloadResult:
+def _describe_workload(workload: FullWorkload) -> dict[str, Any]:
     data = attrs.asdict(workload, recurse=False) | {"quantize": dict(workload.quantize)}
-    plain = {key: list(value) if isinstance(value, tuple) else value for key, value in data.items()}
-    return cast(WorkloadResult, plain)
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in data.items()}
 
 
 def _notes(plan: PlanConfig, layouts: Mapping[str, PhaseLayout]) -> Iterator[str]:

@@ -6,7 +6,7 @@ Sizes are bytes, and what is not known is `None`.
 from __future__ import annotations
 
 import bisect
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from placement.units import GIB
 
@@ -74,30 +74,6 @@ class PhaseResult(TypedDict):
     """Only in `train`."""
 
 
-class WorkloadResult(TypedDict):
-    """The plan's workload, with its defaults filled in."""
-
-    apply: bool
-    resolution: list[int] | None
-    frames: int
-    control_images: int
-    sample_resolution: list[int] | None
-    sample_frames: int
-    batch_size: int
-    text_tokens: int | None
-    lora_rank: int
-    lora_targets: list[str]
-    lora_dropout: float | None
-    optimizer: str
-    ema: bool
-    gradient_accumulation: int
-    gradient_checkpointing: bool
-    vae_tiling: bool
-    autocast: str | None
-    quantize: dict[str, str]
-    processes: int
-
-
 class FamilyResult(TypedDict):
     """One entry of `placement models --json`."""
 
@@ -117,7 +93,8 @@ class Result(TypedDict):
     description: str | None
     model: str | None
     device: str
-    workload: WorkloadResult
+    workload: dict[str, Any]
+    """The fields of `workloads.FullWorkload`."""
     phases: dict[str, PhaseResult]
     largest_tensors: list[TensorResult]
     notes: list[str]

@@ -23,8 +23,8 @@ MAX_CHARACTERS = 4 * MAX_BYTES
 _TAG = "tag:yaml.org,2002:"
 
 
-def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
-    """Return a file's data, and `file:line` for each key in it. An empty file is refused."""
+def read_bytes(path: Path) -> bytes:
+    """A file of settings, which may not be larger than the limit."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -32,6 +32,12 @@ def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
         raise PlanError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise PlanError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB.")
+    return content
+
+
+def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
+    """Return a file's data, and `file:line` for each key in it. An empty file is refused."""
+    content = read_bytes(path)
     if is_toml(path):
         data, origins = toml.parse(content, str(path), MAX_DEPTH)
         _check_limits(data, path)

@@ -7,18 +7,16 @@ Each attempt reads the job again with those lines changed. What is advised is th
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
 
-from placement.estimate.catalog import Model
-from placement.estimate.dry_run import Budgets, estimate
+from placement.estimate.dry_run import Budgets
 from placement.estimate.result import JobLine, JobResult, QuantizedChoice
 from placement.formats.files import is_toml
 from placement.jobs.job import Job
+from placement.jobs.question import Question
 from placement.plan import sources
-from placement.plan.config import PlanConfig
 from placement.search import plans
 from placement.search.levers import Change, Choice, Lever, Levers, Price
 from placement.search.search import Fit, Search
@@ -39,93 +37,80 @@ class Advice:
     """A plan for doing the same with a Placer."""
 
 
-@attrs.frozen
-class Adviser:
-    """Tries the levers of one job, over which the command has laid these `overrides`."""
+def advise(question: Question, job: Job, budgets: Budgets) -> Advice | None:
+    """What fits at the least price, or else what comes nearest. `None` if that is not known."""
 
-    job: Job
-    overrides: Sequence[sources.Layer]
-    model: Model
-    budgets: Budgets
-
-    def advise(self) -> Advice | None:
-        """What fits at the least price, or else what comes nearest. `None` if that is not known."""
-        start = self._evaluate({})
-        if not start.is_known:
-            return None
-        search = Search(self._levers(), self._evaluate)
-        advised = search.best()
-        other = search.quantized(advised) if advised else None
-        if advised is None:
-            nearest = search.nearest(lambda found: found.total_excess)
-            advised = search.relaxed(nearest, list(nearest.choice), slack=_NEGLIGIBLE)
-        answer = self._describe(advised, other)
-        preset = plans.fit(start.plan, self.model, self.budgets).found
-        if not preset.fits and advised.fits and answer["lines"]:  # They may do what no Placer can.
-            preset = plans.fit(advised.plan, self.model, self.budgets).found
-        return Advice(answer, advised, preset)
-
-    def _levers(self) -> Levers:
-        offered = sorted(self.job.levers, key=lambda lever: lever.price.value)
-        costly = [lever for lever in offered if lever.price != Price.TIME]
-        return Levers(
-            free=[lever for lever in offered if lever.price == Price.TIME],
-            costly=[costly[:count] for count in range(len(costly) + 1)],
-            quantizers=[lever for lever in offered if lever.quantizes_denoiser],
-        )
-
-    def _in_order(self, choice: Choice) -> list[tuple[Lever, Change]]:
-        """As the reader offered them. Where two set the same key, the later one wins."""
-        return [(each, each.steps[choice[each]]) for each in self.job.levers if each in choice]
-
-    def _evaluate(self, choice: Choice) -> Fit:
+    def evaluate(choice: Choice) -> Fit:
         edits: dict[str, object] = {}
-        for _, change in self._in_order(choice):
+        for _, change in _in_order(job, choice):
             edits |= change.data
-        job = self.job.again(edits)
-        plan = PlanConfig.of(sources.layered(job.document(), self.overrides))
-        return Fit(plan, estimate(plan, self.model, self.budgets, habits=job.habits), choice)
+        edited = question.edited(job.again(edits))
+        return Fit(edited.plan, edited.dry_run(budgets), choice)
 
-    def _describe(self, advised: Fit, other: Fit | None) -> JobResult:
-        quantized = None
-        if other:
-            quantized = QuantizedChoice(lines=self._lines(other), upload_bytes=other.upload_bytes)
-        device, host = advised.needs
-        return JobResult(
-            trainer=self.job.trainer.name,
-            fits=advised.fits,
-            needs=device,
-            host_needs=host,
-            upload_bytes=advised.upload_bytes,
-            lines=self._lines(advised),
-            quantised=quantized,
-            overridden=self._overridden(),
-        )
+    if not evaluate({}).is_known:
+        return None
+    search = Search(_levers(job), evaluate, distance=lambda found: found.total_excess)
+    advised = search.best()
+    if not advised.fits:
+        advised = search.relaxed(advised, list(advised.choice), slack=_NEGLIGIBLE)
+    answer = _describe(question, job, advised, search.quantized(advised))
+    preset = plans.search_for(question.plan, question.model, budgets).best()
+    if not preset.fits and advised.fits and answer["lines"]:  # They may do what a Placer cannot.
+        preset = plans.search_for(advised.plan, question.model, budgets).best()
+    return Advice(answer, advised, preset)
 
-    def _lines(self, found: Fit) -> list[JobLine]:
-        lines: dict[str, JobLine] = {}
-        settings = self.job.settings
-        for lever, change in self._in_order(found.choice):
-            for key, value in change.data.items():
-                lines.pop(key, None)  # A setting is listed with the last lever that sets it.
-                if settings.says(key, value):
-                    continue
-                at = settings.find(key)[1]
-                lines[key] = JobLine(
-                    key=key,
-                    value=value,
-                    text=_spell(self.job.path, settings.as_written(key), value),
-                    at=at.origins.get(at.path),
-                    why=change.what,
-                    changes_results=lever.price == Price.RESULTS,
-                )
-        return list(lines.values())
 
-    def _overridden(self) -> list[str]:
-        """The dotted keys that were laid over the job. Naming its model changes nothing of it."""
-        paths = [path for data, _ in self.overrides for path in sources.key_paths(data)]
-        harmless = ("model", "roles", "description")
-        return list(dict.fromkeys(".".join(path) for path in paths if path[0] not in harmless))
+def _levers(job: Job) -> Levers:
+    offered = sorted(job.levers, key=lambda lever: lever.price.value)
+    costly = [lever for lever in offered if lever.price != Price.TIME]
+    return Levers(
+        free=[lever for lever in offered if lever.price == Price.TIME],
+        costly=[costly[:count] for count in range(len(costly) + 1)],
+        quantizers=[lever for lever in offered if lever.quantizes_denoiser],
+    )
+
+
+def _in_order(job: Job, choice: Choice) -> list[tuple[Lever, Change]]:
+    """As the reader offered them. Where two set the same key, the later one wins."""
+    return [(lever, lever.steps[choice[lever]]) for lever in job.levers if lever in choice]
+
+
+def _describe(question: Question, job: Job, advised: Fit, other: Fit | None) -> JobResult:
+    quantized = None
+    if other:
+        quantized = QuantizedChoice(lines=_lines(job, other), upload_bytes=other.upload_bytes)
+    paths = [path for data, _ in question.overrides for path in sources.key_paths(data)]
+    harmless = ("model", "roles", "description")  # Naming its model changes nothing of a job.
+    device, host = advised.needs
+    return JobResult(
+        trainer=job.trainer.name,
+        fits=advised.fits,
+        needs=device,
+        host_needs=host,
+        upload_bytes=advised.upload_bytes,
+        lines=_lines(job, advised),
+        quantised=quantized,
+        overridden=list(dict.fromkeys(".".join(p) for p in paths if p[0] not in harmless)),
+    )
+
+
+def _lines(job: Job, found: Fit) -> list[JobLine]:
+    lines: dict[str, JobLine] = {}
+    for lever, change in _in_order(job, found.choice):
+        for key, value in change.data.items():
+            lines.pop(key, None)  # A setting is listed with the last lever that sets it.
+            if job.settings.says(key, value):
+                continue
+            at = job.settings.find(key)[1]
+            lines[key] = JobLine(
+                key=key,
+                value=value,
+                text=_spell(job.path, job.settings.as_written(key), value),
+                at=at.origins.get(at.path),
+                why=change.what,
+                changes_results=lever.price == Price.RESULTS,
+            )
+    return list(lines.values())
 
 
 def _spell(file: Path, key: str, value: object) -> str:

@@ -11,7 +11,7 @@ import attrs
 
 from placement.checkpoints.model_folder import INDEX, is_hub_id
 from placement.errors import quote
-from placement.estimate.habits import Habits
+from placement.estimate.run import Habits
 from placement.formats import files
 from placement.formats.position import KeyPath, Position
 from placement.jobs import models

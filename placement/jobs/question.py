@@ -11,11 +11,10 @@ from placement.errors import PlanError
 from placement.estimate import catalog
 from placement.estimate.catalog import Model, Progress
 from placement.estimate.dry_run import Budgets, estimate
-from placement.estimate.habits import PLACER
 from placement.estimate.result import Result
+from placement.estimate.run import PLACER
 from placement.formats import files
 from placement.jobs import known, models
-from placement.jobs.advice import Advice, Adviser
 from placement.jobs.job import Job
 from placement.plan import sources
 from placement.plan.config import PlanConfig
@@ -55,9 +54,10 @@ class Question:
         habits = self.job.habits if self.job else PLACER
         return estimate(self.plan, self.model, budgets, habits=habits)
 
-    def advice(self, budgets: Budgets) -> Advice | None:
-        """`None` for a preset, and for a job whose memory is not known."""
-        return Adviser(self.job, self.overrides, self.model, budgets).advise() if self.job else None
+    def edited(self, job: Job) -> Question:
+        """The same about another reading of its job."""
+        plan = PlanConfig.of(sources.layered(job.document(), self.overrides))
+        return attrs.evolve(self, plan=plan, job=job)
 
 
 def _find_model(plan: PlanConfig, job: Job | None, progress: Progress) -> Model:

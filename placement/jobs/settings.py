@@ -11,7 +11,7 @@ import attrs
 
 from placement.errors import quote
 from placement.formats.position import Origins, Position
-from placement.plan.values import Boolean, Integer, Kind, as_mapping, wrong_type
+from placement.plan.values import Boolean, Integer, Parser, as_mapping, wrong_type
 
 Edits = Mapping[str, Any]
 """New values for some settings, by their dotted paths."""
@@ -58,7 +58,7 @@ class Settings:
         is_blank = isinstance(value, str) and not value.strip()
         return None if is_blank else value, at
 
-    def get(self, path: str, kind: Kind, default: Any = None) -> Any:
+    def get(self, path: str, kind: Parser, default: Any = None) -> Any:
         value, at = self.find(path)
         if value is None:
             return default
@@ -148,9 +148,6 @@ class _Word:
         if isinstance(value, Mapping | list) or "\0" in str(value):
             raise wrong_type(value, at, "text")
         return str(value).strip()
-
-    def json_schema(self) -> dict[str, Any]:
-        return {"type": "string"}
 
 
 def _expanded(value: Any, at: Position) -> Any:

@@ -11,12 +11,7 @@ import operator
 
 import attrs
 
-from placement.models.polynomials import (
-    STEADY_FRAMES,
-    polynomial_key,
-    runs_by_frame,
-    terms_at,
-)
+from placement.models.polynomials import STEADY_FRAMES, polynomial_key, runs_by_frame, terms_at
 from placement.models.table import Table
 from placement.models.trace_settings import Sizes, TraceSettings, trace_key
 

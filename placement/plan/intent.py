@@ -20,11 +20,8 @@ def frozen_for_streaming(plan: PlanConfig, intent: States, states: States) -> di
     result = dict(states)
     for name, state in states.items():
         is_settled = state.sets_trainability or intent.get(name, State()).sets_trainability
-        if (
-            state.stream_blocks
-            and state.place not in (Place.HOST, Place.RELEASED)
-            and not is_settled
-        ):
+        is_off_card = state.place in (Place.HOST, Place.RELEASED)
+        if state.stream_blocks and not (is_off_card or is_settled):
             train = plan.train_states(states).get(name, State())
             result[name] = state.over(
                 State(trainable=train.trainable, requires_grad=train.requires_grad)

@@ -115,8 +115,7 @@ def overlaid_states(
         if Place.EXTERNAL in (trained.place, state.place):
             state = attrs.evolve(state, place=Place.EXTERNAL, card=None, stream_blocks=0)
         if state.place == Place.ON_DEMAND:
-            state = attrs.evolve(
-                state, waits=Place.RELEASED if trained.place == Place.RELEASED else Place.HOST
-            )
+            waits = Place.RELEASED if trained.place == Place.RELEASED else Place.HOST
+            state = attrs.evolve(state, waits=waits)
         states[name] = state
     return states

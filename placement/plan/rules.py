@@ -38,6 +38,7 @@ class Rule:
 
 
 _THERE = {"device": Place.ACCELERATOR.value}
+_PARKED = {"device": Place.HOST.value}
 _LEARNS = {"training": True, "requires_grad": True, **_THERE}
 _FROZEN = {"requires_grad": False}
 _IDLE = {"training": False, **_FROZEN}
@@ -48,10 +49,8 @@ _CARRIES = {"training": True, **_THERE}
 RULES = (
     Rule("runs every step", (), {"unet": _THERE, "text_encoder": _THERE}),
     Rule("latents are not cached", (), {"vae": _THERE}, unless=("cached_latents",)),
-    Rule("cached_latents", ("cached_latents",), {"vae": {"device": Place.HOST.value}}),
-    Rule(
-        "the refiner replaces the UNet", ("train_refiner",), {"unet": {"device": Place.HOST.value}}
-    ),
+    Rule("cached_latents", ("cached_latents",), {"vae": _PARKED}),
+    Rule("the refiner replaces the UNet", ("train_refiner",), {"unet": _PARKED}),
     Rule("train_refiner", ("train_refiner",), {"refiner_unet": _LEARNS}),
     Rule(
         "train_embedding",
@@ -71,7 +70,7 @@ RULES = (
     Rule(
         "unload_text_encoder",
         ("unload_text_encoder",),
-        {"text_encoder": {**_IDLE, "device": Place.HOST.value}},
+        {"text_encoder": {**_IDLE, **_PARKED}},
     ),
     Rule(
         "require_grads is off",
@@ -83,9 +82,9 @@ RULES = (
 
 
 def _empty() -> PhaseDict:
-    phase: PhaseDict = {"vae": {"training": False, "device": Place.HOST.value}}
+    phase: PhaseDict = {"vae": {"training": False, **_PARKED}}
     for role in ("unet", "text_encoder", "adapter", "refiner_unet"):
-        phase[role] = {**_IDLE, "device": Place.HOST.value}
+        phase[role] = {**_IDLE, **_PARKED}
     return phase
 
 
@@ -100,7 +99,7 @@ def decide(device: Any, flags: Mapping[str, bool]) -> tuple[PhaseDict, dict[str,
         if all(map(flags.get, rule.when)) and not any(map(flags.get, rule.unless)):
             for role, settings in rule.sets.items():
                 for key, value in settings.items():
-                    phase[role][key] = device if value == Place.ACCELERATOR.value else value
+                    phase[role][key] = device if value == Place.ACCELERATOR else value
                     reasons[role][key] = rule.name
     return phase, reasons
 

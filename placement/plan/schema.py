@@ -8,7 +8,7 @@ from typing import Any
 from placement.formats.position import Position
 from placement.plan import quantization
 from placement.plan.roles import KNOWN_NAMES, MEMBERS, MODULE_ROLES
-from placement.plan.state import SELECTORS, Place
+from placement.plan.state import SELECTORS
 from placement.plan.values import (
     Boolean,
     Choice,
@@ -88,20 +88,11 @@ WORKLOAD = Section(
     },
 )
 
+_PLACES = ("accelerator", "on_demand", "released", "external")
 _STATE = Section(
     "key",
     {
-        "device": (
-            Device(
-                (
-                    Place.ACCELERATOR.value,
-                    Place.ON_DEMAND.value,
-                    Place.RELEASED.value,
-                    Place.EXTERNAL.value,
-                )
-            ),
-            "Where the component lives.",
-        ),
+        "device": (Device(_PLACES), "Where the component lives."),
         "training": (Boolean(), "Train mode, or eval mode."),
         "trainable": (Names("selector", SELECTORS), "The exact set of parameters that learn."),
         "requires_grad": (Boolean(), "Whether the base weights learn. PEFT adapters stay."),
@@ -111,7 +102,7 @@ _STATE = Section(
     },
 )
 _ATTACHED_DEVICE = Device(
-    (Place.ACCELERATOR.value, Place.EXTERNAL.value),
+    ("accelerator", "external"),
     {"on_demand": "Only a module is called. Remove it to let the state follow, or write cpu."},
 )
 _EMA_STATE = Section("key", {"device": (_ATTACHED_DEVICE, "Where the state lives in this phase.")})

@@ -19,10 +19,12 @@ from placement.units import KIB, parse_size
 Json = dict[str, Any]
 
 
-class Kind(Protocol):
+class Parser(Protocol):
     def parse(self, value: Any, at: Position) -> Any:
         """Return the value in its one clean form, or raise `PlanError`."""
 
+
+class Kind(Parser, Protocol):
     def json_schema(self) -> Json: ...
 
 
@@ -79,9 +81,6 @@ class Fraction:
             if 0 <= float(str(value)) <= 1:
                 return float(value)
         raise wrong_type(value, at, "a number from 0 to 1")
-
-    def json_schema(self) -> Json:
-        return {"type": "number", "minimum": 0, "maximum": 1}
 
 
 class PinnedMemory:

@@ -41,11 +41,14 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
     for residence, step in itertools.product(_residences(plan, start), _steppings(plan, start)):
         if is_allowed(*step, *residence):
             last_resorts.append([*step, *residence])
+    quantizers = []
+    if not any(map(plan.quantization, model.roles.addressed("unet", model.tables))):
+        quantizers = _quantizing(plan, start, "unet", FP8) + _quantizing(plan, start, "unet", NF4)
     return Levers(
         free=list(filter(is_allowed, _free(plan, start))),
         costly=list(_costly(plan, model, start)),
         last_resorts=last_resorts,
-        quantizers=[*_quantizing(plan, start, "unet", FP8), *_quantizing(plan, start, "unet", NF4)],
+        quantizers=quantizers,
     )
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import attrs
-
 from placement.errors import PlanError
 from placement.estimate.catalog import Model
 from placement.estimate.dry_run import Budgets, estimate
@@ -19,24 +17,10 @@ from placement.search.search import Fit, Search
 from placement.units import format_size
 
 
-@attrs.frozen
-class FittedPlan:
-    found: Fit
-    """The plan that fits, or else the one that comes nearest."""
-    search: Search
-
-    def quantized(self) -> Fit | None:
-        """The plan with its denoiser quantised, if a step then moves far less."""
-        plan, components = self.found.plan, self.found.result["phases"]["train"]["components"]
-        if any(map(plan.quantization, plan.roles.addressed("unet", components))):
-            return None
-        return self.search.quantized(self.found)
-
-
-def fit(
+def search_for(
     plan: PlanConfig, model: Model, budgets: Budgets, may_ask_trainer: bool = True
-) -> FittedPlan:
-    """Without `may_ask_trainer`, only what a Placer does by itself is changed."""
+) -> Search:
+    """The search over a plan's levers. Those that a script must help with need `may_ask_trainer`."""
     # A plan that says `quantize` without `apply` is of a trainer that quantises in its own way.
     if plan.workload.apply is None and not plan.workload.quantize:
         plan = plan.amended({"workload": {"apply": True}})
@@ -45,8 +29,7 @@ def fit(
         notes = start.result["notes"]
         raise PlanError(" ".join(["cannot fit a plan whose memory is not known.", *notes]))
     levers = plan_levers.levers_for(plan, model, start.result, may_ask_trainer)
-    search = Search(levers, functools.partial(_evaluate, plan, model, budgets))
-    return FittedPlan(search.best() or search.nearest(_distance), search)
+    return Search(levers, functools.partial(_evaluate, plan, model, budgets), _distance)
 
 
 def _evaluate(plan: PlanConfig, model: Model, budgets: Budgets, choice: Choice) -> Fit:

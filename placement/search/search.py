@@ -94,24 +94,24 @@ class Search:
 
     levers: Levers
     evaluate: Callable[[Choice], Fit]
+    distance: Callable[[Fit], Any]
+    """Ranks the attempts, if none fits."""
     objective: Objective = least_change
     _tried: dict[object, Fit | None] = attrs.field(factory=dict, init=False)
 
-    def best(self) -> Fit | None:
-        """What fits at the lowest price, if anything does."""
+    def best(self) -> Fit:
+        """What fits at the lowest price, or else the attempt that came nearest."""
         for costly in self.levers.costly:
             if found := self.objective(self._fitting(costly)):
                 return found
-        return None
-
-    def nearest(self, distance: Callable[[Fit], Any]) -> Fit:
-        """The attempt that came nearest, once `best` has found nothing."""
-        return min(filter(None, self._tried.values()), key=distance)
+        return min(filter(None, self._tried.values()), key=self.distance)
 
     def quantized(self, found: Fit) -> Fit | None:
         """Another choice beside `found`, if quantising the denoiser makes a step move far less."""
         paid = [lever for lever in found.choice if lever.price != Price.TIME]
-        if not found.upload_bytes or any(lever.quantizes_denoiser for lever in paid):
+        if not (found.fits and found.upload_bytes) or any(
+            lever.quantizes_denoiser for lever in paid
+        ):
             return None
         for lever in self.levers.quantizers:
             other = self.objective(self._fitting([*paid, lever], kept=[lever]))

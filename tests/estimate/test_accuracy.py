@@ -88,8 +88,8 @@ def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, mo
     monkeypatch.setattr(tally, "allowance", lambda gaps: 0)
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", UNCACHED)
     plan, model = config_of(plan), model_of(plan)
-    budget, kinds = plans.fit(plan, model, dry_run.Budgets(2**40)).found.needs[0], set()
-    while (fitted := plans.fit(plan, model, dry_run.Budgets(budget)).found).fits:
+    budget, kinds = plans.search_for(plan, model, dry_run.Budgets(2**40)).best().needs[0], set()
+    while (fitted := plans.search_for(plan, model, dry_run.Budgets(budget)).best()).fits:
         kinds |= {change.what.split()[0] for change in fitted.changes}
         with simdev.capacity(allocated() + budget * 103 // 100):
             peaks = workout.Workout("flux1-dev", found, Plan(fitted.plan), sim).run().peaks

@@ -168,7 +168,7 @@ def test_decoding_is_sized_for_the_installed_torch(monkeypatch, torch_version, g
 def fitted(preset, device, host=None, **overrides):
     chosen = Plan.load(preset, **overrides)
     budgets = Budgets(int(device * GIB), host and host * GIB)
-    return plans.fit(config_of(chosen), model_of(chosen), budgets).found
+    return plans.search_for(config_of(chosen), model_of(chosen), budgets).best()
 
 
 @pytest.mark.parametrize(

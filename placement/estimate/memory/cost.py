@@ -96,8 +96,8 @@ class _Step:
             is_visiting = visits and group.residency().visit is Visit.WITH_COMPONENT
             if is_visiting:  # It comes for each batch. What is frozen never comes down.
                 yield _Traffic(up=self._batches * (group.weights.nbytes - group.streamed))
-            for optimised, blocks in group.optimised_parts():
-                learners = Learners(optimised, blocks, self._run.workload.optimizer, self._phase)
+            for optimized, blocks in group.optimized_parts():
+                learners = Learners(optimized, blocks, self._run.workload.optimizer, self._phase)
                 yield self._for_learners(learners)
                 if is_visiting:
                     yield self._for_visiting_learners(learners)

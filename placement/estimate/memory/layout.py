@@ -61,6 +61,10 @@ class ComponentInPhase:
         return self.streamed if self.state.stream_trainable else ()
 
     @property
+    def is_resident(self) -> bool:
+        return self.place is Place.ACCELERATOR
+
+    @property
     def learns(self) -> bool:
         return bool(self.state.selectors if self.learners is None else self.learners.weights)
 
@@ -75,7 +79,7 @@ class GroupInPhase:
     facts: WeightGroup
     conditions: Conditions
     weights: WeightSet
-    optimised: WeightSet
+    optimized: WeightSet
     """The part that has gradients and optimizer state."""
     streamed: int
     """The bytes that are in streamed blocks."""
@@ -84,14 +88,14 @@ class GroupInPhase:
         facts = self.facts._replace(is_streamed=is_streamed)
         return residency_of(facts, self.conditions._replace(is_called=is_called))
 
-    def optimised_parts(self) -> Iterator[tuple[WeightSet, Collection[int]]]:
+    def optimized_parts(self) -> Iterator[tuple[WeightSet, Collection[int]]]:
         """Each with the blocks in which it is streamed. What has been frozen since `train` is."""
-        staying = self.optimised.among(self.holder.not_streamed)
-        if len(staying.weights) == len(self.optimised.weights) or not self.holder.streamed:
-            yield self.optimised, ()
+        staying = self.optimized.among(self.holder.not_streamed)
+        if len(staying.weights) == len(self.optimized.weights) or not self.holder.streamed:
+            yield self.optimized, ()
         else:
             yield staying, ()
-            yield self.optimised.without(self.holder.not_streamed), self.holder.streamed
+            yield self.optimized.without(self.holder.not_streamed), self.holder.streamed
 
 
 @attrs.frozen(kw_only=True)
@@ -186,16 +190,15 @@ class _Phase:
         self._name, self._train, self._own = name, train, own
         steps = (trainability_of(train), trainability_of(own))
         self._requiring_grad: Keys = weights.requiring_grad(*steps)
-        self._learning = LearningKeys(
-            self._requiring_grad, weights.optimised(*steps), self._synced()
-        )
+        optimized, synced = weights.optimized(*steps), self._synced()
+        self._learning = LearningKeys(self._requiring_grad, optimized, synced)
 
     def lay_out(self) -> PhaseLayout:
         components = {name: self._component(name) for name in self._model.tables}
         named = {name: self._own.get(name, State()).device for name in ATTACHED}
         attached = {name: device for name, device in named.items() if device}
         groups: list[GroupInPhase] = []
-        for shared in self._weights.shares:
+        for shared in self._weights.by_holders:
             holder = components[shared.holders[0]]
             groups += self._groups(shared, holder, self._conditions(holder, attached))
         trains = any(component.trains for component in components.values())
@@ -218,7 +221,7 @@ class _Phase:
         if not self._run.under_ddp:
             return Keys()
         running = {name: state for name, state in self._train.items() if state.place in RUNNING}
-        return self._weights.optimised(trainability_of(running))
+        return self._weights.optimized(trainability_of(running))
 
     def _conditions(self, holder: ComponentInPhase, attached: Mapping[str, str]) -> Conditions:
         named = {name: place_of(self._plan, device) for name, device in attached.items()}
@@ -227,23 +230,20 @@ class _Phase:
             return conditions
         weights = self._weights.components[holder.name]
         learners = weights.among(self._requiring_grad)
-        learning_bytes, all_bytes = (
-            each.nbytes - each.adapter_bytes for each in (learners, weights)
-        )
         under_ddp = self._run.under_ddp and holder.state.sets_trainability
         own = self._own.get(holder.name, State())
         return conditions._replace(
             waits=holder.state.waits or Place.HOST,
             # A phase that does not place it leaves it on demand as `train` had it.
             trains=own.trains or (own.place is None and self._train[holder.name].trains),
-            keeps_learners=keeps_learners(learning_bytes, all_bytes, under_ddp),
+            keeps_learners=keeps_learners(learners.base_bytes, weights.base_bytes, under_ddp),
         )
 
     def _groups(
         self, shared: SharedWeights, holder: ComponentInPhase, conditions: Conditions
     ) -> Iterator[GroupInPhase]:
         first = self._weights.components[holder.name].table.first
-        place = self._place_of_share(shared)
+        place = self._place_of_shared(shared)
         for facts, weights in split(shared, place, first, self._learning, conditions):
             yield GroupInPhase(
                 shared=shared,
@@ -251,15 +251,15 @@ class _Phase:
                 facts=facts,
                 conditions=conditions,
                 weights=weights,
-                optimised=weights.among(self._learning.optimised),
+                optimized=weights.among(self._learning.optimized),
                 streamed=sum(weights.streamable_in(holder.streamed, holder.not_streamed)),
             )
 
-    def _place_of_share(self, share: SharedWeights) -> Place:
-        """A holder that no phase has placed wants the share to stay where it is."""
-        place = place_of(self._plan, share.place)
-        trained = [self._train.get(name, State()).device for name in share.holders]
-        own = [self._own.get(name, State()).device for name in share.holders]
+    def _place_of_shared(self, shared: SharedWeights) -> Place:
+        """A holder that no phase has placed wants the weights to stay where they are."""
+        place = place_of(self._plan, shared.place)
+        trained = [self._train.get(name, State()).device for name in shared.holders]
+        own = [self._own.get(name, State()).device for name in shared.holders]
         for devices in (trained, [new or old for new, old in zip(own, trained, strict=True)]):
             place = _one_place(place_of(self._plan, device or place) for device in devices)
         return place
@@ -267,8 +267,8 @@ class _Phase:
     def _place_of_component(self, name: str, state: State) -> Place:
         if state.device is not None:
             return place_of(self._plan, state.device)
-        shares = [share for share in self._weights.shares if share.holders == (name,)]
-        return _one_place([Place.HOST, *(place_of(self._plan, share.place) for share in shares)])
+        own = [shared for shared in self._weights.by_holders if shared.holders == (name,)]
+        return _one_place([Place.HOST, *(place_of(self._plan, shared.place) for shared in own)])
 
     def _component(self, name: str) -> ComponentInPhase:
         own = self._own.get(name, State())

@@ -29,7 +29,7 @@ def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemor
     for name, weights in loaded.items():
         if name in run.habits.quantizes_on_card:
             moments.append(held + Counter({f"{name} before it is quantised": _whole(weights)}))
-        held[f"{name} weights"] = weights.nbytes - weights.adapter_bytes
+        held[f"{name} weights"] = weights.base_bytes
     on_card = max([*moments, held], key=Counter.total)
     # What is quantised in RAM is read from a mapped file, so only the result takes memory there.
     on_host = [name for name in loaded if name not in run.habits.quantizes_on_card]
@@ -43,9 +43,8 @@ def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemor
         allowance=allowance(0),
         host=in_ram.total(),
     )
-    return _layout(train, run.habits.loads), PhaseMemory(
-        memory, {Place.ACCELERATOR: on_card, Place.HOST: in_ram}, 0, []
-    )
+    usage = {Place.ACCELERATOR: on_card, Place.HOST: in_ram}
+    return _layout(train, run.habits.loads), PhaseMemory(memory, usage, 0, [])
 
 
 def _whole(weights: ComponentWeights) -> int:

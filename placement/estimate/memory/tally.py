@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from placement.estimate.memory.activations import PhaseActivations, visitor_sets
 from placement.estimate.memory.allowance import allowance
@@ -40,9 +40,8 @@ def add_up_phase(run: Run, phase: PhaseLayout, parked: Collection[SharedWeights]
         memory = tally.add_up(PhaseActivations(run, phase, visitors))
         turns.append(PhaseMemory(memory, tally.usage, tally.gaps, tally.notes))
     # A turn whose peak is not known makes the phase's unknown.
-    highest = max(
-        turns, key=lambda t: (t.memory["peak"] is None, t.usage[Place.ACCELERATOR].total())
-    )
+    unknown = [turn for turn in turns if turn.memory["peak"] is None]
+    highest = max(unknown or turns, key=lambda turn: turn.usage[Place.ACCELERATOR].total())
     on_host = max(turns, key=lambda turn: turn.usage[Place.HOST].total())
     memory, gaps = highest.memory.copy(), highest.gaps
     if (peak := memory["peak"]) is not None:
@@ -125,24 +124,20 @@ class _Tally:
     def _add_group(self, group: GroupInPhase) -> None:
         weights, label = group.weights, f"{group.holder.name} weights"
         is_called = group.holder.name in self._visitors
-        resident, streamed = (
-            group.residency(is_called),
-            group.residency(is_called, is_streamed=True),
-        )
+        resident = group.residency(is_called)
+        streamed = group.residency(is_called, is_streamed=True)
         self._count(resident.weights, label, weights.nbytes - group.streamed, "weights")
         self._count(streamed.weights, label, group.streamed, "weights")
         copies = weights.nbytes - group.streamed
-        for optimised, blocks in group.optimised_parts():
-            learners = Learners(optimised, blocks, self._run.workload.optimizer, self._phase)
+        for optimized, blocks in group.optimized_parts():
+            learners = Learners(optimized, blocks, self._run.workload.optimizer, self._phase)
             copies -= learners.nbytes(learners.resident)  # What learns keeps no copy on the host.
-            if optimised.weights and resident.weights is not Place.EXTERNAL:
+            if optimized.weights and resident.weights is not Place.EXTERNAL:
                 self._add_state(learners, resident, streamed)
-            if optimised.weights and resident.weights is Place.ACCELERATOR:
-                self._add_step(group, optimised, learners)
-        if (
-            resident.weights in (Place.ACCELERATOR, Place.ELSEWHERE)
-            and group.shared in self._parked
-        ):
+            if optimized.weights and resident.weights is Place.ACCELERATOR:
+                self._add_step(group, optimized, learners)
+        is_on_a_card = resident.weights in (Place.ACCELERATOR, Place.ELSEWHERE)
+        if is_on_a_card and group.shared in self._parked:
             self._count(Place.HOST, label, copies)
         if resident.weights is Place.ACCELERATOR:
             self._slack += weights.slack
@@ -160,7 +155,7 @@ class _Tally:
             if self._run.workload.ema:
                 self._count(residency.ema, "ema", learners.size(blocks), "optimizer")
 
-    def _add_step(self, group: GroupInPhase, optimised: WeightSet, learners: Learners) -> None:
+    def _add_step(self, group: GroupInPhase, optimized: WeightSet, learners: Learners) -> None:
         """What learners that are on the device need beyond their own bytes."""
         holder = group.holder
         slack, gaps = learners.allocator_losses(holder.trains)
@@ -172,7 +167,7 @@ class _Tally:
         states = [self._phase.components[name].state for name in group.shared.holders]
         if any("embedding" in state.selectors for state in states):
             # Other tokens' rows are copied aside for the length of the step.
-            tables = [weight for weight in optimised.weights if weight.row.kind == TOKENS]
+            tables = [weight for weight in optimized.weights if weight.row.kind == TOKENS]
             self._optimizer_step += sum(table.nbytes for table in tables)
 
     def _count(self, place: Place, label: str, size: int, figure: str | None = None) -> None:
@@ -182,12 +177,4 @@ class _Tally:
 
 
 def _unknown() -> Memory:
-    return Memory(
-        weights=None,
-        gradients=None,
-        optimizer=None,
-        activations=None,
-        peak=None,
-        allowance=None,
-        host=None,
-    )
+    return cast(Memory, dict.fromkeys(Memory.__annotations__))

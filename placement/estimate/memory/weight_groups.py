@@ -15,7 +15,7 @@ class LearningKeys(NamedTuple):
     """Which parameters learn, in one phase that is entered from `train`."""
 
     requiring_grad: Keys
-    optimised: Keys
+    optimized: Keys
     """Those that have gradients and optimizer state, and so differ from their checkpoint."""
     synced: Keys
 
@@ -39,7 +39,7 @@ def split(
             is_first=weight.row.name in first,
             is_statistic=weight.row.kind == BUFFER and weight.nbytes <= LARGEST_STATISTIC,
             is_synced=weight.key in learning.synced,
-            is_in_checkpoint=not (weight.is_adapter or weight.key in learning.optimised),
+            is_in_checkpoint=not (weight.is_adapter or weight.key in learning.optimized),
         )
         members.setdefault(group, []).append(weight)
     alike: dict[object, tuple[WeightGroup, list[Weight]]] = {}

@@ -67,6 +67,7 @@ class WeightSet:
         self.nbytes = sum(weight.nbytes for weight in self.weights)
         self.gradient_bytes = sum(weight.gradient_bytes for weight in self.weights)
         self.adapter_bytes = sum(weight.nbytes for weight in self.weights if weight.is_adapter)
+        self.base_bytes = self.nbytes - self.adapter_bytes
         self._subsets: dict[Keys, WeightSet] = {}
 
     def among(self, keys: Keys) -> WeightSet:
@@ -165,7 +166,7 @@ def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> 
 class SharedWeights(NamedTuple):
     """The weights that the same components hold, and that are now in the same place.
 
-    Each byte of a model is in exactly one share. Without sharing, a share is a component.
+    Each byte of a model is in exactly one such set. Without sharing, that is a whole component.
     """
 
     holders: tuple[str, ...]
@@ -187,9 +188,9 @@ class ModelWeights:
         self.parameters = parameters
         wanted = rules.wanted_dtypes(roles, dtypes, parameters, map(dict, phases))
         self.components = {name: ComponentWeights(own, wanted) for name, own in parameters.items()}
-        self.shares = _shares(self.components)
+        self.by_holders = _group_by_holders(self.components)
         self.requiring_grad = functools.cache(self._requiring_grad)
-        self.optimised = functools.cache(self._optimised)
+        self.optimized = functools.cache(self._optimized)
 
     def _requiring_grad(self, *phases: Trainability) -> Keys:
         """What requires grad once these phases have been applied, in turn."""
@@ -201,14 +202,14 @@ class ModelWeights:
         learns = rules.trainability(self.parameters, dict(phases[-1]))
         return before.difference(learns) | {key for key, value in learns.items() if value}
 
-    def _optimised(self, *phases: Trainability) -> Keys:
+    def _optimized(self, *phases: Trainability) -> Keys:
         """What has learnt in any of them. Freezing it later frees no gradient and no state.
 
         `requires_grad` is on by default, so it counts only in a component that a state spoke of.
         """
         if not phases:
             return frozenset()
-        before = self.optimised(*phases[:-1])
+        before = self.optimized(*phases[:-1])
         if not phases[-1]:
             return before
         spoken_of = {name for phase in phases for name, _ in phase} & self.parameters.keys()
@@ -216,7 +217,7 @@ class ModelWeights:
         return before | (keys & self.requiring_grad(*phases))
 
 
-def _shares(components: Mapping[str, ComponentWeights]) -> list[SharedWeights]:
+def _group_by_holders(components: Mapping[str, ComponentWeights]) -> list[SharedWeights]:
     holders: dict[Key, dict[str, None]] = {}
     for name, component in components.items():
         for weight in component.weights:

@@ -72,9 +72,6 @@ class _Size:
             raise wrong_type(value, at, "one number, or a width and a height")
         return Resolution.side.parse(sides[-1], at), Resolution.side.parse(sides[0], at)
 
-    def json_schema(self) -> dict[str, Any]:
-        return Resolution().json_schema()
-
 
 SIZE = _Size()
 
@@ -275,13 +272,7 @@ def sample_from_cached_prompts(job: Job, encoder: str, denoiser: str = Place.ACC
 def _text_prompts(path: Path | None) -> list[dict[str, int]]:
     if path is None:
         return []
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(files.MAX_BYTES + 1)
-    except OSError as error:
-        raise PlanError(f"{path}: cannot be read: {error.strerror}.") from None
-    if len(text) > files.MAX_BYTES:
-        raise PlanError(f"{path}: larger than the limit of {files.MAX_BYTES // 1024} KiB.")
+    text = files.read_bytes(path).decode("utf-8-sig", "replace")
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
     return [_sizes_in(line) for line in lines]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from placement.plan.residency import Conditions, Visit, WeightGroup, residency_of
+from placement.plan.residency import Conditions, Residency, Visit, WeightGroup, residency_of
 from placement.plan.state import Place, State
 from placement.plan.stepping import state_visits
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
@@ -24,14 +24,23 @@ from placement.runtime.transition import weight_groups
 from placement.runtime.transition.request import Places, Request, ask, place_of, refuse_managed
 from placement.runtime.transition.target import Offload, Target
 
+_Settings = dict[Kind, OffloadSettings | None]
+"""What one component is to have of each kind of offload."""
+
 
 class _Facts(NamedTuple):
     """What the residency of one tensor follows from."""
 
     group: WeightGroup
-    conditions: Conditions
     card: Location
     """The device that `Place.ACCELERATOR` stands for."""
+    conditions: Conditions = Conditions()
+
+    def residency(self, state_at: Place | None = None) -> Residency:
+        """`state_at` is where the phase puts the optimizer's state or the EMA, if it says."""
+        if state_at is None:
+            return residency_of(self.group, self.conditions)
+        return residency_of(self.group, self.conditions._replace(optimizer=state_at, ema=state_at))
 
     def locate(self, place: Place) -> Location:
         if place is Place.ACCELERATOR:
@@ -54,9 +63,7 @@ class _Residencies:
         """`owner` is the weight that it is a part of."""
         key, weight = id(tensor), tensor if owner is None else owner
         if id(weight) in self.synced:
-            return _Facts(
-                WeightGroup(Place.ACCELERATOR, is_synced=True), Conditions(), weight.device
-            )
+            return _Facts(WeightGroup(Place.ACCELERATOR, is_synced=True), weight.device)
         is_streamed = key in self.streamed
         if facts := self.visiting.get(key):
             return facts._replace(group=facts.group._replace(is_streamed=is_streamed))
@@ -66,8 +73,8 @@ class _Residencies:
 @functools.cache
 def _facts_at(asked: Location, is_streamed: bool) -> _Facts:
     if is_streamed or is_accelerator(asked):
-        return _Facts(WeightGroup(Place.ACCELERATOR, is_streamed=is_streamed), Conditions(), asked)
-    return _Facts(WeightGroup(Place.HOST if asked == CPU else Place.RELEASED), Conditions(), asked)
+        return _Facts(WeightGroup(Place.ACCELERATOR, is_streamed=is_streamed), asked)
+    return _Facts(WeightGroup(Place.HOST if asked == CPU else Place.RELEASED), asked)
 
 
 def find_target(
@@ -96,8 +103,8 @@ def find_target(
         places |= _places_of_state(residencies, attached, request, accelerator)
     if_unproved: Places = {}
     for key, facts in visiting.items():
-        unproved = facts.group._replace(is_in_checkpoint=False)
-        if_unproved[key] = facts.locate(residency_of(unproved, facts.conditions).weights)
+        unproved = facts._replace(group=facts.group._replace(is_in_checkpoint=False))
+        if_unproved[key] = facts.locate(unproved.residency().weights)
 
     return Target(
         intent=MappingProxyType(dict(request.intent)),
@@ -111,9 +118,7 @@ def find_target(
     )
 
 
-def _settings(
-    request: Request, component: ComponentInventory
-) -> dict[Kind, OffloadSettings | None]:
+def _settings(request: Request, component: ComponentInventory) -> _Settings:
     """Each kind of offload is as requested, or else as it is now."""
     now = {kind: hooks.settings for kind, hooks in kinds.running(component).items()}
     return {kind: request.offloads.get((component.name, kind), now.get(kind)) for kind in KINDS}
@@ -129,15 +134,12 @@ def _visiting_tensors(
     visiting = {}
     for ref, group in weight_groups.groups_on_demand(inventory, component, learning):
         if residency_of(group, conditions).visit is Visit.WITH_COMPONENT:
-            visiting[id(ref.tensor)] = _Facts(group, conditions, wanted.home)
+            visiting[id(ref.tensor)] = _Facts(group, wanted.home, conditions)
     return visiting
 
 
 def _offloads(
-    inventory: Inventory,
-    request: Request,
-    component: ComponentInventory,
-    wanted: Mapping[Kind, OffloadSettings | None],
+    inventory: Inventory, request: Request, component: ComponentInventory, wanted: _Settings
 ) -> dict[tuple[str, Kind], Offload]:
     """The tensors of each kind are always chosen afresh."""
     offloads = {}
@@ -173,10 +175,10 @@ def _places_of_weights(residencies: _Residencies) -> Places:
                 continue
             if ref.kind == GRADIENT and ref.owner is not None:
                 facts = residencies.facts_of(ref.owner)
-                place = residency_of(facts.group, facts.conditions).gradients
+                place = facts.residency().gradients
             else:
                 facts = residencies.facts_of(ref.tensor, ref.owner)
-                place = residency_of(facts.group, facts.conditions).weights
+                place = facts.residency().weights
             places[id(ref.tensor)] = facts.locate(place)
     return places
 
@@ -192,10 +194,8 @@ def _places_of_state(
     state, is_optimizer = request.intent.get(attached.name, State()), attached.name == "optimizer"
     if state.place is Place.EXTERNAL:
         return places
-    named, comes_for_step = (
-        place_of(state, accelerator),
-        is_optimizer and state_visits(request.intent),
-    )
+    named = place_of(state, accelerator)
+    comes_for_step = is_optimizer and state_visits(request.intent)
     for ref in attached.refs:
         owners = attached.follows.get(id(ref.holder), []) if ref.owner is None else [ref.owner]
         if not owners or hasattr(owners[0], "device_mesh"):  # FSDP places its own.
@@ -204,9 +204,7 @@ def _places_of_state(
         said = None if comes_for_step and not is_state(ref) else state.place
         going, is_tied = [], False
         for facts in map(residencies.facts_of, owners):
-            residency = residency_of(
-                facts.group, facts.conditions._replace(optimizer=said, ema=said)
-            )
+            residency = facts.residency(said)
             place = residency.optimizer if is_optimizer else residency.ema
             going.append(named if said and place is said else facts.locate(place))
             is_tied |= facts.group.is_synced and not said

@@ -1,6 +1,6 @@
 """What a denoiser's signature and config say about it, and what `denoisers.json` adds.
 
-docs/adding-a-model.md describes that file.
+docs/architecture.md describes that file.
 """
 
 from __future__ import annotations
