@@ -32,7 +32,7 @@ def test_the_architecture_page_follows_apply_down_the_real_files():
 
 
 def test_a_real_apply_runs_what_the_architecture_page_says_and_never_calls_upwards(device):
-    text = PAGE.partition("first asks what `train` means")[2]
+    text = PAGE.partition("first asks what `train` means")[2].partition("\n## ")[0]
     described = set(re.findall(r"^\| `(.*?)` \| `(\w+)`", text, re.M))
     pipe = tiny_pipelines.stable_diffusion()
     add_lora(pipe.unet)

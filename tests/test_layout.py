@@ -3,7 +3,7 @@
 import ast
 import graphlib
 
-from support import ROOT
+from support import ROOT, python
 
 FILES = [file for file in (ROOT / "placement").rglob("*.py") if file.name != "__init__.py"]
 TREES = {
@@ -45,3 +45,11 @@ def test_every_class_that_holds_state_has_a_docstring():
         if isinstance(node, ast.ClassDef) and holds_state(node) and not ast.get_docstring(node)
     ]
     assert bare == []
+
+
+def test_a_preset_is_loaded_and_fitted_without_any_trainers_reader():
+    script = (
+        "import sys, placement; plan = placement.Plan.load('sdxl-lora');"
+        "placement.fit(plan, '8GB', '64GB'); print([m for m in sys.modules if '.jobs' in m])"
+    )
+    assert python("-c", script).stdout == "[]\n"

@@ -20,7 +20,7 @@ from placement.units import format_size
 def search_for(
     plan: PlanConfig, model: Model, budgets: Budgets, may_ask_trainer: bool = True
 ) -> Search:
-    """The search over a plan's levers. Those that a script must help with need `may_ask_trainer`."""
+    """The search over a plan's levers. Those with a duty need `may_ask_trainer`."""
     # A plan that says `quantize` without `apply` is of a trainer that quantises in its own way.
     if plan.workload.apply is None and not plan.workload.quantize:
         plan = plan.amended({"workload": {"apply": True}})

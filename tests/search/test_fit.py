@@ -2,12 +2,14 @@
 
 import json
 import logging
+import pickle
 import re
 import types
 
 import psutil
 import pytest
 import simdev
+import tiny_pipelines
 import yaml
 from planning import estimate, model_of
 from support import ROOT
@@ -227,3 +229,24 @@ def test_the_quantised_choice_is_shown_where_it_cuts_the_traffic_severalfold(cap
     quantised, choices = fitted("16GB", *re.search("add `(.*?)`", choice)[1].split())
     assert 3 * quantised <= lossless and choices == []
     assert fitted("80GB") == (0, [])
+
+
+def test_a_jobs_own_model_is_sized_by_fit_and_the_command_and_not_by_load(tmp_path, capsys):
+    pipe = tiny_pipelines.flux()
+    pipe.save_pretrained(tmp_path / "model")
+    blocks = len(pipe.transformer.transformer_blocks) + len(
+        pipe.transformer.single_transformer_blocks
+    )
+    model = {"name_or_path": str(tmp_path / "model"), "arch": "flux2", "layer_offloading": True}
+    model["layer_offloading_text_encoder_percent"] = 0
+    train = {"disable_sampling": True}
+    job = {"model": model, "train": train, "network": {}, "datasets": [{"resolution": 32}]}
+    (file := tmp_path / "job.json").write_text(json.dumps(job))
+
+    plan = pickle.loads(pickle.dumps(Plan.load(file, workload={"text_tokens": 8})))
+    assert "train" not in plan.to_dict()["phases"]
+    fitted = fit(plan, "8GB", "32GB")
+    assert fitted.to_dict()["phases"]["train"]["transformer"] == {"stream_blocks": blocks}
+    assert fitted.workload.text_tokens == 8
+    result = dry_run_of(capsys, "plan", str(file), "--set", "workload.text_tokens=8")[1]
+    assert result["phases"]["train"]["components"]["transformer"]["stream_blocks"] == blocks
