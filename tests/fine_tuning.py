@@ -107,3 +107,10 @@ class Run:
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 found[index, key] = torch.as_tensor(value).cpu().clone()
         return found
+
+
+def seeded(device, way, *options, **more):
+    torch.manual_seed(0)
+    run = Run(stack(), device, way, *options, **more)
+    torch.manual_seed(1)
+    return run

@@ -123,6 +123,17 @@ def add_lora(model, targets=("to_q", "to_v"), **options):
     return inject_adapter_in_model(config, model)
 
 
+def add_adapter(model, name="default", **options):
+    """A LoRA through the model's own method, as a script adds one."""
+    torch.manual_seed(1)
+    config = LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False, **options)
+    model.add_adapter(config, name)
+
+
+def learners_of(model):
+    return {name: p.detach().cpu() for name, p in model.named_parameters() if p.requires_grad}
+
+
 def quantise(model, kind):
     """Quantise every linear layer with the real library."""
     import bitsandbytes as bnb

@@ -4,11 +4,27 @@ import gc
 import weakref
 
 import pytest
+import simdev
 import tiny
 import tiny_pipelines
 import torch
 import transformers
-from support import LORA, add_lora, devices_of, needs, on, plan, state_of, trio
+from support import (
+    LORA,
+    add_lora,
+    allocated,
+    devices_of,
+    hooks_on,
+    needs,
+    on,
+    plan,
+    same_bits,
+    state_of,
+    step,
+    trio,
+    values_of,
+)
+from torch import nn
 
 from placement import Placer, Plan, PlanError, StateError, empty_preset
 from placement import get_train_sd_device_state_preset as preset_for
@@ -279,3 +295,55 @@ def test_a_phase_that_looks_mistyped_is_warned_of(device, phase, meant):
 def test_a_phase_of_ones_own_is_not_warned_of(device, phase):
     placer = Placer(trio()[0], plan(device, phases={phase: {"unet": {"device": "cpu"}}}))
     assert not any("new phase" in note for note in placer.explain().to_dict()["notes"])
+
+
+def test_a_models_own_train_decides_its_modes(device):
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[1].eval()
+            calls.append(mode)
+            return self
+
+    calls, model = [], nn.Sequential(FrozenNorm(nn.Linear(2, 2), nn.BatchNorm1d(2)), nn.Dropout())
+    placer = Placer({"unet": model}, plan(device, {"train_unet": True}))
+    placer.apply("train")
+    with placer.phase("sample"):
+        assert not any(module.training for module in model.modules())
+    assert [module.training for module in model.modules()] == [True, True, True, False, True]
+    assert calls == [True, False, True] and placer.check() == []
+
+
+def test_close_leaves_plain_modules_and_only_the_guards_of_released_ones(sim):
+    parts, forward = trio()
+    saved = {key: value.clone() for key, value in parts["text_encoder"].state_dict().items()}
+    train = {
+        "unet": {"stream_blocks": 4, "offload_activations": True},
+        "text_encoder": {"device": "released"},
+        "vae": {"device": "accelerator"},
+    }
+    empty, pinned = allocated(), simdev.pinned_bytes()
+    chosen = plan(sim, phases={"train": train})
+    placer = Placer(parts, chosen, loaders={"text_encoder": lambda: saved})
+    for phase in ("train", "unload", "train"):
+        placer.apply(phase)
+    optimizer = torch.optim.AdamW(placer.trainable_parameters())
+    placer.attach(optimizer)
+    step(parts["unet"], forward, sim, optimizer)
+    whole = {name: parts[name] for name in ("unet", "vae")}
+    expected = values_of(whole)
+    for _ in range(2):
+        placer.close()
+    assert same_bits(values_of(whole), expected) and placer.check() == []
+    assert (devices_of(parts["unet"]), devices_of(parts["vae"])) == ({"cpu"}, {"sim"})
+    assert hooks_on(parts["unet"]) == len(optimizer._optimizer_step_pre_hooks) == 0
+    step(parts["unet"], forward, "cpu", optimizer)
+    with pytest.raises(StateError, match="is released"):
+        parts["text_encoder"](torch.ones(1, 2, dtype=int))
+    assert same_bits(dict(parts["text_encoder"].state_dict()), saved)
+    unet = parts["unet"]
+    assert {type(weight) for weight in unet.parameters()} == {torch.nn.Parameter}
+    assert not any("_apply" in vars(module) for module in unet.modules())
+    del unet
+    del optimizer, whole, parts["unet"], placer.components["unet"]
+    assert allocated() > empty and simdev.pinned_bytes() == pinned  # The VAE's copy is gone.

@@ -1,4 +1,4 @@
-"""The shipped families, and the settings that the newer ones need."""
+"""The shipped families, and the settings that only some of them need."""
 
 import json
 

@@ -271,3 +271,23 @@ def test_a_model_from_a_subfolder_is_released_with_no_loader(device, tmp_path):
     with Placer(parts).phase({name: {"device": "released"} for name in parts}):
         assert not any(holds(p) for part in parts.values() for p in part.parameters())
     assert same_bits({name: part.state_dict() for name, part in parts.items()}, expected)
+
+
+def test_an_encoders_checkpointing_recomputes_with_the_scale_of_its_forward(device):
+    def gradients(is_placed):
+        model, forward = tiny.build(tiny.clip, lora=True)
+        layers = [layer for layer in model.modules() if hasattr(layer, "scale_layer")]
+        if is_placed:
+            flags = {"train_text_encoder": True, "train_lora": True}
+            workload = {"apply": True, "gradient_checkpointing": True}
+            Placer({"text_encoder": model}, plan(device, flags, workload=workload)).apply("train")
+
+        def scaled(model, device):
+            [layer.scale_layer(0.5) for layer in layers]
+            output = forward(model, device)[..., :3]
+            [layer.unscale_layer() for layer in layers]
+            return output
+
+        return gradients_of(model.to(device), scaled, device)
+
+    assert same_bits(gradients(True), gradients(False))

@@ -10,10 +10,21 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from diffusers.training_utils import EMAModel
-from fine_tuning import OPTIMIZERS, WAYS, Run, model_of, phases_for, stack
-from support import add_lora, devices_of, hooks_on, late_copies, needs, python, same_bits, values_of
+from fine_tuning import OPTIMIZERS, WAYS, Run, Stack, model_of, phases_for, stack
+from support import (
+    add_lora,
+    devices_of,
+    hooks_on,
+    late_copies,
+    loss_of,
+    needs,
+    python,
+    same_bits,
+    values_of,
+)
 from torch import nn
 
+from placement import Placer
 from placement.runtime.offload.streamer import Streamer
 
 SLOW = pytest.mark.slow
@@ -326,3 +337,30 @@ def test_close_leaves_an_ordinary_model_and_optimizer(device):
     run.model.to(device)
     run.optimizer.load_state_dict(run.optimizer.state_dict())
     assert same_bits(run.train(1), expected)
+
+
+def test_two_cards_step_in_backward_on_two_threads(sim):
+    def train(is_placed):
+        torch.manual_seed(0)
+        models = {"unet": Stack().eval(), "text_encoder": Stack().eval()}
+        places = {"unet": "sim:0", "text_encoder": "sim:1"}
+        for name, model in models.items():
+            model.blocks = nn.ModuleList(
+                nn.Sequential(nn.Linear(16, 768), nn.Linear(768, 16)) for _ in range(10)
+            )
+            model.to(places[name])
+        weights = [p for model in models.values() for p in model.parameters()]
+        optimizer = torch.optim.AdamW(weights, foreach=False)
+        if is_placed:
+            placer = Placer(models)
+            placer.apply({"optimizer": {"step_in_backward": True}})
+            placer.attach(optimizer)
+        for _ in range(10):
+            outputs = [m(torch.ones(2, 4, device=places[name])) for name, m in models.items()]
+            sum(loss_of(output).cpu() for output in outputs).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert len(optimizer.param_groups[0]["params"]) == len(weights)
+        return [weight.detach().cpu() for weight in weights]
+
+    assert same_bits(train(True), train(False))

@@ -1,8 +1,7 @@
-"""The families from Chroma on, narrowed. Expected values come from plain modules on the device."""
+"""Each family, streamed and on demand. Expected values come from plain modules on the device."""
 
 import copy
 import inspect
-import json
 import sys
 from contextlib import nullcontext
 
@@ -12,16 +11,12 @@ import PIL.Image
 import pytest
 import torch
 import transformers
-import yaml
 from support import (
     LORA,
-    ROOT,
-    add_lora,
     allocated,
     devices_of,
     gradients_of,
     holds,
-    hooks_on,
     late_copies,
     loss_of,
     plan,
@@ -29,13 +24,21 @@ from support import (
     streamed,
     values_of,
 )
+from whole_families import (
+    CACHED_TEXT,
+    NEEDS_FAMILIES,
+    RELEASED,
+    add_lora_to,
+    loaded,
+    modules_of,
+    plan_for,
+    save,
+)
 
-from placement import Placer, Plan, PlanError
+from placement import Placer
 from placement.runtime.modules.build import build
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(diffusers, "Krea2Pipeline"), reason="this diffusers lacks the newer families"
-)
+pytestmark = NEEDS_FAMILIES
 
 # Each denoiser's and each encoder's stacks of blocks.
 DENOISERS = {
@@ -72,11 +75,7 @@ ENCODERS = {
         "audio_connector.transformer_blocks",
     ],
 }
-ROLES = yaml.safe_load((ROOT / "presets" / "ltx2-lora.yaml").read_text())["roles"]
 ON_DEMAND = {role: {"device": "on_demand"} for role in ("text_encoder", "unet", "vae")}
-RELEASED = {role: {"device": "released"} for role in ("text_encoder", "vae")}
-CACHED_TEXT = {"unload_text_encoder": True}
-TARGETS = ("to_q", "to_v", "to_qkv_mlp_proj")
 
 
 @pytest.fixture
@@ -84,16 +83,6 @@ def without_ftfy(monkeypatch):
     """Wan's image-to-video pipeline cleans its prompt with a package that is not installed."""
     module = sys.modules[diffusers.WanImageToVideoPipeline.__module__]
     monkeypatch.setattr(module, "basic_clean", str.strip)
-
-
-def modules_of(family):
-    """Statistics and gates start at zero or one, which would hide a fault."""
-    modules = narrow.modules(narrow.specs(family))
-    for module in modules.values():
-        for tensor in module.state_dict().values():
-            if tensor.is_floating_point() and tensor.min() == tensor.max():
-                tensor.add_(torch.rand_like(tensor) / 4)
-    return modules
 
 
 def blocks_in(model, stacks):
@@ -129,22 +118,6 @@ def resident_sample(family, modules, device):
     return sample(family, {name: copy.deepcopy(each).to(device) for name, each in modules.items()})
 
 
-def plan_for(family, device, flags=LORA, **keys):
-    return plan(device, flags, roles=ROLES if family == "ltx-2.3" else {}, **keys)
-
-
-def save(folder, family, modules):
-    for name, module in modules.items():
-        module.save_pretrained(folder / name)
-    specs = narrow.specs(family)
-    index = {name: [specs[name].library, specs[name].class_name] for name in modules}
-    (folder / "model_index.json").write_text(json.dumps(index))
-
-
-def add_lora_to(transformer):
-    return add_lora(transformer, TARGETS)
-
-
 def denoisers_in(modules):
     return [name for name in modules if name.startswith("transformer")]
 
@@ -153,10 +126,6 @@ def with_loras(modules):
     for name in denoisers_in(modules):
         add_lora_to(modules[name]).eval()
     return modules
-
-
-def loaded(folder, modules):
-    return {name: type(each).from_pretrained(folder / name) for name, each in modules.items()}
 
 
 def peak_of(call):
@@ -277,50 +246,6 @@ def test_a_pipeline_on_demand_gives_the_resident_bits(device, tmp_path, family, 
     assert allocated() == before
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["flux2-dev", "flux2-klein-4b", "z-image", "krea2", "chroma", "wan22-ti2v-5b", "ltx-2.3"],
-)
-def test_every_component_is_released_and_comes_back_exact(device, tmp_path, family):
-    modules = modules_of(family)
-    save(tmp_path, family, modules)
-    modules = loaded(tmp_path, modules)
-    expected = values_of(modules)
-    placer = Placer(modules)
-    with placer.phase({name: {"device": "released"} for name in modules}):
-        assert not any(holds(p) for module in modules.values() for p in module.parameters())
-        with placer.phase({name: {"device": str(device)} for name in modules}):
-            assert same_bits(values_of(modules), expected)
-    assert same_bits(values_of(modules), expected) and not any(map(hooks_on, modules.values()))
-
-
-@pytest.mark.parametrize("way", ["loaded", "lazy"])
-@pytest.mark.parametrize("family", ["z-image", "krea2"])
-def test_an_encoder_that_was_saved_with_its_head_is_released(device, tmp_path, family, way):
-    encoder = build(narrow.specs(family)["text_encoder"])
-    with_head = {"z-image": "Qwen3ForCausalLM", "krea2": "Qwen3VLForConditionalGeneration"}[family]
-    getattr(transformers, with_head)(encoder.config).save_pretrained(tmp_path / "text_encoder")
-    index = {"text_encoder": ["transformers", type(encoder).__name__]}
-    (tmp_path / "model_index.json").write_text(json.dumps(index))
-    parts = {"text_encoder": type(encoder).from_pretrained(tmp_path, subfolder="text_encoder")}
-    expected = values_of(parts)
-    chosen = plan(device, CACHED_TEXT, phases={"train": {"text_encoder": {"device": "released"}}})
-    placer = Placer.from_pretrained(tmp_path, chosen) if way == "lazy" else Placer(parts, chosen)
-    placer.apply("train")
-    assert not any(holds(p) for p in placer.components["text_encoder"].parameters())
-    with placer.phase("cache_text"):
-        assert same_bits(values_of(placer.components), expected)
-
-
-def test_an_encoder_with_a_tied_head_is_refilled_from_the_bare_models_checkpoint(tmp_path):
-    encoder = build(narrow.specs("flux2-klein-4b")["text_encoder"])
-    encoder.model.save_pretrained(tmp_path)
-    parts = {"text_encoder": type(encoder).from_pretrained(tmp_path)}
-    with Placer(parts).phase({"text_encoder": {"device": "released"}}):
-        assert not any(holds(p) for p in parts["text_encoder"].parameters())
-    assert same_bits(parts["text_encoder"].state_dict(), encoder.state_dict())
-
-
 def moved(model, device):
     """A model's `to` leaves behind what an int8 weight that has not yet run keeps beside it."""
     for weight in model.to(device).parameters():
@@ -361,63 +286,3 @@ def test_an_applied_workload_streams_and_samples_on_demand(device, tmp_path, fam
     assert placer.check() == []
     placer.apply("unload")
     assert allocated() == before
-
-
-def test_tiling_is_refused_and_missed_only_where_no_vae_can_tile(device):
-    specs = narrow.specs("ltx-2.3")
-    parts = {name: build(specs[name]) for name in ("audio_vae", "vocoder")}
-    asked = {"vae_tiling": True}
-    applying = plan_for("ltx-2.3", device, {}, workload=asked | {"apply": True})
-    describing = plan_for("ltx-2.3", device, {}, workload=asked)
-    with pytest.raises(PlanError, match=r"'audio_vae' .* cannot tile"):
-        Placer(parts, applying)
-    assert [f.component for f in Placer(parts, describing).check()] == ["audio_vae", "vocoder"]
-    parts["vae"] = build(specs["vae"])
-    assert [f.component for f in Placer(parts, describing).check()] == ["vae"]
-    assert Placer(parts, applying).check() == [] and parts["vae"].use_tiling
-
-
-def test_the_ltx_preset_loads_a_saved_pipeline_one_phase_at_a_time(device, tmp_path):
-    modules = modules_of("ltx-2.3")
-    narrow.pipeline("ltx-2.3", modules).save_pretrained(tmp_path)
-    chosen = Plan.load("ltx2-lora", device=str(device))
-    placer = Placer.from_pretrained(tmp_path, chosen, prepare={"transformer": add_lora_to})
-    pipe = diffusers.LTX2Pipeline.from_pretrained(tmp_path, **placer.components)
-
-    def read_so_far():
-        return {name for name in modules if holds(next(pipe.components[name].parameters()))}
-
-    assert read_so_far() == set()
-    with placer.phase("cache_text"):
-        assert read_so_far() == {"text_encoder", "connectors"}
-        assert devices_of(pipe.connectors) == {device.type}
-    with placer.phase("cache_latents"):
-        assert read_so_far() == {"vae", "audio_vae", "vocoder"}
-        for name in read_so_far():
-            expected = [weight.bfloat16().to(device) for weight in modules[name].parameters()]
-            assert same_bits(list(pipe.components[name].parameters()), expected)
-
-
-@pytest.mark.parametrize("is_lazy", [False, True])
-def test_a_vocoder_that_the_plan_casts_runs_without_autocast(device, tmp_path, is_lazy):
-    parts = {"vocoder": modules_of("ltx-2.3")["vocoder"]}
-    save(tmp_path, "ltx-2.3", parts)
-    mel = torch.linspace(-1, 1, 2 * 4 * 16).view(1, 2, 4, 16).to(device, torch.bfloat16)
-    expected = copy.deepcopy(parts["vocoder"]).to(device, torch.bfloat16)(mel)
-    phases = {"train": {"vae": {"device": "released"}}}
-    chosen = plan_for("ltx-2.3", device, {}, dtypes={"frozen": "bf16"}, phases=phases)
-    if is_lazy:
-        placer = Placer.from_pretrained(tmp_path, chosen)
-    else:
-        placer = Placer(loaded(tmp_path, parts), chosen)
-    placer.apply("train")
-    with placer.phase("decode"):
-        assert same_bits(placer.components["vocoder"](mel), expected)
-
-
-def test_a_buffer_that_only_looks_like_a_filter_is_not_cast(device):
-    positions = torch.nn.Identity()
-    positions.register_buffer("filter", torch.rand(100, 1, 16))
-    encoder = torch.nn.Sequential(torch.nn.Linear(16, 16), positions)
-    Placer({"text_encoder": encoder}, plan_for("chroma", device, {}, dtypes={"frozen": "bf16"}))
-    assert (encoder[0].weight.dtype, positions.filter.dtype) == (torch.bfloat16, torch.float32)

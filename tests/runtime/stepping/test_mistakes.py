@@ -1,0 +1,60 @@
+"""Loops that forget a call, or do what a step in parts cannot follow."""
+
+import pytest
+import tiny
+import torch
+from fine_tuning import seeded
+from support import plan, same_bits
+
+from placement import Placer, StateError
+
+
+def test_a_grad_scaler_is_refused_before_a_block_is_stepped(device):
+    run = seeded(device, "B")
+    before = run.values()
+    with pytest.raises(StateError, match="GradScaler"):
+        (scaler := torch.amp.GradScaler(device.type)).scale(run.loss()).backward()
+    assert same_bits(run.values(), before) and scaler.is_enabled()
+
+
+@pytest.mark.parametrize("way", ["B", "SHB"])
+def test_a_loss_that_is_not_finite_steps_nothing_even_if_the_loop_goes_on(device, way):
+    run = seeded(device, way)
+    before = run.train(1)
+    (run.loss() * float("nan")).backward()
+    run.optimizer.step()
+    assert same_bits(run.values(), before)
+
+
+def test_a_hook_that_would_see_partial_gradients_is_refused(device):
+    run = seeded(device, "S")
+    run.model.blocks[2].layer.weight.register_post_accumulate_grad_hook(lambda _: None)
+    run.step()
+    with pytest.raises(StateError, match="hook on its gradient"):
+        (run.loss() + run.loss()).backward()
+
+
+def test_the_other_rows_stay_when_attach_is_forgotten(device):
+    encoder, forward = tiny.build(tiny.clip)
+    chosen = plan(device, {"train_embedding": True})
+    placer = Placer({"text_encoder": encoder}, chosen, token_ids={"text_encoder": [7]})
+    placer.apply("train")
+    table = encoder.get_input_embeddings().weight
+    before = table.detach().clone()
+    forward(encoder, device)[..., 0].sum().backward()
+    torch.optim.AdamW(placer.trainable_parameters(), lr=0.1).step()
+    assert (table != before).any(1).nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_stepping_with_no_phase_is_refused_only_in_eval_mode(device, training):
+    run = seeded(device, None)
+    placer = Placer({"unet": run.model.train(training)}, plan(device, {"train_unet": True}))
+    before = run.values()
+    if training:
+        assert not torch.equal(run.train(1)["first.weight"], before["first.weight"])
+    else:
+        with pytest.raises(StateError, match=r"apply\('train'\)"):
+            run.step()
+        assert same_bits(run.values(), before)
+    placer.close()
