@@ -77,6 +77,7 @@ def test_fused_adamw_whose_counters_are_on_the_device(device):
     agree(device, WAYS, Run.train, stack, optimizer=lambda p: torch.optim.AdamW(p, fused=True))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("forwards", [1, 2])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_checkpoints_dropout_and_two_forwards(device, reentrant, forwards):
@@ -339,7 +340,7 @@ def test_close_leaves_an_ordinary_model_and_optimizer(device):
     assert same_bits(run.train(1), expected)
 
 
-def test_two_cards_step_in_backward_on_two_threads(sim):
+def test_two_cards_step_in_backward_on_two_threads(device):
     def train(is_placed):
         torch.manual_seed(0)
         models = {"unet": Stack().eval(), "text_encoder": Stack().eval()}
