@@ -133,4 +133,6 @@ if __name__ == "__main__":
     harness.table(
         f"One step of a {size} MiB model, in MiB ({harness.describe(found)})", headers, rows
     )
-    print(f"\nThe hooks take {1e6 * hook_cost(flux, found):.0f} µs of CPU time per block and pass.")
+    if harness.REAL:
+        microseconds = 1e6 * hook_cost(flux, found)
+        print(f"\nThe hooks take {microseconds:.0f} µs of CPU time per block and pass.")
