@@ -2,6 +2,7 @@
 
 import logging
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -13,15 +14,18 @@ import tiny_pipelines
 import torch
 import train_lora
 from accelerate.state import AcceleratorState
+from diffusers import StableDiffusionPipeline
 from fine_tuning import phases_for
 from safetensors.torch import load_file
 from support import ROOT, add_lora, devices_of, holds, nbytes, plan, python, same_bits
 
-from placement import Placer
+import placement
+from placement import Placer, Plan
 from placement.cli import main
 from placement.plan import schema
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("[CR]*.md"), *ROOT.glob("docs/*.md")])}
+WRITER = runpy.run_path(str(ROOT / "benchmarks" / "write_page.py"))
 
 
 def blocks(page, language=r"\w+"):
@@ -76,17 +80,29 @@ def learning(module):
     return {name: p.detach().cpu() for name, p in module.named_parameters() if p.requires_grad}
 
 
-def test_readme(device, follow):
+def dtypes_of(module):
+    return {(p.requires_grad, p.dtype) for p in module.parameters()}
+
+
+@pytest.fixture
+def flux_trainer(device, follow):
+    """The names that a page leaves to its reader's FLUX script, with a tiny model in `folder`."""
     tiny_pipelines.flux().save_pretrained("model")
     args = SimpleNamespace(device=device, precision="bf16", resolution=16, text_tokens=8)
-    trainer = {
+    return {
         "add_lora": train_lora.add_lora,
         "encode_image": lambda pipe, image: families.Flux(pipe, args).encode_image(image),
         "encode_caption": lambda pipe, text: families.Flux(pipe, args).encode_caption(text),
         "loss_of": lambda pipe, *batch: families.Flux(pipe, args).loss(*batch, 0),
+        "folder": "model",
+        "size": 16,
+        "images": [torch.ones(1, 3, 16, 16)],
+        "captions": ["a"],
     }
-    data = {"folder": "model", "size": 16, "images": [torch.ones(1, 3, 16, 16)], "captions": ["a"]}
-    (names,) = follow("README.md", **trainer, **data)
+
+
+def test_readme(follow, flux_trainer):
+    (names,) = follow("README.md", **flux_trainer)
     learnt = learning(names["pipe"].transformer)
     assert all("lora_" in name for name in learnt) and names["image"].size == (16, 16)
     assert any(tensor.any() for name, tensor in learnt.items() if "lora_B" in name)
@@ -122,11 +138,22 @@ def test_getting_started_ends_with_the_same_lora_at_every_step_and_on_a_small_ca
     assert len(set(samples)) == 1
 
 
-def test_on_demand(device, follow):
-    pipe = tiny_pipelines.stable_diffusion()
+def test_offloading(device, follow):
+    tiny_pipelines.stable_diffusion().save_pretrained("model")
+    pipe = StableDiffusionPipeline.from_pretrained("model")
     add_lora(pipe.unet)
-    (names,) = follow("on-demand.md", pipe=pipe)
+    steps = follow("offloading.md", pipe=pipe, folder="model")
+
+    names = next(steps)  # On demand.
     assert names["image"].size == (32, 32) and devices_of(pipe.vae) == {"cpu"}
+
+    next(steps)  # Released.
+    assert not any(map(holds, pipe.text_encoder.parameters())) and nbytes(pipe.vae) > 0
+
+    (names,) = steps  # Loaded when needed, which the VAE has not been.
+    pipe = names["pipe"]
+    assert pipe.unet.device == device and learning(pipe.unet)
+    assert not any(map(holds, pipe.text_encoder.parameters())) and nbytes(pipe.vae) == 0
 
 
 def test_fitting(follow):
@@ -148,17 +175,6 @@ def test_your_script(device, follow):
     assert same_bits(resumed, optimizer.state_dict()["state"])
 
 
-def test_loading(device, follow):
-    tiny_pipelines.stable_diffusion().save_pretrained("model")
-    sizes = []
-    for names in follow("loading.md", folder="model"):
-        pipe = names["pipe"]
-        assert pipe.unet.device == device and learning(pipe.unet)
-        assert not any(map(holds, pipe.text_encoder.parameters()))
-        sizes.append(nbytes(pipe.vae))
-    assert sizes[0] > 0 and sizes[1] == 0  # Lazily, the VAE has not been needed yet.
-
-
 def test_debugging(device, follow):
     *_, names = follow("debugging.md", pipe=tiny_pipelines.stable_diffusion())
     assert [(f.kind, f.component) for f in names["findings"] if f.kind != "optimizer"] == [
@@ -169,40 +185,51 @@ def test_debugging(device, follow):
     assert names["ranges"] == listed - of_offloads
 
 
-def test_api(device, follow):
+def test_reference(device, follow):
     pipe = tiny_pipelines.stable_diffusion()
-    list(follow("api.md", pipe=pipe, device=device))
+    list(follow("reference.md", pipe=pipe, device=device))
     assert devices_of(pipe.unet) == {device.type} and devices_of(pipe.vae) == {"cpu"}
     assert pipe.unet.training and learning(pipe.unet) and not learning(pipe.text_encoder)
 
 
-def test_from_diffusers(device, follow):
-    tiny_pipelines.stable_diffusion().save_pretrained("model")
-    (names,) = follow("from-diffusers.md", folder="model")
-    pipe = names["pipe"]
-    stepped = {id(p) for p in names["optimizer"].param_groups[0]["params"]}
-    assert stepped == {id(p) for name, p in pipe.unet.named_parameters() if "lora_" in name}
-    assert pipe.unet.training and devices_of(pipe.vae) == {device.type}
+def on_a_small_card(plan):
+    """What `fit` would choose, if the tiny model were large."""
+    train = {"text_encoder": {"device": "released"}, "unet": {"stream_blocks": 5}}
+    sample = {role: {"device": "on_demand"} for role in ("text_encoder", "unet", "vae")}
+    return Plan.from_dict(plan.to_dict() | {"phases": {"train": train, "sample": sample}})
 
 
-def test_from_ai_toolkit(device, follow):
-    pipe, network = tiny_pipelines.stable_diffusion(), torch.nn.Linear(2, 2).requires_grad_(False)
-    list(follow("from-ai-toolkit.md", pipe=pipe, device=device, network=network))
-    assert devices_of(pipe.unet) == devices_of(network) == {device.type}
-    assert len(learning(network)) == 2 and not learning(pipe.unet)
+@pytest.mark.parametrize("fit", [placement.fit, on_a_small_card])
+def test_porting(device, follow, flux_trainer, monkeypatch, fit):
+    monkeypatch.setattr(placement, "fit", fit)
+    network, helper = torch.nn.Linear(2, 2).requires_grad_(False), tiny_pipelines.flux()
+
+    def loss_of(transformer, *batch):
+        helper.transformer = transformer
+        return flux_trainer["loss_of"](helper, *batch)
+
+    own = {"loss_of": loss_of, "device": device, "make_network": lambda transformer: network}
+    steps = follow("porting.md", **flux_trainer | own)
+
+    names = next(steps)  # From diffusers.
+    transformer = names["pipe"].transformer
+    lora = [p for name, p in transformer.named_parameters() if "lora_" in name]
+    assert set(map(id, names["optimizer"].param_groups[0]["params"])) == set(map(id, lora))
+    assert dtypes_of(transformer) == {(True, torch.float32), (False, torch.bfloat16)}
+    saved = load_file("lora/pytorch_lora_weights.safetensors")
+    assert len(saved) == len(lora) and all(tensor.any() for tensor in saved.values())
+    assert transformer.training and names.pop("image").size == (16, 16)
+    assert names["findings"] == []
+
+    (names,) = steps  # From ai-toolkit.
+    transformer = names["pipe"].transformer
+    assert devices_of(transformer) == devices_of(network) == {device.type}
+    assert dtypes_of(transformer) == {(False, torch.bfloat16)} and len(learning(network)) == 2
+    assert names["image"].size == (16, 16)
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        "streaming",
-        "full-fine-tunes",
-        "presets",
-        "command",
-        "architecture",
-        "models",
-        "will-my-job-fit",
-    ],
+    "page", ["full-fine-tunes", "presets", "architecture", "estimates", "will-my-job-fit"]
 )
 def test_the_pages_with_presets_and_commands_alone(follow, page):
     assert blocks(f"{page}.md", "yaml|sh|console") and list(follow(f"{page}.md")) == []
@@ -222,3 +249,29 @@ def test_every_key_of_the_schema_is_documented():
     text = PAGES["presets.md"].read_text()
     keys = [*schema.DOCUMENT.fields, *schema.FLAGS.fields, *schema.WORKLOAD.fields]
     assert [key for key in keys if key not in text] == []
+
+
+def test_the_readme_lists_every_page():
+    table = PAGES["README.md"].read_text().partition("## The manual")[2]
+    listed = {Path(path).name for path in re.findall(r"\]\((\S+\.md)\)", table)}
+    assert set(PAGES) - listed == {"README.md"}
+
+
+def test_the_measurements_page_has_a_section_for_each_benchmark():
+    sections, page = WRITER["SECTIONS"], PAGES["measurements.md"].read_text()
+    found = re.findall(r"<!-- begin (\w+) -->\n(.*?)<!-- end \1 -->", page, re.S)
+    assert [name for name, _ in found] == list(sections)
+    assert page.count("<!--") == 2 * len(sections)
+    for name, text in found:
+        assert text.startswith(f"`{sections[name].command}`, on {sections[name].device},")
+    scripts = {ROOT / section.script.split()[0] for section in sections.values()}
+    assert all(script.is_file() for script in scripts)
+    others = {file.stem for file in set(ROOT.glob("benchmarks/*.py")) - scripts}
+    assert others == {"harness", "report", "write_page"}
+
+
+def test_a_benchmark_rewrites_only_its_own_section():
+    page = "Method\n<!-- begin a -->\nold\n<!-- end a -->\n<!-- begin b -->\nold\n<!-- end b -->\n"
+    assert WRITER["replace_section"](page, "a", r"new \1") == page.replace("old", r"new \1", 1)
+    with pytest.raises(SystemExit, match="has no section 'c'"):
+        WRITER["replace_section"](page, "c", "new")
