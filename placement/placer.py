@@ -185,7 +185,7 @@ class Placer:
                 yield
         except BaseException as error:
             for stepper in steppers.running(self._engine.attached):
-                stepper.tell(error)
+                stepper.backward.note_progress(error)
             if devices.is_out_of_memory(error):
                 self._annotate(error, self._engine.label)
                 # The traceback holds the activations, and the way back needs their memory.

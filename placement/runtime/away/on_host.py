@@ -34,22 +34,22 @@ _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 class OnHost:
     """Marks host tensors as belonging on the card `home`, and answers every use of them.
 
-    `weights` has the ids of those that a plan keeps in RAM, whatever is assigned to them. `settle`
-    makes the host wait for the copies that are in flight. `add_gradient` takes what backward finds
-    for such a weight through a use on the host. With `stays`, `.to(home)` moves nothing. That is
-    for clones, such as an EMA's, which the card has no more room for than for the weights.
+    `weights` has the ids of those that a plan keeps in RAM, whatever is assigned to them.
+    `wait_for_copies` makes the host wait for those in flight. `add_gradient` takes what backward
+    finds for such a weight through a use on the host. With `stays`, `.to(home)` moves nothing. That
+    is for clones, such as an EMA's, which the card has no more room for than for the weights.
     """
 
     def __init__(
         self,
         home: torch.device,
         weights: Collection[int] = (),
-        settle: Callable[[], None] = lambda: None,
+        wait_for_copies: Callable[[], None] = lambda: None,
         add_gradient: Callable[[torch.Tensor, torch.Tensor], None] = lambda weight, gradient: None,
         stays: bool = False,
     ) -> None:
-        self.add_gradient = add_gradient
-        self.home, self.weights, self.settle, self._stays = home, weights, settle, stays
+        self.home, self.weights, self._stays = home, weights, stays
+        self.wait_for_copies, self.add_gradient = wait_for_copies, add_gradient
         self.shows_home = False
         """Whether `.device` says `home`, as that of a model's first parameter must."""
         self._classes: dict[type, type] = {}
@@ -99,7 +99,7 @@ class OnHost:
                     self._parked[id(args[0])].append(weakref.ref(alias))
                 return None if alias is None else self.mark(alias)
             tensors = tensors_among([*args, *kwargs.values()])
-            settle(tensors)
+            wait_for_copies(tensors)
             if func is torch.autograd.grad:
                 _refuse_gradients_of_weights(tensors)
             if (
@@ -202,7 +202,7 @@ class OnHost:
         """Call again with plain tensors, so that the other class, such as torchao's, answers."""
         with as_stored():
             tensors = tensors_among([*args, *kwargs.values()])
-            settle(tensors)
+            wait_for_copies(tensors)
             place = next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
             if (target := _written_by(name_of(func), args, kwargs)) is not None:
                 place = target.device
@@ -226,11 +226,11 @@ def is_on_host(tensor: Any) -> bool:
     return hasattr(type(tensor), "on_host") and bool(tensor.is_cpu)
 
 
-def settle(tensors: Iterable[Any]) -> None:
+def wait_for_copies(tensors: Iterable[Any]) -> None:
     """Make the host wait until it may read and write these."""
     for cls in set(map(type, tensors)):
         if hasattr(cls, "on_host"):
-            cls.on_host.settle()
+            cls.on_host.wait_for_copies()
 
 
 def _answers_for_itself(cls: type) -> bool:
@@ -277,7 +277,7 @@ def _refuse_gradients_of_weights(tensors: list[Any]) -> None:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """An unmarked tensor over the same memory, with the same attributes."""
-    settle([tensor])
+    wait_for_copies([tensor])
     with as_stored():
         plain = tensor.detach().requires_grad_(tensor.requires_grad)
     if classes.plain_class(tensor) is nn.Parameter:

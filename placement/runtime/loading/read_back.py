@@ -35,7 +35,7 @@ class ReadBack:
         """The weights that have been read, and may yet be released again."""
         self._records = list(records)
         self._refill: Refill | None = None
-        """The opened checkpoint, from the first read until `rest`."""
+        """The opened checkpoint, from the first read until `reset`."""
         self._weights: dict[Recipe, ReleasedWeight] = {}
         for record in self._records:
             weight = self._weights.setdefault(record.recipe, ReleasedWeight(self, record.recipe))
@@ -82,7 +82,7 @@ class ReadBack:
                 del self.back[weight]
                 weight.release_if_unchanged()
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """No backward is still to come, and no raw address is in use."""
         self._refill = None
         for weight in self.back:
@@ -97,7 +97,7 @@ class ReleasedWeight:
         self.reader, self.tensor = reader, recipe.ref.tensor
         self.records: list[ReleasedSpan] = []
         self.is_held = False
-        """Whether it stays until `rest`, for a use that its memory does not show."""
+        """Whether it stays until `reset`, for a use that its memory does not show."""
         self._buffers: dict[ReleasedSpan, torch.Tensor] = {}
         self._checksums: list[int] = []
         self._shown = CPU

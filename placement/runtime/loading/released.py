@@ -7,7 +7,6 @@ from typing import Any
 
 import attrs
 import torch
-from torch import nn
 
 from placement.errors import StateError
 from placement.runtime.loading.recipes import Recipe
@@ -41,12 +40,11 @@ class ReleaseGuard(HookSet):
         super().__init__()
         self.records = list(records)
         self._name = component.name
-        component.hook_sets.add(self)
 
     def open(self, component: ComponentInventory) -> None:
+        component.hook_sets.add(self)
         emptied = {id(tensor) for record in self.records for tensor, _ in record.span.members}
         holders = [ref.holder for ref in component.refs if id(ref.tensor) in emptied]
-        module: nn.Module
         for module in dict.fromkeys([*component.roots, *holders]):
             self.hook(module, self._refuse)
 
@@ -68,16 +66,12 @@ def released_tensors(components: Iterable[ComponentInventory]) -> dict[int, Rele
     """The record of each tensor that is released now, by the tensor's id."""
     found = {}
     for component in components:
-        for guard in _guards(component):
+        for guard in ReleaseGuard.all_among(component.hook_sets):
             for record in guard.records:
                 # A value that was assigned since the release is the weight now.
                 if record.gone and not record.leaf.numel():
                     found.update({id(tensor): record for tensor, _ in record.span.members})
     return found
-
-
-def _guards(component: ComponentInventory) -> list[ReleaseGuard]:
-    return [hooks for hooks in component.hook_sets if isinstance(hooks, ReleaseGuard)]
 
 
 def add_guards(components: Iterable[ComponentInventory], records: Sequence[ReleasedSpan]) -> None:
@@ -94,6 +88,6 @@ def remove_idle_guards(component: ComponentInventory) -> None:
     is_whole = (
         released_tensors([component]).keys().isdisjoint(id(ref.tensor) for ref in component.refs)
     )
-    for guard in _guards(component):
+    for guard in ReleaseGuard.all_among(component.hook_sets):
         if is_whole or guard.is_empty:
             guard.close()

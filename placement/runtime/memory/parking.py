@@ -187,7 +187,7 @@ class Parking:
         parked.waiting.pop(id(parked), None)
         self._uploads.upload(parked, parked.nbytes, parked.offsets())
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """End the forward, and free whatever is in flight."""
         self._finish_downloads(leave=0)
         self._uploads.free_all()
@@ -197,7 +197,7 @@ class Parking:
             self._waiting = weakref.WeakValueDictionary()
 
     def close(self) -> None:
-        self.rest()
+        self.reset()
         self._pool.clear()
         # Torch gives back only the pinned blocks whose copies are done.
         synchronize(self._uploads.device)

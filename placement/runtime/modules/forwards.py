@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from placement.runtime.libraries import torch_private
+from placement.runtime.modules.hooks import output_nodes
 
 
 class Forward:
@@ -20,9 +20,8 @@ class Forward:
         self.calls: Counter[Hashable] = Counter()
 
     def tie_to(self, output: Any) -> None:
-        for tensor in torch_private.tree_leaves(output):
-            if (node := getattr(tensor, "grad_fn", None)) is not None:
-                node.register_prehook(self._stay_alive)
+        for node in output_nodes(output):
+            node.register_prehook(self._stay_alive)
 
     def _stay_alive(self, _gradients: object) -> None:
         pass

@@ -5,18 +5,29 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import torch
 from torch import nn
 
-from placement.runtime.libraries import overrides, torch_private
+from placement.runtime.libraries import overrides, torch_private, wrappers
 
 Before = Callable[[Any], None]
 """It is given the module."""
 After = Callable[[Any, Any], None]
 """It is given the module and its output, which is `None` after an error."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Resettable(Protocol):
+    """Whatever holds state from an opening hook until a closing one, which may never run.
+
+    Ctrl-C skips a module's closing hook, and a failed backward or step skips those of autograd and
+    of the optimizer. So every transition resets all such state first, and so does the next pass.
+    """
+
+    def reset(self) -> None:
+        """End whatever is under way or was cut short. Calling it again does no harm."""
 
 
 class HookSet:
@@ -29,10 +40,21 @@ class HookSet:
 
     def __init__(self) -> None:
         self._modules: list[weakref.ref[nn.Module]] = []
+        self._show_to_ddp: list[Callable[[], None]] = []
 
     @classmethod
     def among(cls, hook_sets: Iterable[HookSet]) -> Self | None:
         return next((found for found in hook_sets if isinstance(found, cls)), None)
+
+    @classmethod
+    def all_among(cls, hook_sets: Iterable[HookSet]) -> list[Self]:
+        return [found for found in hook_sets if isinstance(found, cls)]
+
+    @classmethod
+    def on(cls, optimizer: torch.optim.Optimizer) -> Self | None:
+        """The set of this kind that any Placer has put on an optimizer's step."""
+        hooks = torch_private.step_pre_hooks(optimizer)
+        return cls.among(getattr(hook, "__self__", hook) for hook in hooks)
 
     def will_hook(self, module: nn.Module) -> None:
         """Call this before a hook goes on, so that `close` finds it whenever Ctrl-C comes."""
@@ -40,6 +62,9 @@ class HookSet:
 
     def close(self) -> None:
         """Remove every hook, the first one last."""
+        while self._show_to_ddp:
+            self._show_to_ddp[-1]()
+            self._show_to_ddp.pop()
         while self._modules:
             if (module := self._modules[-1]()) is not None:
                 torch_private.remove_hooks(module, lambda h: getattr(h, "owner", None) is self)
@@ -58,17 +83,16 @@ class HookSet:
             hook = Hook(self, module, after, takes_output=True)
             module.register_forward_hook(hook, always_call=True)
 
-    def hook_every_use(self, module: nn.Module, before: Before, before_load: Before) -> None:
-        """Run `before` ahead of forward and `state_dict`, and the other ahead of a load."""
-        self.hook(module, before)
-        self.hook_saving_and_loading(module, before, before_load)
-
     def hook_saving_and_loading(
         self, module: nn.Module, before: Before, before_load: Before | None = None
     ) -> None:
         self.will_hook(module)
         module.register_state_dict_pre_hook(Hook(self, module, before))
         module.register_load_state_dict_pre_hook(Hook(self, module, before_load or before))
+
+    def hide_from_ddp(self, root: nn.Module, tensors: Iterable[torch.Tensor]) -> None:
+        """Have DDP ignore these tensors of a model, until `close`."""
+        self._show_to_ddp.append(wrappers.hide_from_ddp(root, tensors))
 
     def before_copy(self) -> None:
         """One of its modules is about to be pickled or copied deeply."""
@@ -112,26 +136,22 @@ class OutsideGraphs(Hook):
             self._call(module, *(details[-1:] if self._takes_output else ()))
 
 
-class WeakHook:
-    """A method as a hook on a parameter. It keeps neither its object nor its arguments alive."""
+class WeakCallback:
+    """Calls a method while its object lives. It keeps neither that nor the `first` arguments alive.
+
+    Every hook of ours on a parameter is one.
+    """
 
     __torch_unserializable__ = True
-    """Saving the parameter then leaves it out with no warning."""
+    """Saving a parameter then leaves it out with no warning."""
 
     def __init__(self, method: Callable[..., None], *first: Any) -> None:
-        self.method: Callable[[], Any] = weakref.WeakMethod(method)
+        self.method = weakref.WeakMethod(method)
         self._first = [weakref.ref(argument) for argument in first]
 
-    @classmethod
-    def owners_on(cls, parameter: torch.Tensor) -> list[Any]:
-        """Whoever watches this parameter's gradient. Each has a `prepare_for_step` method."""
-        hooks = torch_private.post_accumulate_hooks(parameter)
-        methods = [hook.method() for hook in hooks if isinstance(hook, cls)]
-        return [method.__self__ for method in methods if method is not None]
-
-    def __call__(self, tensor: torch.Tensor) -> None:
+    def __call__(self, *args: Any) -> None:
         if (method := self.method()) is not None:
-            method(*(argument() for argument in self._first), tensor)
+            method(*(argument() for argument in self._first), *args)
 
 
 def own_pre_hooks(module: nn.Module) -> list[Hook]:
@@ -139,8 +159,10 @@ def own_pre_hooks(module: nn.Module) -> list[Hook]:
     return [hook for hook in hooks if isinstance(hook, Hook) and hook.module_id == id(module)]
 
 
-def hook_sets_on(module: nn.Module) -> list[HookSet]:
-    return [hook.owner for hook in own_pre_hooks(module)]
+def output_nodes(output: Any) -> list[Any]:
+    """The autograd nodes of a forward's output, at which its backward begins."""
+    tensors = torch_private.tree_leaves(output)
+    return [tensor.grad_fn for tensor in tensors if getattr(tensor, "grad_fn", None) is not None]
 
 
 def hook_sets_on_root(root: nn.Module) -> list[HookSet]:

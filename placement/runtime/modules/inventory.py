@@ -19,7 +19,7 @@ from placement.runtime.libraries.quantizers.registry import is_quantization_stat
 from placement.runtime.libraries.torch_private import MODULE_FIELDS
 from placement.runtime.memory.devices import Location
 from placement.runtime.modules.components import LifeStage
-from placement.runtime.modules.hooks import HookSet, hook_sets_on, hook_sets_on_root
+from placement.runtime.modules.hooks import HookSet, hook_sets_on_root, own_pre_hooks
 
 WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
 QUANTIZATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
@@ -154,7 +154,7 @@ def _scan_module(found: ComponentInventory, module: nn.Module) -> None:
     for key, value in vars(module).items():
         if key not in MODULE_FIELDS and type(value) not in HOLDS_NO_TENSOR:
             _scan_attribute(found, module, key, value)
-    found.hook_sets.update(hook_sets_on(module))
+    found.hook_sets.update(hook.owner for hook in own_pre_hooks(module))
 
 
 def _scan_parameter(

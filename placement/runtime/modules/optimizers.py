@@ -102,10 +102,6 @@ class TrackedOptimizers:
     def wrappers_of(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         return [each for each in self._wrappers if wrappers.inner_optimizer(each) is optimizer]
 
-    def mend_failed_steps(self) -> None:
-        for guard in self.optimizers.values():
-            guard.mend()
-
     def clear(self) -> None:
         for guard in self.optimizers.values():
             guard.detach()

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from placement.runtime.away import classes, on_host
 from placement.runtime.libraries import torch_private
-from placement.runtime.modules.hooks import HookSet, WeakHook, never_compiled
+from placement.runtime.modules.hooks import HookSet, WeakCallback, never_compiled
 
 TokenRows = Callable[[], list[tuple[Any, list[int]]]]
 """Gives each embedding layer, with the rows of it that may change."""
 
 
+class GradientWatcher(abc.ABC):
+    """What has a `WeakCallback` on the gradient of a weight, and may have moved it in backward."""
+
+    @abc.abstractmethod
+    def prepare_for_step(self) -> None:
+        """An optimizer is about to step the weight. Put right what a failed backward left."""
+
+
+def _watchers_of(parameters: Iterable[torch.Tensor]) -> list[GradientWatcher]:
+    owners = set()
+    for parameter in parameters:
+        for hook in torch_private.post_accumulate_hooks(parameter):
+            if isinstance(hook, WeakCallback):
+                owners.add(getattr(hook.method(), "__self__", None))
+    return [owner for owner in owners if isinstance(owner, GradientWatcher)]
+
+
 class _Table(NamedTuple):
+    """An embedding's weight, the rows of it that may change, and its values before the step."""
+
     weight: torch.Tensor
     ids: list[int]
     before: torch.Tensor
@@ -68,24 +87,18 @@ class StepGuard(HookSet):
         """One of the gradients that are not hidden, by which a `zero_grad` shows."""
         self._unmarked: list[tuple[torch.Tensor, type]] = []
         """Each with the class that it had."""
-        self._on_optimizer: list[RemovableHandle] = [
+        self._on_optimizer = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
             optimizer.register_state_dict_post_hook(functools.partial(_mark_host_state, home)),
         ]
 
-    @classmethod
-    def on(cls, optimizer: torch.optim.Optimizer) -> StepGuard | None:
-        """The guard that any Placer has put on this optimizer."""
-        hooks = torch_private.step_pre_hooks(optimizer)
-        return cls.among(getattr(hook, "__self__", hook) for hook in hooks)
-
     def detach(self) -> None:
-        self.mend()
+        self.reset()
         for handle in self._on_optimizer:
             handle.remove()
 
-    def mend(self) -> None:
+    def reset(self) -> None:
         """Finish what a failed step left undone. A `zero_grad` since then counts for all."""
         if self._hidden and (self._being_stepped is None or self._being_stepped.has_changed):
             self._hidden = []
@@ -100,17 +113,18 @@ class StepGuard(HookSet):
             self._guard(optimizer)
 
     def _guard(self, optimizer: torch.optim.Optimizer) -> None:
-        self.mend()
+        self.reset()
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         # After a failed backward, a streamed weight may be on the device or on its way home.
-        for owner in {owner for p in parameters for owner in WeakHook.owners_on(p)}:
-            owner.prepare_for_step()
+        for watcher in _watchers_of(parameters):
+            watcher.prepare_for_step()
         self._unmark(parameters, optimizer.state)
         _keep_settings_beside_weights(optimizer)
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}
         for layer, ids in self._rows():
             if id(layer.weight) in learning:
-                self.hook_every_use(layer, self._put_rows_back, self._let_go_of_rows)
+                self.hook(layer, self._put_rows_back)
+                self.hook_saving_and_loading(layer, self._put_rows_back, self._let_go_of_rows)
                 self._tables.append(_Table(layer.weight, ids, layer.weight.detach().clone()))
         stale = [(p, p.grad) for p in parameters if not p.requires_grad and p.grad is not None]
         if stale:
@@ -121,7 +135,7 @@ class StepGuard(HookSet):
             parameter.grad = None
 
     def _unmark(self, parameters: list[torch.Tensor], states: Mapping[Any, Any]) -> None:
-        on_host.settle(parameters)
+        on_host.wait_for_copies(parameters)
         for parameter in parameters:
             if on_host.is_on_host(parameter) and parameter.grad is not None:
                 self._unmarked.append((parameter, type(parameter)))

@@ -52,14 +52,14 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
 
     def _put_hooks_on(self, component: ComponentInventory) -> None:
         for root in component.roots:
-            self.hook(root, self._pre_forward, lambda *_: self.rest())
+            self.hook(root, self._pre_forward, lambda *_: self.reset())
         logger.debug("%r offloads its activations", component.name)
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         self._saved.close()
         self._parked.clear()
         for parking in self._parkings.values():
-            parking.rest()
+            parking.reset()
 
     def close(self) -> None:
         super().close()
@@ -70,7 +70,7 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
         return self._parkings[device].nbytes if device in self._parkings else 0
 
     def _pre_forward(self, root: nn.Module) -> None:
-        self.rest()
+        self.reset()
         if torch.is_grad_enabled() and not torch_private.in_backward():
             tensors = [ref.tensor for ref in scan("", [root]).refs if has_bytes(ref.tensor)]
             self._weights = {torch_private.storage_id(t.untyped_storage()) for t in tensors}

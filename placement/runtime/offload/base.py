@@ -86,12 +86,12 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         """Begin with a pre-hook on a root, by which the set is found again."""
 
     @abc.abstractmethod
-    def rest(self) -> None:
+    def reset(self) -> None:
         """End any pass that is under way or that an error cut short, and free its device memory."""
 
     def close(self) -> None:
         self.is_open = False
-        self.rest()
+        self.reset()
         super().close()
 
     def device_bytes(self, device: torch.device) -> int:

@@ -37,7 +37,7 @@ class BlockHooks(HookSet):
         """False from when the hooks start to come off until all are on again."""
 
     def refresh(self) -> None:
-        """Put the hooks on, follow a block that has been compiled since, or mend after Ctrl-C."""
+        """Put the hooks on, if they are not all on or the block has been compiled since."""
         block = self._block()
         if block is None:
             return

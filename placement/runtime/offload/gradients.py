@@ -12,9 +12,8 @@ from __future__ import annotations
 
 import enum
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -27,8 +26,8 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.shuttle import Shuttle
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.forwards import Forwards
-from placement.runtime.modules.hooks import WeakHook
-from placement.runtime.offload.saved_tensors import Thunk
+from placement.runtime.modules.hooks import WeakCallback
+from placement.runtime.modules.step_guard import GradientWatcher
 from placement.runtime.offload.streamed_block import StreamedBlock
 from placement.runtime.stepping.refusals import is_under_fp16
 from placement.runtime.stepping.stepper import Stepper
@@ -52,23 +51,25 @@ class Progress(enum.IntEnum):
     GRADIENT = enum.auto()
 
 
-class StreamedLearners:
+class StreamedLearners(GradientWatcher):
     """What one streamer does for its blocks' weights that learn. With none, it does nothing.
 
     A gradient is on the device only while its block is bound in backward, so it is always where
-    its weight is. `need` is the streamer's way to bind a block for backward, and `recover` its way
-    to end a backward that has failed.
+    its weight is. Of the streamer, it is given the `steppers`, the way to bind a block for backward
+    and the way to end a backward that has failed. It refers to the streamer weakly.
     """
 
     def __init__(
         self,
         device: torch.device,
         host: HostMemory,
-        need: Callable[[StreamedBlock], None],
-        recover: Callable[[], None],
+        steppers: Iterable[Stepper],
+        bind_for_backward: Callable[[StreamedBlock], None],
+        reset_failed_backward: Callable[[], None],
     ) -> None:
-        self._device = device
-        self._need, self._recover = weakref.WeakMethod(need), weakref.WeakMethod(recover)
+        self._device, self._steppers = device, steppers
+        self._bind_for_backward = WeakCallback(bind_for_backward)
+        self._reset_failed_backward = WeakCallback(reset_failed_backward)
         self._shuttle = Shuttle(device, host)
         self._forwards = Forwards()
         self._hooks: list[RemovableHandle] = []
@@ -88,18 +89,16 @@ class StreamedLearners:
         """Hook the weights that have begun to learn."""
         for weight in block.tensors:
             if weight.requires_grad and id(weight) not in self._watched:
-                self._hooks.append(
-                    weight.register_hook(WeakHook(self._pre_accumulate, block, weight))
-                )
-                count = WeakHook(self._post_accumulate)
-                self._hooks.append(weight.register_post_accumulate_grad_hook(count))
+                before = WeakCallback(self._pre_accumulate, block, weight)
+                self._hooks.append(weight.register_hook(before))
+                after = WeakCallback(self._post_accumulate)
+                self._hooks.append(weight.register_post_accumulate_grad_hook(after))
                 self._learners.setdefault(block, []).append(weight)
                 self._watched.add(id(weight))
 
     def prepare_for_step(self) -> None:
         """End a backward that has failed, and refuse one that passed these weights by."""
-        if recover := self._recover():
-            recover()
+        self._reset_failed_backward()
         progress, self._progress = self._progress, Progress.NONE
         if progress is Progress.BACKWARD:
             raise StateError(_NO_GRADIENT)
@@ -158,8 +157,7 @@ class StreamedLearners:
                 "share one backward. Under stream_trainable the hook would see each call's part, "
                 "and not their sum. Do what the hook does after backward, on the weight's .grad."
             )
-        if need := self._need():
-            need(block)
+        self._bind_for_backward(block)
 
     def _post_accumulate(self, weight: torch.Tensor) -> None:
         self._arrived[id(weight)] += 1
@@ -174,8 +172,9 @@ class StreamedLearners:
             return
         with plain_mode():
             self._shuttle.bring(block, self._gradients(block))
-            for stepper, weights in Stepper.by_stepper(self._learners[block]).items():
-                stepper.expect(weights[0])
+            for stepper in self._steppers:
+                if weights := stepper.stepped_in_backward(self._learners[block]):
+                    stepper.expect(weights[0])
             if ahead is not None:
                 self._shuttle.prefetch(ahead, self._gradients(ahead))
 
@@ -184,9 +183,10 @@ class StreamedLearners:
         calls = max(1, self._forwards.calls_of(block))
         learners = self._learners.get(block, ())
         complete = [w for w in learners if w.grad is not None and self._arrived[id(w)] >= calls]
-        for stepper, weights in Stepper.by_stepper(complete).items():
-            stepper.step_early(weights)
-            self._stepped += weights
+        for stepper in self._steppers:
+            if weights := stepper.stepped_in_backward(complete):
+                stepper.step_early(weights)
+                self._stepped += weights
 
     def leave(self, block: StreamedBlock) -> bool:
         """Start to send home its gradients and its new weights. Return whether it has any such."""
@@ -202,9 +202,10 @@ class StreamedLearners:
     def pre_upload(self, block: StreamedBlock) -> None:
         self._shuttle.finish_download(block)
 
-    def tell(self, error: BaseException) -> None:
-        for stepper in Stepper.by_stepper(w for each in self._learners.values() for w in each):
-            stepper.tell(error)
+    def note_progress(self, error: BaseException) -> None:
+        for stepper in self._steppers:
+            if any(map(stepper.stepped_in_backward, self._learners.values())):
+                stepper.backward.note_progress(error)
 
     def note_backward_ended_well(self) -> None:
         if self._progress is Progress.FORWARD:
@@ -218,15 +219,16 @@ class StreamedLearners:
         self._shuttle.drain()
 
 
-def add_after_backward(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+def add_after_backward(
+    steppers: Iterable[Stepper], weight: torch.Tensor, gradient: torch.Tensor
+) -> None:
     """Take the gradient from a term that read the weight on the host, as an L2 penalty does."""
-    with torch_private.as_stored():
-        if Stepper.by_stepper([weight]):
-            raise StateError(
-                "the loss reads a streamed weight outside its block, as a penalty on the weights "
-                "does. step_in_backward would step the block without that term. Use the "
-                "optimizer's weight decay, or stream_trainable without step_in_backward."
-            )
+    if any(stepper.stepped_in_backward([weight]) for stepper in steppers):
+        raise StateError(
+            "the loss reads a streamed weight outside its block, as a penalty on the weights "
+            "does. step_in_backward would step the block without that term. Use the "
+            "optimizer's weight decay, or stream_trainable without step_in_backward."
+        )
 
     def add() -> None:
         with plain_mode():
@@ -239,18 +241,4 @@ def add_after_backward(weight: torch.Tensor, gradient: torch.Tensor) -> None:
 
 def _has_hooks_of_the_script(weight: torch.Tensor) -> bool:
     hooks = [*torch_private.gradient_hooks(weight), *torch_private.post_accumulate_hooks(weight)]
-    return not all(isinstance(hook, WeakHook) for hook in hooks)
-
-
-def unless_stepped(weight: torch.Tensor, fetch: Thunk) -> Thunk:
-    """Make autograd's own check, which hooks turn off, for a saved weight that learns."""
-    if not weight.requires_grad:
-        return fetch
-    version = torch_private.version(weight)
-
-    def checked() -> torch.Tensor:
-        if torch_private.version(weight) != version:
-            raise RuntimeError("a weight needed for backward was modified by an inplace operation")
-        return fetch()
-
-    return checked
+    return not all(isinstance(hook, WeakCallback) for hook in hooks)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from placement.runtime.modules.hooks import Resettable
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.offload.activations import ActivationOffload
@@ -25,12 +26,12 @@ def running(component: ComponentInventory) -> dict[Kind, OffloadHooks[Any]]:
     return {kind: hooks for kind, hooks in found.items() if hooks is not None}
 
 
-def rest(component: ComponentInventory) -> None:
-    """End its passes, and empty its caches of device memory, so that it can be moved."""
-    for hooks in running(component).values():
-        hooks.rest()
-    if guard := StepGuard.among(component.hook_sets):  # Its optimizer may be gone.
-        guard.mend()
+def reset(component: ComponentInventory) -> None:
+    """End a component's passes, and empty its caches of device memory, so that it can be moved."""
+    found: list[Resettable] = list(running(component).values())
+    found += StepGuard.all_among(component.hook_sets)  # Their optimizers may be gone.
+    for hooks in found:
+        hooks.reset()
     # Memoised tables hold device memory, and may have been made under inference mode.
     for clear in component.memos:
         clear()

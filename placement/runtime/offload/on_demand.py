@@ -17,11 +17,11 @@ from torch import nn
 from placement.errors import StateError
 from placement.plan.residency import Conditions
 from placement.plan.state import Place, State
-from placement.runtime.libraries import peft, torch_private, wrappers
+from placement.runtime.libraries import peft, torch_private
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory
-from placement.runtime.modules.hooks import HookSet, own_pre_hooks
+from placement.runtime.modules.hooks import HookSet, output_nodes, own_pre_hooks
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
 from placement.runtime.offload.streamer import Streamer, StreamSettings
@@ -97,7 +97,6 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         """That call's, once it has made a graph."""
         self._due = weakref.WeakSet[_Backward]()
         self._empty_firsts: list[torch.Tensor] = []
-        self._show_to_ddp: list[Callable[[], None]] = []
         replaced = OnDemand.among(component.hook_sets)
         self._came_by: weakref.WeakSet[nn.Module] = (
             replaced._came_by if replaced else weakref.WeakSet()
@@ -129,7 +128,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
 
     def may_leave(self) -> bool:
         if self._outermost is not None and not torch_private.is_being_called(self._outermost):
-            self.rest()  # Ctrl-C cut that call short.
+            self.reset()  # Ctrl-C cut that call short.
         is_needed = self._outermost is not None or len(self._due) > 0
         return self.is_open and self.settings.is_here and not is_needed
 
@@ -151,7 +150,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
                     self._inner.hook(module, self._come)
                 self._show_device(root)
             moving = [t for t in (*root.parameters(), *root.buffers()) if not t.requires_grad]
-            self._show_to_ddp.append(wrappers.hide_from_ddp(root, moving))
+            self.hide_from_ddp(root, moving)
 
     def _entrances(self, root: nn.Module) -> list[nn.Module]:
         """The modules below a root at which a call may begin."""
@@ -166,12 +165,10 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
             self._empty_firsts.append(first)
             first.data = first.data.to(self.settings.home)
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         self._outermost = self._backward = None
 
     def close(self) -> None:
-        while self._show_to_ddp:
-            self._show_to_ddp.pop()()
         for first in self._empty_firsts:
             if not first.numel():
                 first.data = first.data.cpu()
@@ -195,7 +192,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
                 hook(module)
 
     def _pre_root_forward(self, root: nn.Module) -> None:
-        self.rest()  # Ctrl-C may have cut the last call short.
+        self.reset()  # Ctrl-C may have cut the last call short.
         self._pre_forward(root)
 
     def _pre_forward(self, module: nn.Module) -> None:
@@ -208,9 +205,8 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
     def _post_forward(self, module: nn.Module, output: Any) -> None:
         if self._outermost is None:
             return
-        for tensor in torch_private.tree_leaves(output):
-            if (node := getattr(tensor, "grad_fn", None)) is not None:
-                self._backward = self._backward or _Backward(self._due)
-                node.register_prehook(self._backward.begin)
+        for node in output_nodes(output):
+            self._backward = self._backward or _Backward(self._due)
+            node.register_prehook(self._backward.begin)
         if self._outermost == id(module):
-            self.rest()
+            self.reset()

@@ -34,7 +34,8 @@ class _Pack:
         if self.claim is not None and (thunk := self.claim(tensor)) is not None:
             return thunk
         if self.outer is None:
-            return _kept(tensor)
+            alias = tensor.detach()  # Holding an output itself would make a cycle.
+            return unless_modified(alias, lambda: alias, "a tensor")
         outer_pack, outer_unpack = self.outer
         return functools.partial(outer_unpack, outer_pack(tensor))
 
@@ -74,13 +75,13 @@ def _innermost() -> _Pack | None:
     return hooks[0] if hooks and isinstance(hooks[0], _Pack) else None
 
 
-def _kept(tensor: torch.Tensor) -> Thunk:
-    # Holding an output itself would make a cycle. Hooks also turn autograd's own check off.
-    alias, version = tensor.detach(), torch_private.version(tensor)
+def unless_modified(tensor: torch.Tensor, fetch: Thunk, what: str) -> Thunk:
+    """Make autograd's own check of a saved tensor, which hooks turn off, ahead of `fetch`."""
+    version = torch_private.version(tensor)
 
-    def unpack() -> torch.Tensor:
-        if torch_private.version(alias) != version:
-            raise RuntimeError("a tensor needed for backward was modified by an inplace operation")
-        return alias
+    def checked() -> torch.Tensor:
+        if torch_private.version(tensor) != version:
+            raise RuntimeError(f"{what} needed for backward was modified by an inplace operation")
+        return fetch()
 
-    return unpack
+    return checked

@@ -15,7 +15,7 @@ import contextlib
 import enum
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -34,16 +34,17 @@ from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory, aligned
 from placement.runtime.memory.spans import Layout, has_bytes, plain_mode, rebind, relabel
 from placement.runtime.memory.transfers import SideStream, synchronize
-from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.hooks import HookSet, output_nodes
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.offload import cast_copies
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
 from placement.runtime.offload.block_hooks import BlockHooks
-from placement.runtime.offload.gradients import StreamedLearners, unless_stepped
+from placement.runtime.offload.gradients import StreamedLearners
 from placement.runtime.offload.order import BlockOrder
-from placement.runtime.offload.saved_tensors import SavedTensors, Thunk
+from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, unless_modified
 from placement.runtime.offload.selection import select_streamed
 from placement.runtime.offload.streamed_block import Aliases, AnchoredView, StreamedBlock
+from placement.runtime.stepping.stepper import Stepper
 
 
 @attrs.frozen(kw_only=True)
@@ -91,7 +92,11 @@ class Streamer(OffloadHooks[StreamSettings]):
         ]
         self.state = Pass.IDLE
         self._uploads = SideStream[StreamedBlock](settings.home)
-        self._learners = StreamedLearners(settings.home, host, self._pre_backward, self._recover)
+        self.steppers = weakref.WeakSet(Stepper.all_among(component.hook_sets))
+        """Those of the component's optimizers. The engine adds any that come later."""
+        self._learners = StreamedLearners(
+            settings.home, host, self.steppers, self._pre_backward, self._reset_failed_backward
+        )
         self._order = BlockOrder[StreamedBlock]()
         self._bound: StreamedBlock | None = None
         self._saved = SavedTensors()
@@ -99,7 +104,6 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._first_node = 0
         """The number of the first autograd node that the running block can have made."""
         self._block_hooks = weakref.WeakSet[BlockHooks]()
-        self._show_to_ddp: list[Callable[[], None]] = []
         self._contents = {block: _contents(block.module()) for block in self.blocks}
 
     @classmethod
@@ -135,8 +139,8 @@ class Streamer(OffloadHooks[StreamSettings]):
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
         for root in component.roots:
             self.hook(root, self._pre_model_forward, self._post_model_forward)
-            self.hook_saving_and_loading(root, self._recover, self.settle)
-            self._show_to_ddp.append(wrappers.hide_from_ddp(root, streamed))
+            self.hook_saving_and_loading(root, self._reset_failed_backward, self.wait_for_copies)
+            self.hide_from_ddp(root, streamed)
         for block in self.blocks:
             steps = (self._pre_forward, self._post_forward, self._hook_layers)
             bound = [functools.partial(step, block) for step in steps]
@@ -154,7 +158,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             elif cast_copies.may_cast(layer):
                 self._casts.watch(hooks, layer)
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         self._saved.close()
         self._casts.forget()
         # A block that is bound now has been out in the open since an error, for anyone to write.
@@ -166,20 +170,18 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def close(self) -> None:
         self.state = Pass.CLOSED
-        for undo in self._show_to_ddp:
-            undo()
         for hooks in list(self._block_hooks):
             hooks.close()
             self._block_hooks.discard(hooks)
-        self.rest()
+        self.reset()
         self._learners.close()
         for block in self.blocks:
             block.let_go()
         super().close()
 
-    def settle(self, *_: object) -> None:
+    def wait_for_copies(self, *_: object) -> None:
         """Let the host read and write the streamed weights, whatever pass is under way."""
-        self._recover()
+        self._reset_failed_backward()
         if self.state is Pass.AWAITING_BACKWARD:
             self._end_pass()
         elif self.state in (Pass.FORWARD, Pass.BACKWARD):
@@ -211,7 +213,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         # An earlier pre-hook of this same call may have replaced these hooks.
         if in_backward() or self.state is Pass.CLOSED:
             return
-        self.rest()
+        self.reset()
         self._place_new_layers()
         self._order.begin_forward()
         self._learners.pre_model_forward()
@@ -265,10 +267,9 @@ class Streamer(OffloadHooks[StreamSettings]):
         self._saved.close()
         self._casts.forget()
         self._learners.post_forward(block, output)
-        for tensor in torch_private.tree_leaves(output):
-            node = getattr(tensor, "grad_fn", None)
+        for node in output_nodes(output):
             # An input that is passed through has an older node, which belongs to another block.
-            if node is not None and torch_private.node_number(node) >= self._first_node:
+            if torch_private.node_number(node) >= self._first_node:
                 node.register_prehook(lambda _: self._pre_backward(block))
         if in_backward():  # It was recomputed, and its own backward comes next.
             return
@@ -321,14 +322,14 @@ class Streamer(OffloadHooks[StreamSettings]):
         try:
             yield
         except BaseException as error:
-            self._learners.tell(error)
+            self._learners.note_progress(error)
             self._unbind(trusts_marks=False)
             self._end_pass()
             raise
 
-    def _recover(self, *_: object) -> None:
+    def _reset_failed_backward(self, *_: object) -> None:
         if self.state is Pass.BACKWARD and not in_backward():
-            self.rest()
+            self.reset()
 
     def _end_pass(self) -> None:
         self._unbind()
@@ -346,12 +347,13 @@ class Streamer(OffloadHooks[StreamSettings]):
             return functools.partial(self._fetch_wrapper, block, tensor)
         if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
             view = block.anchor(tensor)
-            return unless_stepped(view.tensor, functools.partial(self._fetch_view, block, view))
-        weight = self._casts.source_of(tensor)
-        if weight is not None and block.has(weight):
+            weight, fetch = view.tensor, functools.partial(self._fetch_view, block, view)
+        elif (source := self._casts.source_of(tensor)) is not None and block.has(source):
+            weight = source
             fetch = functools.partial(self._fetch_cast, block, weight, Layout.of(tensor))
-            return unless_stepped(weight, fetch)
-        return None
+        else:
+            return None
+        return unless_modified(weight, fetch, "a weight") if weight.requires_grad else fetch
 
     def _lies_in_buffer(self, block: StreamedBlock, tensor: torch.Tensor) -> bool:
         if block not in self._uploads:

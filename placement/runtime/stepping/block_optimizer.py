@@ -85,7 +85,7 @@ class BlockOptimizer:
     def drain(self) -> None:
         """Wait for the state that is on its way, and finish what Ctrl-C cut short."""
         if (optimizer := self._optimizer()) is not None:
-            self._narrowing.mend(optimizer)
+            self._narrowing.restore(optimizer)
             self._rounding.narrow(optimizer)
         self._end_visit()
         for shuttle in self._shuttles.values():

@@ -6,8 +6,7 @@ import contextlib
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,6 +14,7 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.plan import stepping
 from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.modules.hooks import WeakCallback
 from placement.runtime.stepping import mistakes
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
 from placement.runtime.stepping.parts import Part
@@ -49,7 +49,8 @@ class BackwardSteps:
         self.stage = Stage.IDLE
         self._optimizer = weakref.ref(optimizer)
         self.lock = threading.RLock()
-        self._stepped: set[torch.Tensor] = set()
+        self.stepped: set[torch.Tensor] = set()
+        """The weights that have been stepped since the optimizer's `step()`."""
         self._parts: set[str] = set()
         """The names of the blocks that have been stepped."""
         self._ready: dict[torch.device, tuple[Part, list[torch.Tensor]]] = {}
@@ -57,20 +58,18 @@ class BackwardSteps:
         self._has_gradient = False
         self._settings: dict[tuple[int, str], object] = {}
         """The groups' settings, as they were when backward began."""
-        self._spent = mistakes.SpentGradients(_weakly(self._refuse_reading))
+        self._spent = mistakes.SpentGradients(WeakCallback(self._refuse_reading))
         self._is_first = True
         self._is_finite = True
         """Whether this backward's loss is. If not, its gradients are dropped."""
 
-    def _groups(self) -> list[dict[str, Any]]:
-        optimizer = self._optimizer()
-        return optimizer.param_groups if optimizer else []
-
     def _read_settings(self) -> dict[tuple[int, str], object]:
         """A tensor is told by its version, since reading its value would make the host wait."""
-        optimizer, found = self._optimizer(), dict[tuple[int, str], object]()
-        for index, group in enumerate(self._groups()):
-            for key in optimizer.defaults if optimizer else ():
+        found: dict[tuple[int, str], object] = {}
+        if (optimizer := self._optimizer()) is None:
+            return found
+        for index, group in enumerate(optimizer.param_groups):
+            for key in optimizer.defaults:
                 value = group.get(key)
                 if isinstance(value, torch.Tensor):
                     found[index, key] = (id(value), torch_private.version(value))
@@ -100,7 +99,7 @@ class BackwardSteps:
 
     def admit(self, parameter: torch.Tensor) -> None:
         """Refuse a gradient that comes too late."""
-        if parameter in self._stepped:
+        if parameter in self.stepped:
             parameter.grad = None
             raise self._second_backward()
         self.begin()
@@ -129,9 +128,9 @@ class BackwardSteps:
                 self.step(part, ready)
 
     def step(self, part: Part, parameters: Sequence[torch.Tensor]) -> None:
-        self._stepped.update(parameters)
+        self.stepped.update(parameters)
         self._parts.add(part.name)
-        with self.telling_on_error(), _apart_from_the_model(parameters[0].device):
+        with self.noting_progress_on_error(), _apart_from_the_model(parameters[0].device):
             self.blocks.step(part, parameters)
             for parameter in parameters:
                 parameter.grad = None
@@ -145,7 +144,7 @@ class BackwardSteps:
             for device in list(self._ready):
                 self.flush(device)
             self.blocks.drain()
-            self._spent.mark(self._stepped)
+            self._spent.mark(self.stepped)
         if not self._is_finite:
             logger.warning("The loss is not finite, so step_in_backward has dropped its gradients.")
             self.stage, self._has_gradient = Stage.IDLE, False
@@ -164,7 +163,7 @@ class BackwardSteps:
         )
 
     def _refuse_reading(self) -> None:
-        self._reset()
+        self._clear()
         raise StateError(
             f"the gradients were read, clipped, scaled or cleared {_TOO_LATE}, and freed theirs. "
             f"Remove that, or use stream_trainable or {stepping.ON_HOST} without step_in_backward. "
@@ -172,17 +171,13 @@ class BackwardSteps:
         )
 
     def refuse_forward(self) -> None:
-        if self._stepped and self.stage is not Stage.BACKWARD:
+        if self.stepped and self.stage is not Stage.BACKWARD:
             if torch.is_grad_enabled():
                 raise self._second_backward()
             raise StateError(
                 f"the model was called {_TOO_LATE}, so it would run with their new weights. Call "
                 "optimizer.step() first."
             )
-
-    @property
-    def has_stepped(self) -> bool:
-        return bool(self._stepped)
 
     @property
     def progress(self) -> str | None:
@@ -196,33 +191,34 @@ class BackwardSteps:
         )
 
     @contextlib.contextmanager
-    def telling_on_error(self) -> Iterator[None]:
+    def noting_progress_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self.tell(error)
+            self.note_progress(error)
             raise
 
-    def tell(self, error: BaseException) -> None:
+    def note_progress(self, error: BaseException) -> None:
+        """Add a note to an error that has cut a step in backward short."""
         if (progress := self.progress) and progress not in getattr(error, "__notes__", ()):
             error.add_note(progress)
             self.blocks.drain()
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """Outside any backward: put right what a failed one left."""
         self.blocks.drain()
         if self.stage is Stage.BACKWARD:
             if progress := self.progress:
                 logger.warning("A backward failed. %s", progress)
-            self._reset()
+            self._clear()
 
     # The trainer's `step()`.
 
     def finish(self) -> None:
         """Refuse a loop that counted on changing the step after backward."""
-        self.rest()
-        stepped, settings = self._stepped, self._settings
-        self._reset()
+        self.reset()
+        stepped, settings = self.stepped, self._settings
+        self._clear()
         if not stepped:
             return
         now = self._read_settings()
@@ -233,20 +229,10 @@ class BackwardSteps:
                     "step a scheduler after optimizer.step()."
                 )
 
-    def _reset(self) -> None:
+    def _clear(self) -> None:
         self._spent.lift()
-        self._stepped, self._parts, self._ready = set(), set(), {}
+        self.stepped, self._parts, self._ready = set(), set(), {}
         self.stage, self._has_gradient = Stage.IDLE, False
-
-
-def _weakly(method: Callable[[], None]) -> Callable[[], None]:
-    reference = weakref.WeakMethod(method)
-
-    def call() -> None:
-        if (alive := reference()) is not None:
-            alive()
-
-    return call
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ class Narrowing:
 
     The step sees copies of the groups. So a counter that it keeps in a group goes up only in the
     trainer's own call, which comes after the parts and finds no gradient. While a part runs, this
-    holds the optimizer's real attributes. If Ctrl-C skips putting them back, `mend` does.
+    holds the optimizer's real attributes. If Ctrl-C skips putting them back, `restore` does.
     """
 
     def __init__(self) -> None:
@@ -86,10 +86,10 @@ class Narrowing:
             vars(optimizer).update(narrowed)
             torch_private.bare_step(optimizer)
         finally:
-            self.mend(optimizer)
+            self.restore(optimizer)
         for original, copied in zip(originals, groups, strict=True):
             _keep_decisions(original, copied)
 
-    def mend(self, optimizer: torch.optim.Optimizer) -> None:
+    def restore(self, optimizer: torch.optim.Optimizer) -> None:
         vars(optimizer).update(self._real)
         self._real = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Sequence
@@ -17,18 +18,21 @@ from placement.plan import stepping
 from placement.runtime.libraries import overrides, torch_private
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.forwards import Forwards
-from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakHook, never_compiled
+from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakCallback, never_compiled
 from placement.runtime.modules.optimizers import parameters_of
+from placement.runtime.modules.step_guard import GradientWatcher
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
 from placement.runtime.stepping.in_backward import BackwardSteps, Stage
-from placement.runtime.stepping.loading import StateLoader
+from placement.runtime.stepping.loading import load_state_as_saved
 from placement.runtime.stepping.parts import Part
 from placement.runtime.stepping.rounding import StochasticRounding
 
 
 @attrs.frozen(kw_only=True)
 class StepSettings:
+    """How the states in force have one optimizer stepped."""
+
     on_host: bool
     """Whether the optimizer's state lives on the host."""
     in_backward: bool
@@ -41,7 +45,7 @@ class StepSettings:
     """The models that the optimizer has parameters of."""
 
 
-class Stepper(HookSet):
+class Stepper(HookSet, GradientWatcher):
     """Hooks on one optimizer, on its parameters and on their models.
 
     In backward they hand complete gradients to `BackwardSteps`. In `step()` they step the rest part
@@ -49,6 +53,7 @@ class Stepper(HookSet):
     so the optimizer's own step runs once, with its hooks and a scheduler's counter, and finds only
     what is left.
 
+    A streamed block is stepped when its streamer says so, which has this among its `steppers`.
     It holds the optimizer weakly, and comes off when that dies.
     """
 
@@ -56,7 +61,7 @@ class Stepper(HookSet):
         super().__init__()
         self._optimizer = weakref.ref(optimizer)
         self._rounding = StochasticRounding(())
-        self._backward = BackwardSteps(
+        self.backward = BackwardSteps(
             optimizer, BlockOptimizer(optimizer, host, False, self._rounding)
         )
         self._on_host = self._is_replaced = self._is_rounding = False
@@ -66,37 +71,14 @@ class Stepper(HookSet):
         self._forwards: dict[int, Forwards] = {}
         """By the id of each model."""
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._loader: StateLoader | None = None
-        self._on_parameters: list[RemovableHandle] = []
+        self._on_parameters: dict[int, RemovableHandle] = {}
+        """By the id of each parameter whose gradient is watched in backward."""
         self._on_optimizer = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
-            optimizer.register_state_dict_pre_hook(lambda _: self.recover()),
+            optimizer.register_state_dict_pre_hook(lambda _: self.reset()),
         ]
         self._on_death = weakref.finalize(optimizer, self.detach)
-
-    @classmethod
-    def on(cls, optimizer: torch.optim.Optimizer) -> Stepper | None:
-        hooks = torch_private.step_pre_hooks(optimizer)
-        return cls.among(getattr(hook, "__self__", hook) for hook in hooks)
-
-    @classmethod
-    def by_stepper(cls, weights: Iterable[torch.Tensor]) -> dict[Stepper, list[torch.Tensor]]:
-        """Those of these streamed weights that are stepped in backward, by who steps them."""
-        found: dict[Stepper, list[torch.Tensor]] = {}
-        for weight in weights:
-            stepper = cls.among(WeakHook.owners_on(weight))
-            if stepper is not None and id(weight) in stepper._part_of:
-                found.setdefault(stepper, []).append(weight)
-        return found
-
-    @property
-    def is_between_steps(self) -> bool:
-        return self._backward.stage is Stage.IDLE
-
-    @property
-    def has_stepped_in_backward(self) -> bool:
-        return self._backward.has_stepped
 
     def arrange(self, settings: StepSettings, host: HostMemory) -> None:
         """Serve these settings from now on."""
@@ -108,31 +90,33 @@ class Stepper(HookSet):
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
         self._rounding = StochasticRounding(settings.rounded)
         self._is_rounding = bool(settings.rounded)
-        self._backward.blocks = BlockOptimizer(optimizer, host, settings.on_host, self._rounding)
+        self.backward.blocks = BlockOptimizer(optimizer, host, settings.on_host, self._rounding)
         if settings.on_host or settings.rounded:
-            self._loader = StateLoader(settings.on_host, self._rounding.applies_to)
-            self._loader.attach(optimizer)
+            load = functools.partial(load_state_as_saved, self._on_host, self._rounding.applies_to)
+            overrides.add(optimizer, "load_state_dict", load, self)
         for root in settings.roots:
             self.will_hook(root)
             root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
             if settings.rounded:  # A step that failed may have left the weights in fp32.
-                self.hook_saving_and_loading(root, self._recover_for)
+                self.hook_saving_and_loading(root, lambda _: self.reset())
             if settings.in_backward:
                 self._forwards[id(root)] = Forwards()
                 after = OutsideGraphs(self, root, self._post_forward, takes_output=True)
                 root.register_forward_hook(after, always_call=True)
         if settings.in_backward:
-            hook = WeakHook(self._post_accumulate)
+            hook = WeakCallback(self._post_accumulate)
             learners = [p for p in parameters_of(optimizer) if p.requires_grad]
-            self._on_parameters = [p.register_post_accumulate_grad_hook(hook) for p in learners]
+            self._on_parameters = {
+                id(p): p.register_post_accumulate_grad_hook(hook) for p in learners
+            }
 
     def _lift(self) -> None:
-        self.recover()
-        for handle in self._on_parameters:
+        self.reset()
+        for handle in self._on_parameters.values():
             handle.remove()
-        if self._loader and (optimizer := self._optimizer()) is not None:
-            overrides.remove(optimizer, self._loader)
-        self._loader, self._on_parameters, self._forwards = None, [], {}
+        if (optimizer := self._optimizer()) is not None:
+            overrides.remove(optimizer, self)
+        self._on_parameters, self._forwards = {}, {}
         self.close()
 
     def detach(self) -> None:
@@ -141,28 +125,21 @@ class Stepper(HookSet):
             handle.remove()
         self._on_death.detach()
 
-    def recover(self) -> None:
+    def reset(self) -> None:
         """Wait for the state that is on its way, and put right what an error left."""
         if torch_private.in_backward():
             return
-        if self._backward.stage is Stage.BACKWARD:
+        if self.backward.stage is Stage.BACKWARD:
             self._forget_forwards()
-        self._backward.rest()
+        self.backward.reset()
         self._hidden = []  # They have been stepped, and the trainer may have zeroed the rest.
 
-    def _recover_for(self, _: nn.Module) -> None:
-        self.recover()
-
     def prepare_for_step(self) -> None:
-        self.recover()
+        self.reset()
 
     def _forget_forwards(self) -> None:
         for forwards in self._forwards.values():
             forwards.clear()
-
-    def tell(self, error: BaseException) -> None:
-        """Add a note to an error that has cut a step in backward short."""
-        self._backward.tell(error)
 
     # Forward and backward.
 
@@ -170,12 +147,12 @@ class Stepper(HookSet):
         optimizer = self._optimizer()
         if optimizer is None or torch_private.in_backward():
             return
-        self.recover()
+        self.reset()
         if id(root) in self._forwards:
-            self._backward.refuse_forward()
+            self.backward.refuse_forward()
         # The trainer's own hooks are to see the gradients, whenever they were registered.
         torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
-        for handle in self._on_parameters:
+        for handle in self._on_parameters.values():
             torch_private.make_post_accumulate_hook_last(handle)
         if (self._on_host or self._forwards) and len(parameters_of(optimizer)) > self._size:
             warnings.warn(
@@ -194,26 +171,32 @@ class Stepper(HookSet):
         self._forwards[id(root)].end(output)
 
     def _post_accumulate(self, parameter: torch.Tensor) -> None:
-        with self._backward.lock, self._backward.telling_on_error():
-            self._backward.admit(parameter)
+        with self.backward.lock, self.backward.noting_progress_on_error():
+            self.backward.admit(parameter)
             part = self._part_of.get(id(parameter))
             # Under reentrant checkpoints, each forward sends a gradient of its own.
             may_get_more = any(len(forwards) > 1 for forwards in self._forwards.values())
             if part is not None and not (part.is_streamed or may_get_more):
-                self._backward.note_complete(part, parameter)
+                self.backward.note_complete(part, parameter)
+
+    # What a streamer asks, since it alone knows when a streamed block is on the device.
+
+    def stepped_in_backward(self, weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Those of these weights that this steps in backward."""
+        return [w for w in weights if id(w) in self._on_parameters and id(w) in self._part_of]
 
     def expect(self, weight: torch.Tensor) -> None:
         """A streamed block has been bound for its backward. Its state starts on its way."""
         part = self._part_of[id(weight)]
-        with self._backward.lock:
-            self._backward.begin()
-            self._backward.flush(weight.device)
-            self._backward.blocks.prefetch(part, part.parameters)
+        with self.backward.lock:
+            self.backward.begin()
+            self.backward.flush(weight.device)
+            self.backward.blocks.prefetch(part, part.parameters)
 
     def step_early(self, weights: Sequence[torch.Tensor]) -> None:
         """Step these weights of one streamed block, which is bound."""
-        with self._backward.lock:
-            self._backward.step(self._part_of[id(weights[0])], weights)
+        with self.backward.lock:
+            self.backward.step(self._part_of[id(weights[0])], weights)
 
     # The trainer's `step()`.
 
@@ -235,9 +218,9 @@ class Stepper(HookSet):
                 "parts. Remove them, or use stream_trainable alone, which steps it whole."
             )
         args, kwargs = _with_closure_run(args, kwargs)
-        self.recover()
+        self.reset()
         self._forget_forwards()
-        self._backward.finish()
+        self.backward.finish()
         with_gradients = [p for p in parameters_of(optimizer) if p.grad is not None]
         visited = {p for p in with_gradients if self._on_host and not p.is_cpu}
         due = [p for p in with_gradients if p in visited or self._rounding.applies_to(p)]
@@ -250,7 +233,7 @@ class Stepper(HookSet):
         return args, kwargs
 
     def _step_in_parts(self, due: list[torch.Tensor]) -> None:
-        outside, blocks = Part("what is in no block", []), self._backward.blocks
+        outside, blocks = Part("what is in no block", []), self.backward.blocks
         turns: dict[tuple[Part, torch.device], list[torch.Tensor]] = {}
         for parameter in due:
             part = self._part_of.get(id(parameter), outside)

@@ -14,6 +14,7 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.modules.inventory import Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
 from placement.runtime.stepping import refusals
+from placement.runtime.stepping.in_backward import Stage
 from placement.runtime.stepping.parts import find_parts
 from placement.runtime.stepping.rounding import compensates
 from placement.runtime.stepping.stepper import Stepper, StepSettings
@@ -62,7 +63,7 @@ def arrange(
                 "to fp32, or stochastic_rounding to false."
             )
         is_needed = on_host or in_backward or is_rounding
-        if not is_needed and (stepper is None or stepper.is_between_steps):
+        if not is_needed and (stepper is None or stepper.backward.stage is Stage.IDLE):
             if stepper is not None:
                 stepper.detach()
             continue
@@ -79,4 +80,7 @@ def arrange(
             parts=find_parts(components, stepped, streamed),
             roots=[root for component in owners for root in component.roots],
         )
-        (stepper or Stepper(optimizer, host)).arrange(settings, host)
+        stepper = stepper or Stepper(optimizer, host)
+        stepper.arrange(settings, host)
+        for component in owners:
+            component.hook_sets.add(stepper)

@@ -43,7 +43,7 @@ def refuse_rival(attached: TrackedOptimizers, stepped: Collection[int]) -> None:
     for optimizer in attached.own_optimizers():
         stepper = Stepper.on(optimizer)
         is_shared = any(id(parameter) in stepped for parameter in parameters_of(optimizer))
-        if is_shared and stepper is not None and stepper.has_stepped_in_backward:
+        if is_shared and stepper is not None and stepper.backward.stepped:
             raise StateError(
                 "another optimizer has stepped these weights in backward, since it is the one that "
                 "is attached. Call placer.attach(optimizer) on the new one before its forward."

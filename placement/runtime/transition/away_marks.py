@@ -6,6 +6,7 @@ and go on again after it.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,12 +22,13 @@ from placement.runtime.loading.read_back import ReadBack, released_weight
 from placement.runtime.loading.released import released_tensors
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.spans import plain_mode
-from placement.runtime.modules.hooks import HookSet, hook_sets_on_root
+from placement.runtime.modules.hooks import HookSet, WeakCallback, hook_sets_on_root
 from placement.runtime.modules.inventory import BUFFER, GRADIENT, ComponentInventory
 from placement.runtime.offload import kinds
 from placement.runtime.offload.gradients import add_after_backward
 from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.offload.streamer import Streamer
+from placement.runtime.stepping.stepper import Stepper
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -48,7 +50,7 @@ def put_on(components: Iterable[ComponentInventory], accelerator: torch.device) 
 
 def release_what_was_read(root: nn.Module) -> None:
     if marks := AwayMarks.among(hook_sets_on_root(root)):
-        marks.released.rest()
+        marks.released.reset()
 
 
 class AwayMarks(HookSet):
@@ -72,14 +74,16 @@ class AwayMarks(HookSet):
         self._away = {id(tensor): tensor for tensor in (*self._waiting, *absent)}
         streamer = Streamer.among(component.hook_sets)
         self._streamer = weakref.ref(streamer) if streamer else lambda: None
-        self._on_host = on_host.OnHost(
-            home, set(self._away), _settling(self._streamer), add_after_backward
-        )
+        self.steppers = weakref.WeakSet(Stepper.all_among(component.hook_sets))
+        """Those of the component's optimizers. The engine adds any that come later."""
+        # A marked class lives until the collector runs, so it must not keep the streamer alive.
+        wait = WeakCallback(streamer.wait_for_copies) if streamer else lambda: None
+        add_gradient = functools.partial(add_after_backward, self.steppers)
+        self._on_host = on_host.OnHost(home, set(self._away), wait, add_gradient)
         weights = [ref.tensor for ref in component.parameters]
         self._wrappers = [
             weight for weight in weights if quantizer_of(weight) and subclasses.is_wrapper(weight)
         ]
-        self._show_to_ddp: list[Callable[[], None]] = []
 
     @property
     def is_needed(self) -> bool:
@@ -103,7 +107,7 @@ class AwayMarks(HookSet):
             if hasattr(type(root), "save_pretrained"):
                 overrides.add(root, "save_pretrained", self._save_pretrained, self)
             if self._wrappers:  # DDP cannot broadcast them, and they are the same on every rank.
-                self._show_to_ddp.append(wrappers.hide_from_ddp(root, self._wrappers))
+                self.hide_from_ddp(root, self._wrappers)
         self.released.mark()
         streamed = kinds.streamed([component])
         for tensor in self._waiting:
@@ -112,8 +116,6 @@ class AwayMarks(HookSet):
                 self._on_host.mark(tensor)
 
     def close(self) -> None:
-        while self._show_to_ddp:
-            self._show_to_ddp.pop()()
         self._unmark(self._away.values())
         self._on_host.weights = ()
         super().close()
@@ -172,7 +174,7 @@ class AwayMarks(HookSet):
             if not is_channels_last and weight.cast(wanted.dtype):
                 return
             weight.bring(holds=True)
-        self._on_host.settle()
+        self._on_host.wait_for_copies()
         layout = torch.channels_last if is_channels_last else torch.preserve_format
         with plain_mode():
             spans.cast(tensor, wanted.dtype, layout)
@@ -209,7 +211,7 @@ class AwayMarks(HookSet):
         is_own_folder = any(source.is_in(save_directory) for source in self._sources)
         if is_packed_by_library or is_own_folder:
             self.released.bring_all(for_good=is_own_folder)
-        self._on_host.settle()
+        self._on_host.wait_for_copies()
         with torch_private.as_stored():
             present = [tensor for tensor in self._waiting if on_host.is_on_host(tensor)]
             self._unmark(present)
@@ -218,7 +220,7 @@ class AwayMarks(HookSet):
         finally:
             for tensor in present:
                 self._on_host.mark(tensor)
-            self.released.rest()
+            self.released.reset()
 
 
 def _bring_weights(layer: nn.Module) -> None:
@@ -236,13 +238,3 @@ def _waiting_on_host(component: ComponentInventory) -> list[torch.Tensor]:
     streamed = kinds.streamed([component])
     refs = [ref for ref in component.refs if ref.owner is None and ref.kind != GRADIENT]
     return [ref.tensor for ref in refs if id(ref.tensor) in streamed]
-
-
-def _settling(streamer: Callable[[], Streamer | None]) -> Callable[[], None]:
-    """A class lives until the collector runs, so it must not keep the streamer's buffers alive."""
-
-    def settle() -> None:
-        if (found := streamer()) is not None:
-            found.settle()
-
-    return settle

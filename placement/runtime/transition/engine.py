@@ -22,11 +22,14 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.choices import FrozenAdapters
 from placement.runtime.modules.components import Components, LifeStage, modules_in
+from placement.runtime.modules.hooks import Resettable
 from placement.runtime.modules.inventory import Inventory, scan
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload import kinds, saved_tensors
+from placement.runtime.offload.streamer import Streamer
 from placement.runtime.stepping import steppers
 from placement.runtime.stepping.rounding import RoundedWeights
+from placement.runtime.stepping.stepper import Stepper
 from placement.runtime.transition import away_marks
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
@@ -162,7 +165,7 @@ class Engine:
 
     def _carry_out(self, build: _RequestBuilder, label: str) -> str:
         """Return a summary of what moved."""
-        inventory = self._at_rest()
+        inventory = self._reset_and_scan()
         request = build(inventory)
         if self._pending_rollback:
             request = request.over(self._request_for(self._pending_rollback, inventory))
@@ -190,20 +193,20 @@ class Engine:
         """Go back to `before`, by the same path. If that fails too, say so in a note on `error`."""
         self.intent, self.label, self._pending_rollback = before.intent, before.label, before
         try:
-            self._mover.settle()
+            self._mover.finish_moves()
             if failed_label is not None:
                 self._on_error(error, failed_label)
             # The frames of the failed move hold device memory too.
             traceback.clear_frames(error.__traceback__)
             with record_function("placement.transition roll back"), plain_mode():
-                inventory = self._at_rest()
+                inventory = self._reset_and_scan()
                 request = self._request_for(before, inventory)
                 self._transition_to(inventory, request).carry_out(self._mover)
                 _call_own_train(request)
                 self._arrive(inventory, before.intent, before.label)
         except BaseException as second:
             with plain_mode():
-                self._mover.settle()
+                self._mover.finish_moves()
                 misplaced_now = self._describe_misplaced(before)
             error.add_note(
                 f"Putting things back failed too ({first_line(second)}). No value is lost. "
@@ -223,6 +226,7 @@ class Engine:
             self.rounded.among(inventory.components.values()) if self.attached.optimizers else ()
         )
         steppers.arrange(self.attached, inventory, intent, streamed, rounded, self.host)
+        _link_steppers(inventory)
         self.attached.mark_averages()
         self._frozen.note(inventory.components.values())
         self.intent, self.label, self._pending_rollback = intent, label, None
@@ -232,11 +236,12 @@ class Engine:
             return self._pending_rollback
         return Snapshot.take(inventory, self.intent, self.label)
 
-    def _at_rest(self) -> Inventory:
+    def _reset_and_scan(self) -> Inventory:
         """The inventory, once every pass has ended and every cache of device memory is empty."""
-        self.attached.mend_failed_steps()
-        for stepper in steppers.running(self.attached):
-            stepper.recover()
+        on_optimizers: list[Resettable] = list(self.attached.optimizers.values())
+        on_optimizers += steppers.running(self.attached)
+        for hooks in on_optimizers:
+            hooks.reset()
         saved_tensors.remove_all()
         self.release_what_was_read()
         for name, source in self._verifier.sources.items():
@@ -244,7 +249,7 @@ class Engine:
                 unshare_buffers(modules_in(self._components.get(name)), source.loader)
         inventory = self.inventory()
         for component in inventory.components.values():
-            kinds.rest(component)
+            kinds.reset(component)
             if component.manager:
                 wrappers.reshard(component.modules)
         # Autocast's cached casts hold device memory too, and lose their graph under `no_grad`.
@@ -262,6 +267,14 @@ class Engine:
             if (wrong := misplaced(inventory, component, target))
         ]
         return "; ".join(found) or "no tensor"
+
+
+def _link_steppers(inventory: Inventory) -> None:
+    """Hooks find the steppers that are there when they are built. A new stepper comes later."""
+    for component in inventory.components.values():
+        for hooks in component.hook_sets:
+            if isinstance(hooks, Streamer | away_marks.AwayMarks):
+                hooks.steppers.update(Stepper.all_among(component.hook_sets))
 
 
 def _call_own_train(request: Request) -> None:

@@ -50,9 +50,9 @@ class _Arrivals(NamedTuple):
 class Mover:
     """Carries out a diff: it frees first, and then fills, so that memory has no spike.
 
-    Whatever line an error or Ctrl-C stops it at, `settle` leaves every span whole at one end of its
-    move. For that, a span's rebinding is written down before it begins. Undoing a transition is
-    then just another diff.
+    Whatever line an error or Ctrl-C stops it at, `finish_moves` leaves every span whole at one end
+    of its move. For that, a span's rebinding is written down before it begins. Undoing a transition
+    is then just another diff.
     """
 
     def __init__(self, host: HostMemory) -> None:
@@ -78,15 +78,15 @@ class Mover:
         if loaded := [move for move in diff.moves if is_accelerator(move.place)]:
             with record_function("placement.upload"):
                 self._load(loaded, refill)
-        self.settle()
-        _mend_tensors(diff)
+        self.finish_moves()
+        _fix_up_tensors(diff)
         _flip_switches(diff)
 
     def summary(self) -> str:
         parts = [f"{format_size(size)} {what}" for what, size in self.traffic.items() if size]
         return ", ".join(parts) or "nothing moved"
 
-    def settle(self) -> None:
+    def finish_moves(self) -> None:
         """Finish the span that was being rebound, and wait for every copy."""
         self._finish_rebinding()
         self._copies.wait()
@@ -202,7 +202,7 @@ class Mover:
         room = sum(move.span.nbytes for move in last) if one_device else 0
         batch = FingerprintBatch[Span](self._copies, self._host)
         arrivals = [self._upload(first, refill, batch, room), self._upload(last, refill, batch, 0)]
-        self.settle()
+        self.finish_moves()
         found = batch.read()
         for unchecked, _ in arrivals:
             for span, buffer in unchecked.items():
@@ -259,7 +259,7 @@ def _room_makers_and_rest(moves: list[Move]) -> list[list[Move]]:
     return [moves[:count], moves[count:]]
 
 
-def _mend_tensors(diff: Diff) -> None:
+def _fix_up_tensors(diff: Diff) -> None:
     for tensor, place in diff.labels:
         relabel(tensor, place)
     for move in diff.moves:

@@ -86,11 +86,11 @@ class Visits:
             # Whoever has left need not come back: it would come when it is next called.
             away = {name: attrs.evolve(each, is_here=False) for name, each in wanted.items()}
             try:
-                self._mover.settle()
+                self._mover.finish_moves()
                 traceback.clear_frames(error.__traceback__)
                 self._carry_out(away)
             except BaseException as second:
-                self._mover.settle()
+                self._mover.finish_moves()
                 error.add_note(
                     f"Sending {', '.join(away)} away again failed too ({first_line(second)}). No "
                     "value is lost. Apply the phase again to mend it."
@@ -106,7 +106,7 @@ class Visits:
         for name, component in moving.items():
             request.offloads[name, OnDemand] = wanted[name]
             if not wanted[name].is_here:
-                kinds.rest(component)
+                kinds.reset(component)
         target = self._target_for(inventory, request)
         part = attrs.evolve(inventory, components=moving)
         _drop_casts_of_leavers(part, target)
