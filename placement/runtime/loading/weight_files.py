@@ -7,7 +7,6 @@ full, and touching the mapping of a file that was cut short kills the process.
 from __future__ import annotations
 
 import functools
-import json
 import math
 import os
 import struct
@@ -15,12 +14,13 @@ import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import attrs
 import numpy as np
 import torch
 
+from placement.checkpoints.headers import read_header
 from placement.errors import PlacementError, StateError, first_line
 from placement.formats.files import read_json
 from placement.runtime.libraries import subclasses, torch_private
@@ -29,16 +29,8 @@ from placement.units import MIB
 
 Loader = str | os.PathLike[str] | Callable[[], Mapping[str, torch.Tensor]]
 
-_DTYPES = {
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
-    **{"BOOL": "bool", "C64": "complex64"},
-}
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _PIECE = 4 * MIB
-_LARGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
 @attrs.frozen
@@ -134,12 +126,11 @@ def open_weights(
     entries: dict[str, Entry] = {}
     files = []
     for path in _shards(main) if main.suffix == ".json" else [main]:
+        list_entries = _safetensors if path.suffix == ".safetensors" else _pickled
         try:
             with path.open("rb") as stream:
                 files.append(file := _File.of(path, stream))
-                entries |= (_safetensors if path.suffix == ".safetensors" else _pickled)(
-                    file, stream
-                )
+                entries |= list_entries(file, stream)
         except OSError as error:
             raise _unreadable(path, error) from None
     return StoredWeights(str(main), entries, files)
@@ -243,33 +234,11 @@ def _shards(index: Path) -> list[Path]:
 
 
 def _safetensors(file: _File, stream: BinaryIO) -> dict[str, Entry]:
-    """The library's own reader maps the whole file, even to list it."""
-    try:
-        length = int.from_bytes(stream.read(8), "little")
-        if length > min(file.size - 8, _LARGEST_HEADER):
-            raise ValueError("it has no whole header")
-        header = json.loads(stream.read(length))
-        header.pop("__metadata__", None)
-        entries, base, end = {}, 8 + length, 0
-        for key, info in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            like = _outline(file, info)
-            if info["data_offsets"] != [end, end + like.nbytes]:
-                raise ValueError(f"{key!r} is not where its header says")
-            entries[key] = file.entry(base + end, like)
-            end += like.nbytes
-        if base + end != file.size:
-            raise ValueError(f"it has {file.size} bytes, and should have {base + end}")
-    except StateError:
-        raise
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise StateError(f"{file.path}: is truncated or damaged ({first_line(error)}).") from None
+    entries = {}
+    for key, stored in read_header(file.path, stream).items():
+        like = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
+        entries[key] = file.entry(stored.start, like)
     return entries
-
-
-def _outline(file: _File, info: Mapping[str, Any]) -> torch.Tensor:
-    if (kind := info["dtype"]) not in _DTYPES:
-        raise StateError(f"{file.path}: holds tensors of type {kind}, which cannot be read.")
-    return torch.empty(info["shape"], dtype=getattr(torch, _DTYPES[kind]), device="meta")
 
 
 def _pickled(file: _File, stream: BinaryIO) -> dict[str, Entry]:
