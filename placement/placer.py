@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -54,27 +53,37 @@ if TYPE_CHECKING:
 Phase = str | Mapping[str, Any]
 StrPath = str | os.PathLike[str]
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
-
-def _seeing_as_stored(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """For a method that reads the inventory. See [Note: marked tensors]."""
-
-    @functools.wraps(method)
-    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with as_stored():
-            return method(*args, **kwargs)
-
-    return run
+@contextlib.contextmanager
+def _seeing_as_stored() -> Iterator[None]:
+    """`as_stored`, as a decorator of what reads the inventory. See [Note: marked tensors]."""
+    with as_stored():
+        yield
 
 
 class Placer:
     """Puts components where a phase says, in its modes, with exactly its parameters learning.
 
-    `components` is a diffusers pipeline, or a mapping of names to modules. `loaders` maps a name
-    to the checkpoint, or the callable, that refills it after a release. `token_ids` maps a text
-    encoder to the rows of its embeddings that may change. `log` gets a record per transition.
+    Building it checks the plan against the components, and casts them to the plan's dtypes. Under
+    `workload.apply` it also quantises them, and turns on checkpointing and tiling. Nothing changes
+    device until the first `apply` or `phase`.
+
+    Args:
+        components: A diffusers pipeline, or a mapping of names to modules or to lists of them.
+            Whatever is no module, such as a tokenizer, is left out.
+        plan: The phases. With none, give `apply` and `phase` preset dicts.
+        loaders: By name or role, what refills a component after a release: a checkpoint, its
+            folder, or a callable that returns a state dict. The default is the folder that
+            diffusers or transformers loaded the component from.
+        token_ids: By a text encoder's name or role, the rows of its embeddings that may change.
+        log: A file to which `measure`'s record is appended, as a line of JSON, for each change of
+            phase.
+
+    Raises:
+        PlanError: An argument is wrong, or the plan does not suit the components, as when a name
+            is unknown, a selector matches nothing or a released component has no loader.
+        StateError: The plan's device is missing, or a component cannot take a phase's state, as
+            when a quantised weight is to learn.
     """
 
     def __init__(
@@ -105,9 +114,28 @@ class Placer:
     ) -> Placer:
         """Build every component empty, and load each when a phase first needs it.
 
-        `prepare` maps a name to a function of the module, called on the host after its first
-        load. `components` adds modules of your own, or replaces the folder's; `None` drops one.
-        `revision` and `token` are as in huggingface_hub.
+        Args:
+            folder_or_id: A diffusers folder or a hub id, of a pipeline or of one model. A hub's
+                files are downloaded now.
+            plan: The phases, and the dtypes that the weights are loaded in.
+            prepare: By name, a function of the module, such as one that adds a LoRA. It is called
+                once, on the host, after the first load. It may return a module to use instead.
+            variant: The weights' variant, such as "fp16". A component that lacks it falls back on
+                its plain weights.
+            components: Your own modules, beside the folder's or in their place. `None` drops one.
+            loaders: As for `Placer`. One for a component of the folder gives it other weights.
+            token_ids: As for `Placer`.
+            log: As for `Placer`.
+            revision: The hub's branch, tag or commit.
+            token: The hub's token, as in huggingface_hub.
+
+        Returns:
+            A Placer in which the folder's components are released, until a phase needs them.
+
+        Raises:
+            PlanError: The model or its variant cannot be found or built, or as for `Placer`.
+            StateError: A checkpoint is missing or damaged, or does not fit its config, or as for
+                `Placer`.
         """
         own, loaders = components or {}, loaders or {}
         roles = _config_of(plan).roles
@@ -162,11 +190,24 @@ class Placer:
 
     @property
     def components(self) -> MutableMapping[str, Any]:
-        """The components by name. One that is added or replaced is checked and cast at once."""
+        """The components by name. One that is added or replaced is checked and cast at once.
+
+        Setting one raises what building a Placer would, and then leaves the mapping as it was.
+        """
         return self._components
 
     def apply(self, phase_or_preset: Phase) -> None:
-        """Go to a named phase or a preset dict, and stay there."""
+        """Go to a phase, and stay there. If that fails, whatever had moved is put back.
+
+        Args:
+            phase_or_preset: The name of one of the plan's phases, or a preset dict.
+
+        Raises:
+            PlanError: The phase is unknown, the dict is wrong, or it needs a loader or token ids
+                that were not given.
+            StateError: A component cannot take its state, or its checkpoint cannot refill it.
+            torch.OutOfMemoryError: The phase does not fit. A note on it says who holds the memory.
+        """
         self._enter(phase_or_preset)
         self._write_log()
 
@@ -174,7 +215,18 @@ class Placer:
     def phase(self, phase_or_preset: Phase) -> Iterator[None]:
         """Go to a phase, and on leaving restore the state on entry, whatever happened inside.
 
-        The block runs under `no_grad` unless the phase trains something.
+        The block runs under `no_grad` unless the phase trains something. An out-of-memory error
+        from the block gets a note that says who holds the memory.
+
+        Args:
+            phase_or_preset: The name of one of the plan's phases, or a preset dict.
+
+        Returns:
+            A context manager. Nothing moves until it is entered.
+
+        Raises:
+            PlanError: As for `apply`.
+            StateError: As for `apply` on entering, and as for `restore` on leaving.
         """
         saved = self.save()
         states = self._enter(phase_or_preset)
@@ -195,19 +247,42 @@ class Placer:
             self.restore(saved)
 
     def save(self) -> Snapshot:
-        """Return an opaque record of the present state, for any number of `restore` calls."""
+        """Record where every tensor is, what learns, and every module's mode. No value is copied.
+
+        Returns:
+            An opaque record, for any number of `restore` calls.
+        """
         return self._engine.save()
 
     def restore(self, saved: Snapshot) -> None:
-        """Give back every tensor's device and `requires_grad`, and every module's mode."""
+        """Give back every tensor's device and `requires_grad`, and every module's mode.
+
+        Args:
+            saved: What `save` returned.
+
+        Raises:
+            PlanError: `saved` is something else.
+            StateError: A released component's checkpoint has changed, and cannot refill it.
+        """
         if not isinstance(saved, Snapshot):
             raise PlanError(f"restore() takes what save() returned, not {type(saved).__name__}.")
         self._engine.restore(saved)
         self._write_log(f"back to {saved.label}")
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def trainable_parameters(self, name: str | None = None) -> list[nn.Parameter]:
-        """What now requires grad where a state has set that: all of it, or one name's part."""
+        """The parameters to build an optimizer from, once a phase has said what learns.
+
+        Args:
+            name: A component or a role. The default is every component.
+
+        Returns:
+            Each parameter that now requires grad, once. A component is left out until a phase has
+            set what learns in it, since `requires_grad` is on by default.
+
+        Raises:
+            PlanError: `name` is neither a component nor a role.
+        """
         roles = self._components.roles
         if name is not None and roles.is_stranger(name, self._components):
             raise PlanError(unknown("component", name, [*self._components, *MEMBERS]))
@@ -220,7 +295,21 @@ class Placer:
         return list(found.values())
 
     def attach(self, optimizer: Any, parameters: Iterable[torch.Tensor] | None = None) -> None:
-        """Make an optimizer's state, or an EMA's, follow its parameters or the phase."""
+        """Make an optimizer's state, or an EMA's, follow its parameters or the phase.
+
+        An attached optimizer leaves frozen parameters alone, and every row of an embedding but
+        those in `token_ids`. It is held weakly, and so is an EMA.
+
+        Args:
+            optimizer: A torch optimizer, a wrapper with one as `.optimizer`, or an EMA with
+                `shadow_params`.
+            parameters: For an EMA, the parameters that it was built from, in the same order.
+
+        Raises:
+            PlanError: It is none of those, an EMA's `parameters` are too few or too many, or the
+                optimizer cannot be stepped as the phase says.
+            StateError: The phase steps in backward, and a process group is active.
+        """
         engine = self._engine
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
         try:
@@ -239,9 +328,13 @@ class Placer:
         self._watch.close()
         self._write_log()
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def explain(self) -> Explanation:
-        """The dry run for these live modules, and who holds the device's memory now."""
+        """Estimate the memory of these live modules, and say who holds the device's memory now.
+
+        Returns:
+            The dry run of the plan's phases, or with no plan of the states in force. Print it.
+        """
         # These bring in the tracer and rich, which a training run need not import.
         from placement.estimate import dry_run, live
         from placement.report.explanation import Explanation
@@ -256,9 +349,14 @@ class Placer:
             result = live.estimate_without_plan(model, device, self._engine.intent)
         return Explanation(result, self._note(inventory, self._engine.label, sys.exception()))
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def check(self) -> list[Finding]:
-        """What has drifted, leaked or will fail to learn. An empty list means all is well."""
+        """Look for what has drifted from the phase, has leaked or will fail to learn.
+
+        Returns:
+            A finding for each, with a `kind`, a `component` and a `message`. An empty list means
+            that all is well.
+        """
         engine, inventory = self._engine, self._engine.inventory()
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
         states = keep_released(inventory, states, self._lazy.not_needed(states, overlay={}))
@@ -276,18 +374,27 @@ class Placer:
             found.append(Finding("workload", None, self._note(inventory, engine.label, error)))
         return found
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def measure(self, label: str) -> dict[str, Any]:
-        """The device's counters, and each component's bytes by kind, device and dtype."""
+        """Read the device's counters, and count each component's bytes.
+
+        Args:
+            label: A name for this moment, which the record carries.
+
+        Returns:
+            A JSON-safe record, as `log` gets. It has the allocator's `allocated`, `reserved` and
+            `peak`, which are `None` on the CPU, and under `components` the bytes of each by kind,
+            device and dtype.
+        """
         inventory = self._engine.inventory()
         return records.record(inventory, self._measured(inventory), str(label))
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def _take_in(self) -> None:
         self._preparer.take_in(self._engine.inventory(), self._lazy.watched)
         self._watch.renew()
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def _notice(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer, which may have nothing to do with us, is about to step."""
         engine, stepped = self._engine, set(map(id, parameters_of(optimizer)))
@@ -336,7 +443,7 @@ class Placer:
         if self._log:
             self._log.append(self.measure(label or self._engine.label))
 
-    @_seeing_as_stored
+    @_seeing_as_stored()
     def _annotate(self, error: BaseException, label: str) -> None:
         notes = getattr(error, "__notes__", ())
         is_noted = any(note.startswith(oom.OUT_OF_MEMORY) for note in notes)

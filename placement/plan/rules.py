@@ -118,10 +118,29 @@ def get_train_sd_device_state_preset(
     unload_text_encoder: bool = False,
     require_grads: bool = True,
 ) -> PhaseDict:
-    """Return a fresh dict of each role's `training`, `requires_grad` and `device`.
+    """Turn training flags into a preset dict, for `Placer.apply` or `Placer.phase`.
 
     The result equals that of ai-toolkit's function of the same name for every combination of
-    flags. Pass it to `Placer.apply` or `Placer.phase`.
+    flags. Nothing is checked here, and flags that contradict each other are settled as there.
+
+    Args:
+        device: Where whatever runs goes. It is put in the dict as it is given.
+        train_unet: The denoiser is in train mode, and learns.
+        train_text_encoder: The text encoder is in train mode, and learns.
+        cached_latents: The VAE stays on the CPU.
+        train_lora: The denoiser's and the refiner's own weights are frozen, whatever their mode.
+        train_adapter: The adapter learns. The denoiser is on the device, frozen, in train mode.
+        train_embedding: The text encoder learns, and both it and the denoiser are in train mode.
+        train_refiner: The refiner learns on the device. The denoiser goes to the CPU, unless
+            `train_unet`, `train_adapter` or `train_decorator` is set too.
+        train_decorator: The denoiser is on the device, frozen, in train mode. The text encoder is
+            frozen, in eval mode.
+        unload_text_encoder: The text encoder is on the CPU, frozen, in eval mode.
+        require_grads: If false, nothing learns, and devices and modes are as the other flags say.
+
+    Returns:
+        A new dict with the `training`, `requires_grad` and `device` of `unet`, `text_encoder`,
+        `adapter` and `refiner_unet`, and the `training` and `device` of `vae`.
     """
     flags = {
         "train_unet": train_unet,
