@@ -20,8 +20,9 @@ from placement.runtime.away import classes
 from placement.runtime.away.classes import Function, call_with, name_of, tensors_among
 from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.torch_private import as_stored
+from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.transfers import synchronize
 
-_CPU = torch.device("cpu")
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "xpu"})
 _ASSIGNMENTS = frozenset(
     """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
@@ -59,7 +60,7 @@ class OnHost:
     def mark(self, tensor: torch.Tensor) -> torch.Tensor:
         """A quantised weight, whose class is its library's, is left as it is."""
         plain = type(tensor)
-        if plain in (torch.Tensor, nn.Parameter) and self.home != _CPU and tensor.is_cpu:
+        if plain in (torch.Tensor, nn.Parameter) and self.home != CPU and tensor.is_cpu:
             if plain not in self._classes:
                 self._classes[plain] = classes.marked_class(
                     plain, self._call, on_host=self, **_METHODS
@@ -69,7 +70,7 @@ class OnHost:
 
     def note_move(self, weight: torch.Tensor, place: torch.device) -> None:
         """What is taken of a weight between `model.cpu()` and `model.to(card)` ends as a copy."""
-        if place == _CPU:
+        if place == CPU:
             self._parked.setdefault(id(weight), [])
             return
         for reference in self._parked.pop(id(weight), ()):
@@ -113,8 +114,7 @@ class OnHost:
             if name in ("data=", "grad="):
                 return self._assign(func, name, args[0], args[1])
             if name == _UNSCALE:  # A GradScaler has sent its scale down without waiting for it.
-                with torch.accelerator.device_index(self.home.index):
-                    torch.accelerator.synchronize(self.home)
+                synchronize(self.home)
             return self._compute(func, args, kwargs, tensors)
 
     def _call_on_stand_ins(
@@ -181,7 +181,7 @@ class OnHost:
         options = {key: kwargs[key] for key in kwargs.keys() & {"copy", "memory_format"}}
         if wanted.is_cpu:
             return tensor.to(wanted.dtype, **options | {"copy": True})
-        if wanted.device == self.home and (self._stays or tried_from(_CPU).is_cpu):
+        if wanted.device == self.home and (self._stays or tried_from(CPU).is_cpu):
             return self._compute(torch.Tensor.to, (tensor, wanted.dtype), options, [tensor])
         # It blocks, since the host may write the tensor next.
         return tensor.to(wanted.device, wanted.dtype, **options)
@@ -203,7 +203,7 @@ class OnHost:
         with as_stored():
             tensors = tensors_among([*args, *kwargs.values()])
             wait_for_copies(tensors)
-            place = next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
+            place = next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
             if (target := _written_by(name_of(func), args, kwargs)) is not None:
                 place = target.device
             ours = [tensor for tensor in tensors if classes.is_marked(tensor)]
@@ -245,7 +245,7 @@ def _written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> to
 
 def _brought_to(place: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     """A host tensor of the script's own stays, as it would beside tensors on the card."""
-    return tensor.to(place) if place == _CPU or is_on_host(tensor) else tensor
+    return tensor.to(place) if place == CPU or is_on_host(tensor) else tensor
 
 
 def _one_by_one(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -34,6 +34,8 @@ _KINDS = {GRADIENT: "gradients", OPTIMIZER: "optimizer", QUANTIZATION: "quantisa
 
 
 class _Advice(NamedTuple):
+    """A change to the run, and the most bytes that it could free."""
+
     frees: int
     text: str
 

@@ -85,9 +85,8 @@ def add_guards(components: Iterable[ComponentInventory], records: Sequence[Relea
 
 def remove_idle_guards(component: ComponentInventory) -> None:
     """Close the guards that lack nothing. A layer that was replaced meanwhile is not missed."""
-    is_whole = (
-        released_tensors([component]).keys().isdisjoint(id(ref.tensor) for ref in component.refs)
-    )
+    gone = released_tensors([component])
+    is_whole = not any(id(ref.tensor) in gone for ref in component.refs)
     for guard in ReleaseGuard.all_among(component.hook_sets):
         if is_whole or guard.is_empty:
             guard.close()

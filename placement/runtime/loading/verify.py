@@ -112,9 +112,8 @@ class ReleaseVerifier:
         lost = 0
         for ref, leaves in parts:
             optional = ref.kind == BUFFER or id(ref.tensor) in component.adapters
-            is_new = component.name in self.trusted and ref.key not in self._proofs.get(
-                ref.holder, ()
-            )
+            was_proved = ref.key in self._proofs.get(ref.holder, ())
+            is_new = component.name in self.trusted and not was_proved
             may_lack = optional or (is_new and keys.find(ref) is None)
             key = keys.find(ref) if may_lack else keys.require(ref)
             if key is None:

@@ -32,6 +32,8 @@ class _Chunk:
 
 
 class _Piece(NamedTuple):
+    """Some of a parked storage's bytes, and the chunk that they keep in use."""
+
     host: torch.Tensor
     chunk: _Chunk
 

@@ -22,6 +22,8 @@ Cargo = Mapping[Hashable, torch.Tensor]
 
 
 class _Upload(NamedTuple):
+    """One span of a cargo, on its way to the device."""
+
     slot: Hashable
     span: Span
     on_host: torch.Tensor

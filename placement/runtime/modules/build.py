@@ -66,9 +66,6 @@ def build_empty(spec: ModelSpec) -> nn.Module:
             return None
         return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
-    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return build(spec)
-    finally:
-        handle.remove()
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    with hook, torch.random.fork_rng(devices=[]):
+        return build(spec)

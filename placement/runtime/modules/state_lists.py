@@ -60,11 +60,8 @@ def _refuse_what_needs_the_whole(name: str, state: State) -> None:
         (e.stream_blocks, e.stream_trainable, e.offload_activations) for e in state.elements
     }
     devices = {each.device for each in state.elements}
-    needs_one_device = state.stream_blocks or devices & {
-        Place.ON_DEMAND,
-        Place.RELEASED,
-        Place.EXTERNAL,
-    }
+    only_as_a_whole = {Place.ON_DEMAND, Place.RELEASED, Place.EXTERNAL}
+    needs_one_device = state.stream_blocks or devices & only_as_a_whole
     if len(offloads) > 1 or (len(devices) > 1 and needs_one_device):
         raise PlanError(
             f"the modules of {name!r} stream, offload, or are on demand, released or external "

@@ -175,9 +175,8 @@ class StepGuard(HookSet):
 def _keep_settings_beside_weights(optimizer: torch.optim.Optimizer) -> None:
     """accelerate moves a learning rate that is a tensor to the card. On the host it suits both."""
     for group in optimizer.param_groups:
-        on_card = [
-            k for k, v in group.items() if torch.is_tensor(v) and not v.ndim and not v.is_cpu
-        ]
+        scalars = [key for key, value in group.items() if torch.is_tensor(value) and not value.ndim]
+        on_card = [key for key in scalars if not group[key].is_cpu]
         if on_card and any(weight.is_cpu and weight.grad is not None for weight in group["params"]):
             group.update({key: group[key].cpu() for key in on_card})
 

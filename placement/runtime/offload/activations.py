@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 
 import torch
@@ -92,8 +91,5 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
             self._parked[storage] = weakref.ref(parked)
         else:
             parking.note_use(parked)
-        return functools.partial(_fetch, parking, parked, Layout.of(tensor))
-
-
-def _fetch(parking: Parking, parked: Parked, layout: Layout) -> torch.Tensor:
-    return layout.over(parking.fetch(parked))
+        layout = Layout.of(tensor)
+        return lambda: layout.over(parking.fetch(parked))

@@ -42,6 +42,8 @@ def _piece_for(
 
 
 class _Member(NamedTuple):
+    """One streamed tensor, on the host and in the device's buffer."""
+
     tensor: torch.Tensor
     on_host: torch.Tensor
     """Its data while it is not bound."""

@@ -56,12 +56,8 @@ def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> No
     for ref in (*component.parameters, *filters(component)):
         tensor = ref.tensor
         if wanted.get(id(tensor), tensor.dtype) != tensor.dtype:
-            key = (
-                wanted[id(tensor)],
-                torch_private.storage_id(tensor.untyped_storage()),
-                Layout.of(tensor),
-            )
-            twins.setdefault(key, []).append(tensor)
+            storage = torch_private.storage_id(tensor.untyped_storage())
+            twins.setdefault((wanted[id(tensor)], storage, Layout.of(tensor)), []).append(tensor)
     if twins:
         logger.debug("%r: %d weights are cast", component.name, len(twins))
     for tensors in twins.values():

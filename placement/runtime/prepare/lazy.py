@@ -107,12 +107,11 @@ class LazyComponents:
                 result = self._prepare[name](module)
             del self._prepare[name]
             self._components.stages[name] = LifeStage.LAZY
+            prepared = result if _replaces(result, module) else self._components[name]
             # Setting it, even to the same module, has it checked and cast.
             try:
                 self.watched = {name: precision}
-                self._components[name] = (
-                    result if _replaces(result, module) else self._components[name]
-                )
+                self._components[name] = prepared
             finally:
                 self.watched = {}
         # Trainability that earlier phases asked for could not reach parameters that did not exist.

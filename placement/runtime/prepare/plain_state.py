@@ -59,9 +59,8 @@ class PlainState:
             # Quantising what was unpacked need not give the same bits again.
             if not torch.equal(value, self.unpacked(layer)):
                 value = value.to(weight.device)
-                for live, new in quantizer.reproduce(
-                    layer, "weight", weight, value, lambda _: None
-                ):
+                pairs = quantizer.reproduce(layer, "weight", weight, value, lambda _: None)
+                for live, new in pairs:
                     assert new is not None
                     live.copy_(new)
         state[f"{prefix}weight"] = weight

@@ -62,11 +62,10 @@ class FullPrecision(TorchFunctionMode):
 
     def widen(self, component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> None:
         """Give each weight that is about to be widened the values that it was rounded from."""
-        due = [
-            r
-            for r in component.parameters
-            if wanted.get(id(r.tensor), r.tensor.dtype).itemsize > r.tensor.itemsize
-        ]
+        due = []
+        for ref in component.parameters:
+            if wanted.get(id(ref.tensor), ref.tensor.dtype).itemsize > ref.tensor.itemsize:
+                due.append(ref)
         if not due:
             return
         checkpoint = self._source.open()

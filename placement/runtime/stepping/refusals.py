@@ -35,7 +35,7 @@ def refuse_step_in_backward(optimizer: torch.optim.Optimizer, outer: Iterable[An
     """`outer` has the wrappers that it was attached in, such as accelerate's."""
     if wrappers.process_group_is_active():
         raise StateError(f"step_in_backward {stepping.HIDDEN_FROM_DDP}.")
-    dtypes = {p.dtype for group in optimizer.param_groups for p in group["params"]}
+    dtypes = {parameter.dtype for parameter in parameters_of(optimizer)}
     for wrapper in outer:
         if getattr(wrapper, "scaler", None) is not None:
             dtypes.add(torch.float16)

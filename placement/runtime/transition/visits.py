@@ -57,10 +57,8 @@ class Visits:
         self._intent, self._hooks = intent, {}
         for name, component in inventory.components.items():
             is_asked_for = intent.get(name, State()).place == Place.ON_DEMAND
-            for hooks in component.hook_sets:
-                if not (isinstance(hooks, OnDemand) and hooks.is_open):
-                    continue
-                if is_asked_for or hooks.on_call in (None, self._answer):
+            for hooks in OnDemand.all_among(component.hook_sets):
+                if hooks.is_open and (is_asked_for or hooks.on_call in (None, self._answer)):
                     hooks.on_call, self._hooks[name] = self._answer, hooks
 
     def _answer(self, called: OnDemand) -> None:
