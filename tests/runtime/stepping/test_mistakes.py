@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from fine_tuning import seeded
+from fine_tuning import phases_for, seeded
 from support import plan, same_bits
 
 from placement import Placer, StateError
@@ -58,3 +58,22 @@ def test_stepping_with_no_phase_is_refused_only_in_eval_mode(device, training):
             run.step()
         assert same_bits(run.values(), before)
     placer.close()
+
+
+@pytest.mark.parametrize("count", [None, 2], ids=["stepper comes last", "streamer comes last"])
+def test_a_penalty_on_a_weight_that_is_stepped_while_streamed_is_refused(sim, count):
+    run = seeded(sim, "SB")
+    if count:
+        run.placer.apply(phases_for("SB", count)["train"])
+    weight = next(block.layer.weight for block in run.model.blocks if block.layer.weight.is_cpu)
+    with pytest.raises(StateError, match="reads a streamed weight"):
+        (run.loss() + weight.square().sum()).backward()
+
+
+@pytest.mark.parametrize("count", [None, 2], ids=["stepper comes last", "streamer comes last"])
+def test_streamed_blocks_are_stepped_before_backward_ends(sim, count):
+    run = seeded(sim, "SB")
+    if count:
+        run.placer.apply(phases_for("SB", count)["train"])
+    run.loss().backward()
+    assert all(block.layer.weight in run.optimizer.state for block in run.model.blocks)
