@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import gc
 import itertools
 import os
@@ -191,30 +192,41 @@ def gradients_of(model, forward, device):
     return [p.grad.cpu() for p in model.parameters() if p.grad is not None]
 
 
+@functools.cache
+def _files_with(parts):
+    """Those of the imported modules. A part that a rename has left behind is an error."""
+    modules = [module for module in list(sys.modules.values()) if type(module) is type(sys)]
+    files = {vars(module).get("__file__") or "" for module in modules}
+    found = {part: {file for file in files if part in file} for part in parts}
+    assert all(found.values()), f"no such file: {[part for part in parts if not found[part]]}"
+    return set().union(*found.values())
+
+
 def interrupt_at(nth, call, where):
     """Raise KeyboardInterrupt at the nth line run in a file whose path has one of `where` in it.
 
     Return whether it came. Backward runs on this thread meanwhile, so that its lines count too.
     """
-    lines = itertools.count(1)
+    lines, files, earlier = itertools.count(1), _files_with(tuple(where)), sys.gettrace()
 
-    def tracer(frame, event, _):
-        if not any(part in frame.f_code.co_filename for part in where):
-            return None
+    def on_call(frame, *_):
+        return on_line if frame.f_code.co_filename in files else None
+
+    def on_line(frame, event, _):
         # Python takes no signal between the end of a `with` block and its `__exit__`.
-        is_exit = frame.f_code.co_code[frame.f_lasti :][:6:2] == _WITH_EXIT
+        is_exit = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 6 : 2] == _WITH_EXIT
         if event == "line" and not is_exit and next(lines) == nth:
             raise KeyboardInterrupt
-        return tracer
+        return on_line
 
     with torch.autograd.set_multithreading_enabled(False):
-        sys.settrace(tracer)
+        sys.settrace(on_call)
         try:
             call()
         except KeyboardInterrupt:
             return True
         finally:
-            sys.settrace(None)
+            sys.settrace(earlier)
     return False
 
 

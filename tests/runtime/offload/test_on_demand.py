@@ -410,7 +410,7 @@ def test_a_visit_that_fails_anywhere_loses_nothing_and_can_be_made_again(sim, vi
                 decode()
                 failures -= 1
             assert placer.check() == [] and same_bits(decode(), expected)
-        where, nth = ["visits.py", "work.py", "on_demand.py", "mover.py"], 1
+        where, nth = ("visits.py", "transition.py", "on_demand.py", "mover.py"), 1
         while denoise() is not None and interrupt_at(nth, decode, where):
             assert placer.check() == [] and same_bits(decode(), expected), nth
             nth += 1 + nth // 3

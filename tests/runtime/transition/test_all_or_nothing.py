@@ -102,7 +102,7 @@ def test_an_interrupt_at_every_line_of_the_mover(device, journey):
     phases, destination = JOURNEYS[journey]
     placer, parts, optimizer = setting(device, phases)
     before = observe(parts, optimizer)
-    where = ("mover.py", "transfers.py", "work.py", "block_hooks.py", "modules/hooks.py")
+    where = ("mover.py", "transfers.py", "transition.py", "block_hooks.py", "modules/hooks.py")
     with late_copies(device):
         for nth in itertools.count(1):
             if not interrupt_at(nth, lambda: placer.apply(destination), where):
