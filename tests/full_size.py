@@ -220,8 +220,10 @@ class Run:
             self._set_up(name, module, state)
         self.calls = calls_for(plan.model, self.modules, self.workload)
         self.placer = Placer(self.modules, plan, loaders=loaders, token_ids={"text_encoder": [7]})
-        # A real run starts with an empty card.
-        self.placer.apply({name: {"device": "cpu"} for name in self.modules})
+        # A real run starts with an empty card. What is parked before its release would have its
+        # fingerprint taken on the host, which is real arithmetic even beside the null device.
+        away = {name: {"device": "released" if name in loaders else "cpu"} for name in self.modules}
+        self.placer.apply(away)
         flush()
         self.placer.apply("train")
         self.optimizer = OPTIMIZERS[self.workload.optimizer](self.placer.trainable_parameters())

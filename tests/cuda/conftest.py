@@ -1,3 +1,7 @@
+import os
+import tempfile
+from pathlib import Path
+
 import full_size
 import pytest
 import torch
@@ -24,7 +28,15 @@ def null():
 
 
 @pytest.fixture
-def start(tmp_path):
+def zeros_folder():
+    """For sparse files. On a disk, reading one fills the page cache, and takes 3 times as long."""
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=in_memory) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def start(zeros_folder):
     """Start a full-size run, if this card and these libraries can hold it."""
 
     def start(plan):
@@ -35,6 +47,6 @@ def start(tmp_path):
         need = max(weights, *(memory["peak"] + memory["allowance"] for memory in phases))
         if need > torch.cuda.mem_get_info()[1]:
             pytest.skip(f"needs a card of {need / full_size.GIB:.0f} GiB")
-        return full_size.Run(plan, tmp_path)
+        return full_size.Run(plan, zeros_folder)
 
     return start
