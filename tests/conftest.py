@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import shutil
@@ -9,6 +10,11 @@ import pytest
 import simdev
 import torch
 from hypothesis import HealthCheck, settings
+
+# Collections would take a fifth of the time of importing the libraries. Tests get them back.
+gc.disable()
+# Full ones they must ask for, since each walks all the modules of a test's models again.
+gc.set_threshold(*gc.get_threshold()[:2], 1_000_000)
 
 settings.register_profile(
     "seeded",
@@ -39,6 +45,33 @@ elif os.environ.get("CI") and not HAS_TOOLS:
 torch.compiler.set_stance("force_eager")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cover", action="store_true", help="record the package's line coverage")
+    parser.addoption(
+        "--sweep-ends", action="store_true", help="run only the first and last case of a `sweep`"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--cover"):
+        from line_coverage import LineCoverage
+
+        sys.meta_path.insert(0, probes := LineCoverage("placement"))
+        config.pluginmanager.register(probes)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sweep-ends"):
+        return
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    left_out = [item for cases in sweeps.values() for item in cases[1:-1]]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
@@ -49,6 +82,7 @@ def private_cache():
 @pytest.fixture(autouse=True)
 def quick_collections():
     """Each test starts with no garbage, and no later collection walks the libraries' objects."""
+    gc.enable()
     gc.collect()
     gc.freeze()
 

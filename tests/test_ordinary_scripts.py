@@ -61,7 +61,7 @@ def add_lora(model):
     model.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     makers = {"transformer": tiny.flux, "text_encoder": tiny.clip, "vae": tiny.vae}
     components = {name: tiny.build(make)[0] for name, make in makers.items()}

@@ -24,6 +24,7 @@ from placement.runtime.memory.pinning import automatic_limit
 KIB, GIB = 1 << 10, 1 << 30
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("before", [(), ("sample", "unload"), ("sample", "unload", "sample")])
 @pytest.mark.parametrize("limit", [False, 64, 480, 2048])
 def test_the_limit_holds_and_streamed_blocks_are_served_first(sim, limit, before):

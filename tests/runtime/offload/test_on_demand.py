@@ -100,6 +100,7 @@ def test_a_plain_call_gives_the_resident_bits_where_the_whole_pipeline_does_not_
     assert not hooks_on(pipe.vae)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_lazy", [False, True])
 @pytest.mark.parametrize("train", [{}, RELEASED])
 @pytest.mark.parametrize("streams", [0, 1])

@@ -117,9 +117,10 @@ def checkpointed(reentrant, kind="plain"):
     return model, forward
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("forwards", [1, 3])
 @pytest.mark.parametrize(
-    "reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"]
+    "reentrant", [None, True, False], ids=["plain", "reentrant", "checkpointed"]
 )
 def test_checkpointing_autocast_offload_and_several_forwards(device, reentrant, forwards):
     context = functools.partial(torch.autocast, device.type, torch.bfloat16, forwards == 1)
