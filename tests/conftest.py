@@ -11,9 +11,9 @@ import simdev
 import torch
 from hypothesis import HealthCheck, settings
 
-# Collections would take a fifth of the time of importing the libraries. Tests get them back.
+# Collections would take a fifth of the time of importing the libraries, so they start with the
+# first test. A full one walks every module of a test's models, and comes only when asked for.
 gc.disable()
-# Full ones they must ask for, since each walks all the modules of a test's models again.
 gc.set_threshold(*gc.get_threshold()[:2], 1_000_000)
 
 settings.register_profile(
