@@ -13,7 +13,6 @@ from placement.plan.plan import Plan, config_of
 from placement.report import words
 from placement.runtime.memory.ram import total_ram
 from placement.search import plans
-from placement.search.levers import Price
 from placement.search.search import Fit
 from placement.units import format_size, parse_size
 
@@ -54,7 +53,7 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
         raise PlanError(_nothing_fits(found, plans.search_for(config, model, budgets).best()))
     logger.info("fit: changes for %s: %d", words.budgets(found.result), len(found.changes))
     for lever, change in zip(found.choice, found.changes, strict=True):
-        log = logger.info if lever.price == Price.TIME else logger.warning
+        log = logger.info if lever.is_free else logger.warning
         log("fit: %s", change.what)
     return Plan(found.plan)
 
@@ -91,7 +90,7 @@ def _nothing_fits(nearest: Fit, with_help: Fit) -> str:
     worst = {over["budget"]: words.excess(name, over) for name, over in overs}
     lines += [f"At best, {line}" for line in worst.values()]
     duties = [f"- {c.what}: {c.duty}." for c in with_help.changes if c.duty]
-    if duties and with_help.total_excess < nearest.total_excess:
+    if duties and with_help.excess("device", "host") < nearest.excess("device", "host"):
         needs = " and ".join(map(format_size, with_help.needs))
         lines += [f"The trainer could get it down to {needs}, if it did this itself:", *duties]
     lines.append(

@@ -310,7 +310,21 @@ def assert_residency_agrees(said, trainer, ranks):
     assert least - buffers <= memory["host"] <= on_host + memory["weights"]
 
 
-def check_run(device, checkpoints, run):
+def run_of(flags, train, other=None, ranks=1):
+    return example(run=({"flags": flags, "phases": {"train": train, "other": other or {}}}, ranks))
+
+
+STREAMED = {"stream_blocks": BLOCKS["unet"]}
+IN_BACKWARD = {"optimizer": {"step_in_backward": True}}
+
+
+@settings(max_examples=20)
+@given(run=runs())
+@run_of(LORA, {"unet": STREAMED, "text_encoder": RELEASED}, {"vae": ON_DEMAND}, ranks=2)
+@run_of(FULL, {"unet": STREAMED | {"stream_trainable": True}})
+@run_of(FULL, {"unet": STREAMED | {"stream_trainable": True}, **IN_BACKWARD}, IN_BACKWARD)
+@run_of(FULL, {"unet": ON_DEMAND, "vae": ON_DEMAND}, {"unet": HOST}, ranks=2)
+def test_residency(device, checkpoints, run):
     keys, ranks = run
     plan = Plan.from_dict({"device": device, "workload": {"ema": True}, **keys})
     with process_group(ranks):
@@ -322,13 +336,3 @@ def check_run(device, checkpoints, run):
             with trainer.placer.phase(phase), torch.enable_grad():
                 assert_residency_agrees(said[phase], trainer, ranks)
         trainer.placer.close()
-
-
-@settings(
-    max_examples=int(__import__("os").environ.get("N", 25)),
-    phases=["generate"],
-    report_multiple_bugs=False,
-)
-@given(run=runs())
-def test_residency(device, checkpoints, run):
-    check_run(device, checkpoints, run)

@@ -49,7 +49,7 @@ def advise(question: Question, job: Job, budgets: Budgets) -> Advice | None:
 
     if not evaluate({}).is_known:
         return None
-    search = Search(_levers(job), evaluate, distance=lambda found: found.total_excess)
+    search = Search(_levers(job), evaluate, _distance)
     advised = search.best()
     if not advised.fits:
         advised = search.relaxed(advised, list(advised.choice), slack=_NEGLIGIBLE)
@@ -60,11 +60,15 @@ def advise(question: Question, job: Job, budgets: Budgets) -> Advice | None:
     return Advice(answer, advised, preset)
 
 
+def _distance(found: Fit) -> tuple[int, int]:
+    return found.excess("device"), found.excess("host")
+
+
 def _levers(job: Job) -> Levers:
     offered = sorted(job.levers, key=lambda lever: lever.price.value)
-    costly = [lever for lever in offered if lever.price != Price.TIME]
+    costly = [lever for lever in offered if not lever.is_free]
     return Levers(
-        free=[lever for lever in offered if lever.price == Price.TIME],
+        free=[lever for lever in offered if lever.is_free],
         costly=[costly[:count] for count in range(len(costly) + 1)],
         quantizers=[lever for lever in offered if lever.quantizes_denoiser],
     )

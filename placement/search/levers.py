@@ -46,6 +46,10 @@ class Lever:
     """Given a step, a lever whose last step is the same and whose others undo a part of it."""
 
     @property
+    def is_free(self) -> bool:
+        return self.price == Price.TIME
+
+    @property
     def is_count(self) -> bool:
         return len(self.steps) > 1
 

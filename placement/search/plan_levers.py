@@ -71,11 +71,10 @@ class _Streaming:
     with_learners: bool
     steps_in_backward: bool
     """Whether the learners must be stepped on the device, since the host cannot do it."""
-    runs_in_train: bool
 
     def lever(self) -> Lever:
         counts = _useful_counts(self.blocks)
-        finer = functools.partial(self._lever_for_train, counts) if self.runs_in_train else None
+        finer = functools.partial(self._lever_for_train, counts)
         return Lever([self._change(count) for count in counts], finer=finer)
 
     def _lever_for_train(self, counts: Sequence[int], step: int) -> Lever:
@@ -242,7 +241,6 @@ def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
             with_own_count=own,
             with_learners=learns,
             steps_in_backward=in_backward,
-            runs_in_train=train[name]["device"] in RUNNING,
         ).lever()
 
 

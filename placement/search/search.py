@@ -13,7 +13,7 @@ from placement.errors import PlanError
 from placement.estimate.result import Result, device_need, largest_needs
 from placement.log import logger
 from placement.plan.config import PlanConfig
-from placement.search.levers import Change, Choice, Lever, Levers, Price, furthest
+from placement.search.levers import Change, Choice, Lever, Levers, furthest
 from placement.units import GIB, MIB
 
 DESKTOP = GIB // 2
@@ -46,7 +46,7 @@ class Fit:
 
     @property
     def is_lossy(self) -> bool:
-        return any(lever.price != Price.TIME for lever in self.choice)
+        return not all(lever.is_free for lever in self.choice)
 
     @property
     def upload_bytes(self) -> int:
@@ -58,9 +58,9 @@ class Fit:
         device, host = largest_needs(self.result)
         return _round_up(device), _round_up(host)
 
-    @property
-    def total_excess(self) -> int:
-        return sum(self.excesses().values())
+    def excess(self, *sides: str) -> int:
+        """The bytes by which the phases, taken together, are over these budgets."""
+        return sum(by for (_, side), by in self.excesses().items() if side in sides)
 
     def excesses(self, spare: int = 0) -> Excesses:
         """`spare` bytes of the card are to stay free."""
@@ -108,10 +108,9 @@ class Search:
 
     def quantized(self, found: Fit) -> Fit | None:
         """Another choice beside `found`, if quantising the denoiser makes a step move far less."""
-        paid = [lever for lever in found.choice if lever.price != Price.TIME]
-        if not (found.fits and found.upload_bytes) or any(
-            lever.quantizes_denoiser for lever in paid
-        ):
+        paid = [lever for lever in found.choice if not lever.is_free]
+        is_quantized = any(lever.quantizes_denoiser for lever in paid)
+        if is_quantized or not (found.fits and found.upload_bytes):
             return None
         for lever in self.levers.quantizers:
             other = self.objective(self._fitting([*paid, lever], kept=[lever]))
@@ -121,14 +120,17 @@ class Search:
 
     def _fitting(self, costly: Sequence[Lever], kept: Collection[Lever] = ()) -> Iterator[Fit]:
         for pulled in self._attempts(costly):
-            if any(side == "device" for _, side in pulled.excesses()):
+            if pulled.excess("device"):
                 continue
-            found = pulled
-            if not found.fits:  # Fewer blocks in RAM may mend that.
-                found = self.relaxed(found, [lever for lever in found.choice if lever.is_count])
-            found = self.relaxed(found, [lever for lever in found.choice if lever not in kept])
+            found = self._trimmed(pulled, kept)
             if found.fits:
-                yield self._leaving_room(found)
+                yield self._leaving_room(found, pulled, kept)
+
+    def _trimmed(self, found: Fit, kept: Collection[Lever], spare: int = 0) -> Fit:
+        """No more of the levers than it takes, apart from those that are to be `kept`."""
+        if not found.fits:  # Fewer blocks in RAM may mend that.
+            found = self.relaxed(found, [lever for lever in found.choice if lever.is_count], spare)
+        return self.relaxed(found, [lever for lever in found.choice if lever not in kept], spare)
 
     def _attempts(self, costly: Sequence[Lever]) -> Iterator[Fit]:
         """These levers with ever more of the free ones, each as far as it goes."""
@@ -181,19 +183,27 @@ class Search:
         lower = range(found.choice[lever])
         return at_step(bisect.bisect(lower, False, key=lambda n: bool(at_step(n)))) or found
 
-    def _leaving_room(self, found: Fit) -> Fit:
-        """Raise the counts that are in use if that leaves a desktop its share, and trim them."""
-        counts, spare = [lever for lever in found.choice if lever.is_count], 0
-        if counts and (raised := self._try({**found.choice, **furthest(counts)})):
-            roomy = self.relaxed(raised, counts, DESKTOP)
-            if not roomy.excesses(DESKTOP):
-                found, spare = roomy, DESKTOP
+    def _leaving_room(self, found: Fit, pulled: Fit, kept: Collection[Lever]) -> Fit:
+        """Leave a desktop its share, if blocks are streamed anyway and that costs only time."""
+        if not any(lever.is_count for lever in found.choice):
+            return found
+        free = [lever for lever in pulled.choice if lever in found.choice or lever.is_free]
+        for levers in (list(found.choice), free):
+            raised = self._try(furthest(levers))
+            roomy = raised and self._trimmed(raised, kept, DESKTOP)
+            if roomy and not roomy.excesses(DESKTOP):
+                return self._refined(roomy, DESKTOP)
+        return self._refined(found, 0)
+
+    def _refined(self, found: Fit, spare: int) -> Fit:
+        """Put each lever's finer one in its place, where a step then uploads less."""
         for lever, step in found.choice.items():
-            if lever.finer and (
-                finer := self._try(_replaced(found.choice, lever, lever.finer(step)))
-            ):
-                (new,) = finer.choice.keys() - found.choice.keys()
-                found = self.relaxed(finer, [new], spare)
+            if lever.finer is None:
+                continue
+            finer = lever.finer(step)
+            if same := self._try(_replaced(found.choice, lever, finer)):
+                lighter = self.relaxed(same, [finer], spare)
+                found = min(found, lighter, key=lambda fit: fit.upload_bytes)
         return found
 
     def _try(self, choice: Choice) -> Fit | None:
