@@ -214,7 +214,8 @@ def runs(draw):
     for phase in (train, other):
         for name in ("optimizer", "ema"):
             phase[name] = dict(draw(st.sampled_from([{}, {}, HOST, HERE])))
-    if ranks == 1 and draw(st.booleans()):
+    # The estimate counts a LoRA's few gradients in full, also if it is stepped in backward.
+    if ranks == 1 and flags is not LORA and draw(st.booleans()):
         train["optimizer"]["step_in_backward"] = other["optimizer"]["step_in_backward"] = True
     return {"flags": flags, "phases": {"train": train, "other": other}}, ranks
 
