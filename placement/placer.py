@@ -20,7 +20,7 @@ from placement.plan.checks import mistyped_phases
 from placement.plan.config import PlanConfig
 from placement.plan.plan import Plan, config_of
 from placement.plan.roles import MEMBERS
-from placement.plan.state import Place, State
+from placement.plan.state import State
 from placement.runtime.diagnostics import findings, oom, records
 from placement.runtime.diagnostics.findings import Finding
 from placement.runtime.diagnostics.sharing import find_disputes
@@ -41,7 +41,6 @@ from placement.runtime.prepare import pretrained
 from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
 from placement.runtime.stepping import steppers, unattached
-from placement.runtime.stepping.rounding import RoundedWeights
 from placement.runtime.stepping.watch import StepWatch
 from placement.runtime.transition.engine import Engine
 from placement.runtime.transition.request import as_intended, keep_released
@@ -162,27 +161,11 @@ class Placer:
             warnings.warn(warning, stacklevel=3)
         self._components = Components(components, self._plan.roles, self._take_in)
         sources = sources_of(loaders, self._components, lazy)
-        device = devices.by_name(self._plan.device)
-        verifier = ReleaseVerifier(sources, device)
+        verifier = ReleaseVerifier(sources, devices.by_name(self._plan.device))
         self._tokens = TokenIds(token_ids, self._components)
-        self._engine = Engine(
-            self._components,
-            device,
-            verifier,
-            self._is_external,
-            self._annotate,
-            self._plan.pinned_memory,
-            RoundedWeights(self._plan.stochastic_rounding),
-        )
+        self._engine = Engine(self._plan, self._components, verifier, self._annotate)
         self._preparer = Preparer(self._plan, self._engine, verifier, self._tokens)
-        self._lazy = LazyComponents(
-            self._engine,
-            self._components,
-            lazy,
-            prepare,
-            sources,
-            self._plan.dtypes.get("trainable"),
-        )
+        self._lazy = LazyComponents(self._plan, self._engine, self._components, lazy, prepare)
         self._with_prepare = frozenset(prepare)
         self._watch = StepWatch(self._notice, self._engine.release_what_was_read)
         self._log = None if log is None else records.MemoryLog(log)
@@ -413,9 +396,6 @@ class Placer:
             is_rounded = not stepped.isdisjoint(engine.rounded.among(owners.values()))
             if is_rounded or unattached.needs_attaching(owners, engine.intent):
                 self.attach(optimizer)
-
-    def _is_external(self, name: str) -> bool:
-        return self._plan.written_state("train", name).place == Place.EXTERNAL
 
     def _states(self, phase: Phase) -> dict[str, State]:
         if isinstance(phase, str):

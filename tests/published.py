@@ -1,6 +1,6 @@
 """Training peaks that others measured on GPUs, and the plans that describe their runs.
 
-docs/estimates.md names each source, and says what is not known about its settings.
+docs/measurements.md names each source, and says what is not known about its settings.
 """
 
 from planning import estimate

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import attrs
 
-from placement.errors import PlanError
+from placement.errors import PlanError, quote
 from placement.formats import files
 from placement.formats.position import Origins, Position
 from placement.jobs import models
 from placement.jobs.ai_toolkit import reader as ai_toolkit
 from placement.jobs.job import Job
 from placement.jobs.kohya import musubi, sd_scripts
-from placement.jobs.mistakes import mistakes
 from placement.jobs.models import LookUp
 from placement.jobs.onetrainer import reader as onetrainer
 from placement.jobs.settings import Settings
 from placement.jobs.simpletuner import reader as simpletuner
 from placement.plan import schema, sources
 from placement.plan.sources import Document
+from placement.search.levers import Lever
 
 # Several share some keys, so those with the most telling ones come first.
 TRAINERS = (
@@ -41,10 +42,9 @@ def read_job(
     whole = Settings(data, Position(origins))
     for trainer in TRAINERS if isinstance(data, Mapping) else ():
         if trainer.claims(whole):
-            job = Job(
-                trainer, path, trainer.select(Settings(data, whole.at)), look_up, model
-            ).read()
-            job.warnings = tuple(mistakes(path, origins, job.levers))
+            settings = trainer.select(Settings(data, whole.at))
+            job = Job(trainer, path, settings, look_up, model).read()
+            job.warnings = tuple(_mistakes(path, origins, job.levers))
             return job
     return None
 
@@ -87,3 +87,20 @@ def _resembles_preset(data: Any) -> bool:
         return False
     foreign = len(sources.foreign_keys(data))
     return foreign < 3 or 2 * foreign <= len(data)
+
+
+def _mistakes(path: Path, origins: Origins, levers: Sequence[Lever]) -> Iterator[str]:
+    """Slips in typing advice into a job, which the trainer would ignore or stop at."""
+    advised = {key.lower() for lever in levers for step in lever.steps for key in step.data}
+    for keys, origin in origins.items():
+        key = str(keys[-1]) if keys else ""
+        if "." in key and re.sub(r"\[(\d+)\]", r".\1", key).lower() in advised:
+            yield (
+                f"{origin}: {quote(key)} does nothing as one name. Each part of it is a section "
+                "that holds the next"
+            )
+    if path.suffix.lower() == ".json":  # We read it as the YAML that it also is, which allows more.
+        try:
+            files.read_json(path)
+        except PlanError as error:
+            yield f"{error} The trainer will not open it"

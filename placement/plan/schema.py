@@ -14,7 +14,6 @@ from placement.plan.values import (
     Choice,
     Device,
     Integer,
-    Json,
     Named,
     Names,
     PerComponent,
@@ -177,7 +176,9 @@ def _refuse_two_trainabilities(phase: Mapping[str, Any], at: Position) -> None:
 _RIVAL = {"trainable": "requires_grad", "requires_grad": "trainable"}
 
 
-def merge(under: Mapping[str, Any], over: Mapping[str, Any], path: tuple[str, ...] = ()) -> Json:
+def merge(
+    under: Mapping[str, Any], over: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """Mappings merge, lists replace, and null removes. A removed standard phase stays null."""
     merged = dict(under)
     for key, value in over.items():
@@ -190,13 +191,3 @@ def merge(under: Mapping[str, Any], over: Mapping[str, Any], path: tuple[str, ..
         else:
             merged.pop(key, None)
     return merged
-
-
-def json_schema() -> Json:
-    described = DOCUMENT.json_schema()
-    described["properties"]["$schema"] = {"description": "For editors.", "type": "string"}
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "placement preset",
-        **described,
-    }

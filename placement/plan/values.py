@@ -1,4 +1,4 @@
-"""The kinds of value in a preset. Each reads what people type and describes itself to editors."""
+"""The kinds of value in a preset or a job, each read as people type it."""
 
 from __future__ import annotations
 
@@ -16,16 +16,10 @@ from placement.formats.position import Position
 from placement.plan.roles import KNOWN_NAMES, usual_role
 from placement.units import KIB, parse_size
 
-Json = dict[str, Any]
-
 
 class Parser(Protocol):
     def parse(self, value: Any, at: Position) -> Any:
         """Return the value in its one clean form, or raise `PlanError`."""
-
-
-class Kind(Parser, Protocol):
-    def json_schema(self) -> Json: ...
 
 
 def wrong_type(value: Any, at: Position, expected: str) -> PlanError:
@@ -45,9 +39,6 @@ class Boolean:
             raise wrong_type(value, at, "true or false")
         return word in ("true", "yes", "on", "1")
 
-    def json_schema(self) -> Json:
-        return {"type": "boolean"}
-
 
 @attrs.frozen
 class Integer:
@@ -60,27 +51,20 @@ class Integer:
             raise wrong_type(value, at, f"a whole number from {self.low} to {self.high}")
         return int(match[1])
 
-    def json_schema(self) -> Json:
-        return {"type": "integer", "minimum": self.low, "maximum": self.high}
 
-
+@attrs.frozen
 class Probability:
+    may_be_one: bool = False
+
     def parse(self, value: Any, at: Position) -> float:
         with contextlib.suppress(ValueError):
-            if 0 <= float(str(value)) < 1:
-                return float(value)
-        raise wrong_type(value, at, "a number from 0 to below 1")
-
-    def json_schema(self) -> Json:
-        return {"type": "number", "minimum": 0, "exclusiveMaximum": 1}
+            number = float(str(value))
+            if 0 <= number < 1 or (number == 1 and self.may_be_one):
+                return number
+        raise wrong_type(value, at, f"a number from 0 to {'1' if self.may_be_one else 'below 1'}")
 
 
-class Fraction:
-    def parse(self, value: Any, at: Position) -> float:
-        with contextlib.suppress(ValueError):
-            if 0 <= float(str(value)) <= 1:
-                return float(value)
-        raise wrong_type(value, at, "a number from 0 to 1")
+FRACTION = Probability(may_be_one=True)
 
 
 class PinnedMemory:
@@ -100,10 +84,6 @@ class PinnedMemory:
             raise at.error(f"{error} It may also be auto or false.") from None
         return str(value).strip()
 
-    def json_schema(self) -> Json:
-        size = {"type": "string", "pattern": "^[0-9.]+ ?[kKmMgGtT]?i?[bB]?$"}
-        return {"anyOf": [{"enum": ["auto", False]}, size, {"type": "integer", "minimum": KIB}]}
-
 
 @attrs.frozen
 class Text:
@@ -115,9 +95,6 @@ class Text:
         if not (text := str(value).strip()) and not self.may_be_empty:
             raise at.error(f"{at.name} is empty. Give a value or remove the key.")
         return text
-
-    def json_schema(self) -> Json:
-        return {"type": "string"}
 
 
 @attrs.frozen
@@ -134,11 +111,8 @@ class Choice:
             return self.aliases[word]
         raise at.error(unknown(self.noun, value, self.names))
 
-    def json_schema(self) -> Json:
-        return {"enum": [*self.names, *self.aliases]}
 
-
-_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "hpu", "npu", "mlu", "musa", "mtia", "xla")
+DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "hpu", "npu", "mlu", "musa", "mtia", "xla")
 
 
 @attrs.frozen
@@ -156,7 +130,7 @@ class Device:
             return word
         if word in self.refusals:
             raise at.error(f"{at.name} cannot be {word}. {self.refusals[word]}")
-        types = list(_DEVICE_TYPES)
+        types = list(DEVICE_TYPES)
         # A custom backend exists only in a process that has already imported torch.
         torch = sys.modules.get("torch")
         if torch and (accelerator := torch.accelerator.current_accelerator()):
@@ -168,12 +142,8 @@ class Device:
                 "or torch's name for one, such as 'cuda' or 'cuda:1'."
             )
         if not match or match[1] not in types:
-            raise at.error(unknown("device", value, (*self.words, *_DEVICE_TYPES)))
+            raise at.error(unknown("device", value, (*self.words, *DEVICE_TYPES)))
         return "cpu" if match[1] == "cpu" else text
-
-    def json_schema(self) -> Json:
-        pattern = f"^({'|'.join(_DEVICE_TYPES)})(:[0-9]+)?$"
-        return {"anyOf": [{"enum": list(self.words)}, {"type": "string", "pattern": pattern}]}
 
 
 class Resolution:
@@ -188,11 +158,6 @@ class Resolution:
         if len(value) != 2:
             raise wrong_type(value, at, "one number or [height, width]")
         return [self.side.parse(side, at) for side in value]
-
-    def json_schema(self) -> Json:
-        side = self.side.json_schema()
-        pair = {"type": "array", "items": side, "minItems": 2, "maxItems": 2}
-        return {"anyOf": [side, pair, {"type": "string", "pattern": "^[0-9]+ ?x ?[0-9]+$"}]}
 
 
 @attrs.frozen
@@ -215,17 +180,9 @@ class Names:
         items = [Text().parse(item, at) for item in value]
         return [item.lower() if item.lower() in self.words else item for item in items]
 
-    def json_schema(self) -> Json:
-        names = {"type": "array", "items": {"type": "string"}, "minItems": 1}
-        return {"anyOf": [{"enum": list(self.words)}, names]}
-
-
-def _nullable(kind: Kind) -> Json:
-    return {"anyOf": [kind.json_schema(), {"type": "null"}]}
-
 
 def _parse_items(
-    value: Any, at: Position, resolve: Callable[[str, Position], tuple[str, Kind]]
+    value: Any, at: Position, resolve: Callable[[str, Position], tuple[str, Parser]]
 ) -> dict[str, Any]:
     """Parse a mapping, given the clean name and the kind of each key. Nulls are kept."""
     result = {}
@@ -242,12 +199,12 @@ class Section:
     """A mapping with fixed keys, each with its kind and a line of documentation."""
 
     noun: str
-    fields: Mapping[str, tuple[Kind, str]]
+    fields: Mapping[str, tuple[Parser, str]]
 
     def parse(self, value: Any, at: Position) -> dict[str, Any]:
         return _parse_items(value, at, self._resolve)
 
-    def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
+    def _resolve(self, key: str, at: Position) -> tuple[str, Parser]:
         name = key.strip().lower()
         if name in self.fields:
             return name, self.fields[name][0]
@@ -257,29 +214,19 @@ class Section:
             raise at.error(f"unknown {self.noun} {quote(key)}{context}. Did you mean {deeper!r}?")
         raise at.error(unknown(self.noun, key, self.fields, context))
 
-    def json_schema(self) -> Json:
-        properties = {
-            name: {"description": doc, **_nullable(kind)}
-            for name, (kind, doc) in self.fields.items()
-        }
-        return {"type": "object", "properties": properties, "additionalProperties": False}
-
 
 @attrs.frozen
 class Named:
     """A mapping whose keys the user chooses. `known` ones are read in any letter case."""
 
-    kind: Kind
+    kind: Parser
     known: tuple[str, ...]
 
     def parse(self, value: Any, at: Position) -> dict[str, Any]:
         return _parse_items(value, at, self._resolve)
 
-    def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
+    def _resolve(self, key: str, at: Position) -> tuple[str, Parser]:
         return (key.lower() if key.lower() in self.known else key), self.kind
-
-    def json_schema(self) -> Json:
-        return {"type": "object", "additionalProperties": _nullable(self.kind)}
 
 
 @attrs.frozen
@@ -289,13 +236,13 @@ class PerComponent:
     Only a model can say which other names exist, so just the near misses are refused here.
     """
 
-    kind: Kind
-    special: Mapping[str, Kind] = attrs.field(factory=dict)
+    kind: Parser
+    special: Mapping[str, Parser] = attrs.field(factory=dict)
 
     def parse(self, value: Any, at: Position) -> dict[str, Any]:
         return _parse_items(value, at, self._resolve)
 
-    def _resolve(self, key: str, at: Position) -> tuple[str, Kind]:
+    def _resolve(self, key: str, at: Position) -> tuple[str, Parser]:
         name = key.lower()
         if name in self.special or usual_role(name):
             return name, self.special.get(name, self.kind)
@@ -305,15 +252,8 @@ class PerComponent:
             raise at.error(unknown("component", key, valid, component_context(at)))
         return key, self.kind
 
-    def json_schema(self) -> Json:
-        return {
-            "type": "object",
-            "properties": {name: _nullable(kind) for name, kind in self.special.items()},
-            "additionalProperties": _nullable(self.kind),
-        }
 
-
-def _paths_to(name: str, kind: Kind) -> Iterator[str]:
+def _paths_to(name: str, kind: Parser) -> Iterator[str]:
     """Where a key of this name may stand inside a value of this kind, as dotted paths."""
     if isinstance(kind, Section):
         for key, (inner, _) in kind.fields.items():

@@ -218,11 +218,8 @@ def count(number: int | None) -> str:
         return "?"
     for suffix, unit in (("B", 10**9), ("M", 10**6), ("K", 10**3)):
         if number >= unit:
-            return (
-                f"{number / unit:.3g}{suffix}"
-                if number < 999 * unit
-                else f"{number // unit}{suffix}"
-            )
+            digits = f"{number / unit:.3g}" if number < 999 * unit else number // unit
+            return f"{digits}{suffix}"
     return str(number)
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planning import states_of
 from support import ROOT
+from write_schema import json_schema
 
 from placement import Plan, PlanError, get_train_sd_device_state_preset
 from placement.plan import schema, sources
@@ -45,7 +46,7 @@ def test_a_plan_survives_every_round_trip(tmp_path, document, name):
     plan.save(tmp_path / name)
     copies = [Plan.from_dict(json.loads(json.dumps(plan.to_dict()))), Plan.load(tmp_path / name)]
     assert {plan, *copies, pickle.loads(pickle.dumps(plan))} == {plan}
-    jsonschema.Draft202012Validator(schema.json_schema()).validate(plan.to_dict())
+    jsonschema.Draft202012Validator(json_schema()).validate(plan.to_dict())
 
 
 @given(flags)
@@ -146,14 +147,12 @@ def test_a_plan_is_immutable():
 @pytest.mark.parametrize("name", sources.shipped_presets())
 def test_shipped_presets_are_described_and_match_the_schema(name):
     assert 0 < len(Plan.load(name).description) < 80
-    jsonschema.validate(
-        yaml.safe_load(sources.shipped_presets()[name].read_text()), schema.json_schema()
-    )
+    jsonschema.validate(yaml.safe_load(sources.shipped_presets()[name].read_text()), json_schema())
 
 
 def test_the_schema_file_is_current_and_strict():
     stored = json.loads((ROOT / "presets" / "schema.json").read_text())
-    assert stored == schema.json_schema(), "run: python scripts/write_schema.py"
+    assert stored == json_schema(), "run: python scripts/write_schema.py"
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"phases": {"train": {"unet": {"devise": "cpu"}}}}, stored)
 

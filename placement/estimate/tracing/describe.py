@@ -79,7 +79,7 @@ def describe_live(
 
 
 def _first_names(component: ComponentInventory) -> tuple[str, ...]:
-    firsts = {id(next(root.parameters(), None)) for root in component.roots}
+    firsts = component.first_parameters()
     paths = {id(ref.tensor): ref for ref in reversed(component.parameters)}
     return tuple(original_name(component.path(paths[key])) for key in paths if key in firsts)
 
@@ -179,8 +179,7 @@ class _Memory:
             for ref in component.refs:
                 if ref.kind == GRADIENT:
                     continue
-                weight = ref.tensor if ref.owner is None else ref.owner
-                weight_of.setdefault(id(ref.tensor), id(weight))
+                weight_of.setdefault(id(ref.tensor), id(ref.weight))
                 if id(ref.tensor) in inventory.released:
                     released.add(inventory.released[id(ref.tensor)].span)
                 elif spans.has_bytes(ref.tensor):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import attrs
 import torch
+from torch.utils import flop_counter
 
-from placement.estimate.tracing.arithmetic import flops_of
 from placement.estimate.tracing.kernels import is_channels_last
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout
@@ -222,3 +222,22 @@ def _keep_layout(func: Any, args: Any, result: Any) -> Any:
     if func is torch.ops.aten.native_group_norm.default and is_channels_last(args[0]):
         return result[0].contiguous(memory_format=torch.channels_last), *result[1:]
     return result
+
+
+def flops_of(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Products of matrices, convolutions and attention count. Everything else is 0."""
+    operator = func.overloadpacket
+    # Torch has no formula for the attention that a trace runs, so it counts as a GPU's does.
+    if operator is torch_private.FUSED_ATTENTION:
+        return int(flop_counter.sdpa_flop_count(*_attention_shapes(*args[:3])))
+    if operator is torch_private.FUSED_ATTENTION_BACKWARD:
+        shapes = _attention_shapes(*args[1:4])
+        return int(flop_counter.sdpa_backward_flop_count(args[0].shape, *shapes))
+    formula = flop_counter.flop_registry.get(operator)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def _attention_shapes(*tensors: torch.Tensor) -> list[tuple[int, ...]]:
+    """A key that several heads share is multiplied once for each of them."""
+    batch, heads = tensors[0].shape[:2]
+    return [(batch, heads, *tensor.shape[2:]) for tensor in tensors]

@@ -11,7 +11,7 @@ from placement.jobs.job import Job
 from placement.jobs.settings import Settings
 from placement.plan.quantization import FP8, NF4
 from placement.plan.state import Place
-from placement.plan.values import Fraction
+from placement.plan.values import FRACTION
 from placement.search.levers import Price
 
 # Each architecture loads itself, so what a setting does depends on it. These are their prefixes.
@@ -82,7 +82,7 @@ def read_offloading(job: Job, arch: str) -> None:
         job.unaccounted.append("model.layer_offloading (ai-toolkit ignores it for this model)")
         return
     for role, part in (("unet", "transformer"), ("text_encoder", "text_encoder")):
-        share = settings.get(f"model.layer_offloading_{part}_percent", Fraction(), 1.0)
+        share = settings.get(f"model.layer_offloading_{part}_percent", FRACTION, 1.0)
         names = [name for name in job.facts.members(role) if name.startswith(part)]
         counts = {name: round(share * job.facts.blocks[name]) for name in names}
         learns = flags[f"train_{role}"] and not flags["train_lora"]
@@ -120,7 +120,7 @@ def _offer_offloading(job: Job) -> None:
         nouns["text_encoder"] = "text encoder"
     for part, noun in nouns.items():
         key = f"model.layer_offloading_{part}_percent"
-        now = settings.get(key, Fraction(), 1.0) if _offloads(settings) else 0
+        now = settings.get(key, FRACTION, 1.0) if _offloads(settings) else 0
         shares = [percent / 100 for percent in range(5, 101, 5) if percent / 100 > now]
         steps = [{"model.layer_offloading": True, key: share} for share in shares]
         job.offer(f"Keep part of the {noun} in RAM", *steps)

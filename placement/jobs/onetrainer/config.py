@@ -9,7 +9,7 @@ import attrs
 from placement.errors import PlanError, quote, unknown
 from placement.jobs.models import ModelFacts
 from placement.jobs.settings import Edits, Settings
-from placement.plan.values import Fraction, Integer
+from placement.plan.values import FRACTION, Integer
 
 VERSION = 11
 # The first version that has each of these.
@@ -279,7 +279,7 @@ class Config:
     def offload_fraction(self, part: str) -> float:
         if not self.offloads_by_part and self._shared_mode(part) != "CPU_OFFLOADED":
             return 0.0
-        return float(self.settings.get(self.offload_key(part), Fraction(), 0.0))
+        return float(self.settings.get(self.offload_key(part), FRACTION, 0.0))
 
     def offloads_activations(self, part: str) -> bool:
         if self.offloads_by_part:

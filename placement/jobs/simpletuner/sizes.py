@@ -59,9 +59,6 @@ class _Size:
                 return float(value)
         raise wrong_type(value, at, "a number above 0, such as 1024")
 
-    def json_schema(self) -> dict[str, Any]:
-        return {"type": "number"}
-
 
 def family_of(settings: Settings) -> str:
     return settings.text("model_family").lower()

@@ -212,7 +212,7 @@ def _parts_by_weight(
     for ref in (*component.parameters, *(ref for ref in component.others if ref.kind == BUFFER)):
         weights.setdefault(id(ref.tensor), (ref, []))
     for ref in component.refs:
-        weight = id(ref.tensor if ref.owner is None else ref.owner)
+        weight = id(ref.weight)
         if ref.kind != GRADIENT and weight in weights and id(ref.tensor) in leaves:
             weights[weight][1].append(leaves.pop(id(ref.tensor)))
     return [pair for pair in weights.values() if pair[1]]

@@ -85,19 +85,16 @@ def streamable_by_block(
             if ref.kind != ATTRIBUTE:
                 index = home.get(id(ref.holder)) if other is component else None
                 users.setdefault(id(ref.tensor), set()).add(index)
-    # A pipeline takes a model's first parameter for its device.
-    resident = {id(next(root.parameters(), None)) for root in component.roots}
-    resident |= {*component.adapters, *staying}
+    resident = {*component.first_parameters(), *component.adapters, *staying}
     for layer in filter(peft.replaces_weights_every_forward, component.modules):
         resident.update(map(id, layer.parameters()))
     found: list[dict[int, torch.Tensor]] = [{} for _ in blocks]
     for ref in component.refs:
-        weight = ref.tensor if ref.owner is None else ref.owner
         index = home.get(id(ref.holder))
         if index is None or not _is_part_of_a_weight(ref):
             continue
-        shared = len(users[id(ref.tensor)]) > 1 or len(users.get(id(weight), ())) > 1
-        if not (shared or id(weight) in resident):
+        shared = len(users[id(ref.tensor)]) > 1 or len(users.get(id(ref.weight), ())) > 1
+        if not (shared or id(ref.weight) in resident):
             found[index][id(ref.tensor)] = ref.tensor
     _keep_aliases_together(inventory, component, found)
     return [(block, list(tensors.values())) for block, tensors in zip(blocks, found, strict=True)]

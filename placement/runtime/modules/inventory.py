@@ -40,6 +40,11 @@ class TensorRef(NamedTuple):
     """The parameter that this is the gradient, payload or state of."""
 
     @property
+    def weight(self) -> torch.Tensor:
+        """The parameter that this belongs to, or else the tensor itself."""
+        return self.tensor if self.owner is None else self.owner
+
+    @property
     def slots(self) -> MutableMapping[str, Any]:
         """For a parameter or a buffer, the table of its module in which it is found under `key`."""
         if self.kind == BUFFER:
@@ -86,6 +91,10 @@ class ComponentInventory:
     @functools.cached_property
     def adapters(self) -> dict[int, bool]:
         return peft.adapters(self.modules)
+
+    def first_parameters(self) -> set[int]:
+        """Their ids. A pipeline takes the device of a model's first parameter for the model's."""
+        return {id(next(root.parameters(), None)) for root in self.roots}
 
     @functools.cached_property
     def _prefixes(self) -> dict[int, list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from placement.errors import PlanError, unknown
 from placement.log import logger
+from placement.plan.config import PlanConfig
 from placement.plan.phases import overlay_state
 from placement.plan.state import Place, State, States
 from placement.runtime.loading.recipes import WeightSource
@@ -34,25 +35,23 @@ class LazyComponents:
 
     def __init__(
         self,
+        plan: PlanConfig,
         engine: Engine,
         components: Components,
-        names: Collection[str],
-        prepare: Mapping[str, Prepare],
         sources: Mapping[str, WeightSource],
-        learning_dtype: str | None,
+        prepare: Mapping[str, Prepare],
     ) -> None:
         for name in prepare:
-            if name not in names:
-                raise PlanError(unknown("component", name, names, " in prepare"))
-        for name in names:
+            if name not in sources:
+                raise PlanError(unknown("component", name, sources, " in prepare"))
+        for name in sources:
             components.stages[name] = LifeStage.UNPREPARED if name in prepare else LifeStage.LAZY
         self._engine = engine
         self._components = components
         self._prepare = dict(prepare)
         self._sources = sources
-        self._learning_dtype = (
-            getattr(torch, DTYPE_NAMES[learning_dtype]) if learning_dtype else None
-        )
+        dtype = plan.dtypes.get("trainable")
+        self._learning_dtype = getattr(torch, DTYPE_NAMES[dtype]) if dtype else None
         self.watched: dict[str, FullPrecision] = {}
         """What was seen of a `prepare`, while its component is being taken in again."""
 

@@ -40,11 +40,7 @@ class Preparer:
     """
 
     def __init__(
-        self,
-        plan: PlanConfig,
-        engine: Engine,
-        verifier: ReleaseVerifier,
-        tokens: TokenIds,
+        self, plan: PlanConfig, engine: Engine, verifier: ReleaseVerifier, tokens: TokenIds
     ) -> None:
         self._plan = plan
         self._engine = engine

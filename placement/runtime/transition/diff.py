@@ -186,9 +186,8 @@ def _moves(
 
 
 def _refuse_packed_for_cpu(component: ComponentInventory, ref: TensorRef) -> None:
-    weight = ref.tensor if ref.owner is None else ref.owner
-    quantizer = quantizer_of(weight)
-    if quantizer and quantizer.is_packed_for_cpu(weight):
+    quantizer = quantizer_of(ref.weight)
+    if quantizer and quantizer.is_packed_for_cpu(ref.weight):
         raise StateError(
             f"{component.name}.{component.path(ref)} is packed for the CPU's kernel, and a GPU's "
             "would misread it. Quantise it on the device, or use an 8-bit type."

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 
 from placement.errors import first_line
 from placement.log import logger
+from placement.plan.config import PlanConfig
 from placement.plan.intent import updated
 from placement.plan.state import Place, State
 from placement.runtime.libraries import wrappers
@@ -18,6 +19,7 @@ from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
 from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
+from placement.runtime.memory import devices
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.choices import FrozenAdapters
@@ -57,25 +59,22 @@ class Engine:
 
     def __init__(
         self,
+        plan: PlanConfig,
         components: Components,
-        accelerator: torch.device,
         verifier: ReleaseVerifier,
-        is_external: Callable[[str], bool],
         on_error: Callable[[BaseException, str], None],
-        pinned_limit: int | None,
-        rounded: RoundedWeights,
     ) -> None:
-        self.accelerator = accelerator
-        self.host = HostMemory(pinned_limit)
-        self.attached = TrackedOptimizers(self.host, accelerator)
-        self.rounded = rounded
+        self.accelerator = devices.by_name(plan.device)
+        self.host = HostMemory(plan.pinned_memory)
+        self.attached = TrackedOptimizers(self.host, self.accelerator)
+        self.rounded = RoundedWeights(plan.stochastic_rounding)
         self.intent: Mapping[str, State] = {}
         """What the states applied so far ask of each component."""
         self.label = "start"
         """The name of the phase that is in force."""
         self._components = components
         self._verifier = verifier
-        self._is_external = is_external
+        self._plan = plan
         self._on_error = on_error
         self._mover = Mover(self.host)
         self._frozen = FrozenAdapters()
@@ -132,7 +131,7 @@ class Engine:
         """Go back to a snapshot. A lazy component that has been loaded since may stay so."""
 
         def build(inventory: Inventory) -> Request:
-            request = self._request_for(saved, inventory)
+            request = saved.request(inventory, self._plan)
             keep_loaded(inventory, request)
             return request
 
@@ -154,9 +153,6 @@ class Engine:
         self.host.copies.clear()
         self.host.pinned.give_back()
 
-    def _request_for(self, saved: Snapshot, inventory: Inventory) -> Request:
-        return saved.request(inventory, self._is_external)
-
     def _run(self, build: _RequestBuilder, label: str, title: str) -> None:
         started = time.perf_counter()
         with record_function(f"placement.transition {title}"), plain_mode():
@@ -168,7 +164,7 @@ class Engine:
         inventory = self._reset_and_scan()
         request = build(inventory)
         if self._pending_rollback:
-            request = request.over(self._request_for(self._pending_rollback, inventory))
+            request = request.over(self._pending_rollback.request(inventory, self._plan))
         steppers.check(self.attached, request.intent, self.accelerator)
         self._synced.note(inventory, self.intent)
         transition = self._transition_to(inventory, request)
@@ -200,7 +196,7 @@ class Engine:
             traceback.clear_frames(error.__traceback__)
             with record_function("placement.transition roll back"), plain_mode():
                 inventory = self._reset_and_scan()
-                request = self._request_for(before, inventory)
+                request = before.request(inventory, self._plan)
                 self._transition_to(inventory, request).carry_out(self._mover)
                 _call_own_train(request)
                 self._arrive(inventory, before.intent, before.label)
@@ -260,7 +256,7 @@ class Engine:
 
     def _describe_misplaced(self, saved: Snapshot) -> str:
         inventory = self.inventory()
-        target = self.target_for(inventory, self._request_for(saved, inventory))
+        target = self.target_for(inventory, saved.request(inventory, self._plan))
         found = [
             f"{len(wrong)} tensors of {component.name!r}, such as {component.path(wrong[0])}"
             for component in inventory.everything()

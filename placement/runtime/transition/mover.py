@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,6 @@ from placement.runtime.memory.spans import Span, has_bytes, rebind, relabel
 from placement.runtime.memory.transfers import CopyBatch
 from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
-from placement.runtime.transition.host_buffers import with_host_buffers
 from placement.units import format_size
 
 _WORTH_MAKING_ROOM = 8 * AMPLE_ROOM
@@ -279,3 +278,26 @@ def _flip_switches(diff: Diff) -> None:
         module.training = training
     for module, _ in diff.modes:
         huggingface.match_kernels_to_mode(module)
+
+
+class _ArenaGroup(NamedTuple):
+    """What lives and dies together shares arenas, so that no arena outlives its use."""
+
+    is_loose: bool
+    is_streamed: bool
+    component: str
+    is_frozen: bool
+
+
+def with_host_buffers(moves: list[Move], host: HostMemory) -> Iterator[tuple[Move, torch.Tensor]]:
+    """Each move with a new buffer. That is allocated only when it is asked for."""
+    groups: dict[_ArenaGroup, list[Move]] = {}
+    for move in moves:
+        group = _ArenaGroup(move.loose, move.streamed, move.component.name, move.frozen)
+        groups.setdefault(group, []).append(move)
+    for group, members in groups.items():
+        sizes = [move.span.nbytes for move in members]
+        if group.is_loose:
+            yield from zip(members, map(host.loose, sizes), strict=True)
+        else:
+            yield from zip(members, host.reserve(sizes, group.is_streamed), strict=True)

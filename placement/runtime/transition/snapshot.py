@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import attrs
 import torch
 
+from placement.plan.config import PlanConfig
 from placement.plan.state import Place, State
 from placement.runtime.libraries.quantizers.registry import is_quantized
 from placement.runtime.memory.devices import CPU, Location
@@ -65,7 +66,7 @@ class Snapshot:
             components[name] = _state_of(inventory, component)
         return cls(intent, label, WeakKeyDictionary(tensors), WeakKeyDictionary(modes), components)
 
-    def request(self, inventory: Inventory, is_external: Callable[[str], bool]) -> Request:
+    def request(self, inventory: Inventory, plan: PlanConfig) -> Request:
         """What it takes to bring these modules back to the snapshot."""
         request = Request(self.intent)
         for component in inventory.everything():
@@ -80,8 +81,8 @@ class Snapshot:
             request.learns |= self._trainability(component)
             if whole:
                 request.offloads |= {(name, kind): whole.offloads.get(kind) for kind in KINDS}
-            was_external = self.intent.get(name, State()).place == Place.EXTERNAL
-            if not (component.manager or was_external or is_external(name)):
+            places = (self.intent.get(name, State()).place, plan.written_state("train", name).place)
+            if not component.manager and Place.EXTERNAL not in places:
                 self._ask_for_places(request.places, component, whole)
         return request
 

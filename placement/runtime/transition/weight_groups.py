@@ -18,13 +18,12 @@ def groups_on_demand(
     inventory: Inventory, component: ComponentInventory, learning: Collection[int]
 ) -> Iterator[tuple[TensorRef, WeightGroup]]:
     """The facts that decide which tensors of an on-demand component come and go."""
-    firsts = {id(next(root.parameters(), None)) for root in component.roots}
+    firsts = component.first_parameters()
     others = [other for other in inventory.components.values() if other is not component]
     held_by_others = {_memory_of(ref.tensor) for other in others for ref in other.refs}
     is_released = inventory.is_released(component)
     for ref in component.refs:
-        tensor = ref.tensor
-        weight = id(tensor if ref.owner is None else ref.owner)
+        tensor, weight = ref.tensor, id(ref.weight)
         is_small = has_bytes(tensor) and _nbytes(inventory, tensor) <= residency.LARGEST_STATISTIC
         # What a release has left was found to be beyond the loader, and is not examined again.
         is_in_checkpoint = not is_released or id(tensor) in inventory.released
