@@ -90,7 +90,7 @@ def _nothing_fits(nearest: Fit, with_help: Fit) -> str:
     worst = {over["budget"]: words.excess(name, over) for name, over in overs}
     lines += [f"At best, {line}" for line in worst.values()]
     duties = [f"- {c.what}: {c.duty}." for c in with_help.changes if c.duty]
-    if duties and with_help.excess("device", "host") < nearest.excess("device", "host"):
+    if duties and sum(with_help.excesses().values()) < sum(nearest.excesses().values()):
         needs = " and ".join(map(format_size, with_help.needs))
         lines += [f"The trainer could get it down to {needs}, if it did this itself:", *duties]
     lines.append(

@@ -58,9 +58,9 @@ class Fit:
         device, host = largest_needs(self.result)
         return _round_up(device), _round_up(host)
 
-    def excess(self, *sides: str) -> int:
-        """The bytes by which the phases, taken together, are over these budgets."""
-        return sum(by for (_, side), by in self.excesses().items() if side in sides)
+    def excess(self, budget: str, spare: int = 0) -> int:
+        """The bytes by which the phases, taken together, are over one budget."""
+        return sum(by for (_, side), by in self.excesses(spare).items() if side == budget)
 
     def excesses(self, spare: int = 0) -> Excesses:
         """`spare` bytes of the card are to stay free."""
@@ -120,17 +120,27 @@ class Search:
 
     def _fitting(self, costly: Sequence[Lever], kept: Collection[Lever] = ()) -> Iterator[Fit]:
         for pulled in self._attempts(costly):
-            if pulled.excess("device"):
+            if not self._fitted(pulled.choice):
                 continue
-            found = self._trimmed(pulled, kept)
-            if found.fits:
-                yield self._leaving_room(found, pulled, kept)
+            choice = pulled.choice
+            for lever in reversed(costly):  # More streamed blocks may make one of these needless.
+                if lever not in kept and self._fitted(_without(choice, lever)):
+                    choice = _without(choice, lever)
+            if found := self._trimmed(choice, kept):
+                yield self._leaving_room(found, choice, kept)
 
-    def _trimmed(self, found: Fit, kept: Collection[Lever], spare: int = 0) -> Fit:
-        """No more of the levers than it takes, apart from those that are to be `kept`."""
-        if not found.fits:  # Fewer blocks in RAM may mend that.
-            found = self.relaxed(found, [lever for lever in found.choice if lever.is_count], spare)
-        return self.relaxed(found, [lever for lever in found.choice if lever not in kept], spare)
+    def _fitted(self, choice: Choice, spare: int = 0) -> Fit | None:
+        """With these levers, and each count as low as the card allows, if that fits the RAM."""
+        if not (found := self._try(choice)) or found.excess("device", spare):
+            return None
+        for lever in reversed([lever for lever in choice if lever.is_count]):
+            found = self._lowest(found, lever, lambda other: not other.excess("device", spare))
+        return found if found.fits else None
+
+    def _trimmed(self, choice: Choice, kept: Collection[Lever], spare: int = 0) -> Fit | None:
+        """The same, less the levers that it can do without, unless they are to be `kept`."""
+        found = self._fitted(choice, spare)
+        return found and self.relaxed(found, [each for each in choice if each not in kept], spare)
 
     def _attempts(self, costly: Sequence[Lever]) -> Iterator[Fit]:
         """These levers with ever more of the free ones, each as far as it goes."""
@@ -161,38 +171,34 @@ class Search:
         No phase may end further over a budget than it was, by more than `slack` bytes.
         """
         limits = {where: by + slack for where, by in found.excesses(spare).items()}
+
+        def is_as_near(other: Fit) -> bool:
+            return all(by <= limits.get(where, 0) for where, by in other.excesses(spare).items())
+
         for lever in reversed(levers):
-            found = self._lowered(found, lever, limits, spare)
-            limits = {at: min(limits[at], by + slack) for at, by in found.excesses(spare).items()}
+            without = self._try(_without(found.choice, lever))
+            if without and is_as_near(without):
+                found = without
+            else:
+                found = self._lowest(found, lever, is_as_near)
         return found
 
-    def _lowered(self, found: Fit, lever: Lever, limits: Excesses, spare: int) -> Fit:
-        """`found` without this lever, or else at its lowest step that keeps within the limits."""
-
-        def within_limits(choice: Choice) -> Fit | None:
-            other = self._try(choice)
-            excesses = other.excesses(spare) if other else {}
-            return None if any(by > limits.get(at, 0) for at, by in excesses.items()) else other
+    def _lowest(self, found: Fit, lever: Lever, is_enough: Callable[[Fit], bool]) -> Fit:
+        """`found` with this lever at the lowest step that is enough."""
 
         def at_step(step: int) -> Fit | None:
-            return within_limits({**found.choice, lever: step})
+            other = self._try({**found.choice, lever: step})
+            return other if other and is_enough(other) else None
 
-        others = {other: step for other, step in found.choice.items() if other is not lever}
-        if without := within_limits(others):
-            return without
         lower = range(found.choice[lever])
         return at_step(bisect.bisect(lower, False, key=lambda n: bool(at_step(n)))) or found
 
-    def _leaving_room(self, found: Fit, pulled: Fit, kept: Collection[Lever]) -> Fit:
+    def _leaving_room(self, found: Fit, pulled: Choice, kept: Collection[Lever]) -> Fit:
         """Leave a desktop its share, if blocks are streamed anyway and that costs only time."""
-        if not any(lever.is_count for lever in found.choice):
-            return found
-        free = [lever for lever in pulled.choice if lever in found.choice or lever.is_free]
-        for levers in (list(found.choice), free):
-            raised = self._try(furthest(levers))
-            roomy = raised and self._trimmed(raised, kept, DESKTOP)
-            if roomy and not roomy.excesses(DESKTOP):
-                return self._refined(roomy, DESKTOP)
+        if any(lever.is_count for lever in found.choice):
+            for choice in (furthest(list(found.choice)), pulled):
+                if roomy := self._trimmed(choice, kept, DESKTOP):
+                    return self._refined(roomy, DESKTOP)
         return self._refined(found, 0)
 
     def _refined(self, found: Fit, spare: int) -> Fit:
@@ -219,6 +225,10 @@ class Search:
                 logger.debug("fit tries %s: fits is %s", changes, found.result["fits"])
                 self._tried[key] = found if found.is_known else None
         return self._tried[key]
+
+
+def _without(choice: Choice, lever: Lever) -> Choice:
+    return {other: step for other, step in choice.items() if other is not lever}
 
 
 def _replaced(choice: Choice, old: Lever, new: Lever) -> Choice:
