@@ -26,7 +26,7 @@ UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
 
 
 def fits(plan, device, host=None):
-    budgets = dry_run.Budgets(int(device * GIB), host and host * GIB)
+    budgets = dry_run.Budgets(int(device * GIB), host and int(host * GIB))
     return estimate(plan, budgets)["fits"]
 
 
@@ -216,6 +216,22 @@ def test_a_few_more_streamed_blocks_leave_a_desktop_half_a_gib(capsys):
     phases = json.loads(capsys.readouterr().out)["phases"].values()
     needs = max(phase["memory"]["peak"] + phase["memory"]["allowance"] for phase in phases)
     assert 15 * 2**30 < needs <= 15.5 * 2**30
+
+
+@pytest.mark.parametrize("card", [12, 16])
+def test_no_encoder_is_quantised_where_streaming_it_is_enough(card):
+    fitted = fit(Plan.load("qwen-image-lora"), f"{card}GB", "32GB")
+    assert fitted.workload.quantize == {"transformer": "fp8"}
+    assert fits(fitted, card, 32)
+
+
+def test_the_least_ram_that_is_named_has_fewer_blocks_streamed_than_the_preset():
+    plan = Plan.load("sdxl-full-12gb")
+    with pytest.raises(PlanError, match="nothing fits") as refusal:
+        fit(plan, "24GB", "16GB")
+    ram = float(re.search(r"with ([\d.]+) GiB on the host", str(refusal.value))[1])
+    assert not fits(plan, 24, ram)
+    assert fits(fit(plan, "24GB", f"{ram}GB"), 24, ram)
 
 
 def test_the_quantised_choice_is_shown_where_it_cuts_the_traffic_severalfold(capsys):

@@ -110,6 +110,10 @@ def test_the_bytes_are_those_that_a_step_copies(sim, case):
     cost = trainer.cost()
     assert 0 <= seen.h2d_bytes - cost["upload_bytes"] <= trainer.batches * PADDING
     assert 0 <= seen.d2h_bytes - cost["download_bytes"] <= FINGERPRINTS * (case == "on demand")
+    if case in ("streamed", "some blocks", "accumulated", "streamed encoder"):
+        components = trainer.placer.explain().to_dict()["phases"]["train"]["components"]
+        streamed = sum(component["stream_bytes_per_step"] for component in components.values())
+        assert 0 <= seen.h2d_bytes - streamed <= trainer.batches * PADDING
 
 
 @pytest.mark.parametrize(("flags", "batches"), [({}, 3), (FULL, 1), (UNCACHED, 2)])
