@@ -286,7 +286,7 @@ class Trainer:
     def turns(self, said):
         """What `measure` finds while each on-demand component has its turn."""
         places = {name: component["device"] for name, component in said["components"].items()}
-        visitors = [name for name in self.models if places[name] == "on_demand"]
+        visitors = [n for n in ("text_encoder", "unet", "vae") if places[n] == "on_demand"]
         running = [name for name in self.learners() if places[name] in ("accelerator", "on_demand")]
         graphs = []
         if "text_encoder" in running and any(self.models[name].training for name in running):

@@ -23,11 +23,11 @@ def visitor_sets(phase: PhaseLayout, idle: Collection[str]) -> list[frozenset[st
     """The on-demand components that are on the device together, at one time or another."""
     running = [c for c in phase.components.values() if c.place in RUNNING]
     visitors = [c for c in running if c.place == Place.ON_DEMAND and c.name not in idle]
-    staying = set()
+    staying = {c.name for c in visitors if not phase.takes_turns(c)}
     if any(component.trains for component in running):
         # These feed a denoiser, and stay for their backward. Denoisers are taken to take turns.
         feeding = [c for c in visitors if c.role not in DENOISERS]
-        staying = {c.name for c in feeding if c.learns or c.state.training}
+        staying |= {c.name for c in feeding if c.learns or c.state.training}
     return list(dict.fromkeys(frozenset({c.name, *staying}) for c in visitors)) or [frozenset()]
 
 

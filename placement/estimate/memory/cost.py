@@ -82,7 +82,8 @@ class _Step:
     def _moved_for(self, component: ComponentInPhase) -> Iterator[_Traffic]:
         state = component.state
         has_backward = component.learns or self.calls.is_stepped(component)
-        visits = component.place == Place.ON_DEMAND and self._has_several_visitors()
+        visitors = list(filter(self._phase.takes_turns, self.calls.running))
+        visits = component in visitors and len(visitors) > 1  # One leaves only for another.
         has_state = component.learns and self._phase.state_visits
         if component.weights is None and (state.stream_blocks or visits or has_state):
             raise NotTraced(f"the size of {component.name!r} is not known")
@@ -101,10 +102,6 @@ class _Step:
                 yield self._for_learners(learners)
                 if is_visiting:
                     yield self._for_visiting_learners(learners)
-
-    def _has_several_visitors(self) -> bool:
-        """A visitor leaves only when another is called."""
-        return sum(component.place == Place.ON_DEMAND for component in self.calls.running) > 1
 
     def _offloaded(self, component: ComponentInPhase) -> int:
         calls = self.calls.training(self.calls.running)

@@ -27,6 +27,7 @@ from placement.plan.parameters import most_demanding, select, unmatched_globs
 from placement.plan.residency import (
     Conditions,
     Residency,
+    Visit,
     WeightGroup,
     keeps_learners,
     residency_of,
@@ -113,6 +114,12 @@ class PhaseLayout:
     """Whether the phase trains with the optimizer's state on the host."""
     rounds: bool
     """Whether 16-bit learners are stepped in fp32, as by a Placer and no other trainer."""
+
+    def takes_turns(self, component: ComponentInPhase) -> bool:
+        """One that is on demand but has nothing to send away makes no other visitor leave."""
+        visits = [group.residency().visit for group in self.groups if group.holder is component]
+        has_visitors = component.weights is None or Visit.WITH_COMPONENT in visits
+        return component.place is Place.ON_DEMAND and has_visitors
 
 
 def place_of(plan: PlanConfig, device: str) -> Place:

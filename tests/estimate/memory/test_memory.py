@@ -269,3 +269,13 @@ def test_learners_that_a_trace_cannot_rebuild_make_the_peak_unknown():
     unet = inject_adapter_in_model(config, tiny.build(tiny.unet)[0])
     memory, notes = live_train_phase(unet, "lora")
     assert memory["peak"] is None and "what learns in it is not" in " ".join(notes)
+
+
+def test_the_last_visitor_stays_beside_a_denoiser_that_ddp_keeps_on_the_card():
+    def peak_of_sample(transformer):
+        sample = {role: {"device": "on_demand"} for role in ("vae", "text_encoder")}
+        phases = {"sample": sample | {"transformer": {"device": transformer}}}
+        plan = Plan.load("flux-full", workload={"processes": 2}, phases=phases)
+        return estimate(plan)["phases"]["sample"]["memory"]["peak"]
+
+    assert peak_of_sample("on_demand") == peak_of_sample("accelerator")
