@@ -10,6 +10,7 @@ import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
+from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.cost import cost_of_step, streamed_uploads
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
@@ -31,7 +32,6 @@ from placement.models.families import is_edit_pipeline
 from placement.plan import streaming
 from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
-from placement.plan.residency import Visit
 from placement.plan.state import RUNNING, Place, States
 from placement.plan.stepping import check_stepping, steps_in_backward
 from placement.units import GIB, format_size
@@ -75,7 +75,7 @@ def estimate(
         tally = tallies[name]
         memory = tally.memory
         notes += tally.notes
-        gaps[name] = tally.gaps if memory["peak"] is not None else 0
+        gaps[name] = memory["allowance"] - allowance(0) if memory["allowance"] else 0
         over = list(_excesses(memory, budgets, tally.usage))
         components = {n: _describe(run, layout, each) for n, each in layout.components.items()}
         results[name] = PhaseResult(
@@ -111,8 +111,8 @@ def estimate(
 def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
     """What a phase puts on the host. Its frozen weights keep that copy in every other phase."""
     for group in layout.groups:
-        visits = group.residency().visit is Visit.WITH_COMPONENT
-        if (group.conditions.waits if visits else group.facts.place) is Place.HOST:
+        place = group.conditions.waits if group.residency().visits else group.facts.place
+        if place is Place.HOST:
             yield group.shared
 
 

@@ -60,8 +60,10 @@ def advise(question: Question, job: Job, budgets: Budgets) -> Advice | None:
     return Advice(answer, advised, preset)
 
 
-def _distance(found: Fit) -> tuple[int, int]:
-    return found.excess("device"), found.excess("host")
+def _distance(found: Fit) -> tuple[bool, int, int]:
+    """Keep to one budget if any attempt does, and to the card before the RAM."""
+    device, host = found.excess("device"), found.excess("host")
+    return bool(device and host), device, host
 
 
 def _levers(job: Job) -> Levers:

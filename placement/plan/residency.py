@@ -6,7 +6,6 @@ Each side only finds out the facts, so the two cannot disagree on what follows f
 
 from __future__ import annotations
 
-import enum
 import functools
 from typing import NamedTuple
 
@@ -56,21 +55,12 @@ class Conditions(NamedTuple):
         return self.is_called or self.waits is not Place.RELEASED
 
 
-class Visit(enum.Enum):
-    """When weights that wait elsewhere are on the card."""
-
-    NEVER = enum.auto()
-    WITH_BLOCK = enum.auto()
-    """While their block runs."""
-    WITH_COMPONENT = enum.auto()
-    """From when their component is called until another is."""
-
-
 class Residency(NamedTuple):
     """Where a group's tensors are while none of its blocks is running. None is `ON_DEMAND`."""
 
     weights: Place
-    visit: Visit
+    visits: bool
+    """Whether they come when their component is called, and leave when another is."""
     gradients: Place
     optimizer: Place
     ema: Place
@@ -80,32 +70,31 @@ class Residency(NamedTuple):
 def residency_of(group: WeightGroup, conditions: Conditions) -> Residency:
     if not conditions.streams:
         group = group._replace(is_streamed=False)
-    weights, visit = _weights(group, conditions)
+    weights, visits = _weights(group, conditions)
     # No checkpoint has gradients or state, so those of a released weight are parked.
     gradients = Place.HOST if weights is Place.RELEASED else weights
     follows = gradients
-    if visit is Visit.WITH_COMPONENT and not conditions.trains:
+    if visits and not conditions.trains:
         follows = Place.HOST  # A visitor brings its state only to be trained.
     optimizer = conditions.optimizer or follows
     if group.is_streamed:
         optimizer = follows  # The phase's word is for what is stepped on the card.
-    return Residency(weights, visit, gradients, optimizer, conditions.ema or follows)
+    return Residency(weights, visits, gradients, optimizer, conditions.ema or follows)
 
 
-def _weights(group: WeightGroup, conditions: Conditions) -> tuple[Place, Visit]:
+def _weights(group: WeightGroup, conditions: Conditions) -> tuple[Place, bool]:
     if group.is_synced:
-        return Place.ACCELERATOR, Visit.NEVER
-    place, visit = group.place, Visit.NEVER
+        return Place.ACCELERATOR, False
+    place = group.place
+    visits = place is Place.ON_DEMAND and not _stays_between_calls(group, conditions)
     if place is Place.ON_DEMAND:
-        place = Place.ACCELERATOR
-        if not _stays_between_calls(group, conditions):
-            visit = Visit.WITH_COMPONENT
-            place = Place.ACCELERATOR if conditions.is_called else _waiting_place(group, conditions)
+        is_away = visits and not conditions.is_called
+        place = _waiting_place(group, conditions) if is_away else Place.ACCELERATOR
     if place is Place.ACCELERATOR and group.is_streamed:
-        return Place.HOST, Visit.WITH_BLOCK
+        return Place.HOST, False  # They come and go with their block.
     if place is Place.RELEASED and not group.is_in_checkpoint:
-        return Place.HOST, visit
-    return place, visit
+        return Place.HOST, visits
+    return place, visits
 
 
 def _waiting_place(group: WeightGroup, conditions: Conditions) -> Place:

@@ -218,7 +218,8 @@ def _parking_the_optimizer(plan: PlanConfig, start: Result) -> Iterator[Lever]:
 
 def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """Every block of each denoiser and encoder, the largest component first."""
-    in_backward = plan.workload.optimizer == "adamw8bit" and not _has_8_bit_step_on_host()
+    # Older releases of bitsandbytes cannot step on the host.
+    in_backward = plan.workload.optimizer == "adamw8bit" and installed("bitsandbytes") < (0, 50)
     why_not = (
         stepping.why_not_step_in_backward if in_backward else stepping.why_not_stream_trainable
     )
@@ -242,10 +243,6 @@ def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
             with_learners=learns,
             steps_in_backward=in_backward,
         ).lever()
-
-
-def _has_8_bit_step_on_host() -> bool:
-    return installed("bitsandbytes") >= (0, 50)
 
 
 def _residences(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:

@@ -194,10 +194,11 @@ class Search:
         return at_step(bisect.bisect(lower, False, key=lambda n: bool(at_step(n)))) or found
 
     def _leaving_room(self, found: Fit, pulled: Choice, kept: Collection[Lever]) -> Fit:
-        """Leave a desktop its share, if blocks are streamed anyway and that costs only time."""
+        """Leave a desktop its share, if blocks are streamed anyway. The script gets no new duty."""
+        usable = [lever for lever in pulled if lever in found.choice or not lever.steps[-1].duty]
         if any(lever.is_count for lever in found.choice):
-            for choice in (furthest(list(found.choice)), pulled):
-                if roomy := self._trimmed(choice, kept, DESKTOP):
+            for levers in (list(found.choice), usable):
+                if roomy := self._trimmed(furthest(levers), kept, DESKTOP):
                     return self._refined(roomy, DESKTOP)
         return self._refined(found, 0)
 

@@ -218,6 +218,12 @@ def test_a_few_more_streamed_blocks_leave_a_desktop_half_a_gib(capsys):
     assert 15 * 2**30 < needs <= 15.5 * 2**30
 
 
+def test_room_for_a_desktop_gives_the_trainer_no_duty(capsys):
+    options = ["--budget", "6.5GB", "--set", "flags.cached_latents=false", "--json"]
+    assert main(["fit", "flux-lora", *options]) == 0
+    assert not json.loads(capsys.readouterr().out)["preset"]["flags"]["cached_latents"]
+
+
 @pytest.mark.parametrize("card", [12, 16])
 def test_no_encoder_is_quantised_where_streaming_it_is_enough(card):
     fitted = fit(Plan.load("qwen-image-lora"), f"{card}GB", "32GB")

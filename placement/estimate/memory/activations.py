@@ -43,7 +43,9 @@ class PhaseActivations:
         self._run, self._workload, self._phase = run, run.workload, phase
         self._calls = PhaseCalls(run, phase)
         self._running = self._calls.running
-        self._on_device = [c for c in self._running if c.is_resident or c.name in visitors]
+        self._on_device = [
+            c for c in self._running if c.place != Place.ON_DEMAND or c.name in visitors
+        ]
         self.notes: list[str] = []
         self.gaps = 0
         """The most that any of the calls so far leaves unused in the allocator."""

@@ -16,7 +16,6 @@ from placement.estimate.memory.learners import Learners
 from placement.estimate.result import Cost
 from placement.estimate.run import Run
 from placement.models.trace_settings import NotTraced
-from placement.plan.residency import Visit
 from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
 
@@ -94,7 +93,7 @@ class _Step:
         for group in self._phase.groups:
             if group.holder is not component:
                 continue
-            is_visiting = visits and group.residency().visit is Visit.WITH_COMPONENT
+            is_visiting = visits and group.residency().visits
             if is_visiting:  # It comes for each batch. What is frozen never comes down.
                 yield _Traffic(up=self._batches * (group.weights.nbytes - group.streamed))
             for optimized, blocks in group.optimized_parts():

@@ -27,7 +27,6 @@ from placement.plan.parameters import most_demanding, select, unmatched_globs
 from placement.plan.residency import (
     Conditions,
     Residency,
-    Visit,
     WeightGroup,
     keeps_learners,
     residency_of,
@@ -60,10 +59,6 @@ class ComponentInPhase:
     def blocks_on_host(self) -> Collection[int]:
         """Those whose learners, with their gradients and optimizer state, wait on the host."""
         return self.streamed if self.state.stream_trainable else ()
-
-    @property
-    def is_resident(self) -> bool:
-        return self.place is Place.ACCELERATOR
 
     @property
     def learns(self) -> bool:
@@ -117,9 +112,8 @@ class PhaseLayout:
 
     def takes_turns(self, component: ComponentInPhase) -> bool:
         """One that is on demand but has nothing to send away makes no other visitor leave."""
-        visits = [group.residency().visit for group in self.groups if group.holder is component]
-        has_visitors = component.weights is None or Visit.WITH_COMPONENT in visits
-        return component.place is Place.ON_DEMAND and has_visitors
+        visits = [group.residency().visits for group in self.groups if group.holder is component]
+        return component.place is Place.ON_DEMAND and (component.weights is None or any(visits))
 
 
 def place_of(plan: PlanConfig, device: str) -> Place:

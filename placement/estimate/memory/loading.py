@@ -44,7 +44,7 @@ def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemor
         host=in_ram.total(),
     )
     usage = {Place.ACCELERATOR: on_card, Place.HOST: in_ram}
-    return _layout(train, run.habits.loads), PhaseMemory(memory, usage, 0, [])
+    return _layout(train, run.habits.loads), PhaseMemory(memory, usage, [])
 
 
 def _whole(weights: ComponentWeights) -> int:

@@ -23,8 +23,6 @@ class PhaseMemory(NamedTuple):
     memory: Memory
     usage: Mapping[Place, Counter[str]]
     """What takes the memory of each side, by a label that a person can read."""
-    gaps: int
-    """The part of the allowance that grows with the run. All of it is for fragmentation."""
     notes: list[str]
 
 
@@ -38,23 +36,22 @@ def add_up_phase(run: Run, phase: PhaseLayout, parked: Collection[SharedWeights]
     for visitors in visitor_sets(phase, _idle_in(run, phase.name)):
         tally = _Tally(run, phase, parked, visitors)
         memory = tally.add_up(PhaseActivations(run, phase, visitors))
-        turns.append(PhaseMemory(memory, tally.usage, tally.gaps, tally.notes))
+        turns.append(PhaseMemory(memory, tally.usage, tally.notes))
     # A turn whose peak is not known makes the phase's unknown.
     unknown = [turn for turn in turns if turn.memory["peak"] is None]
     highest = max(unknown or turns, key=lambda turn: turn.usage[Place.ACCELERATOR].total())
     on_host = max(turns, key=lambda turn: turn.usage[Place.HOST].total())
-    memory, gaps = highest.memory.copy(), highest.gaps
+    memory = highest.memory.copy()
     if (peak := memory["peak"]) is not None:
         need = max(device_need(turn.memory) or 0 for turn in turns)
         memory["allowance"] = need - peak
-        gaps = need - peak - allowance(0)
     if memory["host"] is not None:
         memory["host"] = on_host.usage[Place.HOST].total()
     usage = {
         Place.ACCELERATOR: highest.usage[Place.ACCELERATOR],
         Place.HOST: on_host.usage[Place.HOST],
     }
-    return PhaseMemory(memory, usage, gaps, [note for turn in turns for note in turn.notes])
+    return PhaseMemory(memory, usage, [note for turn in turns for note in turn.notes])
 
 
 def _idle_in(run: Run, phase: str) -> list[str]:
@@ -82,7 +79,7 @@ class _Tally:
         self.notes: list[str] = []
         self._on_device: Counter[str] = Counter()
         self._slack = 0
-        self.gaps = 0
+        self._gaps = 0
         self._optimizer_step = 0
 
     def add_up(self, activations: PhaseActivations) -> Memory:
@@ -118,8 +115,8 @@ class _Tally:
         peak = self.usage[Place.ACCELERATOR].total()
         memory["activations"] = extra + self._slack
         memory["peak"] = peak
-        self.gaps += activations.gaps
-        memory["allowance"] = allowance(self.gaps)
+        self._gaps += activations.gaps
+        memory["allowance"] = allowance(self._gaps)
 
     def _add_group(self, group: GroupInPhase) -> None:
         weights, label = group.weights, f"{group.holder.name} weights"
@@ -142,7 +139,7 @@ class _Tally:
         if resident.weights is Place.ACCELERATOR:
             self._slack += weights.slack
             share = 1 - group.streamed / max(weights.nbytes, 1)
-            self.gaps += int(weights.gaps * share / 2)  # Smaller tensors fill about half.
+            self._gaps += int(weights.gaps * share / 2)  # Smaller tensors fill about half.
 
     def _add_state(self, learners: Learners, resident: Residency, streamed: Residency) -> None:
         """Gradients, the optimizer's state and the EMA."""
@@ -160,7 +157,7 @@ class _Tally:
         holder = group.holder
         slack, gaps = learners.allocator_losses(holder.trains)
         self._slack += slack
-        self.gaps += gaps
+        self._gaps += gaps
         if holder.place != Place.ON_DEMAND or holder.name in self._visitors:
             self._on_device["fresh gradients"] += learners.size(learners.with_gradients)
         self._optimizer_step += learners.in_step()

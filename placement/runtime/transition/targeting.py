@@ -10,7 +10,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from placement.plan.residency import Conditions, Residency, Visit, WeightGroup, residency_of
+from placement.plan.residency import Conditions, Residency, WeightGroup, residency_of
 from placement.plan.state import Place, State
 from placement.plan.stepping import state_visits
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
@@ -133,7 +133,7 @@ def _visiting_tensors(
     conditions = wanted.conditions._replace(keeps_learners=keeps_learners)
     visiting = {}
     for ref, group in weight_groups.groups_on_demand(inventory, component, learning):
-        if residency_of(group, conditions).visit is Visit.WITH_COMPONENT:
+        if residency_of(group, conditions).visits:
             visiting[id(ref.tensor)] = _Facts(group, wanted.home, conditions)
     return visiting
 
@@ -192,8 +192,6 @@ def _places_of_state(
     """Those of the optimizers' tensors, or of the EMAs'."""
     places: Places = {}
     state, is_optimizer = request.intent.get(attached.name, State()), attached.name == "optimizer"
-    if state.place is Place.EXTERNAL:
-        return places
     named = place_of(state, accelerator)
     comes_for_step = is_optimizer and state_visits(request.intent)
     for ref in attached.refs:
@@ -209,8 +207,8 @@ def _places_of_state(
             going.append(named if said and place is said else facts.locate(place))
             is_tied |= facts.group.is_synced and not said
             is_tied |= facts.group.is_streamed and is_optimizer
-        # A snapshot's own record of this tensor holds, unless its parameter is tied down.
-        if is_tied or id(ref.tensor) not in request.places:
+        # A snapshot's own record of it holds, as does `external`, unless its parameter is tied.
+        if is_tied or not (id(ref.tensor) in request.places or state.place is Place.EXTERNAL):
             ask(places, attached.name, [ref], _one_of(going, ref.tensor.device))
     return places
 

@@ -1,5 +1,6 @@
 """Other libraries' optimizers, and wrappers around them."""
 
+import copy
 import functools
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from fine_tuning import Run, seeded, stack
-from support import allocated, needs, same_bits
+from support import allocated, loss_of, needs, plan, same_bits
 
-from placement import PlacementError
+from placement import PlacementError, Placer
 
 
 @pytest.fixture
@@ -88,3 +89,27 @@ def test_a_wrapper_keeps_its_own_state_beside_the_weights(device):
         return seeded(device, way, lambda weights: Lookahead(torch.optim.SGD(weights, 0.1))).train()
 
     assert same_bits(train("H"), train(None)) and same_bits(train("S"), train(None))
+
+
+def test_the_state_of_an_external_optimizer_still_follows_weights_that_are_streamed(device):
+    def train(model, forward, where, before_second_step):
+        optimizer = torch.optim.AdamW(model.parameters())
+        for before in (lambda optimizer: None, before_second_step):
+            before(optimizer)
+            torch.manual_seed(0)
+            loss_of(forward(model, where)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [parameter.detach().cpu() for parameter in model.parameters()]
+
+    def stream(optimizer):
+        placer.attach(optimizer)
+        placer.apply("small")
+
+    model, forward = stack()
+    expected = train(copy.deepcopy(model), forward, "cpu", lambda optimizer: None)
+    streamed = {"stream_blocks": len(model.blocks), "stream_trainable": True}
+    phases = {"train": {"optimizer": {"device": "external"}}, "small": {"unet": streamed}}
+    placer = Placer({"unet": model}, plan(device, {"train_unet": True}, phases=phases))
+    placer.apply("train")
+    torch.testing.assert_close(train(model, forward, device, stream), expected)
