@@ -439,10 +439,8 @@ class Placer:
         device = self._engine.accelerator
         if self._plan.phases:
             return device
-        parameters = [ref for c in inventory.components.values() for ref in c.parameters]
-        used = {
-            ref.tensor.device for ref in parameters if devices.is_accelerator(ref.tensor.device)
-        }
+        places = {ref.tensor.device for c in inventory.components.values() for ref in c.parameters}
+        used = set(filter(devices.is_accelerator, places))
         return device if device in used or not used else min(used, key=str)
 
 

@@ -44,10 +44,6 @@ class Budgets:
     device: int | None = None
     host: int | None = None
 
-    @property
-    def host_allowance(self) -> int | None:
-        return None if self.host is None else host_allowance(self.host)
-
 
 def estimate(
     plan: PlanConfig,
@@ -103,7 +99,7 @@ def estimate(
         notes=list(dict.fromkeys(notes)),
         budget=budgets.device,
         host_budget=budgets.host,
-        host_allowance=budgets.host_allowance,
+        host_allowance=budgets.host and host_allowance(budgets.host),
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
 
@@ -141,7 +137,7 @@ def _excesses(
 def _on_host_allowance(budgets: Budgets, workload: FullWorkload) -> Iterator[str]:
     if budgets.host is None:
         return
-    ram, kept = format_size(budgets.host), format_size(budgets.host_allowance)
+    ram, kept = format_size(budgets.host), format_size(host_allowance(budgets.host))
     yield f"Of the host's {ram}, the allowance for Python and the system is {kept}."
     if workload.processes > 1:
         yield "The host's figures are for one process. Give its share of the RAM as the budget."

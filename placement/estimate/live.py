@@ -44,10 +44,8 @@ def estimate_without_plan(
         states[phase] = phases.overlaid_states(roles.Roles(), standard, {}, names, intent)
     result = estimate(plan, model, phases=states)
     for component in result["phases"]["train"]["components"].values():
-        keys = [
-            key for key in ("device", "training", "trainable") if component.get(key) is not None
-        ]
-        component["reasons"] = dict.fromkeys(keys, "as applied")
+        keys = ("device", "training", "trainable")
+        component["reasons"] = {key: "as applied" for key in keys if component.get(key) is not None}
     result["notes"].append(
         "This Placer has no plan. Here, train is what has been applied so far, and the other "
         "phases are those that a plan would add."

@@ -9,15 +9,7 @@ import attrs
 
 from placement.estimate.catalog import Model
 from placement.models.families import CONTROL_TOKENS, is_edit_pipeline
-from placement.models.table import (
-    AUDIO,
-    AUDIO_FRAMES_PER_SECOND,
-    DENOISER,
-    USUAL_TOKENS,
-    VAE,
-    VOCODER,
-    Geometry,
-)
+from placement.models.table import AUDIO_FRAMES_PER_SECOND, DENOISER, USUAL_TOKENS, VAE, Geometry
 from placement.models.trace_settings import NotTraced, Sizes
 from placement.plan.config import PlanConfig
 
@@ -66,7 +58,7 @@ def denoiser_of(model: Model) -> Geometry | None:
 
 def _vae_of(model: Model) -> Geometry:
     """The VAE that makes the denoiser's latents. With none, they are those usual for its class."""
-    vaes = {n: g for n, g in _geometries(model, "vae").items() if g.kind not in (AUDIO, VOCODER)}
+    vaes = {n: g for n, g in _geometries(model, "vae").items() if not g.is_of_sound}
     every_component = [table.geometry for table in model.tables.values() if table]
     for geometry in vaes.values() or every_component:  # A VAE may have been given no role.
         if geometry.kind == VAE:
@@ -172,7 +164,7 @@ def vae_sizes(model: Model, workload: FullWorkload, own: Geometry) -> Sizes:
     Sound is counted in whole seconds. A VAE for images takes a clip's frames as its batch.
     """
     denoiser = denoiser_of(model) or Geometry()
-    if own.kind in (AUDIO, VOCODER):
+    if own.is_of_sound:
         return Sizes(frames=math.ceil(_audio_frames(denoiser, workload) / AUDIO_FRAMES_PER_SECOND))
     vae = own if own.kind == VAE else _vae_of(model)
     sizes = _latent_sizes(workload, vae.scale, vae.frame_scale)

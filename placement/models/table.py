@@ -96,6 +96,10 @@ class Geometry:
     tile: int | None = None
     """If a VAE can tile: the longest side, in pixels, that it still takes whole."""
 
+    @property
+    def is_of_sound(self) -> bool:
+        return self.kind in (AUDIO, VOCODER)
+
     def __attrs_post_init__(self) -> None:
         for name in ("scale", "cell", "frame_scale", "channels", "native", "max_side", "tokens"):
             value = getattr(self, name)

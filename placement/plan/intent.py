@@ -23,7 +23,6 @@ def frozen_for_streaming(plan: PlanConfig, intent: States, states: States) -> di
         is_off_card = state.place in (Place.HOST, Place.RELEASED)
         if state.stream_blocks and not (is_off_card or is_settled):
             train = plan.train_states(states).get(name, State())
-            result[name] = state.over(
-                State(trainable=train.trainable, requires_grad=train.requires_grad)
-            )
+            frozen = State(trainable=train.trainable, requires_grad=train.requires_grad)
+            result[name] = state.over(frozen)
     return result

@@ -208,7 +208,8 @@ class Search:
             if lever.finer is None:
                 continue
             finer = lever.finer(step)
-            if same := self._try(_replaced(found.choice, lever, finer)):
+            swapped = {finer if each is lever else each: n for each, n in found.choice.items()}
+            if same := self._try({**swapped, **furthest([finer])}):
                 lighter = self.relaxed(same, [finer], spare)
                 found = min(found, lighter, key=lambda fit: fit.upload_bytes)
         return found
@@ -230,10 +231,3 @@ class Search:
 
 def _without(choice: Choice, lever: Lever) -> Choice:
     return {other: step for other, step in choice.items() if other is not lever}
-
-
-def _replaced(choice: Choice, old: Lever, new: Lever) -> Choice:
-    replaced: dict[Lever, int] = {}
-    for lever, step in choice.items():
-        replaced |= furthest([new]) if lever is old else {lever: step}
-    return replaced

@@ -132,8 +132,8 @@ def lay_out(run: Run, phases: Mapping[str, States]) -> dict[str, PhaseLayout]:
             if not table.is_prepared:
                 settings = _weight_settings(run, name, table, phases)
             parameters[name] = parameters_of(name, table, settings)
-    learning = [trainability_of(states) for states in phases.values()]
-    weights = weigh(model.roles, parameters, plan.dtypes, learning)
+    learning = frozenset(map(trainability_of, phases.values()))
+    weights = weigh(model.roles, tuple(parameters.items()), tuple(plan.dtypes.items()), learning)
     refusals.check_tiling(plan, model)
     refusals.check_learning(plan, model, weights, phases)
     return {

@@ -10,7 +10,7 @@ import functools
 import glob
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from placement.estimate.memory.allowance import gap_beside
@@ -244,20 +244,12 @@ def trainability_of(states: Mapping[str, State]) -> Trainability:
     )
 
 
-def weigh(
-    roles: Roles,
-    parameters: Mapping[str, TableParameters],
-    dtypes: Mapping[str, str],
-    phases: Sequence[Trainability],
-) -> ModelWeights:
-    return _weigh(roles, tuple(parameters.items()), tuple(dtypes.items()), frozenset(phases))
-
-
 @functools.lru_cache(maxsize=16)
-def _weigh(
+def weigh(
     roles: Roles,
     parameters: tuple[tuple[str, TableParameters], ...],
     dtypes: tuple[tuple[str, str], ...],
     phases: frozenset[Trainability],
 ) -> ModelWeights:
+    """A search weighs the same model hundreds of times, so each mapping comes as its items."""
     return ModelWeights(roles, dict(parameters), dict(dtypes), phases)

@@ -23,14 +23,7 @@ from placement.runtime.libraries.quantizers.registry import is_quantized, quanti
 from placement.runtime.memory import spans
 from placement.runtime.modules.blocks import find_blocks, streamable_by_block
 from placement.runtime.modules.build import build
-from placement.runtime.modules.inventory import (
-    GRADIENT,
-    WEIGHT,
-    ComponentInventory,
-    Inventory,
-    TensorRef,
-    scan,
-)
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef, scan
 from placement.runtime.modules.selectors import LiveParameters
 
 
@@ -146,7 +139,7 @@ def _shape(inventory: Inventory, tensor: torch.Tensor) -> tuple[int, ...]:
 
 def _kind(ref: TensorRef, parameters: LiveParameters) -> str:
     key = id(ref.tensor)
-    if ref.kind != WEIGHT:
+    if ref.kind != "weight":
         return kinds.BUFFER
     if key in parameters.adapters:
         return kinds.ADAPTER if parameters.adapters[key] else kinds.INACTIVE_ADAPTER
@@ -177,7 +170,7 @@ class _Memory:
         present, released = [], set()
         for component in inventory.components.values():
             for ref in component.refs:
-                if ref.kind == GRADIENT:
+                if ref.kind == "gradient":
                     continue
                 weight_of.setdefault(id(ref.tensor), id(ref.weight))
                 if id(ref.tensor) in inventory.released:

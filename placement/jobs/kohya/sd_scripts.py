@@ -121,9 +121,8 @@ def _read_datasets(job: Job, scripts: _Scripts) -> list[list[Scope]]:
             size = (scripts.usual_side, scripts.usual_side)
             job.assumed.append(f"images of {scripts.usual_side} pixels, for want of a resolution")
         batch = common.inherited(scopes[:-1], "batch_size", common.POSITIVE) if datasets else None
-        loads.append(
-            common.Load(batch or settings.get("train_batch_size", common.POSITIVE, 1), size)
-        )
+        batch = batch or settings.get("train_batch_size", common.POSITIVE, 1)
+        loads.append(common.Load(batch, size))
         file, table = scopes[0]
         own = [[(file, f"{subset}."), *scopes] for subset in file.items(f"{table}subsets")]
         subsets += own or [scopes]
@@ -147,10 +146,8 @@ def _read_learners(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> N
     settings = job.settings
     is_lora = settings.has("network_module")
     is_embedding = not is_lora and settings.has("token_string")
-    has_conditions = _found_on(subsets, "conditioning_data_dir") and not settings.flag(
-        "masked_loss"
-    )
-    is_controlnet = not is_lora and bool(has_conditions)
+    has_conditions = bool(_found_on(subsets, "conditioning_data_dir"))
+    is_controlnet = has_conditions and not settings.flag("masked_loss") and not is_lora
     if settings.is_on("cond_emb_dim") or (is_controlnet and not scripts.has_unet):
         raise settings.at.error(
             "this job trains a ControlNet-LLLite, or a ControlNet for a model without a UNet. "
@@ -221,9 +218,8 @@ def _read_dtypes(job: Job, scripts: _Scripts) -> None:
     for half in ("fp16", "bf16"):
         if settings.flag(f"full_{half}"):
             if dtype != half:
-                raise common.refuse(
-                    job, f"full_{half}", f'needs mixed_precision = "{half}" for this'
-                )
+                cause = f'needs mixed_precision = "{half}" for this'
+                raise common.refuse(job, f"full_{half}", cause)
             trainable = half
     if _is_fine_tune(job) and scripts.t5:
         trainable = dtype  # These scripts load the model in 16 bits, and never widen it.

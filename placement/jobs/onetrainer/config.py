@@ -372,11 +372,8 @@ class Config:
         offloads = self.offload_fraction(part) or self.offloads_activations(part)
         if not offloads or self.checkpoints(part):
             return
-        if (
-            part == self.model_type.denoiser
-            or self._is_set_to_train(part)
-            or self.has_embedding(part)
-        ):
+        is_denoiser = part == self.model_type.denoiser
+        if is_denoiser or self._is_set_to_train(part) or self.has_embedding(part):
             key = f"{part}.gradient_checkpointing"
             raise self.error(
                 key, f"OneTrainer offloads only what it checkpoints. Set {key} to true."

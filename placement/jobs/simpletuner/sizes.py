@@ -148,9 +148,8 @@ def _alignment(settings: Settings) -> int:
 
 
 def _is_cropped_square(dataset: Backend) -> bool:
-    return (
-        dataset.flag("crop") and dataset.file.text(dataset.key("crop_aspect"), "square") == "square"
-    )
+    key = dataset.key("crop_aspect")
+    return dataset.flag("crop") and dataset.file.text(key, "square") == "square"
 
 
 def _frames_of(job: Job, dataset: Backend | None) -> int:

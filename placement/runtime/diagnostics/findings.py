@@ -20,7 +20,7 @@ from placement.runtime.libraries.quantizers.registry import has_quantized_weight
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU, Location
 from placement.runtime.memory.pinning import can_pin
-from placement.runtime.modules.inventory import GRADIENT, WEIGHT, ComponentInventory, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import TrackedOptimizers
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition import diff
@@ -62,7 +62,7 @@ def drift(
             tensor, place = ref.tensor, target.places[id(ref.tensor)]
             if not spans.has_bytes(tensor) or place == Place.RELEASED == inventory.place(tensor):
                 continue
-            if place in (CPU, Place.RELEASED) and not tensor.is_cpu and ref.kind != WEIGHT:
+            if place in (CPU, Place.RELEASED) and not tensor.is_cpu and ref.kind != "weight":
                 yield Finding(
                     "leak",
                     name,
@@ -236,7 +236,7 @@ def _streaming(component: ComponentInventory, streamer: Streamer) -> Iterator[st
     staying = {
         id(ref.tensor): ref
         for ref in component.refs
-        if ref.kind != GRADIENT and spans.has_bytes(ref.tensor) and not ref.tensor.is_cpu
+        if ref.kind != "gradient" and spans.has_bytes(ref.tensor) and not ref.tensor.is_cpu
         if id(ref.tensor) not in component.adapters and component.path(ref).startswith(prefixes)
     }
     size = sum(ref.tensor.nbytes for ref in staying.values())

@@ -15,13 +15,7 @@ from placement.runtime.libraries import huggingface
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.blocks import find_blocks
-from placement.runtime.modules.inventory import (
-    GRADIENT,
-    OPTIMIZER,
-    QUANTIZATION,
-    ComponentInventory,
-    Inventory,
-)
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.offload.activations import ActivationOffload
 from placement.runtime.offload.streamer import Streamer
 from placement.units import MIB, format_size
@@ -30,7 +24,7 @@ OUT_OF_MEMORY = "Out of memory"
 """How the note on an error begins."""
 
 _FRAGMENTED_FROM = 256 * MIB
-_KINDS = {GRADIENT: "gradients", OPTIMIZER: "optimizer", QUANTIZATION: "quantisation state"}
+_KINDS = {"gradient": "gradients", "optimizer": "optimizer", "quantization": "quantisation state"}
 
 
 class _Advice(NamedTuple):

@@ -16,26 +16,16 @@ from placement.errors import PlanError
 from placement.formats.output import is_stream
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import CPU
-from placement.runtime.modules.inventory import (
-    ATTRIBUTE,
-    BUFFER,
-    GRADIENT,
-    OPTIMIZER,
-    QUANTIZATION,
-    WEIGHT,
-    ComponentInventory,
-    Inventory,
-    TensorRef,
-)
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 from placement.runtime.offload import kinds
 
 _SECTIONS = {
-    WEIGHT: "parameters",
-    QUANTIZATION: "bnb_state",
-    BUFFER: "buffers",
-    ATTRIBUTE: "attributes",
-    GRADIENT: "gradients",
-    OPTIMIZER: "state",
+    "weight": "parameters",
+    "quantization": "bnb_state",
+    "buffer": "buffers",
+    "attribute": "attributes",
+    "gradient": "gradients",
+    "optimizer": "state",
 }
 
 
@@ -91,7 +81,7 @@ def _sections(inventory: Inventory, component: ComponentInventory) -> dict[str, 
         tensor = ref.tensor
         if spans.has_bytes(tensor) and tensor.nbytes:
             key = f"{tensor.device}/{tensor.dtype}"
-            if ref.kind in (QUANTIZATION, ATTRIBUTE):
+            if ref.kind in ("quantization", "attribute"):
                 key = f"{ref.key.removeprefix('state.')}/{key}"
             section = sections.setdefault(_SECTIONS[ref.kind], {})
             section[key] = section.get(key, 0) + tensor.nbytes

@@ -59,12 +59,9 @@ def is_model_helper(value: object) -> bool:
 
 def is_checkpointed(modules: Iterable[nn.Module]) -> bool | None:
     """Whether checkpointing is on, or `None` if the model has no such switch."""
-    flags = [vars(m)["gradient_checkpointing"] for m in modules if _has_switch(m)]
+    key = "gradient_checkpointing"
+    flags = [vars(module)[key] for module in modules if key in vars(module)]
     return any(flags) if flags else None
-
-
-def _has_switch(module: nn.Module) -> bool:
-    return "gradient_checkpointing" in vars(module)
 
 
 def can_checkpoint(model: Any) -> bool:

@@ -17,13 +17,8 @@ from placement.runtime.libraries import huggingface, peft, wrappers
 from placement.runtime.libraries.checkpoint_keys import Converters, current_keys
 from placement.runtime.libraries.quantizers.base import Pairs
 from placement.runtime.libraries.quantizers.registry import quantizer_of, shape_of
-from placement.runtime.loading.weight_files import (
-    Entry,
-    Loader,
-    StoredWeights,
-    converted,
-    open_weights,
-)
+from placement.runtime.loading import weight_files
+from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
@@ -62,8 +57,10 @@ class WeightSource:
         return Path(folder).resolve() == (path if path.is_dir() else path.parent).resolve()
 
     def open(self) -> StoredWeights:
-        checkpoint = open_weights(self.loader, self.variant, self.library)
-        return converted(checkpoint, self.converters) if self.converters else checkpoint
+        checkpoint = weight_files.open_weights(self.loader, self.variant, self.library)
+        return (
+            weight_files.converted(checkpoint, self.converters) if self.converters else checkpoint
+        )
 
 
 def loaders_by_name(

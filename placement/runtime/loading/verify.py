@@ -23,12 +23,7 @@ from placement.runtime.memory.fingerprint import FingerprintBatch, fingerprints
 from placement.runtime.memory.host import Fingerprint, HostMemory
 from placement.runtime.memory.spans import Layout, Span, raw_bytes
 from placement.runtime.memory.transfers import CopyBatch
-from placement.runtime.modules.inventory import (
-    BUFFER,
-    GRADIENT,
-    ComponentInventory,
-    TensorRef,
-)
+from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 from placement.units import format_size
 
 
@@ -111,7 +106,7 @@ class ReleaseVerifier:
         records: dict[Span, ReleasedSpan] = {}
         lost = 0
         for ref, leaves in parts:
-            optional = ref.kind == BUFFER or id(ref.tensor) in component.adapters
+            optional = ref.kind == "buffer" or id(ref.tensor) in component.adapters
             was_proved = ref.key in self._proofs.get(ref.holder, ())
             is_new = component.name in self.trusted and not was_proved
             may_lack = optional or (is_new and keys.find(ref) is None)
@@ -209,11 +204,11 @@ def _parts_by_weight(
         if span.nbytes and tensor.nbytes == span.nbytes and not layout.conjugate
     }
     weights: dict[int, tuple[TensorRef, list[Leaf]]] = {}
-    for ref in (*component.parameters, *(ref for ref in component.others if ref.kind == BUFFER)):
+    for ref in (*component.parameters, *(ref for ref in component.others if ref.kind == "buffer")):
         weights.setdefault(id(ref.tensor), (ref, []))
     for ref in component.refs:
         weight = id(ref.weight)
-        if ref.kind != GRADIENT and weight in weights and id(ref.tensor) in leaves:
+        if ref.kind != "gradient" and weight in weights and id(ref.tensor) in leaves:
             weights[weight][1].append(leaves.pop(id(ref.tensor)))
     return [pair for pair in weights.values() if pair[1]]
 

@@ -11,15 +11,7 @@ from torch import nn
 from placement.runtime.libraries import peft, torch_private, wrappers
 from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, is_payload
 from placement.runtime.memory import spans
-from placement.runtime.modules.inventory import (
-    ATTRIBUTE,
-    BUFFER,
-    QUANTIZATION,
-    WEIGHT,
-    ComponentInventory,
-    Inventory,
-    TensorRef,
-)
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
@@ -82,7 +74,7 @@ def streamable_by_block(
     users: dict[int, set[int | None]] = {}
     for other in inventory.components.values():
         for ref in other.refs:
-            if ref.kind != ATTRIBUTE:
+            if ref.kind != "attribute":
                 index = home.get(id(ref.holder)) if other is component else None
                 users.setdefault(id(ref.tensor), set()).add(index)
     resident = {*component.first_parameters(), *component.adapters, *staying}
@@ -101,10 +93,10 @@ def streamable_by_block(
 
 
 def _is_part_of_a_weight(ref: TensorRef) -> bool:
-    if ref.kind == BUFFER:
+    if ref.kind == "buffer":
         return is_payload(ref.holder, ref.tensor)
     # bitsandbytes' int8 layers note their last input's outliers there.
-    return ref.kind in (WEIGHT, QUANTIZATION) and ref.key != "state.idx"
+    return ref.kind in ("weight", "quantization") and ref.key != "state.idx"
 
 
 def _keep_aliases_together(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import attrs
 import torch
@@ -21,8 +21,7 @@ from placement.runtime.memory.devices import Location
 from placement.runtime.modules.components import LifeStage
 from placement.runtime.modules.hooks import HookSet, hook_sets_on_root, own_pre_hooks
 
-WEIGHT, BUFFER, ATTRIBUTE = "weight", "buffer", "attribute"
-QUANTIZATION, GRADIENT, OPTIMIZER = "quantisation", "gradient", "optimizer"
+TensorKind = Literal["weight", "buffer", "attribute", "quantization", "gradient", "optimizer"]
 
 _MAX_NESTING = 6
 _CONTAINERS = (torch.Tensor, dict, list, tuple)
@@ -35,7 +34,7 @@ class TensorRef(NamedTuple):
     holder: Any
     key: str
     tensor: torch.Tensor
-    kind: str
+    kind: TensorKind
     owner: torch.Tensor | None = None
     """The parameter that this is the gradient, payload or state of."""
 
@@ -47,7 +46,7 @@ class TensorRef(NamedTuple):
     @property
     def slots(self) -> MutableMapping[str, Any]:
         """For a parameter or a buffer, the table of its module in which it is found under `key`."""
-        if self.kind == BUFFER:
+        if self.kind == "buffer":
             return torch_private.own_buffers(self.holder)
         return torch_private.own_parameters(self.holder)
 
@@ -91,6 +90,11 @@ class ComponentInventory:
     @functools.cached_property
     def adapters(self) -> dict[int, bool]:
         return peft.adapters(self.modules)
+
+    def learning(self, learns: Mapping[int, bool]) -> set[int]:
+        """The ids of the parameters that will require grad, once `learns` has been applied."""
+        weights = [ref.tensor for ref in self.parameters]
+        return {id(weight) for weight in weights if learns.get(id(weight), weight.requires_grad)}
 
     def first_parameters(self) -> set[int]:
         """Their ids. A pipeline takes the device of a model's first parameter for the model's."""
@@ -159,7 +163,7 @@ def _scan_module(found: ComponentInventory, module: nn.Module) -> None:
         if parameter is not None:
             _scan_parameter(found, module, key, parameter)
     for key, buffer in torch_private.own_buffers(module).items():
-        found.others += tensors_in(module, key, buffer, BUFFER)
+        found.others += tensors_in(module, key, buffer, "buffer")
     for key, value in vars(module).items():
         if key not in MODULE_FIELDS and type(value) not in HOLDS_NO_TENSOR:
             _scan_attribute(found, module, key, value)
@@ -169,29 +173,34 @@ def _scan_module(found: ComponentInventory, module: nn.Module) -> None:
 def _scan_parameter(
     found: ComponentInventory, module: nn.Module, key: str, tensor: torch.Tensor
 ) -> None:
-    found.parameters.append(TensorRef(module, key, tensor, WEIGHT))
+    found.parameters.append(TensorRef(module, key, tensor, "weight"))
     if plain_class(tensor) is not nn.Parameter:
-        kind = WEIGHT if subclasses.is_wrapper(tensor) else QUANTIZATION
+        kind: TensorKind = "weight" if subclasses.is_wrapper(tensor) else "quantization"
         for field, value in vars(tensor).items():
             found.others += tensors_in(module, f"{key}.{field}", value, kind, tensor)
     if tensor.is_leaf and tensor.grad is not None:
-        found.others += tensors_in(module, f"{key}.grad", tensor.grad, GRADIENT, tensor)
+        found.others += tensors_in(module, f"{key}.grad", tensor.grad, "gradient", tensor)
 
 
 def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, value: Any) -> None:
     if isinstance(value, _CONTAINERS):
-        found.others += tensors_in(module, key, value, ATTRIBUTE)
+        found.others += tensors_in(module, key, value, "attribute")
     elif is_quantization_state(value):
         weight = torch_private.own_parameters(module).get("weight")
-        found.others += tensors_in(module, key, value, QUANTIZATION, weight)
+        found.others += tensors_in(module, key, value, "quantization", weight)
     elif huggingface.is_model_helper(value):
-        found.others += tensors_in(module, key, vars(value), ATTRIBUTE)
+        found.others += tensors_in(module, key, vars(value), "attribute")
     else:
         found.manager = found.manager or wrappers.offloader(key, value)
 
 
 def tensors_in(
-    holder: Any, key: str, value: Any, kind: str, owner: torch.Tensor | None = None, depth: int = 0
+    holder: Any,
+    key: str,
+    value: Any,
+    kind: TensorKind,
+    owner: torch.Tensor | None = None,
+    depth: int = 0,
 ) -> Iterator[TensorRef]:
     """The tensors in a value, through containers, tensor subclasses and quantisation state."""
     items: Any = ()

@@ -18,12 +18,7 @@ from placement.runtime.away import classes, on_host
 from placement.runtime.libraries import overrides, subclasses, wrappers
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import has_bytes, plain_mode
-from placement.runtime.modules.inventory import (
-    HOLDS_NO_TENSOR,
-    OPTIMIZER,
-    ComponentInventory,
-    TensorRef,
-)
+from placement.runtime.modules.inventory import HOLDS_NO_TENSOR, ComponentInventory, TensorRef
 from placement.runtime.modules.step_guard import StepGuard, TokenRows
 
 # Scalars that torch's optimizers keep on the host, even for a parameter that is a scalar too.
@@ -195,7 +190,7 @@ def _tensors_held(
     if isinstance(value, torch.Tensor):
         # bitsandbytes' paged state is managed memory, which the driver moves.
         if not getattr(value, "is_paged", False):
-            yield TensorRef(holder, key, value, OPTIMIZER, owner)
+            yield TensorRef(holder, key, value, "optimizer", owner)
         items = vars(value).items() if subclasses.is_wrapper(value) else ()
     elif isinstance(value, Mapping):
         items = value.items()

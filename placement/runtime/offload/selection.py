@@ -20,8 +20,7 @@ def select_streamed(
     learns: Mapping[int, bool],
     with_learners: bool,
 ) -> Selection:
-    weights = [ref.tensor for ref in component.parameters]
-    learning = {id(weight) for weight in weights if learns.get(id(weight), weight.requires_grad)}
+    learning = component.learning(learns)
     blocks = streamable_by_block(inventory, component, () if with_learners else learning)
     chosen = choose_blocks(component.name, count, [len(tensors) for _, tensors in blocks])
     selection = [blocks[index] for index in chosen]

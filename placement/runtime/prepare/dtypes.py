@@ -13,7 +13,7 @@ from placement.plan.parameters import Key
 from placement.plan.state import State
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout, rebind
-from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef
+from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 from placement.runtime.modules.selectors import parameters_of
 from placement.units import DTYPE_NAMES
 
@@ -46,7 +46,7 @@ def filters(component: ComponentInventory) -> list[TensorRef]:
     Other buffers keep their precision, but a convolution refuses a kernel of another dtype than its
     input.
     """
-    buffers = [ref for ref in component.others if ref.kind == BUFFER and ref.key in _FILTERS]
+    buffers = [ref for ref in component.others if ref.kind == "buffer" and ref.key in _FILTERS]
     return [ref for ref in buffers if type(ref.holder).__module__.startswith("diffusers.")]
 
 

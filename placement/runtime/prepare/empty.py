@@ -18,7 +18,7 @@ from placement.runtime.loading.unused import refuse_unused
 from placement.runtime.loading.weight_files import Entry, is_fp8
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
-from placement.runtime.modules.inventory import BUFFER, ComponentInventory, TensorRef, scan
+from placement.runtime.modules.inventory import ComponentInventory, TensorRef, scan
 from placement.runtime.prepare.dtypes import filters
 
 
@@ -50,7 +50,7 @@ class EmptyComponent:
             tensor, entry = ref.tensor, entries[key]
             if entry.shape != tuple(tensor.shape):
                 raise StateError(f"{entry.source}: {key!r} does not fit the component's config.")
-            if ref.kind == BUFFER:
+            if ref.kind == "buffer":
                 continue
             if tensor.is_floating_point() and not entry.dtype.is_floating_point:
                 raise StateError(
@@ -88,7 +88,7 @@ class EmptyComponent:
         """A buffer that the model does not save keeps its computed value, whatever the file has."""
         stored = list(component.parameters)
         for ref in component.others:
-            if ref.kind == BUFFER and component.path(ref) in self._saved and keys.find(ref):
+            if ref.kind == "buffer" and component.path(ref) in self._saved and keys.find(ref):
                 stored.append(ref)
         return stored
 
@@ -103,7 +103,7 @@ def _usual_dtype(entries: Iterable[Entry]) -> torch.dtype:
 def _release_plain(ref: TensorRef, recipe: Recipe) -> ReleasedSpan:
     old = ref.tensor
     new = torch.empty(0, dtype=old.dtype, device=CPU)
-    if ref.kind != BUFFER:
+    if ref.kind != "buffer":
         new = nn.Parameter(new, old.requires_grad)
         vars(new).update(vars(old))
     layout = spans.Layout.of(torch.empty(old.shape, dtype=old.dtype, device="meta"))

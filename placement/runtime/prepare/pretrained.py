@@ -9,25 +9,15 @@ from typing import Any
 import attrs
 from torch import nn
 
-from placement.checkpoints.model_folder import (
-    CONFIG,
-    Hub,
-    ModelClass,
-    ModelFolder,
-    ModelSpec,
-    saved_class,
-)
+from placement.checkpoints import model_folder
+from placement.checkpoints.model_folder import Hub, ModelClass, ModelFolder, ModelSpec
 from placement.errors import PlanError, quote, unknown
 from placement.formats.files import read_json
 from placement.plan.roles import Roles
 from placement.runtime.libraries import huggingface
+from placement.runtime.loading import weight_files
 from placement.runtime.loading.recipes import WeightSource, loaders_by_name
-from placement.runtime.loading.weight_files import (
-    Loader,
-    preferred_weights,
-    variants_in,
-    weight_names,
-)
+from placement.runtime.loading.weight_files import Loader
 from placement.runtime.modules.build import build_empty, config_for
 from placement.runtime.modules.components import modules_in
 
@@ -98,13 +88,13 @@ def _config_beside(loader: Loader, listed: ModelClass) -> tuple[Path, ModelSpec]
         return None
     is_folder = Path(loader).is_dir()
     home = Path(loader) if is_folder else Path(loader).parent
-    if not (home / CONFIG).is_file():
+    if not (home / model_folder.CONFIG).is_file():
         return None
-    config = read_json(home / CONFIG)
+    config = read_json(home / model_folder.CONFIG)
     # An encoder is often saved with a head, under another class than the pipeline loads it as.
     if config_for(listed, config) is not None:
         return home, ModelSpec(*listed, config)
-    saved = saved_class(config)
+    saved = model_folder.saved_class(config)
     if saved is None:
         return None
     # A file may lie beside the config of another model. Any two encoders have one usual name.
@@ -146,8 +136,8 @@ def _require_variant(folder: ModelFolder, variant: str, present: Collection[str]
     names = []
     for component in folder.classes:
         names += _names_in(folder.prefix(component), present)
-    if set(weight_names(variant)).isdisjoint(names):
-        variants = ", ".join(variants_in(names))
+    if set(weight_files.weight_names(variant)).isdisjoint(names):
+        variants = ", ".join(weight_files.variants_in(names))
         found = f"It has: {variants}" if variants else "It has no variants"
         raise PlanError(f"{quote(folder.model)} has no variant {quote(variant)}. {found}.")
 
@@ -157,7 +147,11 @@ def _weight_files(
 ) -> list[str]:
     """One format and one variant of a component: a repository may hold four copies."""
     named = Path(str(source.loader)).name
-    main = named if named in files else preferred_weights(files, source.variant, source.library)
+    main = (
+        named
+        if named in files
+        else weight_files.preferred_weights(files, source.variant, source.library)
+    )
     if main is None:
         return []
     if not main.endswith(".json"):

@@ -15,12 +15,7 @@ from placement.errors import PlanError, first_line, quote
 from placement.log import logger
 from placement.plan.quantization import FP8
 from placement.runtime.libraries import huggingface, peft, torch_private
-from placement.runtime.libraries.quantizers.registry import (
-    has_quantized_weights,
-    is_quantized,
-    quantizer_for,
-    quantizer_of,
-)
+from placement.runtime.libraries.quantizers import registry
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.selectors import LiveParameters
 from placement.runtime.offload import kinds
@@ -34,7 +29,7 @@ def layers_to_quantize(
 
     Adapters, tied weights, and what the model keeps in fp32 stay as they are.
     """
-    if has_quantized_weights(component.modules):
+    if registry.has_quantized_weights(component.modules):
         return {}
     parameters = LiveParameters(component)
     spared = parameters.adapters.keys() | parameters.kept_in_fp32
@@ -89,7 +84,7 @@ def check(
                 f"{name!r} has a {type(wrapper).__module__} adapter, and only a LoRA can be "
                 f"quantised under. Inject it in from_pretrained's `prepare`, {way_out}."
             )
-    library = quantizer_for(method).library
+    library = registry.quantizer_for(method).library
     try:
         importlib.import_module(library)
     except ImportError as error:
@@ -104,7 +99,7 @@ def quantize(inventory: Inventory, component: ComponentInventory, method: str) -
     layers = layers_to_quantize(inventory, component, method)
     if not layers:
         return
-    quantizer = quantizer_for(method)
+    quantizer = registry.quantizer_for(method)
     wrappers = peft.wrappers_around(component.modules, layers.values())
     slots: dict[nn.Module | None, list[tuple[nn.Module, str]]] = {}
     for parent in component.modules:
@@ -142,7 +137,7 @@ def _mark_quantized(model: Any, library: str) -> None:
 @contextlib.contextmanager
 def guarding_prepare(name: str, module: nn.Module) -> Iterator[None]:
     """Around a `prepare`, which may have been written for a model that is not quantised."""
-    packed = {key for key, weight in module.named_parameters() if quantizer_of(weight)}
+    packed = {key for key, weight in module.named_parameters() if registry.quantizer_of(weight)}
     if not packed:
         yield
         return
@@ -150,7 +145,7 @@ def guarding_prepare(name: str, module: nn.Module) -> Iterator[None]:
     def refuse_plain(_: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
         # An int8 layer would take them, and round each value to a whole number.
         for key in state:
-            if key in packed and not is_quantized(state[key]):
+            if key in packed and not registry.is_quantized(state[key]):
                 raise PlanError(f"{name}: {quote(key)} is quantised, and cannot take plain values.")
 
     try:

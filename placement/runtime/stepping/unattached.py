@@ -54,11 +54,8 @@ def needs_attaching(names: Collection[str], intent: States) -> bool:
     """Whether these states count on the hooks of an optimizer that steps these components."""
     for name in names:
         state = intent.get(name, State())
-        if (
-            "embedding" in state.selectors
-            or state.stream_trainable
-            or state.place == Place.ON_DEMAND
-        ):
+        leaves_the_card = state.stream_trainable or state.place == Place.ON_DEMAND
+        if leaves_the_card or "embedding" in state.selectors:
             return True
     state = intent.get("optimizer", State())
     return bool(state.device or state.step_in_backward)

@@ -23,7 +23,7 @@ from placement.runtime.loading.released import released_tensors
 from placement.runtime.memory import devices, spans
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.hooks import HookSet, WeakCallback, hook_sets_on_root
-from placement.runtime.modules.inventory import BUFFER, GRADIENT, ComponentInventory
+from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.offload import kinds
 from placement.runtime.offload.gradients import add_after_backward
 from placement.runtime.offload.on_demand import OnDemand
@@ -233,8 +233,8 @@ def _waiting_on_host(component: ComponentInventory) -> list[torch.Tensor]:
     """The tensors that are streamed, or that wait in RAM for a visit."""
     on_demand = OnDemand.among(component.hook_sets)
     if on_demand and on_demand.is_open and not on_demand.settings.is_here:
-        held = [*component.parameters, *(ref for ref in component.others if ref.kind == BUFFER)]
+        held = [*component.parameters, *(ref for ref in component.others if ref.kind == "buffer")]
         return [ref.tensor for ref in held if ref.tensor.is_cpu]
     streamed = kinds.streamed([component])
-    refs = [ref for ref in component.refs if ref.owner is None and ref.kind != GRADIENT]
+    refs = [ref for ref in component.refs if ref.owner is None and ref.kind != "gradient"]
     return [ref.tensor for ref in refs if id(ref.tensor) in streamed]

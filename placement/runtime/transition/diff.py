@@ -13,13 +13,7 @@ from placement.runtime.memory import devices, spans
 from placement.runtime.memory.devices import CPU, Location
 from placement.runtime.memory.host import HostMemory, with_waste
 from placement.runtime.memory.spans import Span
-from placement.runtime.modules.inventory import (
-    GRADIENT,
-    OPTIMIZER,
-    ComponentInventory,
-    Inventory,
-    TensorRef,
-)
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.transition.target import Target
 
@@ -218,7 +212,7 @@ def _spans_in_order(inventory: Inventory, holders: _Holders) -> list[Span]:
 
 
 def _is_frozen(component: ComponentInventory, ref: TensorRef, target: Target) -> bool:
-    if ref.kind in (GRADIENT, OPTIMIZER):
+    if ref.kind in ("gradient", "optimizer"):
         return False
     # `requires_grad` is on by default, and says nothing until a state has spoken of it.
     is_spoken_of = target.intent.get(component.name, State()).sets_trainability

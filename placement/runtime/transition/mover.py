@@ -21,7 +21,6 @@ from placement.runtime.memory.fingerprint import AMPLE_ROOM, FingerprintBatch, f
 from placement.runtime.memory.host import Copy, HostMemory, is_unshared
 from placement.runtime.memory.spans import Span, has_bytes, rebind, relabel
 from placement.runtime.memory.transfers import CopyBatch
-from placement.runtime.modules.inventory import GRADIENT
 from placement.runtime.transition.diff import Diff, Move
 from placement.units import format_size
 
@@ -264,7 +263,7 @@ def _fix_up_tensors(diff: Diff) -> None:
     for move in diff.moves:
         gradient, parameter = move.ref.tensor, move.ref.owner
         # A gradient that was a view is a new tensor now, which its parameter must be given.
-        if move.ref.kind == GRADIENT and parameter is not None and parameter.grad is not gradient:
+        if move.ref.kind == "gradient" and parameter is not None and parameter.grad is not gradient:
             parameter.grad = gradient if parameter.shape == gradient.shape else None
     for tensor in diff.renewals:
         if tensor.is_inference() and has_bytes(tensor):

@@ -14,7 +14,7 @@ from placement.plan.residency import Conditions, Residency, WeightGroup, residen
 from placement.plan.state import Place, State
 from placement.plan.stepping import state_visits
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
-from placement.runtime.modules.inventory import GRADIENT, ComponentInventory, Inventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import is_state
 from placement.runtime.offload import kinds
 from placement.runtime.offload.base import OffloadSettings
@@ -127,7 +127,7 @@ def _settings(request: Request, component: ComponentInventory) -> _Settings:
 def _visiting_tensors(
     inventory: Inventory, request: Request, component: ComponentInventory, wanted: OnDemandSettings
 ) -> dict[int, _Facts]:
-    learning = weight_groups.learners_of(component, request.learns)
+    learning = component.learning(request.learns) - component.adapters.keys()
     intent = request.intent.get(component.name, State())
     keeps_learners = weight_groups.keeps_learners(inventory, component, learning, intent)
     conditions = wanted.conditions._replace(keeps_learners=keeps_learners)
@@ -173,7 +173,7 @@ def _places_of_weights(residencies: _Residencies) -> Places:
         for ref in component.refs:
             if id(ref.tensor) not in residencies.asked:
                 continue
-            if ref.kind == GRADIENT and ref.owner is not None:
+            if ref.kind == "gradient" and ref.owner is not None:
                 facts = residencies.facts_of(ref.owner)
                 place = facts.residency().gradients
             else:

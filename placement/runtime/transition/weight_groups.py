@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -11,7 +11,7 @@ from placement.plan.residency import WeightGroup
 from placement.plan.state import Place, State
 from placement.runtime.libraries import torch_private, wrappers
 from placement.runtime.memory.spans import has_bytes
-from placement.runtime.modules.inventory import BUFFER, ComponentInventory, Inventory, TensorRef
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 
 
 def groups_on_demand(
@@ -36,17 +36,10 @@ def groups_on_demand(
             is_adapter=weight in component.adapters,
             is_shared=_memory_of(tensor) in held_by_others,
             is_first=weight in firsts,
-            is_statistic=ref.kind == BUFFER and is_small,
+            is_statistic=ref.kind == "buffer" and is_small,
             is_in_checkpoint=is_in_checkpoint,
         )
         yield ref, group
-
-
-def learners_of(component: ComponentInventory, learns: Mapping[int, bool]) -> set[int]:
-    """The ids of its own weights that will require grad. Adapters are not among them."""
-    weights = [ref.tensor for ref in component.parameters]
-    learning = {id(weight) for weight in weights if learns.get(id(weight), weight.requires_grad)}
-    return learning - component.adapters.keys()
 
 
 def keeps_learners(
