@@ -143,7 +143,9 @@ def test_where_the_system_refuses_to_pin_streaming_goes_on_and_check_says_so(nul
 
 
 def test_a_transition_that_runs_out_of_memory_is_rolled_back():
-    parts = {"vae": zeros(2), "unet": zeros(40)}
+    # What a library has cached in an earlier test keeps its segments, and so some free memory.
+    free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    parts = {"vae": zeros(2), "unet": zeros(40 + free // (4 * MIB))}
     placer = Placer(parts, plan(CUDA, {"cached_latents": True}))
     placer.apply("decode")
     before = state_of(parts), requested()
