@@ -53,6 +53,7 @@ class _Step:
         self._run, self._phase = run, phase
         self._batches = run.workload.gradient_accumulation
         self.calls = PhaseCalls(run, phase)
+        self._visitors = {each.name for each in self.calls.running if phase.takes_turns(each)}
 
     def flops(self) -> int:
         """The optimizer multiplies no matrices, so it adds nothing."""
@@ -81,8 +82,8 @@ class _Step:
     def _moved_for(self, component: ComponentInPhase) -> Iterator[_Traffic]:
         state = component.state
         has_backward = component.learns or self.calls.is_stepped(component)
-        visitors = list(filter(self._phase.takes_turns, self.calls.running))
-        visits = component in visitors and len(visitors) > 1  # One leaves only for another.
+        # A visitor leaves only when another is called.
+        visits = component.name in self._visitors and len(self._visitors) > 1
         has_state = component.learns and self._phase.state_visits
         if component.weights is None and (state.stream_blocks or visits or has_state):
             raise NotTraced(f"the size of {component.name!r} is not known")

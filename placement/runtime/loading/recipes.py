@@ -58,9 +58,9 @@ class WeightSource:
 
     def open(self) -> StoredWeights:
         checkpoint = weight_files.open_weights(self.loader, self.variant, self.library)
-        return (
-            weight_files.converted(checkpoint, self.converters) if self.converters else checkpoint
-        )
+        if not self.converters:
+            return checkpoint
+        return weight_files.converted(checkpoint, self.converters)
 
 
 def loaders_by_name(

@@ -204,7 +204,7 @@ def _parts_by_weight(
         if span.nbytes and tensor.nbytes == span.nbytes and not layout.conjugate
     }
     weights: dict[int, tuple[TensorRef, list[Leaf]]] = {}
-    for ref in (*component.parameters, *(ref for ref in component.others if ref.kind == "buffer")):
+    for ref in component.parameters_and_buffers():
         weights.setdefault(id(ref.tensor), (ref, []))
     for ref in component.refs:
         weight = id(ref.weight)

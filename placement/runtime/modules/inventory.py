@@ -91,6 +91,9 @@ class ComponentInventory:
     def adapters(self) -> dict[int, bool]:
         return peft.adapters(self.modules)
 
+    def parameters_and_buffers(self) -> list[TensorRef]:
+        return [*self.parameters, *(ref for ref in self.others if ref.kind == "buffer")]
+
     def learning(self, learns: Mapping[int, bool]) -> set[int]:
         """The ids of the parameters that will require grad, once `learns` has been applied."""
         weights = [ref.tensor for ref in self.parameters]

@@ -146,12 +146,9 @@ def _weight_files(
     folder: ModelFolder, prefix: str, files: list[str], source: WeightSource
 ) -> list[str]:
     """One format and one variant of a component: a repository may hold four copies."""
-    named = Path(str(source.loader)).name
-    main = (
-        named
-        if named in files
-        else weight_files.preferred_weights(files, source.variant, source.library)
-    )
+    main: str | None = Path(str(source.loader)).name
+    if main not in files:
+        main = weight_files.preferred_weights(files, source.variant, source.library)
     if main is None:
         return []
     if not main.endswith(".json"):

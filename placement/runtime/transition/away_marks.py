@@ -233,8 +233,7 @@ def _waiting_on_host(component: ComponentInventory) -> list[torch.Tensor]:
     """The tensors that are streamed, or that wait in RAM for a visit."""
     on_demand = OnDemand.among(component.hook_sets)
     if on_demand and on_demand.is_open and not on_demand.settings.is_here:
-        held = [*component.parameters, *(ref for ref in component.others if ref.kind == "buffer")]
-        return [ref.tensor for ref in held if ref.tensor.is_cpu]
+        return [ref.tensor for ref in component.parameters_and_buffers() if ref.tensor.is_cpu]
     streamed = kinds.streamed([component])
     refs = [ref for ref in component.refs if ref.owner is None and ref.kind != "gradient"]
     return [ref.tensor for ref in refs if id(ref.tensor) in streamed]
