@@ -64,7 +64,7 @@ def estimate(
     notes = [*plan.document.notes, *_notes(plan, layouts), *_assumptions(plan, model)]
     notes += _on_tiling(model, workload)
     tallies = {name: add_up_phase(run, layout, parked) for name, layout in layouts.items()}
-    if loading := loading_phase(run, layouts["train"]):
+    if not habits.not_sized and (loading := loading_phase(run, layouts["train"])):
         layouts["load"], tallies["load"] = loading
     results, gaps = {}, {}
     for name, layout in layouts.items():

@@ -25,6 +25,8 @@ class Habits:
     """Those of them that arrive unquantised."""
     rounds_stochastically: bool = True
     """Whether it steps 16-bit weights in fp32, in order to round them so."""
+    not_sized: tuple[str, ...] = ()
+    """What it does that leaves every phase's memory unknown."""
 
 
 PLACER = Habits()

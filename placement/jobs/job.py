@@ -107,6 +107,10 @@ class Job:
         """These settings take memory in ways that a plan cannot describe. List those in use."""
         self.unaccounted += [f"{k} ({why})" for k, why in effects.items() if self.settings.is_on(k)]
 
+    def cannot_size(self, cause: str) -> None:
+        """Give no figure at all, as one that left this out would mislead."""
+        self.habits = attrs.evolve(self.habits, not_sized=(*self.habits.not_sized, cause))
+
     def other_file(self, key: str, default: str = "") -> Settings | None:
         """The file that a setting names, such as a dataset's. If it is missing, a note says so."""
         if not (path := self.find_file(key, default)):

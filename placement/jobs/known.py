@@ -39,10 +39,10 @@ def read_job(
     path: Path, data: Any, origins: Origins, model: str | None, look_up: LookUp
 ) -> Job | None:
     """The job in a file's data, if it is one."""
-    whole = Settings(data, Position(origins))
+    whole = Settings(data, Position(origins), holds_options=files.is_toml(path))
     for trainer in TRAINERS if isinstance(data, Mapping) else ():
         if trainer.claims(whole):
-            settings = trainer.select(Settings(data, whole.at))
+            settings = trainer.select(attrs.evolve(whole))
             job = Job(trainer, path, settings, look_up, model).read()
             job.warnings = tuple(_mistakes(path, origins, job.levers))
             return job

@@ -38,6 +38,10 @@ class Settings:
     """These stand in for what the file says."""
     expands_variables: bool = False
     """Whether `${NAME}` in a value stands for that environment variable."""
+    holds_options: bool = False
+    """Whether its keys are the options of a command line, as those of kohya's trainers are."""
+    script: str = ""
+    """The script that takes those options, without its `.py`, if the file tells."""
     used: list[str] = attrs.field(factory=list, init=False)
     last: Position | None = attrs.field(default=None, init=False)
 

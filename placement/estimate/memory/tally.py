@@ -32,6 +32,9 @@ def add_up_phase(run: Run, phase: PhaseLayout, parked: Collection[SharedWeights]
     `parked` has the weights that some phase puts on the host. Their frozen weights keep a copy
     there while they are on the device.
     """
+    if causes := run.habits.not_sized:
+        notes = [f"The memory is not known: {cause}." for cause in causes]
+        return PhaseMemory(_unknown(), defaultdict(Counter), notes)
     turns = []
     for visitors in visitor_sets(phase, _idle_in(run, phase.name)):
         tally = _Tally(run, phase, parked, visitors)

@@ -45,11 +45,8 @@ Scope = tuple[Settings, str]
 
 
 def has_any(whole: Settings, keys: Sequence[str]) -> bool:
-    """Whether this is a TOML file with one of these options, in whichever table.
-
-    The JSON that the kohya_ss GUI saves has some of the same keys, and is not a job.
-    """
-    if not files.is_toml(Path(whole.at.origin.rpartition(":")[0])):
+    """Whether the file has one of these options, in whichever table."""
+    if not whole.holds_options:
         return False
     options = whole.flattened()
     return any(options.find(key)[0] is not None for key in keys)
