@@ -44,6 +44,13 @@ _MODULES = {
     "flux": r"kontext",
     "krea2": r"krea[-_ ]?2",
 }
+# How each script's name begins, and the end of the name of its network module.
+_SCRIPT_NAMES = {
+    **{f"{name}_train": name for name in _MODULES if name != "flux"},
+    **{f"{name}_train": name for name in ("hv", "hv_1_5", "fpack", "kandinsky5", "ideogram4")},
+    "flux_kontext_train": "flux",
+    "hidream_o1_train": "hidream_o1",
+}
 _NEUTRAL_MODULES = r"|.*(loha|lokr|lycoris).*"
 _EXTRACTION = Choice("frame_extraction", ("head", "chunk", "slide", "uniform", "full"))
 _EDIT_MODELS = ("flux1-kontext", "flux2", "qwen-image-edit")
@@ -113,6 +120,8 @@ _SCRIPTS = {
 def _claims(whole: Settings) -> bool:
     if common.has_any(whole, ("pretrained_model_name_or_path",)):
         return False
+    if whole.script.startswith(tuple(_SCRIPT_NAMES)):
+        return True
     if common.has_any(whole, _TELLING_KEYS[:2]):
         return True
     if not common.has_any(whole, ("network_module", "dataset_config")):
@@ -148,6 +157,8 @@ def _read(job: Job) -> None:
 
 def _script_name(settings: Settings) -> str | None:
     """The end of the name of the script's own network module. `None` if nothing tells."""
+    if name := _SCRIPT_NAMES.get(settings.script.removesuffix("_network")):
+        return name
     module = settings.text("network_module").lower()
     if not re.fullmatch(_NEUTRAL_MODULES, module):
         return module.rpartition(".")[2].removeprefix("lora_")

@@ -86,13 +86,17 @@ def _read(job: Job) -> None:
 
 
 def _families(settings: Settings) -> list[str]:
-    module = settings.text("network_module").lower()
+    module = f"{settings.script} {settings.text('network_module')}".lower()
     if any(word in module for word in _OTHER_MODELS):
         return []
     if any(map(settings.is_on, _KEYS_OF_OTHER_MODELS)):
         return []
     if settings.text("model_type").lower() == "chroma":
         return ["chroma"]
+    if settings.script.startswith("sdxl_"):
+        return ["sdxl"]
+    if settings.script.startswith(("train_", "fine_tune")):
+        return ["sd15"]
     if "sd3" in module or ("flux" not in module and settings.has("clip_g")):
         return ["sd35-large", "sd35-medium"]
     if "flux" in module or settings.has("ae"):
@@ -180,8 +184,9 @@ def _text_learns(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> boo
         return has_learner and not settings.flag("network_train_unet_only")
     if not _is_fine_tune(job) or scripts.name in ("flux", "chroma"):
         return False
-    if scripts.name == "sd" and not _found_on(subsets, "in_json", "metadata_file"):
-        # That is train_db.py, where it learns unless it is stopped before the first step.
+    likely = "fine_tune" if _found_on(subsets, "in_json", "metadata_file") else "train_db"
+    if scripts.name == "sd" and (settings.script or likely) == "train_db":
+        # There it learns unless it is stopped before the first step.
         return not settings.text("stop_text_encoder_training").startswith("-")
     return settings.flag("train_text_encoder")
 
