@@ -121,10 +121,9 @@ class Job:
     def find_file(self, key: str, default: str = "") -> Path | None:
         """The same, for a file that the reader parses itself."""
         name = self.settings.text(key, default)
-        for path in _places(name, self.path) if name else ():
-            if os.path.isfile(path):
-                self.inputs.append(path.resolve())
-                return path
+        if name and (path := find_path(name, self.path)):
+            self.inputs.append(path.resolve())
+            return path
         if name:
             self.assumed.append(
                 f"the sizes in {name} ({key}), since that file was not found. Put a copy of it "
@@ -274,9 +273,15 @@ def _narrowed(families: Sequence[str], weights: str, hint: str) -> list[str]:
     return list(families)
 
 
+def find_path(name: str, job_file: Path) -> Path | None:
+    """The file that a job means by this name, if it is at hand."""
+    return next(filter(os.path.isfile, _places(name, job_file)), None)
+
+
 def _places(name: str, job_file: Path) -> Iterator[Path]:
     """A path starts in the trainer's folder, which may be above the job's, or anywhere else."""
     path = Path(os.path.expanduser(name.replace("\\", "/")))
     above: Iterable[Path] = Path(os.path.abspath(job_file)).parents
     yield from (folder / path for folder in (job_file.parent, Path(), *above))
+    yield from (job_file.parent.joinpath(*path.parts[-n:]) for n in (4, 3, 2) if path.parts[n:])
     yield from (folder / path.name for folder in (job_file.parent, job_file.parent / os.pardir))
