@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from placement.errors import quote
-from placement.formats.position import Origins, Position
+from placement.formats.position import KeyPath, Origins, Position
 from placement.plan.values import Boolean, Integer, Parser, as_mapping, wrong_type
 
 Edits = Mapping[str, Any]
@@ -23,6 +23,13 @@ _OFF = ("", "false", "no", "off", "0", "0.0", "none", "null", "[]", "{}")
 def plain_key(key: object) -> str:
     """`--Network-Dim` is `network_dim`."""
     return str(key).strip().lstrip("-").replace("-", "_").lower()
+
+
+@attrs.frozen
+class Unresolved:
+    """A value that only running a script would tell. It is an error for a reader to ask for it."""
+
+    message: str
 
 
 @attrs.define
@@ -42,6 +49,8 @@ class Settings:
     """Whether its keys are the options of a command line, as those of kohya's trainers are."""
     script: str = ""
     """The script that takes those options, without its `.py`, if the file tells."""
+    prompts: str = ""
+    """The text of the file of `sample_prompts`, in a job that holds it itself."""
     used: list[str] = attrs.field(factory=list, init=False)
     last: Position | None = attrs.field(default=None, init=False)
 
@@ -59,6 +68,8 @@ class Settings:
             else:
                 value, at = _child(as_mapping(value, at), key, at)
             value = self.edits.get(".".join(keys[:depth]), value)
+        if isinstance(value, Unresolved):
+            raise at.error(value.message)
         is_blank = isinstance(value, str) and not value.strip()
         return None if is_blank else value, at
 
@@ -95,11 +106,15 @@ class Settings:
 
     def as_written(self, path: str) -> str:
         """A path in the file's own spelling, as in `datasets[0].resolution` or `--lora_rank`."""
-        at = self.find(path)[1]
-        keys = at.path[len(self.at.path) :]
-        text = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)[1:]
-        has_dashes = any(key.startswith("--") for key in self.data)
-        return f"--{text}" if has_dashes and keys[0] not in self.data else text
+        keys = self.path_as_written(path)[len(self.at.path) :]
+        return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)[1:]
+
+    def path_as_written(self, path: str) -> KeyPath:
+        """The same as keys, from the top of the file."""
+        first, *rest = self.find(path)[1].path[len(self.at.path) :]
+        if first not in self.data and any(key.startswith("--") for key in self.data):
+            first = f"--{first}"
+        return (*self.at.path, first, *rest)
 
     def items(self, path: str) -> list[str]:
         """The path of each item of a list. The path "" is the whole file."""

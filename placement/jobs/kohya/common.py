@@ -250,7 +250,9 @@ def read_sampling(job: Job, default_side: int) -> bool:
         job.never_samples()
         return False
     defaults = {"height": default_side, "width": default_side, "frame_count": 1}
-    if name.lower().endswith((".toml", ".json")):
+    if settings.prompts:
+        prompts = [_sizes_in(line) for line in settings.prompts.splitlines() if line[:1] != "#"]
+    elif name.lower().endswith((".toml", ".json")):
         prompts = _structured_prompts(job.other_file("sample_prompts"), defaults)
     else:
         prompts = _text_prompts(job.find_file("sample_prompts"))
