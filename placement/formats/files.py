@@ -37,7 +37,10 @@ def read_bytes(path: Path) -> bytes:
 
 def read_file(path: Path) -> tuple[Any, dict[KeyPath, str]]:
     """Return a file's data, and `file:line` for each key in it. An empty file is refused."""
-    content = read_bytes(path)
+    return parse(path, read_bytes(path))
+
+
+def parse(path: Path, content: bytes) -> tuple[Any, dict[KeyPath, str]]:
     if is_toml(path):
         data, origins = toml.parse(content, str(path), MAX_DEPTH)
         _check_limits(data, path)

@@ -1,0 +1,1 @@
+"""Working out the commands of a shell script from its text. Nothing here runs anything."""
