@@ -130,10 +130,10 @@ class JobResult(TypedDict):
     """`job` in `placement fit --json`: how far a job gets with what its own trainer can do."""
 
     trainer: str
-    fits: bool
-    needs: int
-    host_needs: int
-    upload_bytes: int
+    fits: bool | None
+    needs: int | None
+    host_needs: int | None
+    upload_bytes: int | None
     lines: list[JobLine]
     quantised: QuantizedChoice | None
     overridden: list[str]
