@@ -20,9 +20,12 @@ from placement.audit import audit
 from placement.errors import PlacementError, PlanError, quote, unknown
 from placement.estimate import catalog
 from placement.estimate.dry_run import Budgets
-from placement.estimate.result import JobResult, Result
+from placement.estimate.result import Result
 from placement.formats import files, output
-from placement.jobs.advice import Advice, advise
+from placement.formats.shells import dialects
+from placement.jobs import copies
+from placement.jobs.advice import advise, fitted_preset
+from placement.jobs.forms.job_file import JobFile
 from placement.jobs.question import Question
 from placement.plan import schema, sources
 from placement.plan.config import PlanConfig
@@ -36,6 +39,7 @@ OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 
 _FLAGS = {f"--{name.replace('_', '-')}": name for name in schema.FLAGS.fields}
 _OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--json", "--html")
+_OF_FIT = ("--output", "--preset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,8 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.disable(logging.WARNING)
     try:
         arguments, extra = _parser().parse_known_args(argv)
-        if extra and extra[0].startswith("-") and "preset" in arguments:
-            raise PlanError(unknown("flag", extra[0].partition("=")[0], [*_FLAGS, *_OPTIONS]))
+        if extra and extra[0].startswith("-") and "file" in arguments:
+            valid = [*_FLAGS, *_OPTIONS, *(_OF_FIT if "output" in arguments else ())]
+            raise PlanError(unknown("flag", extra[0].partition("=")[0], valid))
         if extra:
             raise PlanError(f"unexpected argument {quote(extra[0])}. See `placement --help`.")
         status: int = arguments.run(arguments)
@@ -81,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="{plan,fit,presets,models,audit}")
     for name, run, summary in (
         ("plan", _plan, "show each phase's states and memory, with no weight loaded"),
-        ("fit", _fit, "print the least costly preset that fits the budgets"),
+        ("fit", _fit, "say what to change in a job or a preset, so that it fits the budgets"),
         ("presets", _presets, "list the shipped presets"),
         ("models", _models, "list the shipped architectures, with their sizes"),
         ("audit", _audit, "find the leaks in a memory log"),
@@ -90,6 +95,8 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         if name in ("plan", "fit"):
             _add_plan_arguments(command)
+        if name == "fit":
+            _add_fit_arguments(command)
         if name == "audit":
             command.add_argument("log", metavar="LOG")
         if name != "presets":
@@ -99,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("preset", nargs="?", metavar="PRESET_OR_FILE", help="a preset, or a trainer's job file")
+    add("file", nargs="?", metavar="PRESET_OR_FILE", help="a preset, or a trainer's job file")
     add("--model", metavar="M", help="a shipped architecture, a diffusers folder or a hub id")
     for option, name in _FLAGS.items():
         add(option, action=argparse.BooleanOptionalAction, help=schema.FLAGS.fields[name][1])
@@ -107,6 +114,12 @@ def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add("--budget", metavar="SIZE", help="the card's memory, such as 24GiB")
     add("--host-budget", metavar="SIZE", help="the machine's RAM, such as 32GiB")
     add("--html", metavar="FILE", help="also write the plan as a page")
+
+
+def _add_fit_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--output", metavar="FILE", help="write a copy of the job or preset with the changes")
+    add("--preset", action="store_true", help="for a job, also print a preset for a Placer")
 
 
 def _print(text: str) -> None:
@@ -170,11 +183,28 @@ def _overrides(arguments: argparse.Namespace) -> list[sources.Layer]:
 
 
 def _question(arguments: argparse.Namespace) -> Question:
-    question = Question.read(arguments.preset, _overrides(arguments), _tell)
+    question = Question.read(arguments.file, _overrides(arguments), _tell)
     if arguments.html is not None:
         with _writing(arguments.html):
             _check_page(Path(os.path.expanduser(arguments.html)), question.plan)
     return question
+
+
+def _output_path(arguments: argparse.Namespace, question: Question) -> Path | None:
+    """It is checked before the search, which may take a while."""
+    if arguments.output is None:
+        return None
+    path = Path(os.path.expanduser(arguments.output))
+    with _writing(arguments.output):
+        output.refuse_input(path, question.plan.inputs())
+        if question.job:
+            copies.check_name(question.job, path)
+        elif path.suffix.lower() in (".toml", *dialects.SUFFIXES):
+            raise PlanError(f"{path}: a preset is YAML or JSON, so end its name in .yaml or .json.")
+    page_path = arguments.html and os.path.realpath(os.path.expanduser(arguments.html))
+    if page_path == os.path.realpath(path):
+        raise PlanError(f"{path}: --output and --html name the same file. Give each its own.")
+    return path
 
 
 def _check_page(path: Path, plan: PlanConfig) -> None:
@@ -205,13 +235,13 @@ def _budgets(arguments: argparse.Namespace) -> Budgets:
     )
 
 
-def _finish(result: Result, arguments: argparse.Namespace, job: JobResult | None = None) -> None:
+def _finish(result: Result, arguments: argparse.Namespace, answer: Sequence[str] = ()) -> None:
     typed = f"{arguments.budget} {arguments.host_budget}".lower()
     if any(f"{prefix}b" in typed for prefix in "kmgt"):
         result["notes"].append("GB is read as GiB, as cards and RAM are sold.")
     if arguments.html is not None:
         with _writing(arguments.html):
-            output.write_file(Path(os.path.expanduser(arguments.html)), page.page(result, job))
+            output.write_file(Path(os.path.expanduser(arguments.html)), page.page(result, answer))
 
 
 def _plan(arguments: argparse.Namespace) -> int:
@@ -230,40 +260,64 @@ def _fit(arguments: argparse.Namespace) -> int:
     if budgets == Budgets():
         raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
     question = _question(arguments)
-    if answer := question.job and advise(question, question.job, budgets):
-        return _print_advice(answer, arguments)
+    target = _output_path(arguments, question)
+    if question.job:
+        return _fit_job(question, question.job, budgets, arguments, target)
     search = plans.search_for(question.plan, question.model, budgets)
     found = search.best()
     if not found.fits:
-        return _nothing_fits(found, "Nothing fits.")
+        return _nothing_fits(found)
     if other := search.quantized(found):
         found.result["notes"].insert(0, advice.quantized_preset(found, other))
     _finish(found.result, arguments)
+    if target:
+        with _writing(arguments.output):
+            output.write_file(target, preset.as_file(found, target))
     _print(json.dumps(preset.as_json(found), indent=2) if arguments.json else preset.as_yaml(found))
     return OK
 
 
-def _print_advice(answer: Advice, arguments: argparse.Namespace) -> int:
-    """The lines to change in another trainer's job, and a preset for doing it with a Placer."""
-    job, result = answer.job, answer.advised.result
-    _finish(result, arguments, job)
+def _fit_job(
+    question: Question,
+    job: JobFile,
+    budgets: Budgets,
+    arguments: argparse.Namespace,
+    target: Path | None,
+) -> int:
+    """What to change in another trainer's job. The status is the job's own."""
+    found = advise(question, job, budgets)
+    result = found.advised.result
+    answer = list(advice.for_job(found.job, result, job.form.what_to_set))
+    _finish(result, arguments, answer)
+    fitted = fitted_preset(question, found, budgets) if arguments.preset else None
+    remarks, status = [], OK if found.job["fits"] else NOT_FITTING
+    if target and not found.job["fits"]:
+        remarks.append(f"{target} was not written, since no copy of the job is known to fit.")
+    elif target:
+        try:
+            with _writing(arguments.output):
+                remarks += copies.write(job, found.edits, target)
+        except PlanError as error:  # The advice still holds.
+            _tell(str(error))
+            status = BAD_INPUT
+    if arguments.preset and not fitted:
+        remarks.append("There is no preset, since none is known to fit.")
+    text = [*answer, *remarks, "", *advice.details(result)]
     if arguments.json:
-        fitted = preset.as_json(answer.preset) if answer.preset.fits else {"preset": None}
-        _print(json.dumps(fitted | {"job": job}, indent=2))
-    elif answer.preset.fits:
-        _print(preset.for_job(job, result, answer.preset))
-    if answer.preset.fits:
-        return OK
-    for line in preset.wrapped([*advice.for_job(job, result), "", *result["notes"], ""]):
-        _tell(line)
-    if not job["fits"]:
-        return _nothing_fits(answer.preset, "For a script that uses placement, nothing fits.")
-    _tell("There is no preset, since a script that uses placement would need more.")
-    return NOT_FITTING
+        asked = {"preset": None, "changes": None} if arguments.preset else {}
+        if fitted:
+            asked = {key: preset.as_json(fitted)[key] for key in asked}
+        result["notes"] += remarks
+        _print(json.dumps({**result, **asked, "job": found.job}, indent=2))
+    elif fitted:
+        _print(preset.for_job(text, job.trainer.name, fitted))
+    else:
+        _print("\n".join(preset.wrapped(text)))
+    return status
 
 
-def _nothing_fits(nearest: Fit, verdict: str) -> int:
-    _tell(f"{verdict} {plans.smallest_budgets(nearest)}")
+def _nothing_fits(nearest: Fit) -> int:
+    _tell(f"Nothing fits. {plans.smallest_budgets(nearest)}")
     for line in words.verdict(nearest.result)[1:]:
         _tell(f"At best, {line}")
     return NOT_FITTING

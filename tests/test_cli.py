@@ -79,6 +79,16 @@ def test_fit_prints_a_preset_that_fits_or_nothing(run, tmp_path):
     assert (status, output) == (1, "") and "smallest budgets" in errors
 
 
+@pytest.mark.parametrize("name", ["fitted.yaml", "fitted.json"])
+def test_fit_writes_the_preset_that_it_prints(run, tmp_path, name):
+    status, output, _ = run(
+        "fit", "sdxl-lora", "--budget=8GB", "--json", "--output", tmp_path / name
+    )
+    assert status == 0 and Plan.load(tmp_path / name).to_dict() == json.loads(output)["preset"]
+    status, _, errors = run("fit", tmp_path / name, "--budget=7GB", "--output", tmp_path / name)
+    assert status == 2 and "not replaced" in errors
+
+
 def test_users_text_stays_text(run, tmp_path):
     hostile = 'description="[red]x[/red] :smile: \\e[2J\\nmodel: sd15"'
     assert "[red]x[/red] :smile: \\x1b[2J\\nmodel" in run("plan", "sdxl-lora", "--set", hostile)[1]
@@ -107,6 +117,9 @@ def test_users_text_stays_text(run, tmp_path):
         ("plan --html /no/such/folder/x.html", "No such file"),
         ("plan .", "cannot be read"),
         ("fit sdxl-lora", "needs --budget"),
+        ("fit sdxl-lora --budget 8GB --ouput a.yaml", "Did you mean '--output'?"),
+        ("fit sdxl-lora --budget 8GB --output a.toml", "a preset is YAML or JSON"),
+        ("plan train.sh", "there is no file 'train.sh'"),
         ("fit --budget 8GB", "names no model"),
         ("audit no-such.log", "cannot be read"),
         ("paln", "invalid choice"),

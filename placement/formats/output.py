@@ -22,21 +22,23 @@ def to_yaml(data: Mapping[str, Any]) -> str:
     )
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     """Replace the file that `path` leads to, once the new one is whole. A stream is written to.
 
     Raises:
         OSError: It could not be written. The old file is as it was.
     """
+    if isinstance(content, str):
+        content = content.replace("\n", os.linesep).encode()
     try:
         if is_stream(path):
             # Standard output that is opened again has its own position, and would be overwritten.
             descriptor = _standard_stream(path)
             target = path if descriptor is None else os.dup(descriptor)
-            with open(target, "w", encoding="utf-8") as stream:
-                stream.write(text)
+            with open(target, "wb") as stream:
+                stream.write(content)
         else:
-            _replace(Path(os.path.realpath(path)), text)
+            _replace(Path(os.path.realpath(path)), content)
     except OSError as error:  # It names the temporary file, or none.
         raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -68,7 +70,7 @@ def _standard_stream(path: Path) -> int | None:
     return None
 
 
-def _replace(path: Path, text: str) -> None:
+def _replace(path: Path, content: bytes) -> None:
     try:
         old = path.stat()
     except FileNotFoundError:
@@ -77,13 +79,13 @@ def _replace(path: Path, text: str) -> None:
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     temporary = path.parent / f".placement-{uuid.uuid4().hex}.tmp"
     try:
-        with temporary.open("x", encoding="utf-8") as file:
+        with temporary.open("xb") as file:
             if old:
                 with contextlib.suppress(OSError):  # Not every file system has modes.
                     shutil.copymode(path, temporary)
                 with contextlib.suppress(OSError, AttributeError):  # It needs root, and POSIX.
                     os.chown(temporary, old.st_uid, old.st_gid)
-            file.write(text)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, path)

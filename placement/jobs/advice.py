@@ -6,16 +6,14 @@ Each attempt reads the job again with those lines changed. What is advised is th
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
-
 import attrs
 
 from placement.estimate.dry_run import Budgets
 from placement.estimate.result import JobLine, JobResult, QuantizedChoice
-from placement.formats.files import is_toml
+from placement.jobs.forms.job_file import JobFile
 from placement.jobs.job import Job
-from placement.jobs.question import Question
+from placement.jobs.question import PROCESSES, Question
+from placement.jobs.settings import Edits
 from placement.plan import sources
 from placement.search import plans
 from placement.search.levers import Change, Choice, Lever, Levers, Price
@@ -33,31 +31,35 @@ class Advice:
     job: JobResult
     advised: Fit
     """The job with the lines set, as its own trainer runs it."""
-    preset: Fit
-    """A plan for doing the same with a Placer."""
+    edits: Edits
+    """What those lines change of the trainer's settings."""
 
 
-def advise(question: Question, job: Job, budgets: Budgets) -> Advice | None:
-    """What fits at the least price, or else what comes nearest. `None` if that is not known."""
+def advise(question: Question, job: JobFile, budgets: Budgets) -> Advice:
+    """What fits at the least price, or else what comes nearest. No line, if that is not known."""
 
     def evaluate(choice: Choice) -> Fit:
-        edits: dict[str, object] = {}
-        for _, change in _in_order(job, choice):
-            edits |= change.data
-        edited = question.edited(job.again(edits))
+        edited = question.edited(job.again(_edits(job, choice)))
         return Fit(edited.plan, edited.dry_run(budgets), choice)
 
-    if not evaluate({}).is_known:
+    advised, other = evaluate({}), None
+    if advised.is_known:
+        search = Search(_levers(job), evaluate, _distance)
+        advised = search.best()
+        if not advised.fits:
+            advised = search.relaxed(advised, list(advised.choice), slack=_NEGLIGIBLE)
+        other = search.quantized(advised)
+    return Advice(_describe(question, job, advised, other), advised, _edits(job, advised.choice))
+
+
+def fitted_preset(question: Question, answer: Advice, budgets: Budgets) -> Fit | None:
+    """A plan for doing the same with a Placer, if one fits."""
+    if not answer.advised.is_known:
         return None
-    search = Search(_levers(job), evaluate, _distance)
-    advised = search.best()
-    if not advised.fits:
-        advised = search.relaxed(advised, list(advised.choice), slack=_NEGLIGIBLE)
-    answer = _describe(question, job, advised, search.quantized(advised))
     preset = plans.search_for(question.plan, question.model, budgets).best()
-    if not preset.fits and advised.fits and answer["lines"]:  # They may do what a Placer cannot.
-        preset = plans.search_for(advised.plan, question.model, budgets).best()
-    return Advice(answer, advised, preset)
+    if not preset.fits and answer.advised.fits and answer.edits:  # They may do what it cannot.
+        preset = plans.search_for(answer.advised.plan, question.model, budgets).best()
+    return preset if preset.fits else None
 
 
 def _distance(found: Fit) -> tuple[bool, int, int]:
@@ -81,48 +83,48 @@ def _in_order(job: Job, choice: Choice) -> list[tuple[Lever, Change]]:
     return [(lever, lever.steps[choice[lever]]) for lever in job.levers if lever in choice]
 
 
-def _describe(question: Question, job: Job, advised: Fit, other: Fit | None) -> JobResult:
+def _edits(job: Job, choice: Choice) -> Edits:
+    edits: dict[str, object] = {}
+    for _, change in _in_order(job, choice):
+        edits |= change.data
+    return {key: value for key, value in edits.items() if not job.settings.says(key, value)}
+
+
+def _describe(question: Question, job: JobFile, advised: Fit, other: Fit | None) -> JobResult:
     quantized = None
     if other:
         quantized = QuantizedChoice(lines=_lines(job, other), upload_bytes=other.upload_bytes)
     paths = [path for data, _ in question.overrides for path in sources.key_paths(data)]
     harmless = ("model", "roles", "description")  # Naming its model changes nothing of a job.
-    device, host = advised.needs
+    overridden = [".".join(p) for p in paths if p[0] not in harmless and p != PROCESSES]
+    device, host = advised.needs if advised.is_known else (None, None)
     return JobResult(
         trainer=job.trainer.name,
-        fits=advised.fits,
+        fits=advised.fits if advised.is_known else None,
         needs=device,
         host_needs=host,
-        upload_bytes=advised.upload_bytes,
+        upload_bytes=advised.upload_bytes if advised.is_known else None,
         lines=_lines(job, advised),
         quantised=quantized,
-        overridden=list(dict.fromkeys(".".join(p) for p in paths if p[0] not in harmless)),
+        overridden=list(dict.fromkeys(overridden)),
     )
 
 
-def _lines(job: Job, found: Fit) -> list[JobLine]:
-    lines: dict[str, JobLine] = {}
+def _lines(job: JobFile, found: Fit) -> list[JobLine]:
+    edits = _edits(job, found.choice)
+    lines: dict[str, list[JobLine]] = {}
     for lever, change in _in_order(job, found.choice):
-        for key, value in change.data.items():
+        for key in filter(edits.__contains__, change.data):
             lines.pop(key, None)  # A setting is listed with the last lever that sets it.
-            if job.settings.says(key, value):
-                continue
-            at = job.settings.find(key)[1]
-            lines[key] = JobLine(
-                key=key,
-                value=value,
-                text=_spell(job.path, job.settings.as_written(key), value),
-                at=at.origins.get(at.path),
-                why=change.what,
-                changes_results=lever.price == Price.RESULTS,
-            )
-    return list(lines.values())
-
-
-def _spell(file: Path, key: str, value: object) -> str:
-    """A setting as this file's format has it. The dots in a key stand for its sections."""
-    if is_toml(file):
-        return f"{key} = {json.dumps(value)}"
-    if file.suffix.lower() == ".json" and "." not in key:
-        key = json.dumps(key)
-    return f"{key}: {json.dumps(value)}"
+            lines[key] = [
+                JobLine(
+                    key=line.key,
+                    value=line.value,
+                    text=line.text,
+                    at=line.at,
+                    why=change.what,
+                    changes_results=lever.price == Price.RESULTS,
+                )
+                for line in job.form.lines(job.settings, key, edits)
+            ]
+    return [line for group in lines.values() for line in group]

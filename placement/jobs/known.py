@@ -15,6 +15,9 @@ from placement.formats import files
 from placement.formats.position import Origins, Position
 from placement.jobs import models
 from placement.jobs.ai_toolkit import reader as ai_toolkit
+from placement.jobs.forms import env, foreign, script, window
+from placement.jobs.forms.form import Form
+from placement.jobs.forms.job_file import JobFile
 from placement.jobs.job import Job
 from placement.jobs.kohya import musubi, sd_scripts
 from placement.jobs.models import LookUp
@@ -36,17 +39,64 @@ TRAINERS = (
 
 
 def read_job(
-    path: Path, data: Any, origins: Origins, model: str | None, look_up: LookUp
-) -> Job | None:
+    path: Path,
+    data: Any,
+    origins: Origins,
+    model: str | None,
+    look_up: LookUp,
+    processes_given: bool = False,
+) -> JobFile | None:
     """The job in a file's data, if it is one."""
+    look_up = functools.cache(look_up)
+    jobs = []
+    for form in _forms(path, data, origins):
+        trainer = next((each for each in TRAINERS if each.claims(form.whole)), None)
+        if trainer is None and isinstance(data, bytes):
+            raise form.whole.at.error("this names neither a model nor a dataset to train on.")
+        if trainer is None:
+            return None
+        form = script.with_launchers_precision(form, is_musubi=trainer is musubi.TRAINER)
+        settings = trainer.select(attrs.evolve(form.whole))
+        job = JobFile(
+            trainer, form.path, settings, look_up, model, form=form, processes_given=processes_given
+        ).read()
+        job.warnings = (*form.warnings, *_mistakes(form, job.levers))
+        jobs.append(job)
+    return _one_of(jobs) if jobs else None
+
+
+def _forms(path: Path, data: Any, origins: Origins) -> Sequence[Form]:
+    """A script has one for each training command."""
+    if isinstance(data, bytes):
+        return [env.read(path, data)] if env.is_env(path, data) else script.read(path, data)
+    if not isinstance(data, Mapping):
+        return []
+    foreign.refuse_file(str(path), data)
     whole = Settings(data, Position(origins), holds_options=files.is_toml(path))
-    for trainer in TRAINERS if isinstance(data, Mapping) else ():
-        if trainer.claims(whole):
-            settings = trainer.select(attrs.evolve(whole))
-            job = Job(trainer, path, settings, look_up, model).read()
-            job.warnings = tuple(_mistakes(path, origins, job.levers))
-            return job
-    return None
+    return [
+        window.read(path, whole) if window.claims(path, whole) else Form(path=path, whole=whole)
+    ]
+
+
+def _one_of(jobs: Sequence[JobFile]) -> JobFile:
+    """Several commands have one answer if they need the same, as for Wan 2.2's two models."""
+    first, *others = jobs
+    for other in others:
+        if not is_same_run(first, other):
+            raise other.settings.at.error(
+                f"this trains with other settings than the command at {first.settings.at.origin}. "
+                "Keep one of them in a copy of the script, and ask about that."
+            )
+    if not others:
+        return first
+    note = f"its {len(jobs)} training commands, which need the same memory, run one after another"
+    form = attrs.evolve(first.form, assumed=[*first.form.assumed, note])
+    return attrs.evolve(first, form=form).read()
+
+
+def is_same_run(first: Job, second: Job) -> bool:
+    are_sized = not (first.habits.not_sized or second.habits.not_sized)
+    return first.data == second.data and (first.habits == second.habits or not are_sized)
 
 
 def read_as_plan(path: Path, data: Any, origins: Origins, model: str | None) -> Document:
@@ -69,8 +119,6 @@ def _refuse(path: Path, data: Any, origins: Origins) -> NoReturn:
     is_dataset_list = isinstance(data, list) and any(isinstance(item, Mapping) for item in data)
     if is_dataset_list or (isinstance(data, Mapping) and "datasets" in data):
         message += " If it describes a dataset, give the job file that names it."
-    elif isinstance(data, Mapping) and "pretrained_model_name_or_path" in data:
-        message += " If the kohya_ss window saved it, give the .toml that it writes for a run."
     if not files.is_toml(path):
         try:
             schema.parse_document(data, Position(origins))
@@ -85,22 +133,22 @@ def _resembles_preset(data: Any) -> bool:
     """A key or two out of place are a mistake in a preset. Mostly other keys are another format."""
     if not isinstance(data, Mapping):
         return False
-    foreign = len(sources.foreign_keys(data))
-    return foreign < 3 or 2 * foreign <= len(data)
+    others = len(sources.foreign_keys(data))
+    return others < 3 or 2 * others <= len(data)
 
 
-def _mistakes(path: Path, origins: Origins, levers: Sequence[Lever]) -> Iterator[str]:
+def _mistakes(form: Form, levers: Sequence[Lever]) -> Iterator[str]:
     """Slips in typing advice into a job, which the trainer would ignore or stop at."""
     advised = {key.lower() for lever in levers for step in lever.steps for key in step.data}
-    for keys, origin in origins.items():
+    for keys, origin in form.whole.at.origins.items():
         key = str(keys[-1]) if keys else ""
         if "." in key and re.sub(r"\[(\d+)\]", r".\1", key).lower() in advised:
             yield (
                 f"{origin}: {quote(key)} does nothing as one name. Each part of it is a section "
                 "that holds the next"
             )
-    if path.suffix.lower() == ".json":  # We read it as the YAML that it also is, which allows more.
+    if form.path.suffix.lower() == ".json":  # We read it as YAML, which allows more.
         try:
-            files.read_json(path)
+            files.read_json(form.path)
         except PlanError as error:
             yield f"{error} The trainer will not open it"

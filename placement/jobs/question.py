@@ -13,12 +13,15 @@ from placement.estimate.catalog import Model, Progress
 from placement.estimate.dry_run import Budgets, estimate
 from placement.estimate.result import Result
 from placement.estimate.run import PLACER
-from placement.formats import files
+from placement.formats.shells import dialects
 from placement.jobs import known, models
+from placement.jobs.forms.job_file import JobFile
 from placement.jobs.job import Job
 from placement.plan import sources
 from placement.plan.config import PlanConfig
 from placement.plan.sources import Document, Layer
+
+PROCESSES = ("workload", "processes")
 
 
 @attrs.frozen
@@ -27,7 +30,7 @@ class Question:
 
     plan: PlanConfig
     model: Model
-    job: Job | None
+    job: JobFile | None
     overrides: Sequence[Layer]
 
     @classmethod
@@ -37,9 +40,10 @@ class Question:
         document, job = Document(), None
         if name is not None:
             path, given = sources.locate(name), named[-1] if named else None
-            data, origins = files.read_file(path)
+            data, origins = dialects.read_source(path)
             look_up = functools.partial(models.any_facts, progress=progress)
-            job = known.read_job(path, data, origins, given, look_up)
+            keys = [key for layer, _ in overrides for key in sources.key_paths(layer)]
+            job = known.read_job(path, data, origins, given, look_up, PROCESSES in keys)
             document = job.document() if job else sources.of_file(path, data, origins, given)
         plan = PlanConfig.of(sources.layered(document, overrides))
         model = _find_model(plan, job, progress)
@@ -54,7 +58,7 @@ class Question:
         habits = self.job.habits if self.job else PLACER
         return estimate(self.plan, self.model, budgets, habits=habits)
 
-    def edited(self, job: Job) -> Question:
+    def edited(self, job: JobFile) -> Question:
         """The same about another reading of its job."""
         plan = PlanConfig.of(sources.layered(job.document(), self.overrides))
         return attrs.evolve(self, plan=plan, job=job)

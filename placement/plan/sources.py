@@ -15,6 +15,7 @@ from placement.checkpoints.model_folder import CONFIG, INDEX
 from placement.errors import quote, unknown
 from placement.formats import files
 from placement.formats.position import Origins, Position
+from placement.formats.shells import dialects
 from placement.plan import schema
 
 MAX_EXTENDS = 32
@@ -62,7 +63,8 @@ def locate(name: str, folder: Path = Path(), at: Position | None = None) -> Path
     path = folder / os.path.expanduser(name)
     if os.path.exists(path):
         return path
-    if path.suffix.lower() in files.SUFFIXES or Path(name).name != name:
+    endings = (*files.SUFFIXES, *dialects.SUFFIXES, ".txt")
+    if path.suffix.lower() in endings or Path(name).name != name:
         raise at.error(f"there is no file {quote(str(path))}.")
     raise at.error(unknown("preset", name, shipped))
 
@@ -70,7 +72,7 @@ def locate(name: str, folder: Path = Path(), at: Position | None = None) -> Path
 def load(path: Path, chain: tuple[Path, ...] = (), model: object = None) -> Document:
     """`model` is what a later layer will set. How a job is read depends on it."""
     given = str(model).strip() if isinstance(model, str | os.PathLike) else None
-    return of_file(path, *files.read_file(path), given, chain)
+    return of_file(path, *dialects.read_source(path), given, chain)
 
 
 def of_file(

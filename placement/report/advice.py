@@ -15,9 +15,13 @@ VERBATIM = "    "
 """A line that starts with this is to be copied, and is never wrapped."""
 
 
-def for_job(job: JobResult, result: Result) -> Iterator[str]:
-    """`result` is the dry run of the job with its lines set."""
+def for_job(job: JobResult, result: Result, what_to_set: str) -> Iterator[str]:
+    """`result` is the dry run of the job with its lines set. Its form tells `what_to_set`."""
     trainer, budgets = job["trainer"], words.budgets(result)
+    if job["fits"] is None:
+        yield f"Whether this {trainer} job fits {budgets} is not known."
+        yield from words.why_not_sized(result) or ["The notes below say what is missing."]
+        return
     needs = (
         f"needs {format_size(job['needs'])} on the device (the graphics card) and "
         f"{format_size(job['host_needs'])} on the host (RAM), allowances included."
@@ -25,13 +29,13 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
     if job["fits"] and not job["lines"]:
         yield f"This {trainer} job fits {budgets} as it is. It {needs}"
     elif job["fits"]:
-        yield f"This {trainer} job fits {budgets} once you set these lines in its file:"
+        yield f"This {trainer} job fits {budgets} once you set {what_to_set}:"
         yield from _lines(job["lines"])
         yield f"It then {needs}"
     else:
         yield f"The settings that {trainer} has for saving memory are not enough for {budgets}."
         if job["lines"]:
-            yield "These lines come nearest:"
+            yield f"It comes nearest once you set {what_to_set}:"
             yield from _lines(job["lines"])
         yield f"The job then {needs}" if job["lines"] else f"The job {needs}"
         yield from words.verdict(result)[1:]
@@ -40,17 +44,23 @@ def for_job(job: JobResult, result: Result) -> Iterator[str]:
     if keys := ", ".join(job["overridden"]):
         yield f"That holds only if you also change the job as you have changed {keys} here."
     if other := job["quantised"]:
-        how = "set these lines instead:" if job["lines"] else "set these lines:"
+        how = "set these instead:" if job["lines"] else f"set {what_to_set}:"
         yield ""
-        yield _other_choice(how, job["upload_bytes"], other["upload_bytes"])
+        yield _other_choice(how, job["upload_bytes"] or 0, other["upload_bytes"])
         yield from (f"{VERBATIM}{line['text']}" for line in other["lines"])
+
+
+def details(result: Result) -> list[str]:
+    """What follows the answer, without what that has said."""
+    causes = words.why_not_sized(result)
+    return [*words.streaming(result), *(note for note in result["notes"] if note not in causes)]
 
 
 def _lines(lines: Sequence[JobLine]) -> Iterator[str]:
     for why, group in itertools.groupby(lines, key=lambda line: line["why"]):
         same = list(group)
         price = ", which changes the results a little" if same[0]["changes_results"] else ""
-        places = [os.path.basename(line["at"]) for line in same if line["at"]]
+        places = dict.fromkeys(os.path.basename(line["at"]) for line in same if line["at"])
         yield ""
         yield f"{why}{price}" + (f" (now at {', '.join(places)}):" if places else ":")
         yield from (f"{VERBATIM}{line['text']}" for line in same)

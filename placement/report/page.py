@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from placement.estimate.result import ComponentResult, JobResult, Result, device_need
+from placement.estimate.result import ComponentResult, Result, device_need
 from placement.report import advice, words
 from placement.units import format_size
 
@@ -50,40 +50,42 @@ def _escape(value: object) -> str:
     return html.escape(words.printable(value))
 
 
-def page(result: Result, job: JobResult | None = None) -> str:
+def page(result: Result, answer: Sequence[str] = ()) -> str:
+    """`answer` is what `fit` says of a job, and `result` is then that job with its lines set."""
     title = _escape(result["description"] or "Placement plan")
     return (
         f'{DOCTYPE}\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f"<title>{title}</title></head><body>{fragment(result, job)}</body></html>\n"
+        f"<title>{title}</title></head><body>{fragment(result, answer)}</body></html>\n"
     )
 
 
-def fragment(result: Result, job: JobResult | None = None) -> str:
+def fragment(result: Result, answer: Sequence[str] = ()) -> str:
     parts = [
         f"<h1>{_escape(result['description'] or 'Placement plan')}</h1>",
         f'<p class="quiet">{_escape(words.subtitle(result))}</p>',
     ]
-    if job:
-        parts.append(_advice(job, result))
-    elif verdict := words.verdict(result):
-        kind = {True: "fits", False: "over", None: ""}[result["fits"]]
+    kind = {True: "fits", False: "over", None: ""}[result["fits"]]
+    if answer:
+        parts.append(_advice(answer, kind))
+    elif verdict := [*words.verdict(result), *words.why_not_sized(result)]:
         parts.append(f'<div class="verdict {kind}">{_paragraphs(verdict)}</div>')
     parts += ["<h2>Memory</h2>", _memory(result), "<h2>Placement</h2>", _grid(result)]
-    parts += [_paragraphs([*words.streaming(result), *result["notes"]])]
+    parts += [_paragraphs(advice.details(result))]
     parts += ["<h2>Components</h2>", _components(result)]
     if result["largest_tensors"]:
         parts += ["<h2>Largest tensors</h2>", _largest(result)]
     return f'<style>{_STYLE}</style><div class="placement">{"".join(parts)}</div>'
 
 
-def _advice(job: JobResult, result: Result) -> str:
+def _advice(answer: Sequence[str], kind: str) -> str:
     parts = []
-    for line in filter(None, advice.for_job(job, result)):
+    for line in filter(None, answer):
         tag = "pre" if line.startswith(advice.VERBATIM) else "p"
         parts.append(f"<{tag}>{_escape(line)}</{tag}>")
-    box = f'<div class="verdict {"fits" if job["fits"] else "over"}">{"".join(parts)}</div>'
-    return box + _paragraphs(["Below is the job with those lines set."] if job["lines"] else [])
+    box = f'<div class="verdict {kind}">{"".join(parts)}</div>'
+    has_lines = any(line.startswith(advice.VERBATIM) for line in answer)
+    return box + _paragraphs(["Below is the job after that advice."] if has_lines else [])
 
 
 def _paragraphs(lines: Iterable[str]) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from placement.estimate.result import JobResult, Result, largest_needs
+from placement.estimate.result import largest_needs
 from placement.formats.output import to_yaml
 from placement.report import advice, words
 from placement.search.search import Fit
@@ -25,22 +27,20 @@ def as_yaml(found: Fit, said: Collection[str] = ()) -> str:
     return comments + to_yaml(found.plan.document.to_dict())
 
 
-def for_job(job: JobResult, advised: Result, preset: Fit) -> str:
+def as_file(found: Fit, path: Path) -> str:
+    if path.suffix.lower() == ".json":
+        return json.dumps(found.plan.document.to_dict(), indent=2) + "\n"
+    return as_yaml(found)
+
+
+def for_job(answer: Iterable[str], trainer: str, preset: Fit) -> str:
     """The answer to a job comes first. The last line points to it, as it may be off the screen."""
     between = (
-        f"The rest is a preset. It is for a script that uses placement, and not for "
-        f"{job['trainer']}."
+        f"The rest is a preset. It is for a script that uses placement, and not for {trainer}."
     )
-    answer = [
-        *advice.for_job(job, advised),
-        "",
-        *words.streaming(advised),
-        *advised["notes"],
-        "",
-        between,
-    ]
-    ending = ["", f"The answer for your {job['trainer']} job is at the top."]
-    return _comments(answer) + as_yaml(preset, preset.plan.document.notes) + _comments(ending)
+    ending = ["", f"The answer for your {trainer} job is at the top."]
+    fitted = as_yaml(preset, preset.plan.document.notes)
+    return _comments([*answer, "", between]) + fitted + _comments(ending)
 
 
 def _comments(lines: Iterable[str]) -> str:

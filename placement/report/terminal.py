@@ -58,7 +58,9 @@ def plan(result: Result, width: int = 80) -> Iterator[RenderableType]:
     for section in (*_grid(result, width), _components(result), *_memory(result, width)):
         yield ""
         yield section
-    closing = [*words.streaming(result), *result["notes"]]
+    causes = words.why_not_sized(result)
+    notes = [note for note in result["notes"] if note not in causes]
+    closing = [*words.streaming(result), *notes, *causes]
     if closing or words.verdict(result):
         yield ""
     yield from map(_text, closing)

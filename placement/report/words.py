@@ -106,7 +106,14 @@ def reasons(component: ComponentResult) -> str:
     return "; ".join(listed) or "stays put (no state addresses it)"
 
 
+def why_not_sized(result: Result) -> list[str]:
+    """The notes on what leaves all of a job's memory unknown."""
+    return [note for note in result["notes"] if note.startswith("The memory is not known: ")]
+
+
 def streaming(result: Result) -> list[str]:
+    if why_not_sized(result):
+        return []
     return [*_streamed(result), *_moving(result), *_speed(result)]
 
 

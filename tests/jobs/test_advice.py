@@ -8,8 +8,9 @@ import pytest
 import yaml
 from support import ROOT
 
-from placement import Plan, PlanError
+from placement import Plan, PlanError, cli
 from placement.cli import main
+from placement.search import plans
 
 SAMPLES = ROOT / "examples" / "jobs"
 JOBS = {
@@ -91,16 +92,17 @@ def test_the_quantised_choice_fits_too_and_sends_far_less(ask, folder):
 def test_the_preset_streams_where_the_trainer_can_only_quantise(ask, folder):
     file = folder / JOBS["ai-toolkit"]
     file.write_text(re.sub(r"qwen_image\n.*", "flux", file.read_text()))
-    fitted = ask("fit", file, "--budget", "16GB", "--json")[1]
+    fitted = ask("fit", file, "--budget", "16GB", "--json", "--preset")[1]
     assert 'model.qtype: "uint4"' in [line["text"] for line in fitted["job"]["lines"]]
     assert fitted["preset"]["workload"]["quantize"]["unet"] == "fp8"
-    assert fitted["phases"]["sample"]["fits"] and not fitted["job"]["fits"]
+    assert fitted["changes"] and not fitted["job"]["fits"]
 
 
 def test_the_lines_begin_the_output_and_the_page(ask, folder):
     page = folder / "page.html"
     printed = ask("fit", folder / JOBS["sd-scripts"], "--budget", "12GB", "--html", str(page))[1]
-    assert "blocks_to_swap = " in printed.out.partition("\nversion: 1")[0]
+    assert printed.out.startswith("This sd-scripts job fits") and "#" not in printed.out
+    assert "\n    blocks_to_swap = " in printed.out and "version: 1" not in printed.out
     assert "blocks_to_swap = " in page.read_text().partition("<h2>")[0]
 
 
@@ -115,15 +117,30 @@ def test_the_answer_names_what_was_set_outside_the_file(ask, folder):
 def test_it_says_when_the_trainers_settings_are_not_enough(ask, folder, trainer):
     page = folder / "page.html"
     status, printed = ask("fit", folder / JOBS[trainer], "--budget", "2GB", "--html", str(page))
-    assert (status, printed.out) == (1, "")
-    for text in (printed.err, page.read_text()):
+    assert status == 1 and "not enough" not in printed.err
+    for text in (printed.out, page.read_text()):
         assert f"that {trainer} has for saving memory are not enough" in text
         assert re.search(r"train is [\d.]+ GiB over on the device", text)
 
 
 def test_a_job_gets_its_answer_where_no_preset_fits(ask, folder):
-    status, fitted = ask("fit", folder / JOBS["sd-scripts"], "--budget", "2GB", "--json")
+    status, fitted = ask("fit", folder / JOBS["sd-scripts"], "--budget=2GB", "--json", "--preset")
     assert (status, fitted["preset"], fitted["job"]["fits"]) == (1, None, False)
+
+
+def test_a_job_that_fits_needs_no_preset_that_does(ask, folder, monkeypatch):
+    file = folder / JOBS["sd-scripts"]
+    monkeypatch.setattr(cli, "fitted_preset", lambda *_: None)
+    status, printed = ask("fit", file, "--budget", "12GB", "--preset")
+    assert (status, printed.err) == (0, "") and "There is no preset" in printed.out
+    assert printed.out.startswith("This sd-scripts job fits")
+
+
+def test_no_preset_is_looked_for_unless_it_is_asked_for(ask, folder, monkeypatch):
+    monkeypatch.delattr(plans, "search_for")
+    status, fitted = ask("fit", folder / JOBS["sd-scripts"], "--budget", "12GB", "--json")
+    assert status == 0 and fitted["fits"] and "preset" not in fitted
+    assert fitted["phases"]["train"]["components"]["transformer"]["stream_blocks"]
 
 
 def test_the_nearest_lines_mend_every_phase_that_can_be_mended(ask, folder):
@@ -179,7 +196,8 @@ def test_text_from_a_job_stays_text(ask, folder):
     file = folder / JOBS["ai-toolkit"]
     name = json.dumps("<script>\x1b[2J\nflags: {}")
     file.write_text(file.read_text().replace("harbour-style", name).replace("adamw8bit", name))
-    printed = ask("fit", file, "--budget", "80GB", "--html", str(folder / "page.html"))[1].out
+    assert "\x1b" not in ask("fit", file, "--budget=80GB")[1].out
+    printed = ask("fit", file, "--budget=80GB", "--preset", "--html", f"{folder}/page.html")[1].out
     assert "\x1b" not in printed and yaml.safe_load(printed)["flags"]["train_lora"]
     page = (folder / "page.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page
@@ -195,7 +213,9 @@ def test_text_from_a_job_stays_text(ask, folder):
         ("job.json", "[" * 5000 + "]" * 5000, "nested deeper than the limit"),
         ("job.toml", 'a = 1\nb = "C:\\Users"', r"job.toml:2: .* Windows path in single quotes"),
         ("job.toml", "[tool]\na = 1\n[b]\n[c]", "unknown format"),
-        ("job.json", '{"pretrained_model_name_or_path": "a", "b": 1, "c": 2}', "kohya_ss window"),
+        ("job.toml", "pipeline_stages = 1\n[model]\ntype = 'wan'", "a job for diffusion-pipe"),
+        ("job.yaml", "model_name: flux-dev\ndata_config: {}", "a job for x-flux"),
+        ("job.yaml", "distributed_type: FSDP", "these are accelerate's settings"),
         ("job.toml", "a = 1\nb =\xa02", "Line 2 .* a no-break space"),
         (
             "job.yaml",

@@ -1,0 +1,1 @@
+"""The forms that a job comes in: how each gives its settings, spells advice, and is rewritten."""
