@@ -120,8 +120,13 @@ def is_gpu(device: str) -> bool:
     return device.partition(":")[0] in ("auto", "cuda", "xpu", "mps")
 
 
-def find_model(plan: PlanConfig, progress: Progress = lambda message: None) -> Model:
-    """The plan's model, with the ControlNet, the refiner and the denoisers that the plan adds."""
+def find_model(
+    plan: PlanConfig, progress: Progress = lambda message: None, bare: Model | None = None
+) -> Model:
+    """The plan's model, with the ControlNet, the refiner and the denoisers that the plan adds.
+
+    `bare` is that model without them, if it has been found already.
+    """
     flags, families, roles = plan.flags, shipped_families(), plan.roles
     tables: dict[str, Table | None]
     if plan.model is None:
@@ -132,6 +137,8 @@ def find_model(plan: PlanConfig, progress: Progress = lambda message: None) -> M
     if shipped:
         pipeline = shipped.pipeline
         tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
+    elif bare:
+        tables, pipeline = dict(bare.tables), bare.pipeline
     else:
         try:
             folder = ModelFolder(plan.model, families)

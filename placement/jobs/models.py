@@ -42,6 +42,8 @@ class ModelFacts:
     """Its clips have one frame more than a multiple of this. `None` if it makes no clips."""
     takes_control_images: bool = False
     can_tile: bool = False
+    model: catalog.Model | None = attrs.field(default=None, eq=False)
+    """What these were read from, so that it need not be sized again."""
 
     def members(self, key: str) -> list[str]:
         """The components that a role, or a component's name, addresses."""
@@ -69,6 +71,7 @@ def any_facts(model: str, progress: catalog.Progress = logger.info) -> ModelFact
     facts = ModelFacts(
         blocks={name: table.blocks for name, table in tables.items()},
         extra_roles=extra_roles,
+        model=found,
         takes_control_images=denoiser is not None and denoiser.control_tokens is not None,
         can_tile=any(table.geometry.tile for table in tables.values()),
     )

@@ -66,7 +66,7 @@ class Question:
 
 def _find_model(plan: PlanConfig, job: Job | None, progress: Progress) -> Model:
     try:
-        return catalog.find_model(plan, progress)
+        return catalog.find_model(plan, progress, job.facts.model if job else None)
     except PlanError as error:
         if job is None or job.given_model:
             raise

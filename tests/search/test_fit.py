@@ -5,6 +5,7 @@ import logging
 import pickle
 import re
 import types
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from support import ROOT
 
 from placement import Plan, PlanError, fit
 from placement.cli import main
-from placement.estimate import dry_run
+from placement.estimate import catalog, dry_run
 from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
 from placement.search import plan_levers
@@ -270,5 +271,8 @@ def test_a_jobs_own_model_is_sized_by_fit_and_the_command_and_not_by_load(tmp_pa
     fitted = fit(plan, "8GB", "32GB")
     assert fitted.to_dict()["phases"]["train"]["transformer"] == {"stream_blocks": blocks}
     assert fitted.workload.text_tokens == 8
-    result = dry_run_of(capsys, "plan", str(file), "--set", "workload.text_tokens=8")[1]
+    with mock.patch.object(catalog, "derive", wraps=catalog.derive) as derive:
+        result = dry_run_of(capsys, "plan", str(file), "--set", "workload.text_tokens=8")[1]
+    sized = [call.args[1] for call in derive.call_args_list if call.args[2:]]
+    assert sized.count("transformer") == 1
     assert result["phases"]["train"]["components"]["transformer"]["stream_blocks"] == blocks
