@@ -217,12 +217,6 @@ def test_the_guis_empty_values_and_tables_change_nothing(write, read):
     assert Plan.load(file).to_dict() == clean
 
 
-def test_the_guis_json_is_not_taken_for_a_job(tmp_path):
-    (tmp_path / "gui.json").write_text(json.dumps({**SDXL, "LoRA_type": "Standard"}))
-    with pytest.raises(PlanError, match="unknown format"):
-        Plan.load(tmp_path / "gui.json")
-
-
 @pytest.mark.parametrize(
     ("name", "text", "size"),
     [

@@ -29,7 +29,6 @@ _VARIES_CAPTIONS = {
     "token_warmup_step": 0.0,
 }
 _UNACCOUNTED = {
-    "deepspeed": "everything is counted on one card, without ZeRO",
     "torch_compile": "compiled layers may keep less",
     "lowram": "it loads the checkpoint straight onto the card",
     "mem_eff_attn": "attention is counted as PyTorch's own",

@@ -107,13 +107,9 @@ _UNACCOUNTED = {
     "fuse_qkv_projections": "the projections are counted apart",
     "fused_qkv_projections": "the projections are counted apart",
     "dynamo_backend": "compiled layers may keep less",
-    "deepspeed_config": "nothing is counted as sharded or offloaded by DeepSpeed",
-    "accelerate_config": "what that file sets",
-    "fsdp_enable": "nothing is counted as sharded",
 }
 # The value of each that the plan describes, and what is said of any other.
 _USUAL = {
-    "context_parallel_size": ("1", "the whole sequence is counted on one card"),
     "gradient_checkpointing_interval": ("1", "every block is counted as recomputed by itself"),
     "gradient_checkpointing_backend": ("torch", "plain checkpointing is counted"),
     "attention_mechanism": ("diffusers", "torch's own attention is counted"),
