@@ -47,7 +47,6 @@ def read_job(
     processes_given: bool = False,
 ) -> JobFile | None:
     """The job in a file's data, if it is one."""
-    look_up = functools.cache(look_up)
     jobs = []
     for form in _forms(path, data, origins):
         trainer = next((each for each in TRAINERS if each.claims(form.whole)), None)

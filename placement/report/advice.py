@@ -21,6 +21,7 @@ def for_job(job: JobResult, result: Result, what_to_set: str) -> Iterator[str]:
     if job["fits"] is None:
         yield f"Whether this {trainer} job fits {budgets} is not known."
         yield from words.why_not_sized(result) or ["The notes below say what is missing."]
+        yield from words.verdict(result)[1:]
         return
     needs = (
         f"needs {format_size(job['needs'])} on the device (the graphics card) and "

@@ -12,6 +12,7 @@ FLUX = (
     "flux_train_network.py --pretrained_model_name_or_path flux1-dev.sft --mixed_precision bf16 "
     "--network_module networks.lora_flux --network_dim 16 --network_train_unet_only"
 )
+FUSED = "sdxl_train.py --train_data_dir a --optimizer_type adafactor --fused_backward_pass"
 TUNER = {"model_family": "flux", "model_type": "full", "validation_disable": True}
 WINDOW = {"max_resolution": "1024", "sdxl": True, "LoRA_type": "Standard", "text_encoder_lr": 0}
 TOOLKIT = (ROOT / "examples" / "jobs" / "ai-toolkit.yaml").read_text()
@@ -64,6 +65,7 @@ def test_plain_data_parallel_is_counted(write, files, processes):
         ("accelerate launch --multi_gpu", "not how many"),
         ("torchrun --nproc_per_node $(nvidia-smi -L | wc -l)", "not how many"),
         ({"a.sh": f"python {FLUX} --deepspeed --zero_stage 2"}, "asks for DeepSpeed"),
+        ({"a.sh": f"torchrun --nproc_per_node 2 {FUSED}"}, "not sized for 2 cards"),
         ({"a.json": {**WINDOW, "extra_accelerate_launch_args": "--use_fsdp"}}, "asks for FSDP"),
         ({"config.json": {**TUNER, "fsdp_enable": True}}, "asks for FSDP"),
         ({"config.json": {**TUNER, "context_parallel_size": 2}}, "context parallelism"),

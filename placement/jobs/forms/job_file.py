@@ -26,15 +26,21 @@ class JobFile(Job):
 
     def read(self) -> Self:
         processes, self._on_cards = cards.read(self, self.form.launch, self.processes_given)
-        if processes:  # For a reader to go by. It may put its own number over this.
-            self.put("workload.processes", processes)
         super().read()
         if processes:
-            self.put("workload.processes", processes)
+            self._run_as(processes)
         self.inputs += [path.resolve() for path in self.form.inputs]
         self.assumed += self.form.assumed
         self.settings.used[:] = map(self.form.own_name, self.settings.used)
         return self
+
+    def _run_as(self, processes: int) -> None:
+        optimizer = self.data.get("phases", {}).get("train", {}).get("optimizer", {})
+        if optimizer.get("step_in_backward"):
+            self.cannot_size(f"a step in backward is not sized for {processes} cards")
+            self._on_cards = []
+        else:
+            self.put("workload.processes", processes)
 
     def again(self, edits: Edits) -> JobFile:
         return cast(JobFile, super().again(edits))
