@@ -82,7 +82,7 @@ def _from_elsewhere(job: JobFile, edits: Edits, target: Path) -> tuple[dict[str,
         named["config_file"] = job.form.config[0]
     for key, path in named.items():
         name = job.settings.text(key, path.name)
-        found = find_path(name, target)
+        found = _found_from(target, name)
         if key in edits or (found and found.samefile(path)):
             continue
         # A full path may be right on the computer that trains, so that one stays.
@@ -91,12 +91,18 @@ def _from_elsewhere(job: JobFile, edits: Edits, target: Path) -> tuple[dict[str,
     return moved, list(_lost(job, target, moved))
 
 
+def _found_from(target: Path, name: str) -> Path | None:
+    """What only the current folder leads to would be lost when the copy is read from another."""
+    found = find_path(name, target.absolute())
+    return found if found and found.is_absolute() else None
+
+
 def _lost(job: JobFile, target: Path, moved: dict[str, str]) -> Iterator[str]:
     if isinstance(job.form, ScriptForm) and re.search(_OWN_FOLDER, job.form.script.text):
         yield "The script finds files from its own folder, so run the copy from beside it."
     kept = {job.path.resolve(), *map(Path, moved.values())}
     for key, path in job.named_files.items():
-        if find_path(job.settings.text(key, path.name), target):
+        if _found_from(target, job.settings.text(key, path.name)):
             kept.add(path.resolve())
     for path in dict.fromkeys(job.inputs):
         if path not in kept and not (target.parent / path.name).exists():

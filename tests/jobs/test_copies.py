@@ -42,12 +42,14 @@ def edited(path, text, edits):
     "name",
     ["ai-toolkit.yaml", "sd-scripts.toml", "kohya-ss-window.json", "fluxgym.sh"],
 )
-def test_a_copy_in_another_folder_fits_as_it_is(fit, folder, tmp_path, name):
+def test_a_copy_in_another_folder_fits_as_it_is(fit, folder, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(folder)
     job, copy = folder / name, tmp_path / name
     before = b"\xef\xbb\xbf" + job.read_bytes().replace(b"\n", b"\r\n")
     job.write_bytes(before)
     status, said = fit(job, "--output", copy)
     assert status == 0 and "once you set" in said and job.read_bytes() == before
+    monkeypatch.chdir(tmp_path)
     needs = said.partition("It then ")[2].partition("allowances")[0]
     assert f"as it is. It {needs}" in fit(copy)[1]
     after = copy.read_bytes()
