@@ -10,11 +10,12 @@ import attrs
 
 from placement.estimate import workloads
 from placement.estimate.catalog import Model, missing_roles
+from placement.estimate.habits import Habits
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.cost import cost_of_step, streamed_uploads
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
-from placement.estimate.memory.tally import add_up_phase
+from placement.estimate.memory.tally import PhaseMemory, add_up_phase
 from placement.estimate.memory.weights import SharedWeights, Weight
 from placement.estimate.result import (
     ComponentResult,
@@ -26,7 +27,7 @@ from placement.estimate.result import (
     device_need,
     host_allowance,
 )
-from placement.estimate.run import PLACER, Habits, Run
+from placement.estimate.run import PLACER, Run
 from placement.estimate.workloads import FullWorkload
 from placement.models.families import is_edit_pipeline
 from placement.plan import streaming
@@ -54,6 +55,9 @@ def estimate(
 ) -> Result:
     """`phases` stands in for the plan's own, for a Placer that has none."""
     budgets = budgets or Budgets()
+    if habits.phases:
+        own = {name: states for name, states in habits.phases.items() if name in plan.phases}
+        plan = plan.amended({"phases": own})
     check_names(plan, model.tables)
     check_stepping(plan, model.tables)
     workload = workloads.complete(plan, model)
@@ -66,6 +70,10 @@ def estimate(
     tallies = {name: add_up_phase(run, layout, parked) for name, layout in layouts.items()}
     if not habits.not_sized and (loading := loading_phase(run, layouts["train"])):
         layouts["load"], tallies["load"] = loading
+    if habits.may_cache_text_on_host and (need := _over_card(tallies.get("cache_text"), budgets)):
+        return _caching_text_on_host(run, budgets, need)
+    if habits.ranks_share_ram:
+        tallies = {name: _of_all_ranks(each, workload.processes) for name, each in tallies.items()}
     results, gaps = {}, {}
     for name, layout in layouts.items():
         tally = tallies[name]
@@ -85,7 +93,8 @@ def estimate(
     results["train"]["cost"] = cost_of_step(run, layouts["train"])
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
-    notes += _on_host_allowance(budgets, workload)
+    notes += _on_loading(results)
+    notes += _on_host_allowance(budgets, run)
     for name, reasons in plan.train_reasons(model.tables).items():
         results["train"]["components"][name]["reasons"] = reasons
     verdicts = {phase["fits"] for phase in results.values()}
@@ -102,6 +111,33 @@ def estimate(
         host_allowance=budgets.host and host_allowance(budgets.host),
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
+
+
+def _over_card(tally: PhaseMemory | None, budgets: Budgets) -> int | None:
+    """What a phase needs of the card, if that is more than there is."""
+    need = device_need(tally.memory) if tally else None
+    return need if need and budgets.device and need > budgets.device else None
+
+
+def _caching_text_on_host(run: Run, budgets: Budgets, need: int) -> Result:
+    on_host = {"cache_text": {"text_encoder": {"device": Place.HOST}}}
+    habits = attrs.evolve(run.habits, phases=on_host, may_cache_text_on_host=False)
+    result = estimate(run.plan, run.model, budgets, habits=habits)
+    result["notes"].insert(
+        0,
+        f"Give --device cpu to the script that caches the captions. On the card, it would need "
+        f"{format_size(need)}.",
+    )
+    return result
+
+
+def _of_all_ranks(tally: PhaseMemory, ranks: int) -> PhaseMemory:
+    memory = tally.memory.copy()
+    if memory["host"] is not None:
+        memory["host"] *= ranks
+    in_ram = Counter({label: size * ranks for label, size in tally.usage[Place.HOST].items()})
+    usage = {Place.ACCELERATOR: tally.usage[Place.ACCELERATOR], Place.HOST: in_ram}
+    return PhaseMemory(memory, usage, tally.notes)
 
 
 def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
@@ -134,12 +170,21 @@ def _excesses(
             yield Excess(budget=side, by=need - budget, largest=largest, largest_bytes=size)
 
 
-def _on_host_allowance(budgets: Budgets, workload: FullWorkload) -> Iterator[str]:
+def _on_loading(results: Mapping[str, PhaseResult]) -> Iterator[str]:
+    in_ram = {name: phase["memory"]["host"] or 0 for name, phase in results.items()}
+    if in_ram.get("load", 0) > in_ram["train"] + GIB:
+        yield (
+            f"While the trainer loads the model, it holds {format_size(in_ram['load'])} of RAM. "
+            f"Training then holds {format_size(in_ram['train'])}."
+        )
+
+
+def _on_host_allowance(budgets: Budgets, run: Run) -> Iterator[str]:
     if budgets.host is None:
         return
     ram, kept = format_size(budgets.host), format_size(host_allowance(budgets.host))
     yield f"Of the host's {ram}, the allowance for Python and the system is {kept}."
-    if workload.processes > 1:
+    if run.under_ddp and not run.habits.ranks_share_ram:
         yield "The host's figures are for one process. Give its share of the RAM as the budget."
 
 
@@ -175,7 +220,6 @@ def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> Comp
         trainable = list(state.selectors)
     elif state.sets_trainability:
         trainable = state.selectors[0] if state.selectors else "none"
-    streamed = list(component.streamed.values())
     return ComponentResult(
         device=state.device,
         training=state.training,
@@ -185,7 +229,9 @@ def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> Comp
         weight_bytes=weights.nbytes if weights else None,
         stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
         blocks=weights.table.blocks if weights else None,
-        stream_saved_bytes=sum(streamed) - streaming.buffer_bytes(streamed) if weights else None,
+        stream_saved_bytes=sum(component.streamed.values()) - component.buffers
+        if weights
+        else None,
         stream_bytes_per_step=streamed_uploads(run, phase, component) if weights else None,
         offload_activations=bool(state.offload_activations),
         stream_trainable=bool(state.stream_trainable),
@@ -217,7 +263,8 @@ def _notes(plan: PlanConfig, layouts: Mapping[str, PhaseLayout]) -> Iterator[str
     yield from mistyped_phases(plan)
     for layout in layouts.values():
         for name, component in layout.components.items():
-            if warning := streaming.saves_nothing(name, list(component.streamed.values())):
+            warning = streaming.saves_nothing(name, list(component.streamed.values()))
+            if warning and component.buffers:
                 yield warning
             if component.place == Place.ELSEWHERE:
                 yield f"What is on {component.state.device or 'another device'} is not counted."

@@ -11,13 +11,14 @@ import attrs
 
 from placement.checkpoints.model_folder import INDEX, is_hub_id
 from placement.errors import quote
-from placement.estimate.run import Habits
+from placement.estimate.habits import Habits, Swapping
 from placement.formats import files
 from placement.formats.position import KeyPath, Position
 from placement.jobs import models
 from placement.jobs.models import ModelFacts
 from placement.jobs.optimizers import nearest_optimizer
 from placement.jobs.settings import Edits, Settings
+from placement.models.adapters import LORA, Adapter
 from placement.plan import sources
 from placement.plan.sources import Document
 from placement.plan.state import Place
@@ -26,6 +27,18 @@ from placement.search.levers import Change, Lever, Price
 ASSUMED_FRAMES = 81
 """For clips whose length a job does not give."""
 
+ASSUMED_TOKENS = 256
+"""For captions that a trainer does not pad. That is a paragraph of some 190 words."""
+
+_ANY_TRAINER = Habits(
+    phases={"unload": None},
+    keeps_host_copies=False,
+    ranks_share_ram=True,
+    rounds_stochastically=False,
+    caches_first=True,
+    keeps_gradients=False,
+)
+_STAND_IN_RANK = 4
 _SAMPLING = ("sample", "denoise", "decode")
 _CHECKPOINT_ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
@@ -54,7 +67,7 @@ class Job:
     facts: ModelFacts = attrs.field(factory=ModelFacts)
     warnings: tuple[str, ...] = ()
     """What is amiss in the file, though it could be read."""
-    habits: Habits = attrs.field(default=Habits(rounds_stochastically=False), init=False)
+    habits: Habits = attrs.field(default=_ANY_TRAINER, init=False)
     data: dict[str, Any] = attrs.field(factory=dict, init=False)
     origins: dict[KeyPath, str] = attrs.field(factory=dict, init=False)
     assumed: list[str] = attrs.field(factory=list, init=False)
@@ -103,13 +116,23 @@ class Job:
         target[key] = value
         self.origins[tuple(keys)] = (self.settings.last or self.settings.at).origin
 
+    def adopt(self, **habits: Any) -> None:
+        """Set some fields of `habits`."""
+        self.habits = attrs.evolve(self.habits, **habits)
+
+    def in_trainer(self, phase: str, component: str, **state: Any) -> None:
+        """Where the trainer itself has a component, though a Placer would do better."""
+        states = self.habits.phases.get(phase, {})
+        states = {**states, component: {**states.get(component, {}), **state}}
+        self.adopt(phases={**self.habits.phases, phase: states})
+
     def list_unaccounted(self, effects: Mapping[str, str]) -> None:
         """These settings take memory in ways that a plan cannot describe. List those in use."""
         self.unaccounted += [f"{k} ({why})" for k, why in effects.items() if self.settings.is_on(k)]
 
     def cannot_size(self, cause: str) -> None:
         """Give no figure at all, as one that left this out would mislead."""
-        self.habits = attrs.evolve(self.habits, not_sized=(*self.habits.not_sized, cause))
+        self.adopt(not_sized=(*self.habits.not_sized, cause))
 
     def other_file(self, key: str, default: str = "") -> Settings | None:
         """The file that a setting names, such as a dataset's. If it is missing, a note says so."""
@@ -196,6 +219,20 @@ class Job:
         elif count:
             self.unaccounted.append(f"{key} (this model is sized without control images)")
 
+    def assume_short_captions(self) -> None:
+        """The trainer gives the denoiser only a caption's own tokens."""
+        self.put("workload.text_tokens", ASSUMED_TOKENS)
+        self.assumed.append(
+            f"captions of up to {ASSUMED_TOKENS} tokens. For another length, add "
+            "--set workload.text_tokens=N"
+        )
+
+    def set_adapter(self, adapter: Adapter) -> None:
+        """A plan knows only plain LoRAs, so it gets a small one in the adapter's place."""
+        self.put("workload.lora_rank", adapter.rank if adapter.kind == LORA else _STAND_IN_RANK)
+        self.put("workload.lora_targets", "all-linear")
+        self.adopt(adapter=adapter)
+
     def set_optimizer(self, key: str, spelling: str) -> None:
         optimizer, is_same = nearest_optimizer(spelling)
         if not is_same:
@@ -225,6 +262,16 @@ class Job:
             if with_learners:
                 self.put(f"phases.train.{name}.stream_trainable", True)
 
+    def swap(self, key: str, ways: Mapping[str, Swapping], with_learners: bool = False) -> None:
+        """The same, for a trainer that has its own way with each component's blocks."""
+        self.stream(key, {name: len(way.blocks or ()) for name, way in ways.items()}, with_learners)
+        self.adopt(swapping={**self.habits.swapping, **ways})
+
+    def sample_beside_denoiser(self) -> None:
+        """It never leaves the card, not even while the VAE decodes."""
+        for phase in _SAMPLING:
+            self.in_trainer(phase, "unet", device=Place.ACCELERATOR)
+
     def sample_in_turn(self, *roles: str) -> None:
         """While sampling, the components of these roles are never on the card together."""
         for role in roles:
@@ -233,13 +280,13 @@ class Job:
     def cache_prompts(self, encoder: str) -> None:
         """Samples need no encoder. It stays on demand, so that a Placer can still make them."""
         self.sample_in_turn(encoder, "unet")
-        self.habits = attrs.evolve(self.habits, caches_prompts=(encoder,))
+        self.adopt(caches_prompts=(encoder,))
 
     def cache_images(self, at_once: int) -> None:
-        self.habits = attrs.evolve(self.habits, images_cached_at_once=at_once)
+        self.adopt(images_cached_at_once=at_once)
 
     def cast_8_bits(self) -> None:
-        self.habits = attrs.evolve(self.habits, casts_8_bits=True)
+        self.adopt(casts_8_bits=True)
 
     def leave_out_second_expert(self) -> None:
         """The run loads only one of Wan 2.2's two denoisers, which are the same size."""

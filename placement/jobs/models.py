@@ -11,6 +11,7 @@ from placement.errors import PlanError
 from placement.estimate import catalog, workloads
 from placement.log import logger
 from placement.models.families import EXTRA_ROLES, find_family
+from placement.models.table import Table
 from placement.plan.config import PlanConfig
 from placement.plan.roles import Roles
 
@@ -35,6 +36,8 @@ class ModelFacts:
 
     blocks: Mapping[str, int] = attrs.field(factory=dict)
     """How many repeated blocks each component has."""
+    block_lists: Mapping[str, Mapping[str, Sequence[int]]] = attrs.field(factory=dict)
+    """For each component, the indices of the blocks in each of its lists of them."""
     extra_roles: Mapping[str, str] = attrs.field(factory=dict)
     side_step: int = 32
     """The sides of its images are multiples of this."""
@@ -70,6 +73,7 @@ def any_facts(model: str, progress: catalog.Progress = logger.info) -> ModelFact
     denoiser = workloads.denoiser_of(found)
     facts = ModelFacts(
         blocks={name: table.blocks for name, table in tables.items()},
+        block_lists={name: _block_lists(table) for name, table in tables.items()},
         extra_roles=extra_roles,
         model=found,
         takes_control_images=denoiser is not None and denoiser.control_tokens is not None,
@@ -78,6 +82,14 @@ def any_facts(model: str, progress: catalog.Progress = logger.info) -> ModelFact
     if steps := workloads.size_steps(found):
         return attrs.evolve(facts, side_step=steps[0], frame_step=steps[1])
     return facts
+
+
+def _block_lists(table: Table) -> dict[str, list[int]]:
+    a_weight_of = {row.block: row.name for row in table.rows if row.block >= 0}
+    lists: dict[str, list[int]] = {}
+    for block, name in sorted(a_weight_of.items()):
+        lists.setdefault(re.split(r"\.\d", name)[0], []).append(block)
+    return lists
 
 
 def shipped_family(model: str) -> str | None:

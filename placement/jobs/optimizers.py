@@ -25,7 +25,14 @@ _ALIKE = (
     (r"prodigyplus|lion|sgd|adagrad|rmsprop|muon|came|tiger|lars", "lion"),
     (r"adafactor", "adafactor"),
 )
+ADAM_8_BIT_ARGUMENTS = frozenset({"betas", "eps", "weight_decay"})
+"""Those of another Adam's arguments that bitsandbytes' takes too."""
 _LIBRARY = r"^(.*\.|bnb[-_]|ao[-_]|optimi[-_]|torch[-_])"
+
+
+def finds_own_rate(spelling: str) -> bool:
+    """Its learning rate is about 1, with which any other optimizer would ruin the model."""
+    return bool(re.search("prodigy|dadapt", spelling.lower()))
 
 
 def nearest_optimizer(spelling: str) -> tuple[str, bool]:

@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 
 import attrs
 
 from placement.models import lora
-from placement.models.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, TOKENS, Row, Table
+from placement.models.adapters import Adapter
+from placement.models.table import (
+    ADAPTER,
+    BUFFER,
+    CONVOLUTION,
+    INACTIVE_ADAPTER,
+    LINEAR,
+    TOKENS,
+    Row,
+    Table,
+)
 from placement.plan.parameters import Key
+from placement.plan.quantization import quantized_bytes
 
 # Only live tensors can be shared. Every other row gets a key of its own, which no id can equal.
 _fresh_keys = itertools.count(-1, -1)
+_CAPTION_BLOCKS = "text_fusion."
+"""Krea 2 has these ahead of its main ones."""
+
+
+class Fp8Layout(enum.Enum):
+    """Which weights of a quantised component are in fp8, and with which scales."""
+
+    ROWS = enum.auto()
+    """Linear layers, with a scale for each row, as torchao and optimum-quanto have them."""
+    CAST = enum.auto()
+    """Convolutions too, with no scale."""
+    GROUPS = enum.auto()
+    """Only the main blocks' linear layers, with a 16-bit scale for every 64 values."""
 
 
 @attrs.frozen(kw_only=True)
@@ -21,7 +46,25 @@ class WeightSettings:
 
     lora: tuple[str, ...] = ()
     rank: int = 1
+    adapter: Adapter | None = None
+    """It takes the place of the LoRA."""
     quantize: str | None = None
+    fp8_layout: Fp8Layout = Fp8Layout.ROWS
+
+    def quantizes(self, row: Row) -> bool:
+        if self.quantize is None:
+            return False
+        if self.fp8_layout is Fp8Layout.CAST:
+            return row.kind in (LINEAR, CONVOLUTION)
+        is_outside = row.block < 0 or row.name.startswith(_CAPTION_BLOCKS)
+        is_spared = self.fp8_layout is Fp8Layout.GROUPS and is_outside
+        return row.is_quantized_by(self.quantize) and not is_spared
+
+    def quantized_bytes(self, method: str, row: Row) -> int:
+        if self.fp8_layout is Fp8Layout.ROWS:
+            return quantized_bytes(method, row.shape)
+        scales = 2 * row.numel // 64 if self.fp8_layout is Fp8Layout.GROUPS else 0
+        return row.numel + scales
 
 
 class TableParameters:
@@ -34,7 +77,9 @@ class TableParameters:
         self.table = table
         self.settings = settings
         rows = table.rows
-        if settings.lora:
+        if settings.lora and settings.adapter:
+            rows = [*rows, *settings.adapter.rows(rows)]
+        elif settings.lora:
             rows = lora.with_lora(rows, settings.lora, settings.rank)
         self.rows: dict[Key, Row] = {
             row.live.key if row.live else next(_fresh_keys): row for row in rows
@@ -57,10 +102,7 @@ class TableParameters:
         self.kept_from_fp16 = {key for key, row in own.items() if row.kept_from_fp16}
 
     def _is_quantized(self, row: Row) -> bool:
-        if row.live and row.live.quantized:
-            return True
-        method = self.settings.quantize
-        return method is not None and row.is_quantized_by(method)
+        return bool(row.live and row.live.quantized) or self.settings.quantizes(row)
 
     def requiring_grad(self) -> set[Key]:
         """What requires grad before any state is applied. PEFT leaves just its adapters so."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,6 +59,10 @@ class Row(NamedTuple):
     """Its other names: those of a tie, and those that injecting an adapter gave it."""
     kept_from_fp16: bool = False
     live: LiveFacts | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     def is_quantized_by(self, method: str) -> bool:
         """bitsandbytes' layers come from transformers, which spares what it keeps from fp16."""

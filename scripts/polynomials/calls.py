@@ -11,8 +11,10 @@ from placement.models.families import EXTRA_ROLES, shipped_families
 from placement.models.polynomials import STEADY_FRAMES, polynomial_key, runs_by_frame
 from placement.models.table import VAE
 from placement.models.trace_settings import Trace, Usage
+from placement.plan.config import PlanConfig
 from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
+from polynomials.jobs import everyday_jobs
 
 LORA = {"train_unet": True, "train_lora": True}
 FULL = {"train_unet": True}
@@ -127,6 +129,10 @@ def wanted_calls(families, tables):
             own = {name: tables[components[name]] for name in used}
             config = config_of(plan)
             dry_run.estimate(config, Asking(own, roles=config.roles))
+        for job in everyday_jobs(family):
+            config = PlanConfig.of(job.document())
+            own = {name: tables[key] for name, key in components.items() if name != "controlnet"}
+            dry_run.estimate(config, Asking(own, roles=config.roles), habits=job.habits)
     return calls
 
 

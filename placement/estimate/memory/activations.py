@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import attrs
 
-from placement.estimate.memory import allowance
+from placement.estimate.memory import allowance, other_code
 from placement.estimate.memory.calls import CACHING, Call, PhaseCalls, is_controlnet, with_role
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
@@ -16,7 +16,7 @@ from placement.models.trace_settings import NotTraced, Sizes, TraceSettings, Usa
 from placement.plan.quantization import FP8
 from placement.plan.roles import DENOISERS
 from placement.plan.state import RUNNING, Place
-from placement.plan.streaming import activations_in_flight, buffer_bytes
+from placement.plan.streaming import activations_in_flight
 
 
 def visitor_sets(phase: PhaseLayout, idle: Collection[str]) -> list[frozenset[str]]:
@@ -96,7 +96,15 @@ class PhaseActivations:
         cast = self._cast_layer(made)
         if cast:
             settings = attrs.evolve(settings, quantize=None)
-        usage = self._traced(component, settings, sizes)
+        own_trace = other_code.own_trace(self._run, made)
+        if own_trace:
+            usage = (
+                own_trace.offloaded if component.state.offload_activations else own_trace.resident
+            )
+        else:
+            usage = self._traced(component, settings, sizes)
+        extra = other_code.beyond_trace(self._run, made, is_traced=own_trace is None)
+        usage = usage._replace(peak=usage.peak + extra)
         learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
         own = [component, *filter(is_controlnet, self._running if settings.controlnet else ())]
         call = LearningCall(own, self._workload, self._phase)
@@ -108,11 +116,14 @@ class PhaseActivations:
             usage, learning = call.inference(trace_freeing()), learning - call.leaving
         if component.role == "vae":
             gaps = allowance.gaps_in_vae(usage, sizes)
+        elif own_trace and usage.host:
+            gaps = allowance.gaps_in_one_block(usage)
         else:
             gaps = allowance.gaps_in_network(usage, learning)
         self.gaps = max(self.gaps, gaps)
-        buffers = cast + buffer_bytes(list(component.streamed.values()))
-        buffers += activations_in_flight(usage.host)
+        buffers = cast + component.buffers
+        if not own_trace:  # Such a network waits for each copy.
+            buffers += activations_in_flight(usage.host)
         return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
 
     def _cast_layer(self, call: Call) -> int:

@@ -54,6 +54,11 @@ def gaps_in_vae(usage: Usage, sizes: Sizes) -> int:
     return usage.peak * (40 if sizes.frames > 1 else 20) // 100
 
 
+def gaps_in_one_block(usage: Usage) -> int:
+    """Where every saved input leaves the card at once, nothing lasting splits what is freed."""
+    return usage.peak * 15 // 100
+
+
 def gaps_in_network(usage: Usage, learning_bytes: int) -> int:
     """What comes and goes leaves far more gaps than what is kept for backward, and they overlap.
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from placement.estimate import workloads
+from placement.estimate.habits import Decoding
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.run import Run
@@ -43,7 +44,7 @@ class PhaseCalls:
         self._model, self._workload, self._phase = run.model, run.workload, phase
         self.running = [c for c in phase.components.values() if c.place in RUNNING]
         self.is_training = any(component.trains for component in self.running)
-        self._training = run.workload
+        self._training, self._habits = run.workload, run.habits
         if not self.is_training and phase.name not in CACHING:
             self._workload = workloads.for_sampling(run.workload)
 
@@ -98,6 +99,10 @@ class PhaseCalls:
         sizes = workloads.vae_sizes(self._model, self._workload, geometry)
         sizes = sizes._replace(batch=batch * sizes.batch)
         settings = self._settings(vae, task, autocast)
+        if task == "decode" and self._habits.decoding is Decoding.NO_AUTOCAST:
+            settings = attrs.evolve(settings, autocast=False)
+        elif task == "decode" and self._habits.decoding is Decoding.WIDENED:
+            settings = attrs.evolve(settings, half=False)
         if workloads.is_tiled(self._workload, geometry):
             settings = attrs.evolve(settings, tiling=True)
         if task == "decode" and geometry.kind == VAE and not geometry.video:
@@ -113,7 +118,10 @@ class PhaseCalls:
         text_learns: bool = False,
     ) -> Call:
         """With no `batch`, it makes one guided sample."""
-        settings = attrs.evolve(self._settings(denoiser, task, True), text_learns=text_learns)
+        settings = self._settings(denoiser, task, True)
+        # Where every layer learns, backward goes along the caption's way in any case.
+        if text_learns and settings.lora != ("all-linear",) and settings.trainable != ("all",):
+            settings = attrs.evolve(settings, text_learns=True)
         for controlnet in filter(is_controlnet, self.running):
             if denoiser.role == "unet":
                 precision = "half" if _weights(controlnet).base_itemsize == 2 else "full"
@@ -132,6 +140,7 @@ class PhaseCalls:
         learners = component.learners.weights if component.learners else []
         learner = learners[0] if learners else weights.first_adapter
         lora = weights.parameters.lora_targets
+        has_dropout = bool(workload.lora_dropout) and self._habits.drops_inputs
         return TraceSettings(
             task=task,
             half=weights.base_itemsize == 2,
@@ -139,7 +148,7 @@ class PhaseCalls:
             autocast=autocast and workload.autocast is not None,
             trainable=weights.selectors_for(component.learners, component.state.selectors),
             lora=lora,
-            dropout=bool(lora and task == "train" and workload.lora_dropout),
+            dropout=bool(lora and task == "train" and has_dropout),
             quantize=weights.table.quantize or weights.parameters.settings.quantize,
             checkpointing=task == "train" and workload.gradient_checkpointing,
             gpu=self._model.gpu,

@@ -13,6 +13,7 @@ import attrs
 from placement.estimate.memory.calls import Call, PhaseCalls, is_controlnet
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
+from placement.estimate.memory.other_code import own_trace
 from placement.estimate.result import Cost
 from placement.estimate.run import Run
 from placement.models.trace_settings import NotTraced
@@ -107,7 +108,8 @@ class _Step:
         calls = self.calls.training(self.calls.running)
         for call in (*calls.texts, *calls.denoisers):
             if call.component is component:
-                trace = self._run.model.trace(component.name, call.settings, call.sizes)
+                trace = own_trace(self._run, call)
+                trace = trace or self._run.model.trace(component.name, call.settings, call.sizes)
                 return trace.offloaded.host
         raise NotTraced(f"the activations of {component.name!r} are not traced by themselves")
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import attrs
 
 from placement.errors import PlanError
+from placement.estimate.habits import Swapping
 from placement.estimate.memory import refusals
 from placement.estimate.memory.weight_groups import LearningKeys, split
 from placement.estimate.memory.weights import (
@@ -24,6 +25,7 @@ from placement.models.parameters import WeightSettings, parameters_of
 from placement.models.table import Table
 from placement.plan.config import PlanConfig
 from placement.plan.parameters import most_demanding, select, unmatched_globs
+from placement.plan.quantization import FP8
 from placement.plan.residency import (
     Conditions,
     Residency,
@@ -31,10 +33,10 @@ from placement.plan.residency import (
     keeps_learners,
     residency_of,
 )
-from placement.plan.roles import ATTACHED
+from placement.plan.roles import ATTACHED, DENOISERS
 from placement.plan.state import RUNNING, Place, State, States
 from placement.plan.stepping import steps_in_backward
-from placement.plan.streaming import choose_blocks
+from placement.plan.streaming import buffer_bytes, choose_blocks
 
 
 @attrs.frozen(kw_only=True)
@@ -50,6 +52,8 @@ class ComponentInPhase:
     learners: WeightSet | None
     streamed: Mapping[int, int]
     """The bytes of each streamed block, by its index."""
+    buffers: int = 0
+    """The device memory through which they pass."""
     not_streamed: Keys
     """What those blocks leave on the device."""
     trains: bool
@@ -148,7 +152,11 @@ def _weight_settings(
     """A component is taken to have a LoRA if a selector needs one, or the flags train one."""
     plan, workload = run.plan, run.workload
     plain = WeightSettings(quantize=plan.quantization(name))
-    with_lora = attrs.evolve(plain, lora=workload.lora_targets, rank=workload.lora_rank)
+    if plain.quantize == FP8 and plan.roles.of(name) in DENOISERS:
+        plain = attrs.evolve(plain, fp8_layout=run.habits.fp8_layout)
+    with_lora = attrs.evolve(
+        plain, lora=workload.lora_targets, rank=workload.lora_rank, adapter=run.habits.adapter
+    )
     selectors = {s for states in phases.values() for s in states.get(name, State()).selectors}
     if "lora" in selectors or _keeps_flagged_lora(plan, name, phases["train"]):
         return with_lora
@@ -283,6 +291,7 @@ class _Phase:
             state = attrs.evolve(state, trainable=selector, requires_grad=None)
         place = self._place_of_component(name, state)
         learns = bool(state.selectors or (learners and learners.weights))
+        streamed = self._streamed(name, state, weights) if place in RUNNING else {}
         return ComponentInPhase(
             name=name,
             role=self._model.roles.of(name),
@@ -290,7 +299,8 @@ class _Phase:
             place=place,
             weights=weights,
             learners=learners,
-            streamed=self._streamed(name, state, weights) if place in RUNNING else {},
+            streamed=streamed,
+            buffers=self._buffers(name, streamed),
             not_streamed=self._staying(state),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
         )
@@ -310,9 +320,18 @@ class _Phase:
         if weights is None or not state.stream_blocks:
             return {}
         sizes = weights.streamable_in(range(weights.table.blocks), self._staying(state))
+        swapping = self._run.habits.swapping.get(name, Swapping())
+        if swapping.blocks and len(swapping.blocks) == state.stream_blocks:
+            return {index: sizes[index] for index in swapping.blocks}
         try:
             chosen = choose_blocks(name, state.stream_blocks, sizes)
         except PlanError as error:
             at = self._plan.setting_at(self._name, name, "stream_blocks")
             raise at.error(str(error)) from None
         return {index: sizes[index] for index in chosen}
+
+    def _buffers(self, name: str, streamed: Mapping[int, int]) -> int:
+        like = self._run.habits.swapping.get(name, Swapping()).buffers
+        if like is None:
+            return buffer_bytes(list(streamed.values()))
+        return sum(streamed.get(block, 0) for block in like)

@@ -1,4 +1,4 @@
-"""The start of a run under a trainer that brings its weights to the card and then quantises."""
+"""The phase `load`: the worst moments while another trainer reads and prepares its weights."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Collection
 
 import attrs
 
+from placement.estimate.habits import Form, Held
 from placement.estimate.memory.allowance import allowance
-from placement.estimate.memory.layout import PhaseLayout
+from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
+from placement.estimate.memory.pinned import pinned_beyond_weights
 from placement.estimate.memory.tally import PhaseMemory
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.result import Memory
@@ -17,23 +19,14 @@ from placement.plan.state import Place, State
 
 
 def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemory] | None:
-    """`None` if nothing is quantised, as the other phases then take more."""
-    loaded = {}
-    for name in run.habits.loads:
-        if (component := train.components.get(name)) and component.weights:
-            loaded[name] = component.weights
-    if not any(weight.itemsize == 1 for own in loaded.values() for weight in own.weights):
+    """`None` if the habits say nothing of loading, or a size is not known."""
+    moments = run.habits.loading
+    if not moments or any(each.weights is None for each in train.components.values()):
         return None
-    held: Counter[str] = Counter()
-    moments = []
-    for name, weights in loaded.items():
-        if name in run.habits.quantizes_on_card:
-            moments.append(held + Counter({f"{name} before it is quantised": _whole(weights)}))
-        held[f"{name} weights"] = weights.base_bytes
-    on_card = max([*moments, held], key=Counter.total)
-    # What is quantised in RAM is read from a mapped file, so only the result takes memory there.
-    on_host = [name for name in loaded if name not in run.habits.quantizes_on_card]
-    in_ram = Counter({f"{name} weights": held[f"{name} weights"] for name in on_host})
+    fullest = max(moments, key=lambda moment: _bytes(run, train, moment.on_card).total())
+    on_card = _bytes(run, train, fullest.on_card)
+    in_ram = max((_bytes(run, train, moment.in_ram) for moment in moments), key=Counter.total)
+    in_ram += pinned_beyond_weights(run, "load", train.components)
     memory = Memory(
         weights=on_card.total(),
         gradients=0,
@@ -44,12 +37,39 @@ def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemor
         host=in_ram.total(),
     )
     usage = {Place.ACCELERATOR: on_card, Place.HOST: in_ram}
-    return _layout(train, run.habits.loads), PhaseMemory(memory, usage, [])
+    loaded = [name for key, _ in fullest.on_card for name in _addressed(run, key)]
+    return _layout(train, loaded), PhaseMemory(memory, usage, [])
 
 
-def _whole(weights: ComponentWeights) -> int:
+def _addressed(run: Run, key: str) -> list[str]:
+    return run.model.roles.addressed(key, run.model.tables)
+
+
+def _bytes(run: Run, train: PhaseLayout, held: Held) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for key, form in held:
+        for name in _addressed(run, key):
+            component = train.components[name]
+            if component.weights is None:
+                continue
+            size = _size(run, component, component.weights, form)
+            is_larger = size > component.weights.nbytes
+            sizes[f"{name} as it is loaded" if is_larger else f"{name} weights"] += size
+    return sizes
+
+
+def _size(run: Run, component: ComponentInPhase, weights: ComponentWeights, form: Form) -> int:
+    if form is Form.QUANTIZED:
+        return weights.base_bytes
+    swapping = run.habits.swapping.get(component.name)
+    swapped = swapping.blocks if swapping and swapping.blocks else ()
     base = [weight for weight in weights.weights if not weight.is_adapter]
-    return sum(weight.numel * max(weight.itemsize, weights.base_itemsize) for weight in base)
+    if form in (Form.WHOLE_LESS_SWAPPED, Form.AS_IN_TRAINING):
+        base = [weight for weight in base if weight.row.block not in swapped]
+    if form is Form.AS_IN_TRAINING:
+        return sum(weight.nbytes for weight in base) + weights.adapter_bytes
+    itemsize = 4 if form is Form.FP32 else weights.base_itemsize
+    return sum(weight.numel * max(weight.itemsize, itemsize) for weight in base)
 
 
 def _layout(train: PhaseLayout, loaded: Collection[str]) -> PhaseLayout:

@@ -8,8 +8,10 @@ from typing import NamedTuple, cast
 
 from placement.estimate.memory.activations import PhaseActivations, visitor_sets
 from placement.estimate.memory.allowance import allowance
+from placement.estimate.memory.calls import CACHING
 from placement.estimate.memory.layout import GroupInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
+from placement.estimate.memory.pinned import pinned_beyond_weights
 from placement.estimate.memory.weights import SharedWeights, WeightSet
 from placement.estimate.result import Memory, device_need
 from placement.estimate.run import Run
@@ -90,6 +92,9 @@ class _Tally:
         # Even if the total is not known, this part of it may be over a budget.
         for group in self._phase.groups:
             self._add_group(group)
+        self.usage[Place.HOST] += pinned_beyond_weights(
+            self._run, self._phase.name, self._phase.components
+        )
         unsized = [c for c in self._phase.components.values() if c.weights is None]
         if any(component.place != Place.HOST for component in unsized):
             return memory
@@ -129,7 +134,8 @@ class _Tally:
         self._count(resident.weights, label, weights.nbytes - group.streamed, "weights")
         self._count(streamed.weights, label, group.streamed, "weights")
         copies = weights.nbytes - group.streamed
-        for optimized, blocks in group.optimized_parts():
+        has_optimizer = not (self._run.habits.caches_first and self._phase.name in CACHING)
+        for optimized, blocks in group.optimized_parts() if has_optimizer else ():
             learners = Learners(optimized, blocks, self._run.workload.optimizer, self._phase)
             copies -= learners.nbytes(learners.resident)  # What learns keeps no copy on the host.
             if optimized.weights and resident.weights is not Place.EXTERNAL:
@@ -137,7 +143,7 @@ class _Tally:
             if optimized.weights and resident.weights is Place.ACCELERATOR:
                 self._add_step(group, optimized, learners)
         is_on_a_card = resident.weights in (Place.ACCELERATOR, Place.ELSEWHERE)
-        if is_on_a_card and group.shared in self._parked:
+        if is_on_a_card and group.shared in self._parked and self._run.habits.keeps_host_copies:
             self._count(Place.HOST, label, copies)
         if resident.weights is Place.ACCELERATOR:
             self._slack += weights.slack
@@ -147,9 +153,12 @@ class _Tally:
     def _add_state(self, learners: Learners, resident: Residency, streamed: Residency) -> None:
         """Gradients, the optimizer's state and the EMA."""
         size = learners.size(learners.with_gradients)
-        buckets = size if self._run.under_ddp else 0
-        self._count(resident.gradients, "gradients", size + buckets, "gradients")
-        self._count(streamed.gradients, "gradients", learners.streamed_gradients, "gradients")
+        if self._run.under_ddp:  # Its buckets.
+            self._count(resident.gradients, "gradients", size, "gradients")
+        trains = any(component.trains for component in self._phase.components.values())
+        if trains or self._run.habits.keeps_gradients:
+            self._count(resident.gradients, "gradients", size, "gradients")
+            self._count(streamed.gradients, "gradients", learners.streamed_gradients, "gradients")
         for blocks, residency in ((learners.resident, resident), (learners.streamed, streamed)):
             self._count(residency.optimizer, "optimizer", learners.state(blocks), "optimizer")
             if self._run.workload.ema:

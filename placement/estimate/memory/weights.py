@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import glob
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -19,7 +18,6 @@ from placement.models.parameters import TableParameters
 from placement.models.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
 from placement.plan import parameters as rules
 from placement.plan.parameters import Key
-from placement.plan.quantization import quantized_bytes
 from placement.plan.roles import Roles
 from placement.plan.state import SELECTORS, Place, State
 from placement.units import DTYPE_BYTES
@@ -151,12 +149,12 @@ def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> 
     method = parameters.settings.quantize
     counted = set()
     for key, row in parameters.rows.items():
-        numel, itemsize = math.prod(row.shape), row.itemsize
+        numel, itemsize = row.numel, row.itemsize
         if row.live and parameters.table.is_prepared:
             nbytes = 0 if row.live.memory in counted else row.live.nbytes
             counted.add(row.live.memory)
         elif method and key in parameters.quantized:
-            itemsize, nbytes = 1, quantized_bytes(method, row.shape)
+            itemsize, nbytes = 1, parameters.settings.quantized_bytes(method, row)
         else:
             itemsize = DTYPE_BYTES[dtypes[key]] if key in dtypes else itemsize
             nbytes = numel * itemsize

@@ -9,11 +9,13 @@ import attrs
 
 from placement.errors import quote
 from placement.jobs import models
-from placement.jobs.ai_toolkit import weights
+from placement.jobs.ai_toolkit import loading, weights
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
+from placement.jobs.optimizers import ADAM_8_BIT_ARGUMENTS, finds_own_rate
 from placement.jobs.settings import Settings
+from placement.models.adapters import LOKR, LORA, Adapter
 from placement.plan.schema import DTYPE
-from placement.plan.values import Choice, Probability
+from placement.plan.values import Choice, Integer, Probability
 from placement.search.levers import Price
 
 _FLAG_ARCHITECTURES = {
@@ -43,6 +45,8 @@ _FAMILIES = {
     "ltx2.3": ["ltx-2.3"],
 }
 _TAKES_CONTROL_IMAGES = ("flux_kontext", "flux2", "qwen_image_edit", "krea2")
+_UNPADDED_CAPTIONS = ("zimage", "qwen_image", "krea2")
+_ANY_RANK = 10**12
 _DTYPE = Choice("dtype", DTYPE.names, {**DTYPE.aliases, "single": "fp32"})
 # Dropping whole captions goes on beside a cache. These stop.
 _VARIES_CAPTIONS = ("token_dropout_rate", "shuffle_tokens")
@@ -65,7 +69,6 @@ _UNACCOUNTED = {
     "model.attn_masking": "attention with a mask",
     "model.compile": "compiled layers may keep less",
     "network.network_kwargs": "its choice of layers",
-    "network.conv": "LoRA on convolutions",
     "network.layer_offloading": "the LoRA is counted on the card",
     "train.diff_output_preservation": "its second pass",
     "train.blank_prompt_preservation": "its second pass",
@@ -118,9 +121,11 @@ def _read(job: Job) -> None:
     _read_flags(job)
     _read_training(job)
     _read_datasets(job, arch)
+    if arch.startswith(_UNPADDED_CAPTIONS):
+        job.assume_short_captions()
     weights.read_quantization(job, arch)
-    weights.read_loading(job, arch)
     weights.read_offloading(job, arch)
+    loading.read(job, arch)
     _read_sampling(job, arch)
     job.list_unaccounted(_UNACCOUNTED)
     _offer_caching(job)
@@ -203,14 +208,33 @@ def _read_training(job: Job) -> None:
     if batches > 1:
         job.put("workload.gradient_accumulation", batches)
     if flags["train_lora"]:
-        kind = settings.text("network.type", "lora").lower()
-        rank = settings.count("network.rank") or settings.count("network.linear", 4)
+        _read_network(job)
+
+
+def _read_network(job: Job) -> None:
+    settings, any_rank = job.settings, Integer(0, _ANY_RANK)
+    kind = settings.text("network.type", "lora").lower()
+    rank = settings.get("network.rank", any_rank) or settings.get("network.linear", any_rank, 4)
+    conv_rank = settings.get("network.conv", any_rank, 0) if "unet" in job.facts.blocks else 0
+    job.put("workload.lora_dropout", settings.get("network.dropout", Probability()))
+    job.put("workload.lora_targets", "all-linear")
+    job.adopt(drops_inputs=False)
+    job.unaccounted.append("which layers get LoRA (every linear one is counted)")
+    if kind == LOKR:
+        if settings.flag("network.lokr_full_rank", True):
+            rank = conv_rank = _ANY_RANK
+        factor = settings.get("network.lokr_factor", Integer(-1, _ANY_RANK), -1)
+        # It multiplies by the two factors in turn.
+        lokr = Adapter(
+            kind=LOKR, rank=rank, conv_rank=conv_rank, factor=factor, builds_weights=False
+        )
+        job.set_adapter(lokr)
+    elif kind not in ("lora", "lierla", "locon", "lycoris"):
+        job.cannot_size(f"network.type {quote(kind)} is not an adapter that is sized")
+    elif conv_rank:
+        job.set_adapter(Adapter(kind=LORA, rank=rank, conv_rank=conv_rank, builds_weights=False))
+    else:
         job.put("workload.lora_rank", rank)
-        job.put("workload.lora_dropout", settings.get("network.dropout", Probability()))
-        if kind not in ("lora", "lierla"):
-            job.unaccounted.append(f"network.type ({quote(kind)} is counted as a plain LoRA)")
-        job.put("workload.lora_targets", "all-linear")
-        job.unaccounted.append("which layers get LoRA (every linear one is counted)")
 
 
 def _read_datasets(job: Job, arch: str) -> None:
@@ -269,12 +293,12 @@ def _read_sampling(job: Job, arch: str) -> None:
         job.tile_vae("model.low_vram")
     elif arch.startswith("wan") and settings.flag("model.model_kwargs.vae_tiling"):
         job.tile_vae("model.model_kwargs.vae_tiling")
-    elif low_vram and arch not in weights.LOADED_WHOLE:
-        job.unaccounted.append("model.low_vram (how it orders loading)")
     if low_vram and arch.startswith("wan22"):
         job.sample_in_turn("text_encoder", "unet", "vae")
     elif low_vram and arch == "wan21":
         job.sample_in_turn("text_encoder", "unet")
+    else:
+        job.sample_beside_denoiser()
     if job.data["flags"]["unload_text_encoder"]:
         job.cache_prompts("text_encoder")
     if settings.has("sample"):
@@ -304,9 +328,14 @@ def _offer_caching(job: Job) -> None:
 
 def _offer_lossy(job: Job) -> None:
     settings = job.settings
-    if job.data["workload"]["optimizer"] == "adamw":
-        edits_to = {"train.optimizer": "adamw8bit"}
-        job.offer("Store the optimizer's state in 8 bits", edits_to, price=Price.RESULTS)
+    is_adam = job.data["workload"]["optimizer"] == "adamw"
+    if is_adam and not finds_own_rate(settings.text("train.optimizer")):
+        edits: dict[str, object] = {"train.optimizer": "adamw8bit"}
+        given = settings.find("train.optimizer_params")[0]
+        if isinstance(given, Mapping) and given.keys() - ADAM_8_BIT_ARGUMENTS:
+            kept = {key: value for key, value in given.items() if key in ADAM_8_BIT_ARGUMENTS}
+            edits["train.optimizer_params"] = kept
+        job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
     if settings.has("sample") or "sample" not in job.data.get("phases", {}):
         job.offer("Make no samples", {"train.disable_sampling": True}, price=Price.SAMPLES)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-import attrs
-
 from placement.errors import quote
+from placement.estimate.habits import Swapping
 from placement.jobs.job import Job
 from placement.jobs.settings import Settings
 from placement.plan.quantization import FP8, NF4
 from placement.plan.state import Place
+from placement.plan.streaming import choose_blocks
 from placement.plan.values import FRACTION
 from placement.search.levers import Price
 
@@ -18,8 +18,7 @@ from placement.search.levers import Price
 _NEVER_QUANTIZED = ("sd1", "sd2", "sdxl", "ssd", "vega", "pixart", "auraflow")
 _NEVER_OFFLOADED = (*_NEVER_QUANTIZED, "sd3", "flux_kontext", "chroma", "flex", "lumina2")
 TILED_BY_LOW_VRAM = ("wan", "qwen_image", "krea2")
-LOADED_WHOLE = ("sd3", "flux", "flux_kontext", "chroma")
-_SPARED_BY_LOW_VRAM = ("sd3", "flux")
+_ENCODER_PINNED_FIRST = ("zimage", "qwen_image")
 # The one encoder that these quantise. They use `qtype` for it, whatever `qtype_te` says.
 _LARGE_ENCODER = {
     "sd3": "text_encoder_3",
@@ -40,16 +39,6 @@ def read_quantization(job: Job, arch: str) -> None:
     if quantize if arch == "sd3" else settings.flag("model.quantize_te", quantize):
         key = "model.qtype" if arch in _LARGE_ENCODER else "model.qtype_te"
         job.put(f"workload.quantize.{_LARGE_ENCODER.get(arch, 'text_encoder')}", _method(job, key))
-
-
-def read_loading(job: Job, arch: str) -> None:
-    """Newer architectures are quantised block by block. These come to the card whole."""
-    if arch not in LOADED_WHOLE:
-        return
-    encoder = _LARGE_ENCODER.get(arch, "text_encoder")
-    is_spared = arch in _SPARED_BY_LOW_VRAM and job.settings.flag("model.low_vram")
-    whole = (encoder,) if is_spared else ("transformer", encoder)
-    job.habits = attrs.evolve(job.habits, loads=("transformer", encoder), quantizes_on_card=whole)
 
 
 def _method(job: Job, key: str) -> str:
@@ -84,9 +73,21 @@ def read_offloading(job: Job, arch: str) -> None:
     for role, part in (("unet", "transformer"), ("text_encoder", "text_encoder")):
         share = settings.get(f"model.layer_offloading_{part}_percent", FRACTION, 1.0)
         names = [name for name in job.facts.members(role) if name.startswith(part)]
-        counts = {name: round(share * job.facts.blocks[name]) for name in names}
+        pins_first = role == "text_encoder" and arch.startswith(_ENCODER_PINNED_FIRST)
+        ways = {
+            name: Swapping(
+                blocks=_spread(name, share, job.facts.blocks[name]),
+                pinned_from="load",
+                pins_unquantized=pins_first,
+            )
+            for name in names
+        }
         learns = flags[f"train_{role}"] and not flags["train_lora"]
-        job.stream("model.layer_offloading", counts, with_learners=learns)
+        job.swap("model.layer_offloading", ways, with_learners=learns)
+
+
+def _spread(name: str, share: float, blocks: int) -> tuple[int, ...]:
+    return tuple(choose_blocks(name, round(share * blocks), [1] * blocks)) if blocks else ()
 
 
 def offer_savings(job: Job, arch: str) -> None:
@@ -94,8 +95,8 @@ def offer_savings(job: Job, arch: str) -> None:
     if arch.startswith(TILED_BY_LOW_VRAM):
         what = "Keep less on the card, and decode samples in tiles"
         job.offer(what, {"model.low_vram": True})
-    if arch in _SPARED_BY_LOW_VRAM:
-        job.offer("Quantise the model in RAM, and not on the card", {"model.low_vram": True})
+    elif arch not in ("flux_kontext", "chroma") and not arch.startswith(_NEVER_QUANTIZED):
+        job.offer("Keep less on the card while the model loads", {"model.low_vram": True})
     if _can_offload(arch):
         _offer_offloading(job)
     if not arch.startswith(_NEVER_QUANTIZED):

@@ -1,26 +1,27 @@
 """What kohya's two trainers, sd-scripts and musubi-tuner, have in common.
 
-A job of either is a TOML file of command-line options. It does not name the script that runs it.
+A job of either is a set of command-line options. A TOML file of them does not name its script.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from placement.errors import PlanError, quote
+from placement.errors import PlanError
 from placement.formats import files
 from placement.formats.position import Position
 from placement.jobs.job import Job
+from placement.jobs.optimizers import ADAM_8_BIT_ARGUMENTS, finds_own_rate
 from placement.jobs.settings import Edits, Settings
 from placement.plan.schema import DTYPE
 from placement.plan.state import Place
-from placement.plan.values import Choice, Integer, Probability, Resolution, wrong_type
+from placement.plan.values import Choice, Integer, Resolution, wrong_type
 from placement.search.levers import Price
 
 MOST = 4096
@@ -32,8 +33,6 @@ _PRECISION = Choice(
     ("no", "fp16", "bf16"),
     {**dict.fromkeys(("none", "false"), "no"), "float16": "fp16", "bfloat16": "bf16"},
 )
-_PLAIN_LORA = r"(musubi_tuner\.)?networks\.lora(?!_fa$)(_\w+)?"
-_ARGS_OF_NO_WEIGHT = r"loraplus_|verbose|train_t5xxl|module_dropout|.*alphas?$|.*_lrs?(_|$)"
 _ARGS_WITH_STATE = ("beta1", "momentum", "amsgrad", "slice_p", "factored")
 _UNACCOUNTED = {
     "dim_from_weights": "the rank is taken from network_dim, and not from that file",
@@ -50,6 +49,11 @@ def has_any(whole: Settings, keys: Sequence[str]) -> bool:
         return False
     options = whole.flattened()
     return any(options.find(key)[0] is not None for key in keys)
+
+
+def those_on(settings: Settings, off: Edits) -> Edits:
+    """Of these edits that turn settings off, the ones that the job needs."""
+    return {key: value for key, value in off.items() if settings.is_on(key)}
 
 
 def refuse(job: Job, key: str, cause: str) -> PlanError:
@@ -148,21 +152,6 @@ def read_step(job: Job, optimizer: str) -> None:
     job.list_unaccounted(_UNACCOUNTED)
 
 
-def read_lora(job: Job) -> None:
-    settings = job.settings
-    module = settings.text("network_module")
-    if not re.fullmatch(_PLAIN_LORA, module):
-        job.unaccounted.append(f"network_module ({quote(module)} is counted as a plain LoRA)")
-    job.put("workload.lora_rank", settings.get("network_dim", POSITIVE, 4))
-    if dropout := settings.get("network_dropout", Probability()):
-        job.put("workload.lora_dropout", dropout)
-    job.put("workload.lora_targets", "all-linear")
-    job.unaccounted.append("which layers get LoRA (every linear one is counted)")
-    names = [n for n in arguments(settings, "network_args") if not re.match(_ARGS_OF_NO_WEIGHT, n)]
-    if names:
-        job.unaccounted.append(f"network_args ({', '.join(names)})")
-
-
 def step_in_backward(job: Job, key: str) -> bool:
     """Describe a fused step where a plan can, and return whether it could."""
     workload = job.data["workload"]
@@ -178,59 +167,18 @@ def step_in_backward(job: Job, key: str) -> bool:
     return True
 
 
-@attrs.frozen
-class Swap:
-    """What `blocks_to_swap` means for one model."""
-
-    most: int
-    blocks: Callable[[int], int] = lambda number: number
-    """How many blocks a number takes off the card."""
-    large_blocks: int | None = None
-    """How many blocks can be swapped at all, in a model that has some small ones besides."""
-
-    def streamed(self, number: int, all_blocks: int) -> int:
-        """A plan spreads its choice over all the blocks, so it needs the same share of them."""
-        return self.blocks(number) * all_blocks // (self.large_blocks or all_blocks)
-
-
-def flux_blocks(number: int) -> int:
-    """Half go to double blocks. Each of the rest stands for two single blocks."""
-    double = number // 2
-    return double + 2 * (number - double)
-
-
-def swap_blocks(job: Job, number: int, swap: Swap | None, names: Sequence[str]) -> None:
-    """Keep blocks of these denoisers in RAM. `swap` is `None` if its counting is not known."""
-    key, train = "blocks_to_swap", job.data.get("phases", {}).get("train", {})
-    if not number:
-        return
-    if swap is None:
-        job.unaccounted.append(f"{key} (how it counts this model's blocks is not known)")
-        return
-    if number > swap.most:
-        raise refuse(job, key, f"takes a {key} of at most {swap.most} for this model, not {number}")
-    learns = not job.data["flags"]["train_lora"]
-    if learns and "optimizer" not in train:
-        job.unaccounted.append(f"{key} (a fine-tune's is counted only with a fused step)")
-        return
-    if learns and job.data["workload"]["optimizer"] != "adafactor":
-        job.unaccounted.append("the optimizer's state for swapped blocks, which stays on the card")
-    known = [name for name in names if name in job.facts.blocks]
-    counts = {name: swap.streamed(number, job.facts.blocks[name]) for name in known}
-    job.stream(key, counts, with_learners=learns)
-
-
-def offer_swap(job: Job, number: int, swap: Swap | None, beside: Edits) -> None:
-    numbers = range(number + 1, swap.most + 1) if swap else ()
-    steps = [{"blocks_to_swap": more, **beside} for more in numbers]
-    job.offer("Keep part of the model in RAM", *steps)
-
-
 def offer_smaller_optimizer(job: Job, can_fuse: bool, beside: Edits) -> None:
     """`beside` has the edits that a new `optimizer_type` needs."""
     workload = job.data["workload"]
+    if finds_own_rate(job.settings.text("optimizer_type")):
+        return
     if workload["optimizer"] == "adamw":
         edits = {"optimizer_type": "AdamW8bit", **beside}
+        given = arguments(job.settings, "optimizer_args")
+        if given.keys() - ADAM_8_BIT_ARGUMENTS:
+            edits["optimizer_args"] = [
+                f"{k}={v}" for k, v in given.items() if k in ADAM_8_BIT_ARGUMENTS
+            ]
         job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
     if can_fuse and workload.get("autocast") != "fp16" and "gradient_accumulation" not in workload:
         edits = {"fused_backward_pass": True}

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
 
 import attrs
 
+from placement.estimate.habits import Decoding, Form, Held, Moment, Network
 from placement.jobs import models
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
-from placement.jobs.kohya import common
-from placement.jobs.kohya.common import Scope, Swap
+from placement.jobs.kohya import adapters, common, networks, swapping
+from placement.jobs.kohya.common import Scope
+from placement.jobs.kohya.swapping import Swap
 from placement.jobs.settings import Edits, Settings
+from placement.models.parameters import Fp8Layout
 from placement.plan.quantization import FP8
 from placement.plan.state import Place
 from placement.plan.values import Choice
@@ -55,6 +57,7 @@ _NEUTRAL_MODULES = r"|.*(loha|lokr|lycoris).*"
 _EXTRACTION = Choice("frame_extraction", ("head", "chunk", "slide", "uniform", "full"))
 _EDIT_MODELS = ("flux1-kontext", "flux2", "qwen-image-edit")
 _DEFAULT_SIZE = (544, 960)
+_ONE_TIME_EMBEDDING = "force_v2_1_time_embedding"
 _UNACCOUNTED = {
     "compile": "compiled layers may keep less",
     "split_attn": "attention is counted for the whole batch at once",
@@ -64,7 +67,7 @@ _UNACCOUNTED = {
     "one_frame": "its control frames",
     "num_layers": "the model is counted with all its blocks",
     "use_32bit_attention": "attention is counted in 16 bits",
-    "turbo_dit": "the second model, for samples",
+    "turbo_dit_cache": "the second model, in RAM",
 }
 _UNACCOUNTED_IN_DATASET = {
     "control_resolution": "control images are counted at the target's size",
@@ -74,46 +77,60 @@ _UNACCOUNTED_IN_DATASET = {
 }
 
 
-def _flux2_blocks(double: int, single: int, number: int) -> int:
-    """The number is shared out in the model's own ratio, and two double blocks always stay."""
-    ratio = single / double
-    doubles = round(number / (1 + ratio / 2))
-    singles = round(doubles * ratio)
-    excess = max(doubles - (double - 2), 0)
-    return max(doubles + singles + excess, 1)  # Two single blocks go for each double one too many.
-
-
 @attrs.frozen
 class _Script:
     """What the script for one model does. The defaults are for a model that is not known."""
 
+    network: Network | None = None
     swap: Swap | None = None
     fp8_encoder: str | None = None
     """The option that stores its large text encoder in 8 bits."""
     vae_dtype: str = "bf16"
+    pads_captions: bool = True
     can_fine_tune: bool = False
     can_offload_activations: bool = True
 
 
-_QWEN = _Script(Swap(59), "fp8_vl", can_fine_tune=True)
-_WAN_14B = _Script(Swap(39), "fp8_t5")
+_QWEN = _Script(
+    networks.QWEN_IMAGE,
+    swapping.one_list("transformer_blocks", 60),
+    "fp8_vl",
+    pads_captions=False,
+    can_fine_tune=True,
+)
+_WAN_14B = _Script(networks.WAN_14B, swapping.one_list("blocks", 40), "fp8_t5")
+_WAN_2_2 = attrs.evolve(_WAN_14B, network=networks.WAN_2_2)
+_KLEIN = _Script(fp8_encoder="fp8_text_encoder", vae_dtype="fp32")
 _SCRIPTS = {
-    "wan21-t2v-1.3b": _Script(Swap(29), "fp8_t5"),
+    "wan21-t2v-1.3b": _Script(networks.WAN_1_3B, swapping.one_list("blocks", 30), "fp8_t5"),
     "wan21-t2v-14b": _WAN_14B,
-    "wan22-t2v-a14b": _WAN_14B,
-    "wan22-i2v-a14b": _WAN_14B,
+    "wan22-t2v-a14b": _WAN_2_2,
+    "wan22-i2v-a14b": _WAN_2_2,
     "qwen-image": _QWEN,
     "qwen-image-edit-2509": _QWEN,
-    "z-image": _Script(Swap(28), "fp8_llm", "fp32", can_fine_tune=True),
-    "flux1-kontext": _Script(Swap(34, lambda number: common.flux_blocks(number) + 1), "fp8_t5"),
-    "flux2-dev": _Script(Swap(29, functools.partial(_flux2_blocks, 8, 48)), None, "fp32"),
-    "flux2-klein-4b": _Script(
-        Swap(13, functools.partial(_flux2_blocks, 5, 20)), "fp8_text_encoder", "fp32"
+    "z-image": _Script(
+        networks.Z_IMAGE,
+        swapping.one_list("layers", 30),
+        "fp8_llm",
+        "fp32",
+        pads_captions=False,
+        can_fine_tune=True,
     ),
-    "flux2-klein-9b": _Script(
-        Swap(16, functools.partial(_flux2_blocks, 8, 24)), "fp8_text_encoder", "fp32"
+    # Its scripts have an fp8_t5, and stop at a misspelt dtype when they use it.
+    "flux1-kontext": _Script(networks.FLUX_1, swapping.flux_1(34, further_singles=1)),
+    "flux2-dev": _Script(networks.FLUX_2_DEV, swapping.flux_2(29, 8, 48), vae_dtype="fp32"),
+    "flux2-klein-4b": attrs.evolve(
+        _KLEIN, network=networks.FLUX_2_KLEIN_4B, swap=swapping.flux_2(13, 5, 20)
     ),
-    "krea2": _Script(Swap(26, large_blocks=28), can_offload_activations=False),
+    "flux2-klein-9b": attrs.evolve(
+        _KLEIN, network=networks.FLUX_2_KLEIN_9B, swap=swapping.flux_2(16, 8, 24)
+    ),
+    "krea2": _Script(
+        networks.KREA_2,
+        swapping.one_list("transformer_blocks", 28),
+        pads_captions=False,
+        can_offload_activations=False,
+    ),
 }
 
 
@@ -137,20 +154,23 @@ def _read(job: Job) -> None:
     if family in _SCRIPTS and not (is_lora or script.can_fine_tune):
         raise common.refuse(job, "network_module", f"needs a network_module to train {family}")
     job.put("flags", {"train_unet": True, "train_lora": is_lora})
-    _describe_caches(job, family)
+    _describe_caches(job)
     if is_lora:
-        common.read_lora(job)
+        adapters.read(job)
     _read_datasets(job, family)
+    _read_network(job, script)
     _read_dtypes(job, family, script)
     _read_quantization(job, family, script)
     common.read_step(job, job.settings.text("optimizer_type", "AdamW"))
     if not is_lora and job.settings.flag("fused_backward_pass"):
         common.step_in_backward(job, "fused_backward_pass")
-    samples = _read_sampling(job)
-    _read_offloading(job, script, _read_experts(job))
+    samples = _read_sampling(job, family)
+    denoisers = _read_experts(job)
+    _read_offloading(job, script, denoisers)
+    _read_loading(job, family, denoisers)
     job.list_unaccounted(_UNACCOUNTED)
     _offer_offloading(job, script)
-    _offer_savings(job, script)
+    _offer_savings(job, script, samples)
     if samples:
         job.offer("Make no samples", {"sample_prompts": ""}, price=Price.SAMPLES)
 
@@ -187,18 +207,30 @@ def _families(settings: Settings) -> list[str]:
     return [family] if family else []
 
 
-def _describe_caches(job: Job, family: str) -> None:
+def _describe_caches(job: Job) -> None:
     """Other scripts fill both caches before the job starts, and take options of their own."""
     job.put("flags.cached_latents", True)
     job.put("flags.unload_text_encoder", True)
     job.put("phases.train.text_encoder.device", Place.RELEASED)
     job.assumed.append("the caches are made with this job's batch size, VAE dtype and fp8 settings")
-    if family == "flux2-dev":
-        job.put("phases.cache_text", None)
-        job.unaccounted.append(
-            "caching the captions, which takes 45 GiB on the card unless that script is given "
-            "--device cpu"
-        )
+    for phase in ("cache_latents", "cache_text"):
+        job.in_trainer(phase, "unet", device=Place.RELEASED)
+    for phase in ("cache_latents", "sample", "denoise", "decode"):
+        job.in_trainer(phase, "text_encoder", device=Place.RELEASED)
+
+
+def _read_network(job: Job, script: _Script) -> None:
+    settings, network = job.settings, script.network
+    is_masked = job.data["workload"]["batch_size"] > 1 and not settings.is_on("split_attn")
+    if network is networks.Z_IMAGE and is_masked:
+        network = networks.Z_IMAGE_MASKED
+    elif network is networks.WAN_2_2 and settings.flag(_ONE_TIME_EMBEDDING):
+        network = networks.WAN_14B
+    elif network is networks.WAN_2_2:
+        job.offer("Embed the timestep once, and not for each token", {_ONE_TIME_EMBEDDING: True})
+    job.adopt(network=network)
+    if not script.pads_captions:
+        job.assume_short_captions()
 
 
 def _read_datasets(job: Job, family: str) -> None:
@@ -269,21 +301,30 @@ def _read_quantization(job: Job, family: str, script: _Script) -> None:
         raise common.refuse(job, "fp8_base", "needs fp8_scaled = true beside fp8_base for Krea 2")
     elif base:
         job.put("workload.quantize.unet", FP8)
+        job.adopt(fp8_layout=Fp8Layout.GROUPS if scaled else Fp8Layout.CAST)
     for key in ("fp8_t5", "fp8_vl", "fp8_llm", "fp8_text_encoder"):
         if key != script.fp8_encoder:
             job.list_unaccounted({key: "this model's text encoder is counted in 16 bits"})
         elif settings.flag(key):
-            encoder = "text_encoder_2" if family == "flux1-kontext" else "text_encoder"
-            job.put(f"workload.quantize.{encoder}", FP8)
+            job.put("workload.quantize.text_encoder", FP8)
 
 
-def _read_sampling(job: Job) -> bool:
+def _read_sampling(job: Job, family: str) -> bool:
     if not common.read_sampling(job, default_side=256):
+        # Only for the samples' prompts does the trainer itself put the encoder on the card.
+        job.adopt(may_cache_text_on_host=True)
         return False
-    takes_turns = _has_two_experts(job) and job.settings.flag("offload_inactive_dit")
-    common.sample_from_cached_prompts(
-        job, "text_encoder", Place.ON_DEMAND if takes_turns else Place.ACCELERATOR
-    )
+    if family == "flux1-kontext" and job.settings.flag("fp8_t5"):
+        raise common.refuse(job, "fp8_t5", "crashes on fp8_t5 for FLUX Kontext. Remove it")
+    if _has_two_experts(job) and job.settings.flag("offload_inactive_dit"):
+        common.sample_from_cached_prompts(job, "text_encoder", Place.ON_DEMAND)
+        job.in_trainer("denoise", "unet", device=Place.ON_DEMAND)
+        job.in_trainer("decode", "transformer", device=Place.ACCELERATOR)
+    else:
+        common.sample_from_cached_prompts(job, "text_encoder")
+        job.sample_beside_denoiser()
+    if family.startswith(("wan", "qwen", "krea")):
+        job.adopt(decoding=Decoding.WIDENED)
     return True
 
 
@@ -297,16 +338,12 @@ def _read_experts(job: Job) -> list[str]:
     if "transformer_2" not in job.facts.blocks:
         job.list_unaccounted({"dit_high_noise": "one model is counted"})
         return job.facts.members("unet")
-    if not settings.flag("force_v2_1_time_embedding"):
-        job.unaccounted.append(
-            "a time embedding for each token, which force_v2_1_time_embedding = true avoids"
-        )
     if not _has_two_experts(job):
         job.leave_out_second_expert()
         return ["transformer"]
-    job.unaccounted.append("that both models share one LoRA (each is counted with its own)")
+    job.in_trainer("train", "transformer_2", trainable="none")  # The two share one LoRA.
     if settings.flag("offload_inactive_dit"):
-        if settings.count("blocks_to_swap"):
+        if settings.count(swapping.KEY):
             cause = "cannot use offload_inactive_dit with blocks_to_swap. Remove one"
             raise common.refuse(job, "offload_inactive_dit", cause)
         job.put("phases.train.unet.device", Place.ON_DEMAND)
@@ -319,21 +356,58 @@ def _read_offloading(job: Job, script: _Script, denoisers: list[str]) -> None:
         job.list_unaccounted({key: "musubi-tuner ignores it for this model"})
     elif settings.flag(key) and job.data["workload"]["gradient_checkpointing"]:
         job.put("phases.train.unet.offload_activations", True)
-    number = settings.count("blocks_to_swap")
-    common.swap_blocks(job, number, script.swap, denoisers)
-    has_ring = number and settings.flag("block_swap_h2d_only")
-    if has_ring and settings.count("block_swap_ring_size", 2) != 2:
-        job.unaccounted.append("block_swap_ring_size (two buffers are counted)")
+    number = settings.count(swapping.KEY)
+    if number and settings.has("turbo_dit"):
+        raise common.refuse(
+            job, "turbo_dit", f"cannot use turbo_dit with {swapping.KEY}. Remove one"
+        )
+    ring = 0
+    if number and settings.flag("block_swap_h2d_only"):
+        if not job.data["workload"]["gradient_checkpointing"]:
+            cause = "needs gradient_checkpointing = true beside block_swap_h2d_only"
+            raise common.refuse(job, "block_swap_h2d_only", cause)
+        ring = settings.get("block_swap_ring_size", common.POSITIVE, 2)
+    is_pinned = bool(number) and settings.flag("use_pinned_memory_for_block_swap")
+    copying = swapping.Copying(ring=ring, is_pinned=is_pinned)
+    swapping.read(job, number, script.swap, denoisers, copying)
+
+
+def _read_loading(job: Job, family: str, denoisers: list[str]) -> None:
+    """With swapped blocks the model is read into RAM, and else straight onto the card."""
+    settings, first = job.settings, denoisers[:1]
+    is_in_ram = bool(job.habits.swapping)
+    together = first if settings.is_on("offload_inactive_dit") else denoisers
+    held: Held = tuple((name, Form.QUANTIZED) for name in together)
+    if job.habits.fp8_layout is not Fp8Layout.ROWS and not _has_fp8_file(settings):
+        is_scaled = job.habits.fp8_layout is Fp8Layout.GROUPS
+        whole: Held = tuple((name, Form.WHOLE) for name in first)
+        if family.startswith("wan") and not is_scaled:
+            held += whole  # The file's tensors live on until all have been cast.
+        elif family == "flux1-kontext":
+            held, is_in_ram = whole, is_in_ram or is_scaled
+    if is_in_ram:
+        staying = tuple((name, Form.AS_IN_TRAINING) for name in together)
+        job.adopt(loading=(Moment(in_ram=held), Moment(on_card=staying)))
+    else:
+        job.adopt(loading=(Moment(on_card=held),))
+
+
+def _has_fp8_file(settings: Settings) -> bool:
+    return "fp8" in models.file_name(settings.text("dit")).lower()
 
 
 def _offer_offloading(job: Job, script: _Script) -> None:
     settings = job.settings
     job.offer("Recompute instead of remembering", {"gradient_checkpointing": True})
-    number = settings.count("blocks_to_swap")
+    number = settings.count(swapping.KEY)
     if script.swap and _has_two_experts(job) and not number:
         _offer_experts(job, script.swap)
+    elif settings.has("turbo_dit"):
+        off = common.those_on(settings, {"turbo_dit": "", "turbo_dit_cache": False})
+        what = "Keep part of the model in RAM, and so sample without the Turbo model"
+        swapping.offer(job, number, script.swap, off, what, Price.RESULTS)
     else:
-        common.offer_swap(job, number, script.swap, {})
+        swapping.offer(job, number, script.swap, {})
     if script.can_offload_activations:
         edits = {"gradient_checkpointing": True, "gradient_checkpointing_cpu_offload": True}
         job.offer("Keep what is remembered for the backward pass in RAM", edits)
@@ -342,8 +416,8 @@ def _offer_offloading(job: Job, script: _Script) -> None:
 def _offer_experts(job: Job, swap: Swap) -> None:
     """The two ways exclude each other. Swapping saves more only from half of the blocks on."""
     key = "offload_inactive_dit"
-    numbers = range(job.facts.blocks["transformer"] // 2 + 2, swap.most + 1)
-    steps: list[Edits] = [{"blocks_to_swap": number} for number in numbers]
+    numbers = range(job.facts.blocks["transformer"] // 2 + 1, swap.most + 1)
+    steps: list[Edits] = [swapping.edits_for(number) for number in numbers]
     if job.settings.flag(key):
         steps = [{**step, key: False} for step in steps]
     else:
@@ -351,15 +425,15 @@ def _offer_experts(job: Job, swap: Swap) -> None:
     job.offer("Keep part of the two models in RAM", *steps)
 
 
-def _offer_savings(job: Job, script: _Script) -> None:
+def _offer_savings(job: Job, script: _Script, samples: bool) -> None:
     settings, is_lora = job.settings, job.data["flags"]["train_lora"]
-    if key := script.fp8_encoder:
+    if samples and (key := script.fp8_encoder):
         what = f"Store the text encoder in 8 bits, and give --{key} to the caching script too"
         job.offer(what, {key: True}, price=Price.RESULTS)
     if is_lora and not settings.flag("fp8_base"):
         edits = {"fp8_base": True}
         # Weights that are in 8 bits already cannot be scaled.
-        if script.swap and "fp8" not in models.file_name(settings.text("dit")).lower():
+        if script.swap and not _has_fp8_file(settings):
             edits["fp8_scaled"] = True
         job.offer("Store the model in 8 bits", edits, price=Price.RESULTS, quantizes_denoiser=True)
     common.offer_smaller_optimizer(job, not is_lora, {})

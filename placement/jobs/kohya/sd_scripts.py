@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import attrs
 
+from placement.estimate.habits import Attention, Decoding, Form, Held, Moment, Network
 from placement.jobs import models
 from placement.jobs.job import Job, Trainer
-from placement.jobs.kohya import common
-from placement.jobs.kohya.common import Scope, Swap
+from placement.jobs.kohya import adapters, common, networks, swapping
+from placement.jobs.kohya.common import Scope
+from placement.jobs.kohya.swapping import Swap
 from placement.jobs.settings import Edits, Settings
+from placement.models.adapters import FULL
+from placement.models.parameters import Fp8Layout
 from placement.plan.quantization import FP8
 from placement.plan.state import Place
 from placement.search.levers import Price
@@ -48,19 +52,24 @@ class _Scripts:
     t5: str | None = None
     """T5's component. It is cached and frozen even while the CLIP encoders learn."""
     swap: Swap | None = None
+    network: Network | None = None
+    attention: tuple[Attention, ...] = ()
+    """Its self-attention, which is plain unless an option says otherwise."""
 
     @property
     def has_unet(self) -> bool:
         return self.name in ("sd", "sdxl")
 
 
+_SD3 = _Scripts("sd3", t5="text_encoder_3")
+_FLUX = _Scripts("flux", t5="text_encoder_2", swap=swapping.flux_1(35), network=networks.FLUX_1)
 _SCRIPTS = {
-    "sd15": _Scripts("sd", 512),
-    "sdxl": _Scripts("sdxl"),
-    "sd35-medium": _Scripts("sd3", t5="text_encoder_3", swap=Swap(22)),
-    "sd35-large": _Scripts("sd3", t5="text_encoder_3", swap=Swap(36)),
-    "flux1-dev": _Scripts("flux", t5="text_encoder_2", swap=Swap(35, common.flux_blocks)),
-    "chroma": _Scripts("chroma", t5="text_encoder", swap=Swap(35, common.flux_blocks, 57)),
+    "sd15": _Scripts("sd", 512, attention=tuple(Attention(5, 8, stride) for stride in (1, 2, 4))),
+    "sdxl": _Scripts("sdxl", attention=(Attention(10, 10, 2), Attention(60, 20, 4))),
+    "sd35-medium": attrs.evolve(_SD3, swap=swapping.one_list("transformer_blocks", 24)),
+    "sd35-large": attrs.evolve(_SD3, swap=swapping.one_list("transformer_blocks", 38)),
+    "flux1-dev": _FLUX,
+    "chroma": attrs.evolve(_FLUX, name="chroma", t5="text_encoder", network=None),
 }
 
 
@@ -75,13 +84,14 @@ def _read(job: Job) -> None:
     _read_step(job, scripts)
     swapped = _read_offloading(job, scripts)
     samples = _read_sampling(job, scripts)
+    _read_loading(job, scripts)
     job.list_unaccounted(_UNACCOUNTED)
     _offer_caching(job, scripts, subsets)
     _offer_savings(job, scripts, swapped)
     if samples:
         # It takes an interval of 0 for none. An empty `sample_prompts` would stop it.
         off = dict(zip(common.SCHEDULE, (False, 0, 0), strict=True))
-        job.offer("Make no samples", _those_on(job.settings, off), price=Price.SAMPLES)
+        job.offer("Make no samples", common.those_on(job.settings, off), price=Price.SAMPLES)
 
 
 def _families(settings: Settings) -> list[str]:
@@ -106,11 +116,6 @@ def _families(settings: Settings) -> list[str]:
     if any(map(settings.is_on, (*_KEYS_OF_SDXL, *_CACHES_TEXT))):
         return ["sdxl"]
     return ["sd15", "sdxl"]
-
-
-def _those_on(settings: Settings, off: Edits) -> Edits:
-    """Of these edits that turn settings off, the ones that the job needs."""
-    return {key: value for key, value in off.items() if settings.is_on(key)}
 
 
 def _read_datasets(job: Job, scripts: _Scripts) -> list[list[Scope]]:
@@ -163,7 +168,7 @@ def _read_learners(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> N
     job.put("flags.train_unet", not (only_text or is_embedding or is_controlnet))
     job.put("flags.cached_latents", any(map(settings.flag, _CACHES_LATENTS)))
     if is_lora:
-        common.read_lora(job)
+        adapters.read(job)
 
 
 def _is_fine_tune(job: Job) -> bool:
@@ -247,8 +252,7 @@ def _read_quantization(job: Job, scripts: _Scripts) -> None:
         raise common.refuse(job, keys[0], f'needs mixed_precision = "bf16" or "fp16" for {keys[0]}')
     job.put("workload.quantize.unet", FP8)
     job.cast_8_bits()
-    if scripts.has_unet:
-        job.unaccounted.append(f"{keys[0]} (the UNet's convolutions are counted in 16 bits)")
+    job.adopt(fp8_layout=Fp8Layout.CAST, samples_unquantized=scripts.name == "sdxl")
     if "fp8_base_unet" in keys:
         return
     # The encoders are cast after the captions are cached. Until then T5 is as its file has it.
@@ -274,7 +278,9 @@ def _read_step(job: Job, scripts: _Scripts) -> None:
         optimizer = "Lion"
     common.read_step(job, optimizer)
     if scripts.has_unet and not any(map(settings.flag, ("sdpa", "xformers", "mem_eff_attn"))):
-        job.unaccounted.append("attention without sdpa = true, which takes far more memory")
+        job.adopt(plain_attention=scripts.attention)
+        job.offer("Use PyTorch's own attention", {"sdpa": True})
+    job.adopt(network=scripts.network)
     for key in filter(settings.flag, ("fused_backward_pass", "blockwise_fused_optimizers")):
         is_for_unet = scripts.has_unet and key == "blockwise_fused_optimizers"
         if _can_fuse(job, scripts) and not is_for_unet:
@@ -313,7 +319,7 @@ def _read_offloading(job: Job, scripts: _Scripts) -> int:
             job.unaccounted.append(f"{key} (the activations are counted on the card)")
         elif job.data["workload"]["gradient_checkpointing"]:
             job.put("phases.train.unet.offload_activations", True)
-    common.swap_blocks(job, number, scripts.swap, job.facts.members("unet"))
+    swapping.read(job, number, scripts.swap, job.facts.members("unet"), swapping.Copying())
     return number
 
 
@@ -326,7 +332,26 @@ def _read_sampling(job: Job, scripts: _Scripts) -> bool:
         common.sample_from_cached_prompts(job, scripts.t5)
         job.put("phases.decode.text_encoder.device", Place.ACCELERATOR)
         job.put(f"phases.decode.{scripts.t5}.device", Place.HOST)
+    job.sample_beside_denoiser()
+    if scripts.has_unet:
+        job.adopt(decoding=Decoding.NO_AUTOCAST)
     return True
+
+
+def _read_loading(job: Job, scripts: _Scripts) -> None:
+    """Everything is read into RAM first. Encoders that are not cached come to the card uncast."""
+    settings, roles = job.settings, ("unet", "text_encoder", "vae")
+    if scripts.has_unet:
+        moments = [Moment(in_ram=tuple((role, Form.FP32) for role in roles))]
+    else:
+        is_fp8 = "fp8" in models.file_name(settings.text(_WEIGHTS)).lower()
+        as_read = Form.QUANTIZED if is_fp8 else Form.WHOLE
+        all_of_it: Held = tuple((role, Form.QUANTIZED) for role in roles)
+        moments = [Moment(in_ram=(("unet", as_read),)), Moment(in_ram=all_of_it)]
+    if not _caches_text(settings, scripts):
+        form = Form.QUANTIZED if _has_fp8_t5(settings) else Form.WHOLE
+        moments.append(Moment(on_card=(("text_encoder", form),)))
+    job.adopt(loading=tuple(moments))
 
 
 def _offer_cache(
@@ -358,7 +383,9 @@ def _offer_caching(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> N
             if flags["train_lora"]:
                 edits["network_train_unet_only"] = True
             else:
-                edits |= _those_on(settings, {"train_text_encoder": False, "train_t5xxl": False})
+                edits |= common.those_on(
+                    settings, {"train_text_encoder": False, "train_t5xxl": False}
+                )
             what = "Leave the text encoders untrained, and encode the captions once"
             job.offer(what, edits, price=Price.RESULTS)
 
@@ -368,13 +395,16 @@ def _offer_savings(job: Job, scripts: _Scripts, swapped: int) -> None:
     job.offer("Recompute instead of remembering", {"gradient_checkpointing": True})
     beside: Edits = {}
     if settings.is_on("cpu_offload_checkpointing"):
-        beside = {"cpu_offload_checkpointing": False, "gradient_checkpointing": True}
-    common.offer_swap(job, swapped, scripts.swap, beside)
+        beside = {"cpu_offload_checkpointing": False}
+    adapter = job.habits.adapter
+    if not (adapter and adapter.kind == FULL):  # That takes the place of the swapped weights.
+        swapping.offer(job, swapped, scripts.swap, beside)
     if dtypes["frozen"] == "fp32":
         job.offer("Compute in 16 bits", {"mixed_precision": "bf16"}, price=Price.RESULTS)
-    if job.data["flags"]["train_lora"]:
+    # LyCORIS adds to the model's own weights, and torch cannot add in fp8.
+    if job.data["flags"]["train_lora"] and not (adapter and adapter.builds_weights):
         _offer_fp8(job, scripts)
-    old_switches = _those_on(settings, {"use_8bit_adam": False, "use_lion_optimizer": False})
+    old_switches = common.those_on(settings, {"use_8bit_adam": False, "use_lion_optimizer": False})
     is_fused = any(map(settings.is_on, ("blockwise_fused_optimizers", "fused_optimizer_groups")))
     common.offer_smaller_optimizer(job, _can_fuse(job, scripts) and not is_fused, old_switches)
     if _is_fine_tune(job) and scripts.name == "sdxl" and dtypes["frozen"] != "fp16":
@@ -383,7 +413,7 @@ def _offer_savings(job: Job, scripts: _Scripts, swapped: int) -> None:
 
 def _offer_fp8(job: Job, scripts: _Scripts) -> None:
     settings = job.settings
-    edits = {"fp8_base": True, **_those_on(settings, {"fp8_base_unet": False})}
+    edits = {"fp8_base": True, **common.those_on(settings, {"fp8_base_unet": False})}
     job.offer("Store the model in 8 bits", edits, price=Price.RESULTS, quantizes_denoiser=True)
     if scripts.t5 and settings.has("t5xxl") and not _has_fp8_t5(settings):
         path = settings.text("t5xxl")
