@@ -264,7 +264,7 @@ def _notes(plan: PlanConfig, layouts: Mapping[str, PhaseLayout]) -> Iterator[str
     for layout in layouts.values():
         for name, component in layout.components.items():
             warning = streaming.saves_nothing(name, list(component.streamed.values()))
-            if warning and component.buffers:
+            if warning and component.buffers >= sum(component.streamed.values()):
                 yield warning
             if component.place == Place.ELSEWHERE:
                 yield f"What is on {component.state.device or 'another device'} is not counted."

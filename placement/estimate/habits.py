@@ -45,6 +45,10 @@ class Swapping:
     """Their indices. `None` is a Placer's choice."""
     buffers: tuple[int, ...] | None = None
     """The card has a buffer the size of each of these blocks. `None` is a Placer's two."""
+    is_random: bool = False
+    """Whether those only stand for that share of the layers, which are drawn by lot."""
+    leaves_scales: bool = False
+    """Whether the scales of quantised weights stay on the card."""
     pinned_from: str | None = None
     """If each tensor is pinned by itself: whether from `load` on, or only from `train` on."""
     pinned_buffers: tuple[int, ...] = ()
@@ -115,8 +119,10 @@ class Habits:
 
     fp8_layout: Fp8Layout = Fp8Layout.ROWS
     """That of a denoiser."""
-    casts_8_bits: bool = False
-    """Whether a layer in fp8 is unpacked by one cast to 16 bits, and not through fp32."""
+    unpacked_copies: int | None = None
+    """The 16-bit copies that it makes of an encoder's layer in fp8. `None` goes through fp32."""
+    adds_language_head: bool = False
+    """Whether an encoder gets a head, which shares its token table until it is quantised."""
     adapter: Adapter | None = None
     """What learns in place of a plain LoRA."""
     drops_inputs: bool = True

@@ -286,7 +286,7 @@ class Job:
         self.adopt(images_cached_at_once=at_once)
 
     def cast_8_bits(self) -> None:
-        self.adopt(casts_8_bits=True)
+        self.adopt(unpacked_copies=1)
 
     def leave_out_second_expert(self) -> None:
         """The run loads only one of Wan 2.2's two denoisers, which are the same size."""

@@ -50,6 +50,8 @@ class WeightSettings:
     """It takes the place of the LoRA."""
     quantize: str | None = None
     fp8_layout: Fp8Layout = Fp8Layout.ROWS
+    adds_language_head: bool = False
+    """Whether it has a further linear layer, of the shape of its token table."""
 
     def quantizes(self, row: Row) -> bool:
         if self.quantize is None:
@@ -81,6 +83,12 @@ class TableParameters:
             rows = [*rows, *settings.adapter.rows(rows)]
         elif settings.lora:
             rows = lora.with_lora(rows, settings.lora, settings.rank)
+        if settings.adds_language_head:
+            tables = [row for row in rows if row.kind == TOKENS]
+            rows = [
+                *rows,
+                *(row._replace(name="lm_head.weight", kind=LINEAR, aliases=()) for row in tables),
+            ]
         self.rows: dict[Key, Row] = {
             row.live.key if row.live else next(_fresh_keys): row for row in rows
         }

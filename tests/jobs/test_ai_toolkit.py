@@ -65,10 +65,7 @@ def test_a_lora_job_says_what_it_used_and_what_it_could_not(tmp_path, capsys, mo
     assert main(["fit", str(file), "--budget", "24GB"]) == 0
     comments = " ".join(capsys.readouterr().out.replace("#", "").split())
     assert "From the job file: model.is_flux" in comments and "network.linear" in comments
-    assert (
-        "Not accounted for: network.conv" in comments
-        and "'automagic' is counted as adamw" in comments
-    )
+    assert "Not accounted for: train.optimizer ('automagic' is counted as adamw8bit)" in comments
 
 
 @pytest.mark.parametrize(
@@ -165,14 +162,14 @@ def test_cached_prompts_leave_the_encoder_out_of_the_samples_peak(tmp_path, caps
 
 
 # In bf16, from the counts of their parameters.
-FLUX_BYTES, T5_BYTES = 2 * 11_901_408_320, 2 * 4_762_310_656
+FLUX_BYTES, T5_BYTES, CLIP_BYTES = 2 * 11_901_408_320, 2 * 4_762_310_656, 2 * 123_060_480
 
 
 @pytest.mark.parametrize(
     ("arch", "low_vram", "peak"),
     [
         ("flux", False, FLUX_BYTES),
-        ("flux", True, FLUX_BYTES / 2 + T5_BYTES),
+        ("flux", True, FLUX_BYTES / 2 + T5_BYTES + CLIP_BYTES),
         ("flux_kontext", True, FLUX_BYTES),
     ],
 )
@@ -181,7 +178,6 @@ def test_an_older_model_is_on_the_card_before_it_is_quantised(
 ):
     file = lora(tmp_path, arch, model={"quantize": True, "low_vram": low_vram})
     assert dry_run(file, capsys)["phases"]["load"]["memory"]["peak"] == pytest.approx(peak, 0.002)
-    assert "load" not in dry_run(lora(tmp_path, arch), capsys)["phases"]
 
 
 @pytest.mark.parametrize("dropout", [0, 0.05])

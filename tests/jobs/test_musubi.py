@@ -84,9 +84,9 @@ def test_what_cannot_run_or_cannot_be_told_is_named(read, module, options, messa
 @pytest.mark.parametrize(
     ("module", "options", "most", "streamed"),
     [
-        ("lora_wan", {}, 39, 39),
-        ("lora_wan", {"task": "t2v-1.3B"}, 29, 29),
-        ("lora_qwen_image", {}, 59, 59),
+        ("lora_wan", {}, 38, 38),
+        ("lora_wan", {"task": "t2v-1.3B"}, 28, 28),
+        ("lora_qwen_image", {}, 58, 58),
         ("lora_zimage", {}, 28, 28),
         ("lora_flux", {}, 34, 17 + 35),
         ("lora_flux_2", {}, 29, 6 + 44),

@@ -234,9 +234,9 @@ def test_the_largest_prompt_gives_the_sample_size(tmp_path, read, name, text, si
 
 
 def test_what_a_plan_cannot_describe_is_listed(write):
-    options = {"network_args": ["conv_dim=8", "conv_alpha=1"], "max_token_length": 225}
-    text = notes(write(SDXL, **options, sdpa=False, blocks_to_swap=4, optimizer_type="PagedLion"))
-    for part in ("network_args (conv_dim)", "max_token_length", "blocks_to_swap", "without sdpa"):
+    options = {"network_args": ["block_dims=8", "conv_alpha=1"], "max_token_length": 225}
+    text = notes(write(SDXL, **options, blocks_to_swap=4, optimizer_type="PagedLion"))
+    for part in ("network_args (block_dims)", "max_token_length", "blocks_to_swap"):
         assert part in text
 
 

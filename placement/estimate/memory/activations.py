@@ -127,16 +127,21 @@ class PhaseActivations:
         return Usage(usage.peak + buffers, usage.held + buffers, usage.host)
 
     def _cast_layer(self, call: Call) -> int:
-        """The 16-bit copy of an encoder's largest fp8 layer, where that is all unpacking takes.
+        """The 16-bit copies of an encoder's largest fp8 layer, where that is all unpacking takes.
 
         Through fp32, the head of a language model takes several GiB. Other layers are too small
         for the difference to matter.
         """
         is_only_run = call.component.role == "text_encoder" and call.settings.task == "infer"
-        if not (self._run.habits.casts_8_bits and is_only_run and call.settings.quantize == FP8):
+        copies = self._run.habits.unpacked_copies
+        if not (copies and is_only_run and call.settings.quantize == FP8):
             return 0
         weights = call.component.weights.weights if call.component.weights else []
-        return 2 * max((weight.numel for weight in weights if weight.itemsize == 1), default=0)
+        return (
+            copies
+            * 2
+            * max((weight.numel for weight in weights if weight.itemsize == 1), default=0)
+        )
 
     def _traced(self, component: ComponentInPhase, settings: TraceSettings, sizes: Sizes) -> Usage:
         try:

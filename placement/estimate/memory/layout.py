@@ -53,7 +53,7 @@ class ComponentInPhase:
     streamed: Mapping[int, int]
     """The bytes of each streamed block, by its index."""
     buffers: int = 0
-    """The device memory through which they pass."""
+    """The device memory that they still take: above all, that through which they pass."""
     not_streamed: Keys
     """What those blocks leave on the device."""
     trains: bool
@@ -154,6 +154,8 @@ def _weight_settings(
     plain = WeightSettings(quantize=plan.quantization(name))
     if plain.quantize == FP8 and plan.roles.of(name) in DENOISERS:
         plain = attrs.evolve(plain, fp8_layout=run.habits.fp8_layout)
+    if plain.quantize and plan.roles.of(name) == "text_encoder":
+        plain = attrs.evolve(plain, adds_language_head=run.habits.adds_language_head)
     with_lora = attrs.evolve(
         plain, lora=workload.lora_targets, rank=workload.lora_rank, adapter=run.habits.adapter
     )
@@ -300,7 +302,7 @@ class _Phase:
             weights=weights,
             learners=learners,
             streamed=streamed,
-            buffers=self._buffers(name, streamed),
+            buffers=self._buffers(name, streamed, weights),
             not_streamed=self._staying(state),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
         )
@@ -330,8 +332,13 @@ class _Phase:
             raise at.error(str(error)) from None
         return {index: sizes[index] for index in chosen}
 
-    def _buffers(self, name: str, streamed: Mapping[int, int]) -> int:
-        like = self._run.habits.swapping.get(name, Swapping()).buffers
-        if like is None:
+    def _buffers(
+        self, name: str, streamed: Mapping[int, int], weights: ComponentWeights | None
+    ) -> int:
+        swapping = self._run.habits.swapping.get(name, Swapping())
+        if swapping.buffers is None or weights is None:
             return buffer_bytes(list(streamed.values()))
-        return sum(streamed.get(block, 0) for block in like)
+        size = sum(streamed.get(block, 0) for block in swapping.buffers)
+        if swapping.leaves_scales:
+            size += sum(weights.blocks[block].scale_bytes for block in streamed)
+        return size

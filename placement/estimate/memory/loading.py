@@ -10,7 +10,7 @@ import attrs
 from placement.estimate.habits import Form, Held
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
-from placement.estimate.memory.pinned import pinned_beyond_weights
+from placement.estimate.memory.swapped import pinned_beyond_weights, spread_of_choice
 from placement.estimate.memory.tally import PhaseMemory
 from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.result import Memory
@@ -33,7 +33,7 @@ def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemor
         optimizer=0,
         activations=0,
         peak=on_card.total(),
-        allowance=allowance(0),
+        allowance=allowance(sum(spread_of_choice(run, each) for each in train.components.values())),
         host=in_ram.total(),
     )
     usage = {Place.ACCELERATOR: on_card, Place.HOST: in_ram}

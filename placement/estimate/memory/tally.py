@@ -11,7 +11,7 @@ from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.calls import CACHING
 from placement.estimate.memory.layout import GroupInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
-from placement.estimate.memory.pinned import pinned_beyond_weights
+from placement.estimate.memory.swapped import pinned_beyond_weights, spread_of_choice
 from placement.estimate.memory.weights import SharedWeights, WeightSet
 from placement.estimate.result import Memory, device_need
 from placement.estimate.run import Run
@@ -123,7 +123,8 @@ class _Tally:
         peak = self.usage[Place.ACCELERATOR].total()
         memory["activations"] = extra + self._slack
         memory["peak"] = peak
-        self._gaps += activations.gaps
+        running = [each for each in self._phase.components.values() if each.streamed]
+        self._gaps += activations.gaps + sum(spread_of_choice(self._run, c) for c in running)
         memory["allowance"] = allowance(self._gaps)
 
     def _add_group(self, group: GroupInPhase) -> None:

@@ -89,6 +89,10 @@ class WeightSet:
         return slack
 
     @functools.cached_property
+    def scale_bytes(self) -> int:
+        return sum(weight.nbytes - weight.payload_bytes for weight in self.weights)
+
+    @functools.cached_property
     def gaps(self) -> int:
         """What the allocator reserves beside them."""
         return sum(gap_beside(weight.payload_bytes) for weight in self.weights)

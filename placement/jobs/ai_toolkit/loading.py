@@ -32,7 +32,7 @@ def _before_quantizing(job: Job, arch: str, low_vram: bool) -> Iterator[Held]:
     if arch in ("sd3", "flux", "flux_kontext", "chroma"):
         if not (low_vram and arch in ("sd3", "flux")):
             yield _WHOLE_DENOISER
-        yield _DENOISER + _WHOLE_ENCODERS
+        yield (("unet", Form.QUANTIZED), *_WHOLE_ENCODERS)
     elif arch.startswith(("zimage", "qwen_image")):
         yield (("text_encoder", Form.WHOLE_LESS_SWAPPED),)
     elif arch == "krea2" and quantize_te:

@@ -18,6 +18,7 @@ from placement.search.levers import Price
 _NEVER_QUANTIZED = ("sd1", "sd2", "sdxl", "ssd", "vega", "pixart", "auraflow")
 _NEVER_OFFLOADED = (*_NEVER_QUANTIZED, "sd3", "flux_kontext", "chroma", "flex", "lumina2")
 TILED_BY_LOW_VRAM = ("wan", "qwen_image", "krea2")
+_TIED_HEADS = ("zimage", "flux2_klein_4b", "krea2")
 _ENCODER_PINNED_FIRST = ("zimage", "qwen_image")
 # The one encoder that these quantise. They use `qtype` for it, whatever `qtype_te` says.
 _LARGE_ENCODER = {
@@ -34,6 +35,8 @@ def read_quantization(job: Job, arch: str) -> None:
     if arch.startswith(_NEVER_QUANTIZED):
         job.list_unaccounted({"model.quantize": "ai-toolkit does not quantise this model"})
         return
+    # optimum-quanto casts a layer, and then scales that copy.
+    job.adopt(unpacked_copies=2, adds_language_head=arch.startswith(_TIED_HEADS))
     if quantize := settings.flag("model.quantize"):
         job.put("workload.quantize.unet", _method(job, "model.qtype"))
     if quantize if arch == "sd3" else settings.flag("model.quantize_te", quantize):
@@ -77,6 +80,7 @@ def read_offloading(job: Job, arch: str) -> None:
         ways = {
             name: Swapping(
                 blocks=_spread(name, share, job.facts.blocks[name]),
+                is_random=True,
                 pinned_from="load",
                 pins_unquantized=pins_first,
             )

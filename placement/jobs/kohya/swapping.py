@@ -103,6 +103,7 @@ def _swapping(lists: Mapping[str, Sequence[int]], counts: Counts, copying: Copyi
     return Swapping(
         blocks=tuple(sorted(blocks)),
         buffers=tuple(buffers),
+        leaves_scales=True,
         pinned_from="train" if copying.is_pinned else None,
         pinned_buffers=tuple(staged),
     )

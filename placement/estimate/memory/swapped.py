@@ -1,7 +1,8 @@
-"""The RAM that another trainer loses by pinning its swapped weights one by one."""
+"""What another trainer's way of swapping costs beyond the weights themselves."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -30,6 +31,16 @@ def pinned_beyond_weights(
                 else:
                     lost[label] += _rounded_up(weight.payload_bytes) - weight.payload_bytes
     return lost
+
+
+def spread_of_choice(run: Run, component: ComponentInPhase) -> int:
+    """Two standard deviations of the bytes that stay, if each layer is offloaded by chance."""
+    swapping, weights = run.habits.swapping.get(component.name), component.weights
+    if swapping is None or weights is None or not (swapping.is_random and swapping.blocks):
+        return 0
+    chance = len(swapping.blocks) / weights.table.blocks
+    squares = sum(weight.nbytes**2 for weight in weights.weights if weight.row.block >= 0)
+    return int(2 * math.sqrt(chance * (1 - chance) * squares))
 
 
 def _rounded_up(size: int) -> int:
