@@ -49,6 +49,10 @@ class Swapping:
     """Whether those only stand for that share of the layers, which are drawn by lot."""
     leaves_scales: bool = False
     """Whether the scales of quantised weights stay on the card."""
+    stale_share: float = 0
+    """The share of them that backward fetches in vain, and that stays until the next forward."""
+    head_copies: int = 0
+    """How many times an encoder's language head is on the card at once, while it is fetched."""
     pinned_from: str | None = None
     """If each tensor is pinned by itself: whether from `load` on, or only from `train` on."""
     pinned_buffers: tuple[int, ...] = ()
@@ -123,8 +127,12 @@ class Habits:
     """The 16-bit copies that it makes of an encoder's layer in fp8. `None` goes through fp32."""
     adds_language_head: bool = False
     """Whether an encoder gets a head, which shares its token table until it is quantised."""
+    unties_token_table: bool = False
+    """Whether it has a second table of that size, be it quantised or not."""
     adapter: Adapter | None = None
     """What learns in place of a plain LoRA."""
+    lora_traced_as: tuple[str, ...] = ()
+    """The targets whose shipped traces stand in for those of a LoRA on other layers."""
     drops_inputs: bool = True
     """Whether a LoRA's dropout is on its input, as PEFT's is. At its rank it takes nothing."""
     network: Network | None = None

@@ -11,7 +11,7 @@ from placement.errors import PlanError
 from placement.estimate import catalog, workloads
 from placement.log import logger
 from placement.models.families import EXTRA_ROLES, find_family
-from placement.models.table import Table
+from placement.models.table import LINEAR, Table
 from placement.plan.config import PlanConfig
 from placement.plan.roles import Roles
 
@@ -38,6 +38,8 @@ class ModelFacts:
     """How many repeated blocks each component has."""
     block_lists: Mapping[str, Mapping[str, Sequence[int]]] = attrs.field(factory=dict)
     """For each component, the indices of the blocks in each of its lists of them."""
+    linears: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
+    """The names of each component's linear layers."""
     extra_roles: Mapping[str, str] = attrs.field(factory=dict)
     side_step: int = 32
     """The sides of its images are multiples of this."""
@@ -74,6 +76,7 @@ def any_facts(model: str, progress: catalog.Progress = logger.info) -> ModelFact
     facts = ModelFacts(
         blocks={name: table.blocks for name, table in tables.items()},
         block_lists={name: _block_lists(table) for name, table in tables.items()},
+        linears={name: _linears(table) for name, table in tables.items()},
         extra_roles=extra_roles,
         model=found,
         takes_control_images=denoiser is not None and denoiser.control_tokens is not None,
@@ -90,6 +93,10 @@ def _block_lists(table: Table) -> dict[str, list[int]]:
     for block, name in sorted(a_weight_of.items()):
         lists.setdefault(re.split(r"\.\d", name)[0], []).append(block)
     return lists
+
+
+def _linears(table: Table) -> list[str]:
+    return [row.name.removesuffix(".weight") for row in table.rows if row.kind == LINEAR]
 
 
 def shipped_family(model: str) -> str | None:

@@ -104,6 +104,8 @@ class PhaseActivations:
         else:
             usage = self._traced(component, settings, sizes)
         extra = other_code.beyond_trace(self._run, made, is_traced=own_trace is None)
+        # These pile up as the saved activations go.
+        extra += max(0, other_code.stale_prefetches(self._run, made) - usage.held)
         usage = usage._replace(peak=usage.peak + extra)
         learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
         own = [component, *filter(is_controlnet, self._running if settings.controlnet else ())]

@@ -140,6 +140,8 @@ class PhaseCalls:
         learners = component.learners.weights if component.learners else []
         learner = learners[0] if learners else weights.first_adapter
         lora = weights.parameters.lora_targets
+        if lora and self._habits.lora_traced_as:
+            lora = self._habits.lora_traced_as
         has_dropout = bool(workload.lora_dropout) and self._habits.drops_inputs
         return TraceSettings(
             task=task,

@@ -154,8 +154,9 @@ def _weight_settings(
     plain = WeightSettings(quantize=plan.quantization(name))
     if plain.quantize == FP8 and plan.roles.of(name) in DENOISERS:
         plain = attrs.evolve(plain, fp8_layout=run.habits.fp8_layout)
-    if plain.quantize and plan.roles.of(name) == "text_encoder":
-        plain = attrs.evolve(plain, adds_language_head=run.habits.adds_language_head)
+    has_head = run.habits.unties_token_table or (plain.quantize and run.habits.adds_language_head)
+    if has_head and plan.roles.of(name) == "text_encoder":
+        plain = attrs.evolve(plain, adds_language_head=True)
     with_lora = attrs.evolve(
         plain, lora=workload.lora_targets, rank=workload.lora_rank, adapter=run.habits.adapter
     )

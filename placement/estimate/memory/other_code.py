@@ -73,7 +73,14 @@ def beyond_trace(run: Run, call: Call, is_traced: bool) -> int:
         extra += _attention_scores(run, call)
         if call.settings.task == "infer" and run.habits.samples_unquantized:
             extra += sum(weight.numel for weight in weights.weights if weight.itemsize == 1)
+    elif swapping := run.habits.swapping.get(call.component.name):
+        extra += swapping.head_copies * max(weight.nbytes for weight in weights.weights)
     return extra
+
+
+def stale_prefetches(run: Run, call: Call) -> int:
+    swapping = run.habits.swapping.get(call.component.name)
+    return int(swapping.stale_share * sum(call.component.streamed.values())) if swapping else 0
 
 
 def _for_adapter(run: Run, call: Call, weights: ComponentWeights, is_traced: bool) -> int:
