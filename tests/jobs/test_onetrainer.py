@@ -5,6 +5,8 @@ from planning import notes_of
 
 from placement import Plan, PlanError
 from placement.cli import main
+from placement.formats import files
+from placement.jobs import known, models
 
 FROZEN = {"train": False}
 QWEN = {"model_type": "QWEN", "training_method": "LORA", "text_encoder": FROZEN}
@@ -14,6 +16,8 @@ BF16 = {"weight_dtype": "BFLOAT_16"}
 HALF = {"offload_fraction": 0.5}
 UNCHECKPOINTED = {**HALF, "gradient_checkpointing": False}
 FUSED = {"optimizer": "ADAFACTOR", "fused_back_pass": True}
+Z_LORA = {**TUNE, "training_method": "LORA", "transformer": BF16, "text_encoder": BF16}
+TWO_CARDS = {"multi_gpu": True, "device_indexes": "0,1"}
 OLD_OFFLOAD = {"gradient_checkpointing": "CPU_OFFLOADED", "layer_offload_fraction": 0.5}
 
 
@@ -37,12 +41,34 @@ def notes(write):
 
 
 @pytest.fixture
-def advise(write, capsys):
+def ask(write, capsys):
+    def ask(command, card, base, **settings):
+        main([command, str(write(base, **settings)), "--budget", card, "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+@pytest.fixture
+def advise(ask):
     def advise(card, base, **settings):
-        assert main(["fit", str(write(base, **settings)), "--budget", card, "--json"]) == 0
-        return {line["text"] for line in json.loads(capsys.readouterr().out)["job"]["lines"]}
+        job = ask("fit", card, base, **settings)["job"]
+        assert job["fits"]
+        return {line["text"] for line in job["lines"]}
 
     return advise
+
+
+@pytest.fixture
+def offered(write):
+    """Each step of each lever, as its edits."""
+
+    def offered(base, **settings):
+        path = write(base, **settings)
+        job = known.read_job(path, *files.read_file(path), None, models.shipped_facts)
+        return [change.data for lever in job.levers for change in lever.steps]
+
+    return offered
 
 
 def test_the_defaults_are_onetrainers(read):
@@ -93,10 +119,110 @@ def test_only_an_encoder_that_learns_stays_on_the_card(read):
     assert omitted["text_encoder_2"]["device"] == "released"
 
 
-@pytest.mark.parametrize(("fraction", "loaded"), [(0.1, 54), (0.5, 30), (0.71, 17), (1, 2)])
-def test_the_share_on_the_card_includes_the_blocks_on_their_way(read, fraction, loaded):
+@pytest.mark.parametrize(("fraction", "ring"), [(0.1, 56), (0.5, 32), (0.8, 13), (1, 2)])
+def test_the_card_holds_a_ring_of_the_loaded_blocks_with_spare_room(read, fraction, ring):
     state = read(QWEN, transformer={"offload_fraction": fraction})["phases"]["train"]["transformer"]
-    assert 60 - state["stream_blocks"] + 2 == loaded
+    assert 60 - state["stream_blocks"] + 2 == ring
+
+
+def test_qwen_image_fits_16_gb_in_fp8_with_half_of_it_offloaded(ask):
+    job = {**QWEN, "train_dtype": "BFLOAT_16", "batch_size": 2, "resolution": "512"}
+    job["transformer"] = {"weight_dtype": "FLOAT_8", **HALF}
+    job["text_encoder"] = {"weight_dtype": "FLOAT_8", **FROZEN}
+    assert ask("plan", "16GB", job, layer_filter="attn,img_mlp,txt_mlp")["fits"]
+
+
+def test_fluxs_single_blocks_keep_their_inputs_on_the_card(read, offered):
+    offloading = {"activation_offloading": True}
+    assert read(QWEN, transformer=offloading)["phases"]["train"]["transformer"]
+    assert "train" not in read(FLUX, transformer=offloading)["phases"]
+    assert {"transformer.activation_offloading": True} in offered(QWEN)
+    assert {"transformer.activation_offloading": True} not in offered(FLUX)
+
+
+def test_z_images_encoder_has_a_language_head_beside_its_token_table(ask):
+    encoder = ask("plan", "24GB", Z_LORA)["phases"]["cache_text"]["components"]["text_encoder"]
+    head = 151_936 * 2560  # The vocabulary and the width of Qwen3.
+    assert encoder["parameters"] == 4_022_468_096 + head
+
+
+@pytest.mark.parametrize(
+    ("settings", "targets"),
+    [
+        ({}, "all-linear"),
+        ({"layer_filter": "img_mlp, attn.to_q"}, ["net.2", "proj", "to_q"]),
+        ({"layer_filter": "attn.to_[kv]$", "layer_filter_regex": True}, ["to_k", "to_v"]),
+        ({"layer_filter": "attn.to_[kv]$"}, "all-linear"),
+        ({"layer_filter": "attn", "text_encoder": {"train": True}}, "all-linear"),
+    ],
+)
+def test_the_lora_is_on_the_layers_that_the_filter_matches(read, settings, targets):
+    expected = read(QWEN)["workload"]["lora_targets"] if targets == "all-linear" else targets
+    assert read(QWEN, **settings)["workload"]["lora_targets"] == expected
+
+
+def test_a_unets_convolutions_get_a_lora_too(ask):
+    def learning(**settings):
+        sdxl = {**FLUX, "model_type": "STABLE_DIFFUSION_XL_10_BASE", "sample_after_unit": "NEVER"}
+        parts = dict.fromkeys(("text_encoder", "text_encoder_2"), FROZEN | BF16)
+        train = ask("plan", "24GB", sdxl, unet=BF16, **parts, **settings)["phases"]["train"]
+        return train["components"]["unet"]["trainable_parameters"]
+
+    assert learning(layer_filter="conv_in") == 16 * (4 * 3 * 3 + 320)
+    assert learning(layer_filter="attentions") < learning()
+
+
+def test_a_lokr_is_sized_by_its_own_factors(ask):
+    def learning(**settings):
+        train = ask("plan", "24GB", Z_LORA, peft_type="LOKR", **settings)["phases"]["train"]
+        return train["components"]["transformer"]["trainable_parameters"]
+
+    assert learning(lora_rank=4) == learning(lora_rank=128)
+    assert learning(lokr_full_matrix=True, lokr_decompose_factor=4) > 50 * learning()
+
+
+@pytest.mark.parametrize(
+    ("base", "settings", "cause"),
+    [
+        (Z_LORA, {"peft_type": "OFT_2"}, "OFT_2"),
+        (Z_LORA, {"peft_type": "LOHA"}, "LOHA"),
+        (Z_LORA, {"lora_decompose": True}, "DoRA"),
+        (Z_LORA, {"peft_type": "LOKR", "lokr_weight_decompose": True}, "DoRA"),
+        (Z_LORA, {"multi_gpu": True}, "device_indexes"),
+        (TUNE, {**TWO_CARDS, "optimizer": FUSED}, "several cards"),
+    ],
+)
+def test_what_cannot_be_sized_gets_no_figure(ask, base, settings, cause):
+    result = ask("plan", "24GB", base, **settings)
+    assert (result["fits"], result["phases"]["train"]["memory"]["peak"]) == (None, None)
+    assert any("not known" in note and cause in note for note in result["notes"])
+
+
+def test_the_cards_are_counted_only_with_multi_gpu(read):
+    assert read(QWEN, **TWO_CARDS)["workload"]["processes"] == 2
+    assert "processes" not in read(QWEN, device_indexes="0,1")["workload"]
+
+
+@pytest.mark.parametrize("indexes", ["0", "0,1"])
+def test_no_fused_back_pass_is_advised_to_cards_that_reduce_after_backward(offered, indexes):
+    cards = {"multi_gpu": True, "device_indexes": indexes, "fused_gradient_reduce": False}
+    assert any(edits.get("optimizer.fused_back_pass") for edits in offered(TUNE))
+    assert not any(edits.get("optimizer.fused_back_pass") for edits in offered(TUNE, **cards))
+
+
+def test_adam_8bit_keeps_32_bits_so_adamw_8bit_is_advised(read, offered):
+    job = {**QWEN, "optimizer": {"optimizer": "ADAM_8BIT"}}
+    assert read(job)["workload"]["optimizer"] == "adamw"
+    [edits] = [edits for edits in offered(job) if "optimizer.optimizer" in edits]
+    assert edits["optimizer.optimizer"] == "ADAMW_8BIT"
+    assert (edits["optimizer.block_wise"], edits["optimizer.weight_decay"]) == (True, 0)
+
+
+def test_adafactor_inherits_none_of_the_old_optimizers_arguments(offered):
+    adam = {"optimizer": "ADAMW", "beta1": 0.9, "eps": 1e-8, "warmup_init": True}
+    [edits] = [edits for edits in offered(TUNE, optimizer=adam) if "optimizer.optimizer" in edits]
+    reset = [edits[f"optimizer.{name}"] for name in ("beta1", "eps", "warmup_init")]
+    assert reset == [None, 1e-30, False]
 
 
 def test_a_presets_fused_back_pass_is_in_the_optimizers_defaults(read):
@@ -133,7 +259,7 @@ def test_an_older_file_has_one_dtype_and_one_fraction_for_all_parts(read, versio
     old = {**QWEN, **OLD_OFFLOAD, "__version": version, section: {"weight_dtype": "NONE"}}
     data = read(old, weight_dtype="BFLOAT_16", dataloader_threads=1)
     train = data["phases"]["train"]
-    assert train["transformer"] == {"stream_blocks": 32, "offload_activations": True}
+    assert train["transformer"] == {"stream_blocks": 30, "offload_activations": True}
     assert train["text_encoder"]["stream_blocks"] and data["dtypes"]["transformer"] == "bf16"
     assert "train" not in read(old, gradient_checkpointing="ON")["phases"]
 
@@ -156,6 +282,8 @@ def test_old_keys_count_only_in_old_files(read, notes):
         (QWEN, {"transformer": {"offload_fraction": 50}}, "from 0 to 1"),
         (QWEN, {"transformer": UNCHECKPOINTED}, "only what it checkpoints"),
         (FLUX, {"transformer": UNCHECKPOINTED, "training_method": "EMBEDDING"}, "it checkpoints"),
+        (QWEN, {"layer_filter": "(attn", "layer_filter_regex": True}, "regular expression"),
+        (TUNE, {**TWO_CARDS, "fused_gradient_reduce": False, "optimizer": FUSED}, "multi_gpu"),
         (QWEN, {"text_encoder": HALF}, "Set dataloader_threads to 1"),
         (FLUX, {"text_encoder": HALF}, "Set dataloader_threads to 1"),
         (TUNE, {"transformer": {"weight_dtype": "FLOAT_8"}}, "cannot learn"),

@@ -44,6 +44,10 @@ class ModelType:
     trains_encoders: bool = True
     trains_embeddings: bool = True
     may_omit_encoders: bool = False
+    unties_token_table: bool = False
+    """Whether an encoder has a weight tied to that table, of which OneTrainer makes a copy."""
+    holds_single_blocks_inputs: bool = False
+    """They are two views of one tensor. Only one is offloaded, so the other keeps it all."""
     side_step: int = 64
     sample_step: int | None = None
     """What the sides of a sample are rounded to, if that is not `side_step`."""
@@ -68,8 +72,17 @@ _SD1 = ModelType(["sd15"], "unet", clips=_FIRST, side_step=8, sample_size=(512, 
 _SD2 = attrs.evolve(_SD1, families=(), sample_size=(768, 768))
 _SD2_KINDS = ("20", "20_BASE", "20_INPAINTING", "20_DEPTH", "21", "21_BASE")
 _SDXL = ModelType(["sdxl"], "unet", encoders=2, clips=_FIRST + _SECOND)
-_SD3 = ModelType(encoders=3, clips=_FIRST + _SECOND, may_omit_encoders=True, sample_step=16)
-_FLUX1 = ModelType(["flux1-dev"], encoders=2, clips=_FIRST, may_omit_encoders=True)
+_SD3 = ModelType(
+    encoders=3,
+    clips=_FIRST + _SECOND,
+    may_omit_encoders=True,
+    unties_token_table=True,
+    sample_step=16,
+)
+_CHROMA = ModelType(["chroma"], unties_token_table=True, holds_single_blocks_inputs=True)
+_FLUX1 = attrs.evolve(
+    _CHROMA, families=["flux1-dev"], encoders=2, clips=_FIRST, may_omit_encoders=True
+)
 _DENOISER_ONLY = ModelType(trains_encoders=False, trains_embeddings=False)
 MODEL_TYPES = {
     **dict.fromkeys(("STABLE_DIFFUSION_15", "STABLE_DIFFUSION_15_INPAINTING"), _SD1),
@@ -82,10 +95,10 @@ MODEL_TYPES = {
     "FLUX_2": attrs.evolve(
         _DENOISER_ONLY, families=["flux2-dev", "flux2-klein-4b", "flux2-klein-9b"]
     ),
-    "CHROMA_1": ModelType(["chroma"]),
+    "CHROMA_1": _CHROMA,
     "QWEN": ModelType(["qwen-image"], trains_embeddings=False),
     "KREA_2": attrs.evolve(_DENOISER_ONLY, families=["krea2"]),
-    "Z_IMAGE": attrs.evolve(_DENOISER_ONLY, families=["z-image"]),
+    "Z_IMAGE": attrs.evolve(_DENOISER_ONLY, families=["z-image"], unties_token_table=True),
     **dict.fromkeys(("ANIMA", "ERNIE", "IDEOGRAM_4"), _DENOISER_ONLY),
     **dict.fromkeys(("PIXART_ALPHA", "PIXART_SIGMA"), ModelType(side_step=16)),
     "SANA": ModelType(side_step=32),
@@ -153,6 +166,18 @@ class Config:
             return "lora_layers", "lora_layer_preset"
         return "layer_filter", "layer_filter_preset"
 
+    @property
+    def layer_filter_regex_key(self) -> str:
+        return "lora_layers_regex" if self.version < _LAYER_FILTER else "layer_filter_regex"
+
+    @property
+    def cards(self) -> int | None:
+        """`None` stands for as many as the machine has."""
+        if not self.settings.flag("multi_gpu"):
+            return 1
+        indexes = self.settings.text("device_indexes")
+        return len(indexes.split(",")) if indexes else None
+
     def optimizer_key(self, name: str) -> str:
         if self.version >= _OPTIMIZER_SECTION:
             return f"optimizer.{name}"
@@ -208,6 +233,12 @@ class Config:
     def is_fused(self) -> bool:
         """Whether a fine-tune frees its gradients in backward. Accumulation keeps them."""
         return self.method == "FINE_TUNE" and self.asks_to_fuse and not self.accumulates
+
+    @property
+    def reduces_after_backward(self) -> bool:
+        """Whether the cards exchange their gradients too late for a step in backward."""
+        settings = self.settings
+        return settings.flag("multi_gpu") and not settings.flag("fused_gradient_reduce", True)
 
     @property
     def rivals_of_fusing(self) -> list[str]:
@@ -341,6 +372,10 @@ class Config:
         if self.rivals_of_fusing and self.asks_to_fuse:
             key = self.optimizer_option(self.rivals_of_fusing[0])
             raise self.error(key, f"OneTrainer refuses fused_back_pass with {key}. Turn one off.")
+        if self.reduces_after_backward and self.asks_to_fuse:
+            key = "fused_gradient_reduce"
+            message = f"OneTrainer refuses fused_back_pass with multi_gpu unless {key} is true."
+            raise self.error(key, message)
         if self.method != "FINE_TUNE":
             return
         for part in (self.model_type.denoiser, *self.model_type.encoder_names, "vae"):

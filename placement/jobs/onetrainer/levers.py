@@ -6,6 +6,10 @@ from placement.jobs.job import Job
 from placement.jobs.onetrainer.config import PLAIN_DTYPES, Config
 from placement.search.levers import Price
 
+# Adafactor reads these too. With Adam's beta1 it keeps a full moment, Adam's eps is far too large
+# for it, and it refuses warmup_init without relative_step.
+_LEFT_OVER = {"beta1": None, "eps": 1e-30, "warmup_init": False}
+
 
 def offer_levers(job: Job, config: Config) -> None:
     _offer_slower_ways(job, config)
@@ -27,7 +31,8 @@ def _offer_slower_ways(job: Job, config: Config) -> None:
         shares = [n / 100 for n in range(5, 101, 5) if n / 100 > config.offload_fraction(part)]
         noun = "model" if part == denoiser else "text encoder"
         job.offer(f"Keep part of the {noun} in RAM", *(config.to_offload(part, s) for s in shares))
-    if not config.offloads_activations(denoiser):
+    is_of_use = not config.model_type.holds_single_blocks_inputs
+    if is_of_use and not config.offloads_activations(denoiser):
         job.offer("Keep what backward needs in RAM", config.to_offload_activations(denoiser))
 
 
@@ -44,7 +49,7 @@ def _offer_smaller_numbers(job: Job, config: Config) -> None:
     wide = [part for part in parts if PLAIN_DTYPES.get(config.weight_type(part)) == "fp32"]
     is_fp16 = config.plain_dtype("train_dtype", "FLOAT_16") == "fp16" and not fine_tunes
     offer_type("Store the weights in 16 bits", wide, "FLOAT_16" if is_fp16 else "BFLOAT_16")
-    if fine_tunes and config.can_fuse and not config.asks_to_fuse:
+    if fine_tunes and config.can_fuse and not config.asks_to_fuse and _may_fuse(config):
         options = {"fused_back_pass": True, **dict.fromkeys(config.rivals_of_fusing, False)}
         edits = config.to_set_options(config.optimizer, options)
         what = "Update each layer as soon as it has its gradients (Fused Back Pass)"
@@ -62,19 +67,35 @@ def _offer_smaller_numbers(job: Job, config: Config) -> None:
         job.offer("Make no samples", {"sample_after_unit": "NEVER"}, price=Price.SAMPLES)
 
 
+def _may_fuse(config: Config) -> bool:
+    """On several cards it cannot be sized, and OneTrainer may refuse it."""
+    return config.cards == 1 and not config.reduces_after_backward
+
+
 def _offer_optimizer(job: Job, config: Config) -> None:
     """No 8-bit Adam can step in backward, which a large fine-tune needs."""
-    key = config.optimizer_key("optimizer")
-    if config.method != "FINE_TUNE":
-        if config.optimizer in ("ADAM", "ADAMW"):
-            edits = {key: f"{config.optimizer}_8BIT"}
-            job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
-    elif config.optimizer != "ADAFACTOR":
-        # Left over from another optimizer, or null, these would change Adafactor's learning rate.
-        options: dict[str, object] = {"relative_step": False, "scale_parameter": False}
-        options["fused_back_pass"] = True
-        beta1_keys = (config.optimizer_key("beta1"), "optimizer_defaults.adafactor.beta1")
-        if any(map(job.settings.is_on, beta1_keys)):  # With it, Adafactor keeps a full moment.
-            options["beta1"] = None
-        switch = {key: "ADAFACTOR", **config.to_set_options("ADAFACTOR", options)}
-        job.offer("Use Adafactor, which keeps almost no state", switch, price=Price.RESULTS)
+    options: dict[str, object]
+    if config.method != "FINE_TUNE" and config.optimizer in ("ADAM", "ADAMW", "ADAM_8BIT"):
+        what, optimizer = "Store the optimizer's state in 8 bits", "ADAMW_8BIT"
+        options = {"block_wise": True}  # The command line has it off, and bf16 then fails.
+        has_decay = job.settings.is_on(config.optimizer_option("weight_decay"))
+        if config.optimizer != "ADAMW" and not has_decay:
+            options["weight_decay"] = 0.0  # AdamW's own default is 0.01.
+    elif config.method == "FINE_TUNE" and config.optimizer != "ADAFACTOR":
+        what, optimizer = "Use Adafactor, which keeps almost no state", "ADAFACTOR"
+        options = _adafactor_options(job, config)
+    else:
+        return
+    edits = {config.optimizer_key("optimizer"): optimizer}
+    job.offer(what, {**edits, **config.to_set_options(optimizer, options)}, price=Price.RESULTS)
+
+
+def _adafactor_options(job: Job, config: Config) -> dict[str, object]:
+    # Left over from another optimizer, or null, these would change Adafactor's learning rate.
+    options: dict[str, object] = {"relative_step": False, "scale_parameter": False}
+    options["fused_back_pass"] = _may_fuse(config)
+    for name, value in _LEFT_OVER.items():
+        keys = (config.optimizer_key(name), f"optimizer_defaults.adafactor.{name}")
+        if any(map(job.settings.is_on, keys)):
+            options[name] = value
+    return options

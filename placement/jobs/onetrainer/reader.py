@@ -6,18 +6,20 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from placement.errors import quote
 from placement.jobs import models
 from placement.jobs.job import Job, Trainer
 from placement.jobs.onetrainer.config import MODEL_TYPES, PLAIN_DTYPES, VERSION, Config
 from placement.jobs.onetrainer.levers import offer_levers
+from placement.jobs.onetrainer.lora import read_lora
 from placement.jobs.settings import Settings
 from placement.plan.quantization import FP8, INT8, NF4, NONE
 from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
-from placement.plan.values import Probability, Resolution
+from placement.plan.values import Resolution
 
 _FEWEST_LOADED_BLOCKS = 2
+_MOST_SPARE_BLOCKS = 2
+_SPARE_SHARE = 0.1
 _CAPTION_LENGTHS = {
     "FLUX_DEV_1": ("text_encoder_2_sequence_length", 77),
     "FLUX_FILL_DEV_1": ("text_encoder_2_sequence_length", 77),
@@ -36,7 +38,6 @@ _STATE_OPTIONS = {
 }
 _UNACCOUNTED = {
     "compile": "compiled layers may keep less",
-    "multi_gpu": "one card is counted, without buffers for the others' gradients",
     "quantization.svd_dtype": "SVDQuant's small matrices",
     "transformer.attention_mask": "attention with a mask",
     "masked_prior_preservation_weight": "its second pass",
@@ -58,7 +59,8 @@ def _read(job: Job) -> None:
     _read_version(job, config)
     _read_learning(job, config)
     _read_dtypes(job, config)
-    _read_lora(job, config)
+    read_lora(job, config)
+    _read_cards(job, config)
     _read_optimizer(job, config)
     _read_sizes(job, config)
     _read_offloading(job, config)
@@ -149,6 +151,7 @@ def _read_dtypes(job: Job, config: Config) -> None:
     if model_type.denoiser in methods:
         job.list_unaccounted({"quantization.layer_filter": "every linear layer is quantised"})
     job.cast_8_bits()
+    job.adopt(unties_token_table=model_type.unties_token_table)
     learners = [part for part in dtypes if part != "vae" and config.learns(part)]
     if config.method == "LORA":
         job.put("dtypes.trainable", config.plain_dtype("lora_weight_dtype", "FLOAT_32"))
@@ -178,29 +181,19 @@ def _quantization(job: Job, config: Config, part: str) -> str:
     return method
 
 
-def _read_lora(job: Job, config: Config) -> None:
-    settings = job.settings
-    filter_key, preset_key = config.layer_filter_keys
-    has_preset = settings.text(preset_key, "full") not in ("full", "custom")
-    is_filtered = has_preset or settings.is_on(filter_key)
-    if is_filtered and config.method == "FINE_TUNE":
-        job.unaccounted.append(f"{filter_key} (every layer is counted as learning)")
-    if config.method != "LORA":
-        return
-    job.put("workload.lora_rank", settings.count("lora_rank", 16))
-    job.put("workload.lora_dropout", settings.get("dropout_probability", Probability()) or None)
-    job.put("workload.lora_targets", "all-linear")
-    if is_filtered:
-        job.unaccounted.append(f"{filter_key} (every linear layer is counted with a LoRA)")
-    elif config.model_type.denoiser == "unet":
-        job.unaccounted.append("the LoRA on convolutions")
-    if (kind := settings.text("peft_type", "LORA")).upper() != "LORA":
-        job.unaccounted.append(f"peft_type ({quote(kind)} is counted as a plain LoRA)")
-    job.list_unaccounted({"lora_decompose": "DoRA is counted as a plain LoRA"})
+def _read_cards(job: Job, config: Config) -> None:
+    if config.cards is None:
+        job.cannot_size("multi_gpu takes every card, since device_indexes names none")
+    elif config.cards > 1 and config.is_fused:
+        job.cannot_size("fused_back_pass on several cards (multi_gpu) cannot be sized")
+    elif config.cards > 1:
+        job.put("workload.processes", config.cards)
 
 
 def _read_optimizer(job: Job, config: Config) -> None:
-    job.set_optimizer(config.optimizer_key("optimizer"), config.optimizer)
+    # For ADAM_8BIT, OneTrainer builds bitsandbytes' Adam with its default of 32 bits.
+    name = "ADAM" if config.optimizer == "ADAM_8BIT" else config.optimizer
+    job.set_optimizer(config.optimizer_key("optimizer"), name)
     for option, readers in _STATE_OPTIONS.items():
         if re.fullmatch(readers, config.optimizer):
             job.list_unaccounted(
@@ -267,13 +260,16 @@ def _read_sizes(job: Job, config: Config) -> None:
     elif config.type_name.startswith("STABLE_DIFFUSION_3"):
         job.put("workload.text_tokens", 77)
     elif config.type_name in ("CHROMA_1", "QWEN", "KREA_2", "Z_IMAGE"):
-        job.assumed.append("captions of 512 tokens. OneTrainer needs less for shorter ones")
+        job.assume_short_captions()
 
 
 def _read_offloading(job: Job, config: Config) -> None:
     denoiser, offloadable = config.model_type.denoiser, config.model_type.offloadable
     if denoiser in offloadable and config.offloads_activations(denoiser):
-        job.put(f"phases.train.{denoiser}.offload_activations", True)
+        if config.model_type.holds_single_blocks_inputs:
+            job.unaccounted.append("activation offloading (it frees only the double blocks' share)")
+        else:
+            job.put(f"phases.train.{denoiser}.offload_activations", True)
     for part in (denoiser, *config.encoders(job.facts)):
         if not config.offload_fraction(part) or not config.is_loaded(part):
             continue
@@ -294,11 +290,23 @@ def _offload(job: Job, config: Config, part: str) -> None:
         )
         return
     blocks = job.facts.blocks.get(part, 0)
-    # The share that OneTrainer keeps on the card includes the blocks that are on their way.
-    share = round(blocks * (1 - config.offload_fraction(part)), 6)
-    loaded = max(_FEWEST_LOADED_BLOCKS, math.floor(share))
-    counts = {part: blocks - loaded + BUFFERS} if blocks else {}
+    on_card = _ring_blocks(blocks, config.offload_fraction(part))
+    if part != config.model_type.denoiser:
+        # Each block is on the card once more while the ring fills. A denoiser's step takes more.
+        on_card += 1
+    counts = {part: max(0, blocks - on_card) + BUFFERS} if blocks else {}
     job.stream(key, counts, with_learners=learns)
+
+
+def _ring_blocks(blocks: int, fraction: float) -> int:
+    """The size of the ring buffer through which all of a part's blocks pass on the card.
+
+    It is in pieces, each with spare room for the largest tensor, which is about a fifth of a block.
+    There are enough pieces for that room to be a tenth of the ring, but never more than ten.
+    """
+    share = round(blocks * (1 - fraction), 6)
+    loaded = max(_FEWEST_LOADED_BLOCKS, math.floor(share))
+    return loaded + min(_MOST_SPARE_BLOCKS, round(loaded * _SPARE_SHARE))
 
 
 def _read_sampling(job: Job, config: Config) -> None:
