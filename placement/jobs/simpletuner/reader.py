@@ -9,6 +9,7 @@ from placement.jobs import models
 from placement.jobs.job import Job, Trainer
 from placement.jobs.settings import Settings, plain_key
 from placement.jobs.simpletuner import sizes, weights
+from placement.jobs.simpletuner.lycoris import read_lycoris
 from placement.plan.state import Place
 from placement.plan.values import Choice, Probability
 from placement.search.levers import Price
@@ -77,7 +78,6 @@ _UNACCOUNTED = {
     "validation_adapter_config": "the LoRAs for sampling",
     "validation_preview": "its small decoder",
     "wan_validation_load_other_stage": "the other expert, which is loaded for samples",
-    "use_dora": "it is counted as a plain LoRA",
     "init_lora": "its rank may replace lora_rank",
     "slider_lora_target": "its choice of layers",
     "layer_freeze_strategy": "training only some layers",
@@ -113,7 +113,6 @@ _USUAL = {
     "gradient_checkpointing_interval": ("1", "every block is counted as recomputed by itself"),
     "gradient_checkpointing_backend": ("torch", "plain checkpointing is counted"),
     "attention_mechanism": ("diffusers", "torch's own attention is counted"),
-    "peft_lora_mode": ("standard", "it is counted as a plain LoRA"),
     "group_offload_blocks_per_group": ("1", "blocks are counted as moving one by one"),
     "text_encoder_batch_size": ("1", "captions are counted as encoded at the usual batch size"),
     "num_validation_images": ("1", "samples are counted one at a time"),
@@ -132,14 +131,15 @@ def _claims(whole: Settings) -> bool:
 
 def _read(job: Job) -> None:
     settings = job.settings
-    family = _read_model(job)
+    _read_model(job)
     backends = sizes.read_backends(job)
     _read_flags(job, backends)
     _read_training(job)
     _read_optimizer(job)
     sizes.read_sizes(job, backends)
     weights.read_quantization(job)
-    weights.read_offloading(job, family)
+    weights.read_offloading(job)
+    _read_caching(job)
     sizes.read_sampling(job, backends)
     if "transformer_2" in job.facts.blocks:
         job.leave_out_second_expert()
@@ -148,13 +148,12 @@ def _read(job: Job) -> None:
         if not settings.says(key, usual):
             job.list_unaccounted({key: why})
     _offer_lossless(job)
-    weights.offer_offloading(job, family)
+    weights.offer_offloading(job)
     weights.offer_quantization(job)
     _offer_lossy(job)
 
 
-def _read_model(job: Job) -> str | None:
-    """Return the shipped family, if it is one."""
+def _read_model(job: Job) -> None:
     settings = job.settings
     name = sizes.family_of(settings)
     if not name:
@@ -178,10 +177,9 @@ def _read_model(job: Job) -> str | None:
             f"{what} is not one of the models that `placement models` lists. Add --model with "
             "its diffusers folder or its hub id."
         )
-    family = job.choose_model(_WEIGHTS, families)
+    job.choose_model(_WEIGHTS, families)
     if _has_assistant_lora(settings):
         job.unaccounted.append("model_flavour (the assistant LoRA that it loads)")
-    return family
 
 
 def _has_assistant_lora(settings: Settings) -> bool:
@@ -234,8 +232,18 @@ def _read_flags(job: Job, backends: list[sizes.Backend]) -> None:
         keeps_encoder = keeps_encoder or lora
         job.unaccounted.append("train_text_encoder (the encoders are counted as frozen)")
     job.put("flags.unload_text_encoder", not keeps_encoder)
-    if not keeps_encoder:
-        job.unaccounted.append("the RAM that SimpleTuner gets back by dropping the text encoders")
+
+
+def _read_caching(job: Job) -> None:
+    """The VAE and the encoders fill the caches together. Then the denoiser takes their place."""
+    job.in_trainer("cache_latents", "text_encoder", device=Place.ACCELERATOR)
+    for phase in ("cache_latents", "cache_text"):
+        job.in_trainer(phase, "unet", device=Place.RELEASED)
+    if job.data["flags"]["unload_text_encoder"]:
+        # The encoders are dropped, but torch keeps what RamTorch has pinned for them.
+        left = Place.HOST if weights.encoders_in_ramtorch(job.settings) else Place.RELEASED
+        for phase in ("train", "sample", "denoise", "decode"):
+            job.in_trainer(phase, "text_encoder", device=left)
 
 
 def _encodes_in_steps(settings: Settings, backends: list[sizes.Backend], cache: str) -> bool:
@@ -277,9 +285,12 @@ def _read_lora(job: Job) -> None:
     settings = job.settings
     job.put("workload.lora_rank", settings.count("lora_rank", 16))
     if settings.get("lora_type", _LORA_TYPE) == "lycoris":
-        job.put("workload.lora_targets", "all-linear")
-        job.unaccounted.append("lycoris_config (it is counted as a LoRA on every linear layer)")
+        read_lycoris(job)
         return
+    if settings.flag("use_dora"):
+        job.cannot_size("use_dora makes a DoRA, which is not sized")
+    if (mode := settings.text("peft_lora_mode", "standard").lower()) != "standard":
+        job.cannot_size(f"peft_lora_mode {quote(mode)} is not an adapter that is sized")
     job.put("workload.lora_dropout", settings.get("lora_dropout", Probability(), 0.1))
     targets = "attention"
     if settings.is_on("peft_lora_target_modules"):
@@ -321,6 +332,7 @@ def _offer_lossless(job: Job) -> None:
         if edits:
             job.offer(f"Encode the {what} once, before training", edits)
     job.offer("Recompute instead of remembering", {"gradient_checkpointing": True})
+    job.offer("Encode the images one at a time", {"vae_batch_size": 1})
     job.offer("Encode and decode in tiles", {"vae_enable_tiling": True})
     if settings.flag("use_ema"):
         job.offer("Keep the EMA in RAM", {"ema_cpu_only": True})
@@ -331,7 +343,10 @@ def _offer_lossy(job: Job) -> None:
     name = settings.text("optimizer", "adamw_bf16").lower()
     is_adam = re.fullmatch(r"(torch-|optimi-|bnb-)?adamw?(_bf16)?", name)
     # With optimizer_release_gradients, SimpleTuner never steps an optimizer that is not optimi's.
-    if is_adam and not settings.is_on("optimizer_release_gradients"):
+    is_stepped = not settings.is_on("optimizer_release_gradients")
+    # SimpleTuner drops the arguments that an optimizer lacks. 8-bit Adam has this, and refuses it.
+    has_amsgrad = "amsgrad=true" in settings.text("optimizer_config").lower()
+    if is_adam and is_stepped and not has_amsgrad:
         edits = {"optimizer": "bnb-adamw8bit"}
         job.offer("Store the optimizer's state in 8 bits", edits, price=Price.RESULTS)
     job.offer("Make no samples", {"validation_disable": True}, price=Price.SAMPLES)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from placement.errors import quote
 from placement.formats.position import Position
-from placement.jobs.job import Job
+from placement.jobs.job import ASSUMED_TOKENS, Job
 from placement.jobs.settings import Settings
 from placement.plan.values import Choice, wrong_type
 
@@ -48,6 +48,7 @@ class _Load(NamedTuple):
     batch: int
     side: int
     frames: int
+    dataset: Backend | None
 
 
 class _Size:
@@ -92,15 +93,20 @@ def read_sizes(job: Job, backends: list[Backend]) -> None:
     job.set_size(load.side, load.side, load.frames)
     _read_conditioning(job, datasets)
     _read_caption_length(job)
-    encoded = settings.count("vae_batch_size", 4)
-    if encoded > load.batch and not _slices(settings):
-        job.unaccounted.append(
-            f"vae_batch_size (caching is counted at the batch size of {load.batch}, not {encoded})"
-        )
+    job.cache_images(at_once=_encoded_at_once(settings, load.dataset))
 
 
-def _slices(settings: Settings) -> bool:
-    return family_of(settings) == "wan" or settings.flag("vae_enable_slicing")
+def _encoded_at_once(settings: Settings, dataset: Backend | None) -> int:
+    """Clips go one by one unless their own dataset has a `vae_batch_size`."""
+    if family_of(settings) == "wan" or settings.flag("vae_enable_slicing"):
+        return 1
+    if dataset and dataset.file.has(dataset.key("vae_batch_size")):
+        return dataset.file.count(dataset.key("vae_batch_size"))
+    return 1 if _is_video(settings, dataset) else settings.count("vae_batch_size", 4)
+
+
+def _is_video(settings: Settings, dataset: Backend | None) -> bool:
+    return _kind(dataset) == "video" if dataset else family_of(settings) in _FRAME_RATE
 
 
 def _kind(backend: Backend) -> str:
@@ -133,7 +139,7 @@ def _load_of(job: Job, dataset: Backend | None) -> _Load:
     step = _alignment(settings)
     aligned = max(1, round(side / step)) * step
     file, key = source("train_batch_size")
-    return _Load(file.count(key, 4), aligned, _frames_of(job, dataset))
+    return _Load(file.count(key, 4), aligned, _frames_of(job, dataset), dataset)
 
 
 def _alignment(settings: Settings) -> int:
@@ -154,8 +160,7 @@ def _is_cropped_square(dataset: Backend) -> bool:
 
 def _frames_of(job: Job, dataset: Backend | None) -> int:
     settings, family = job.settings, family_of(job.settings)
-    is_video = _kind(dataset) == "video" if dataset else family in _FRAME_RATE
-    if not is_video:
+    if not _is_video(settings, dataset):
         return 1
     if dataset and dataset.file.has(dataset.key("video.num_frames")):
         return dataset.file.count(dataset.key("video.num_frames"))
@@ -196,6 +201,8 @@ def _read_caption_length(job: Job) -> None:
         job.put("workload.text_tokens", _CLIP_TOKENS + (tokens or _SD3_TOKENS))
     elif flavour_of(settings) == "schnell":
         job.put("workload.text_tokens", 256)
+    elif family == "z_image" and not 0 < tokens < ASSUMED_TOKENS:
+        job.assume_short_captions()
     elif tokens and family in ("z_image", "chroma"):
         job.put("workload.text_tokens", tokens)
     elif tokens and family not in ("flux", "flux2", "wan", "ltxvideo2"):  # These overrule it.
@@ -211,6 +218,7 @@ def read_sampling(job: Job, backends: list[Backend]) -> None:
         return
     if job.data["flags"]["unload_text_encoder"]:
         job.cache_prompts("text_encoder")
+    job.sample_beside_denoiser()
     width, height = max(_sample_sizes(settings), key=math.prod)
     frames = settings.count("validation_num_video_frames")
     if most := _MOST_SAMPLE_FRAMES.get(family):

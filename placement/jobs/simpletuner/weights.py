@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import re
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from placement.errors import quote
+from placement.estimate.habits import Form, Moment, Swapping
 from placement.jobs.job import Job
 from placement.jobs.settings import Edits, Settings
 from placement.jobs.simpletuner.sizes import family_of
@@ -15,6 +16,8 @@ from placement.search.levers import Price
 
 BASE = "base_model_precision"
 _SWAP = "musubi_blocks_to_swap"
+_HAS_LANGUAGE_HEAD = ("z_image", "qwen_image", "flux2")
+_CANNOT_SWAP = ("z_image", "chroma", "sd3")
 _QUANTIZED_AS_LOADED = ("nf4-bnb", "int4-torchao")
 # By default the whole model goes to the card to be quantised.
 _OFF_CARD: Edits = {"quantize_via": "cpu"}
@@ -25,34 +28,8 @@ _LIBRARIES = (*_PIPELINE_LIBRARIES, "sdnq", "native", "transformerengine")
 _FOUR_BITS = {"quanto": "int4-quanto", "sdnq": "uint4-sdnq"}
 # What SimpleTuner has quanto skip in these families. It is a third of the weights or more.
 _SKIPPED_BY_QUANTO = {"wan": "the feed-forward layers", "sd3": "the modulation layers"}
-
-
-class _Stack(NamedTuple):
-    """A transformer of double blocks, and then lighter single ones."""
-
-    doubles: int
-    singles: int
-    double_weight: float
-    """In single blocks."""
-    linears_per_double: int
-    linears_per_single: int
-
-    def share(self, doubles: float, singles: float) -> float:
-        """The part of the whole weight that so many blocks have."""
-        whole = self.doubles * self.double_weight + self.singles
-        return (doubles * self.double_weight + singles) / whole
-
-
-_STACKS = {
-    "flux1-dev": _Stack(19, 38, 2.4, 14, 6),
-    "flux1-kontext": _Stack(19, 38, 2.4, 14, 6),
-    "chroma": _Stack(19, 38, 2, 12, 5),
-    "flux2-dev": _Stack(8, 48, 2, 12, 2),
-    "flux2-klein-4b": _Stack(5, 20, 2, 12, 2),
-    "flux2-klein-9b": _Stack(8, 24, 2, 12, 2),
-}
-# A plan counts further blocks in these, which block swap does not reach.
-_MAIN_BLOCKS = {"z-image": 30, "krea2": 28}
+# The linear layers in a double block and in a single one.
+_LINEARS = {"flux": (14, 6), "chroma": (12, 5), "flux2": (12, 2)}
 
 
 def precision(settings: Settings, key: str = BASE) -> str:
@@ -161,12 +138,15 @@ def _quantize_denoiser(job: Job) -> None:
         job.unaccounted.append(f"{BASE} (weights that learn are counted unquantised)")
     elif (method := _method(job, BASE)) != NONE:
         job.put("workload.quantize.unet", method)
-        on_card = settings.text("quantize_via", "accelerator") == "accelerator"
-        if on_card and base not in _QUANTIZED_AS_LOADED:
-            job.unaccounted.append(
-                "quantize_via (the whole model is first put on the card unquantised. Set it to "
-                "cpu if that is more than the card holds)"
-            )
+        if _quantizes_on_card(settings):
+            job.adopt(loading=(Moment(on_card=(("unet", Form.WHOLE),)),))
+        else:
+            job.adopt(loading=(Moment(in_ram=(("unet", Form.QUANTIZED),)),))
+
+
+def _quantizes_on_card(settings: Settings) -> bool:
+    is_default = settings.text("quantize_via", "accelerator") == "accelerator"
+    return is_default and precision(settings) not in ("", *_QUANTIZED_AS_LOADED)
 
 
 def _quantize_encoders(job: Job) -> None:
@@ -200,83 +180,94 @@ def _percent(settings: Settings, part: str) -> int:
     return min(100, settings.count(f"ramtorch_{part}_percent", 100))
 
 
-# A plan's blocks are spread evenly, so these two give the count that weighs as much as the job's.
+def _ramtorch(job: Job) -> Swapping:
+    """After each layer it fetches the next one of a forward pass, even in backward.
+
+    That strands one layer for each of FLUX's blocks, and three for each of Z-Image's, which is the
+    most that has been seen. It pins only weights that are not quantised.
+    """
+    blocks = _in_ramtorch(job)
+    return Swapping(
+        blocks=blocks,
+        buffers=blocks[:1],
+        stale_share=1 / 5 if family_of(job.settings) == "flux" else 1 / 3,
+        pinned_from=None if precision(job.settings) else "train",
+    )
 
 
-def _swapped(job: Job, family: str | None) -> int:
-    """Block swap takes the last blocks."""
-    count = min(job.settings.count(_SWAP), _most_swapped(job, family))
-    if family not in _STACKS:
-        return count
-    stack = _STACKS[family]
-    singles = min(count, stack.singles)
-    return math.floor(job.facts.blocks["transformer"] * stack.share(count - singles, singles))
-
-
-def _in_ramtorch(job: Job, family: str | None) -> int:
+def _in_ramtorch(job: Job) -> tuple[int, ...]:
     """RamTorch takes the first linear layers, by their number and not by their size."""
-    blocks, percent = job.facts.blocks["transformer"], _percent(job.settings, "transformer")
-    if family not in _STACKS:
-        return blocks * percent // 100
-    stack = _STACKS[family]
-    in_doubles = stack.doubles * stack.linears_per_double
-    in_singles = stack.singles * stack.linears_per_single
-    taken = (in_doubles + in_singles) * percent / 100
-    doubles = min(taken, in_doubles) / stack.linears_per_double
-    singles = max(0, taken - in_doubles) / stack.linears_per_single
-    return math.floor(blocks * stack.share(doubles, singles))
+    double, single = _LINEARS.get(family_of(job.settings), (1, 1))
+    singles = job.facts.block_lists["transformer"].get("single_transformer_blocks", ())
+    blocks = range(job.facts.blocks["transformer"])
+    linears = [single if block in singles else double for block in blocks]
+    taken = sum(linears) * _percent(job.settings, "transformer") / 100
+    so_far = itertools.accumulate(linears)
+    return tuple(block for block, total in zip(blocks, so_far, strict=True) if total <= taken)
 
 
-def _most_swapped(job: Job, family: str | None) -> int:
-    """The first block always stays."""
-    if family in _STACKS:
-        return _STACKS[family].doubles + _STACKS[family].singles - 1
-    return _MAIN_BLOCKS.get(family or "", job.facts.blocks["transformer"]) - 1
-
-
-def read_offloading(job: Job, family: str | None) -> None:
+def read_offloading(job: Job) -> None:
     settings, blocks = job.settings, job.facts.blocks
-    in_use = [key for key in ("ramtorch", "enable_group_offload") if settings.flag(key)]
+    if settings.flag("ramtorch"):
+        _refuse_beside_ramtorch(settings)
     if settings.count(_SWAP):
-        in_use.append(_SWAP)
-    if not in_use:
+        job.unaccounted.append(f"{_SWAP} ({_why_swapping_fails(settings)}. Use ramtorch)")
+    key = "ramtorch" if settings.flag("ramtorch") else "enable_group_offload"
+    if not settings.flag(key):
         return
-    key = in_use[0]
-    if key == "ramtorch" and len(in_use) > 1:
-        raise settings.find(in_use[1])[1].error(
-            f"SimpleTuner refuses {in_use[1]} beside ramtorch. Keep one."
-        )
     if "transformer" not in blocks:
         job.unaccounted.append(f"{key} (only a known transformer's blocks can be counted in RAM)")
-    elif _learns_whole(job) and (key == _SWAP or not can_move_gradients(job)):
+    elif _learns_whole(job) and not can_move_gradients(job):
         job.unaccounted.append(f"{key} (weights that learn are counted on the card)")
+    elif key == "ramtorch":
+        job.swap(key, {"transformer": _ramtorch(job)}, with_learners=_learns_whole(job))
     else:
-        count = blocks["transformer"]
-        if key == _SWAP:
-            count = _swapped(job, family)
-        elif key == "ramtorch":
-            count = _in_ramtorch(job, family)
-        job.stream(key, {"transformer": count}, with_learners=_learns_whole(job))
-    if percent := _percent(settings, "text_encoder"):
+        job.stream(key, {"transformer": blocks["transformer"]}, with_learners=_learns_whole(job))
+    if encoders_in_ramtorch(settings):
         names = [name for name in _encoder_keys(job) if name in blocks]
-        job.stream("ramtorch_text_encoder", {name: blocks[name] * percent // 100 for name in names})
+        job.swap("ramtorch_text_encoder", {name: _encoder_ramtorch(job, name) for name in names})
 
 
-def offer_offloading(job: Job, family: str | None) -> None:
-    """SimpleTuner takes one way at a time. The job's own comes first, and then RamTorch."""
+def encoders_in_ramtorch(settings: Settings) -> bool:
+    return _percent(settings, "text_encoder") > 0
+
+
+def _encoder_ramtorch(job: Job, name: str) -> Swapping:
+    """A head is the last layer. It is fetched twice, widened to fp32, and narrowed again."""
+    percent = _percent(job.settings, "text_encoder")
+    moves_head = percent == 100 and family_of(job.settings) in _HAS_LANGUAGE_HEAD
+    return Swapping(
+        blocks=tuple(range(job.facts.blocks[name] * percent // 100)),
+        head_copies=5 if moves_head else 0,
+        pinned_from="load",
+    )
+
+
+def _refuse_beside_ramtorch(settings: Settings) -> None:
+    for key in ("enable_group_offload", _SWAP):
+        if settings.is_on(key):
+            message = f"SimpleTuner refuses {key} beside ramtorch. Keep one."
+            raise settings.find(key)[1].error(message)
+
+
+def _why_swapping_fails(settings: Settings) -> str:
+    if family_of(settings) in _CANNOT_SWAP:
+        return "SimpleTuner never fetches this model's swapped blocks, and crashes"
+    return "it takes RAM and saves nothing, as backward leaves every block on the card"
+
+
+def offer_offloading(job: Job) -> None:
+    """SimpleTuner takes one way at a time."""
     settings, base = job.settings, precision(job.settings)
     if "transformer" not in job.facts.blocks or settings.flag("enable_group_offload"):
         return
     swapped, uses_ramtorch = settings.count(_SWAP), settings.flag("ramtorch")
-    via = _OFF_CARD if base and base not in _QUANTIZED_AS_LOADED else {}
-    what = "Keep part of the model in RAM"
-    if swapped and not _learns_whole(job):
-        counts = range(swapped + 1, _most_swapped(job, family) + 1)
-        job.offer(what, *({_SWAP: count, **via} for count in counts))
+    # Even an encoder's precision sends the whole denoiser to where the quantising is done.
+    precisions = {precision(settings, key) for key in (BASE, *_encoder_keys(job).values())}
+    via = _OFF_CARD if precisions - {"", *_QUANTIZED_AS_LOADED} else {}
     if base in _QUANTIZED_AS_LOADED and not uses_ramtorch:
-        # RamTorch replaces linear layers, which these have replaced already.
-        if not swapped:
-            job.offer("Keep the model in RAM", {"enable_group_offload": True})
+        # RamTorch replaces linear layers, which these have replaced already. Group offloading
+        # leaves their scales behind in RAM, and crashes.
         return
     turned_on = {"ramtorch": True, **via}
     if swapped:
@@ -288,13 +279,16 @@ def offer_offloading(job: Job, family: str | None) -> None:
             edits["ramtorch_text_encoder_percent"] = 100
         job.offer("Keep the text encoder in RAM", edits)
     percents = [percent for percent in range(5, 101, 5) if percent > now]
-    job.offer(what, *({**turned_on, "ramtorch_transformer_percent": p} for p in percents))
+    steps = [{**turned_on, "ramtorch_transformer_percent": percent} for percent in percents]
+    job.offer("Keep part of the model in RAM", *steps)
 
 
 def offer_quantization(job: Job) -> None:
     settings, base = job.settings, precision(job.settings)
     if settings.is_on("quantization_config") or base in _QUANTIZED_AS_LOADED:
         return
+    if _quantizes_on_card(settings):
+        job.offer("Quantise the model before it comes to the card", _OFF_CARD)
     library = _library_to_offer(job)
     largest_encoder = list(_encoder_keys(job).values())[-1]
     if not precision(settings, largest_encoder):
@@ -310,6 +304,8 @@ def offer_quantization(job: Job) -> None:
         smaller[4] = _FOUR_BITS[library]
     for bits, name in smaller.items():
         what = f"Store the model in {bits} bits"
+        if name == "int4-quanto":
+            what += " (quanto compiles its kernels, so this needs the CUDA toolkit)"
         job.offer(what, {BASE: name, **_OFF_CARD}, price=Price.RESULTS, quantizes_denoiser=True)
 
 
