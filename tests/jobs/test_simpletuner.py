@@ -217,6 +217,10 @@ def test_an_encoder_in_ramtorch_copies_its_head_and_keeps_its_ram(plan):
     assert phases["train"]["memory"]["host"] > 10 * GIB
 
 
+def test_z_images_encoder_gets_a_head_of_its_own_once_it_is_quantised(memory):
+    assert memory("cache_text", "z_image", text_encoder_1_precision="int8-quanto")["peak"] > 5 * GIB
+
+
 def test_the_text_encoders_take_no_ram_in_training(memory):
     assert memory("train")["host"] < GIB
 

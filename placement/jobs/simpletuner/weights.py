@@ -95,6 +95,8 @@ def read_quantization(job: Job) -> None:
     _refuse_clashes(job)
     _quantize_denoiser(job)
     _quantize_encoders(job)
+    job.cast_8_bits()
+    job.adopt(adds_language_head=family_of(job.settings) == "z_image")
 
 
 def _refuse_clashes(job: Job) -> None:
