@@ -11,7 +11,7 @@ import attrs
 
 from placement.checkpoints.model_folder import INDEX, is_hub_id
 from placement.errors import quote
-from placement.estimate.habits import Habits, Swapping
+from placement.estimate.habits import Habits, Network, Swapping
 from placement.formats import files
 from placement.formats.position import KeyPath, Position
 from placement.jobs import models
@@ -226,6 +226,11 @@ class Job:
             f"captions of up to {ASSUMED_TOKENS} tokens. For another length, add "
             "--set workload.text_tokens=N"
         )
+
+    def set_network(self, network: Network | None) -> None:
+        """Its figures hold for a shipped model. Any other may have another size, and is traced."""
+        if models.shipped_family(self.data["model"]):
+            self.adopt(network=network)
 
     def set_adapter(self, adapter: Adapter) -> None:
         """A plan knows only plain LoRAs, so it gets a small one in the adapter's place."""

@@ -228,7 +228,7 @@ def _read_network(job: Job, script: _Script) -> None:
         network = networks.WAN_14B
     elif network is networks.WAN_2_2:
         job.offer("Embed the timestep once, and not for each token", {_ONE_TIME_EMBEDDING: True})
-    job.adopt(network=network)
+    job.set_network(network)
     if not script.pads_captions:
         job.assume_short_captions()
 

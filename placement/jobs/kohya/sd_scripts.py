@@ -280,7 +280,7 @@ def _read_step(job: Job, scripts: _Scripts) -> None:
     if scripts.has_unet and not any(map(settings.flag, ("sdpa", "xformers", "mem_eff_attn"))):
         job.adopt(plain_attention=scripts.attention)
         job.offer("Use PyTorch's own attention", {"sdpa": True})
-    job.adopt(network=scripts.network)
+    job.set_network(scripts.network)
     for key in filter(settings.flag, ("fused_backward_pass", "blockwise_fused_optimizers")):
         is_for_unet = scripts.has_unet and key == "blockwise_fused_optimizers"
         if _can_fuse(job, scripts) and not is_for_unet:
