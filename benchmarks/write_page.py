@@ -45,6 +45,7 @@ SECTIONS = {
     "allowance": Section("benchmarks/allowance.py", NULLCUDA),
     "families": Section("benchmarks/families.py", NULLCUDA),
     "accuracy": Section("benchmarks/accuracy.py --full", SIMDEV),
+    "real_trainers": Section("benchmarks/real_trainers.py", CPU),
     "looser_peaks": Section("benchmarks/looser_peaks.py", CPU),
     "denoisers": Section("scripts/try_denoisers.py", CPU),
     "streaming": Section("benchmarks/streaming.py", SIMDEV),

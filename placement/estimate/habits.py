@@ -145,6 +145,8 @@ class Habits:
     """Whether it fills its caches before there is an optimizer."""
     may_cache_text_on_host: bool = False
     """Whether captions are cached by another program, which can be told to use the CPU."""
+    may_cache_images_singly: bool = False
+    """Whether images are too, by one that can be told to take one at a time."""
     images_cached_at_once: int | None = None
     """`None` is a training batch."""
     caches_prompts: tuple[str, ...] = ()

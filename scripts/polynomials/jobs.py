@@ -20,6 +20,7 @@ _COMMON = {
     "sample_prompts": "prompts.txt",
 }
 _LORA = {"network_module": "networks.lora"}
+_FUSED = {"fused_backward_pass": True, "optimizer_type": "Adafactor"}
 
 
 def _kinds(family):
@@ -32,8 +33,9 @@ def _kinds(family):
             yield learners | precision | storage
         if has_unet:
             yield learners | {"mixed_precision": "no"}
-    for precision in ({}, {"full_bf16": True}) if has_unet else ():
-        yield {"train_text_encoder": True} | precision
+    for precision, step in itertools.product(({}, {"full_bf16": True}), ({}, _FUSED)):
+        if has_unet:
+            yield {"train_text_encoder": True} | precision | step
 
 
 def everyday_jobs(family):

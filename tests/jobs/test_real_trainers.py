@@ -109,6 +109,28 @@ def test_captions_that_the_card_cannot_cache_are_cached_on_the_cpu(tmp_path):
     assert lines["fp8_vl"]
 
 
+def test_a_batch_that_the_card_cannot_cache_is_cached_one_by_one(tmp_path):
+    z_image = QWEN | {"network_module": "networks.lora_zimage"}
+    answer = ask("fit", kohya_job(tmp_path, z_image, batch=4), "--budget", "12GB")
+    assert answer["job"]["fits"] and "--batch_size 1" in answer["notes"][0]
+
+
+def test_lycoris_is_never_advised_to_build_on_weights_in_fp8(tmp_path):
+    lokr = {"network_module": "lycoris.kohya", "network_args": ["algo=lokr"]}
+    assert "fp8_base" not in advice(kohya_job(tmp_path, SDXL_LORA | lokr), "6GB")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "low", "high"),
+    [(["algo=full", "preset=attn-mlp"], 267e6, 268e6), (["algo=lokr", "factor=6"], 20e6, 50e6)],
+)
+def test_lycoris_is_sized_by_its_algorithm_and_not_its_rank(tmp_path, arguments, low, high):
+    options = SDXL_LORA | {"network_module": "lycoris.kohya", "network_dim": 100_000}
+    job = kohya_job(tmp_path, options | {"network_args": arguments}, 512)
+    unet = ask("plan", job, "--model", "sd15")["phases"]["train"]["components"]["unet"]
+    assert low < unet["trainable_parameters"] < high
+
+
 def test_kontext_is_never_told_to_use_its_broken_fp8_t5(tmp_path):
     _, lines = advice(kohya_job(tmp_path, KONTEXT, 512, prompt="a cat"), "8GB")
     assert "fp8_t5" not in lines
@@ -163,6 +185,9 @@ def test_ai_toolkit_has_the_denoiser_and_the_encoder_on_the_card_together(tmp_pa
     job = toolkit_job(tmp_path, {"arch": "zimage"}, {"cache_text_embeddings": True})
     answer = ask("plan", job, "--budget", "20GB")
     assert gib(answer, "load") == pytest.approx(19.44, rel=0.01) and answer["fits"] is False
+    _, lines = advice(job, "20GB")
+    assert lines["model.layer_offloading_transformer_percent"] == 0
+    assert 0 < lines["model.layer_offloading_text_encoder_percent"] < 0.5
 
 
 def test_ai_toolkit_pins_each_layer_rounded_up(tmp_path):

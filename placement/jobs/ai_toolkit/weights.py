@@ -118,14 +118,14 @@ def offer_savings(job: Job, arch: str) -> None:
 
 
 def _offer_offloading(job: Job) -> None:
-    """Each share is 1 unless it is set, so turning this on takes the whole text encoder."""
+    """The encoder goes first, as cached captions need it only once. Each share is 1 unless set."""
     settings = job.settings
-    nouns = {"transformer": "model"}
-    if _offloads(settings):
-        nouns["text_encoder"] = "text encoder"
-    for part, noun in nouns.items():
+    for part, noun in (("text_encoder", "text encoder"), ("transformer", "model")):
         key = f"model.layer_offloading_{part}_percent"
-        now = settings.get(key, FRACTION, 1.0) if _offloads(settings) else 0
+        edits: dict[str, object] = {"model.layer_offloading": True}
+        if _offloads(settings):
+            now = settings.get(key, FRACTION, 1.0)
+        else:
+            now, edits["model.layer_offloading_transformer_percent"] = 0, 0
         shares = [percent / 100 for percent in range(5, 101, 5) if percent / 100 > now]
-        steps = [{"model.layer_offloading": True, key: share} for share in shares]
-        job.offer(f"Keep part of the {noun} in RAM", *steps)
+        job.offer(f"Keep part of the {noun} in RAM", *({**edits, key: share} for share in shares))

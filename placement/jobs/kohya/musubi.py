@@ -241,6 +241,7 @@ def _read_datasets(job: Job, family: str) -> None:
         what = f"clip of {frames} frames" if frames > 1 else "image"
         job.assumed.append(f"one {what} of 960x544 in each step, for want of a dataset file")
     load = common.set_heaviest(job, loads)
+    job.adopt(may_cache_images_singly=load.batch > 1)
     if load.controls and not family.startswith(_EDIT_MODELS):
         job.unaccounted.append("control_directory (this model is sized without control images)")
     elif load.controls:
