@@ -70,8 +70,11 @@ class HiddenStates(NamedTuple):
     """Beside those, at the height of the last block's backward."""
     unsaved: int
     """Everything, without checkpointing."""
-    first_block: int = 0
-    """At the height of the first block's backward, if that is of another kind and takes more."""
+    offloaded: int = 0
+    """The most for any block when the saved inputs are in RAM, if that is above `last_block`.
+
+    An input and its gradient then come back, and the first blocks may be of a larger kind.
+    """
 
 
 @attrs.frozen

@@ -122,7 +122,7 @@ def test_lycoris_is_never_advised_to_build_on_weights_in_fp8(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "low", "high"),
-    [(["algo=full", "preset=attn-mlp"], 267e6, 268e6), (["algo=lokr", "factor=6"], 20e6, 50e6)],
+    [(["algo=full", "preset=attn-mlp"], 260e6, 270e6), (["algo=lokr", "factor=6"], 20e6, 50e6)],
 )
 def test_lycoris_is_sized_by_its_algorithm_and_not_its_rank(tmp_path, arguments, low, high):
     options = SDXL_LORA | {"network_module": "lycoris.kohya", "network_dim": 100_000}

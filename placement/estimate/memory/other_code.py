@@ -35,7 +35,7 @@ def own_trace(run: Run, call: Call) -> Trace | None:
         kept = taken.unsaved + unpacked + gradients // 2  # Autocast's copy of the adapter.
         usage = Usage(max(kept, gradients), kept)
         return Trace(usage, usage)
-    at_the_end = max(taken.first_block, taken.last_block) + gradients + unpacked
+    at_the_end = max(taken.offloaded, taken.last_block) + gradients + unpacked
     at_the_start = taken.saved + taken.last_block + unpacked
     resident = Usage(max(at_the_start, at_the_end), taken.saved)
     return Trace(resident, Usage(at_the_end, host=taken.saved))

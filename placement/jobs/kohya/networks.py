@@ -11,15 +11,15 @@ from placement.estimate.habits import HiddenStates, Network
 
 _WAN_CAPTION = 512
 
-WAN_1_3B = Network(1536, HiddenStates(30, 48, 1018), HiddenStates(0, 2, 105), _WAN_CAPTION)
-WAN_14B = Network(5120, HiddenStates(40, 35, 1072), HiddenStates(0, 4, 161), _WAN_CAPTION)
-WAN_2_2 = Network(5120, HiddenStates(40, 63, 1733), HiddenStates(0, 4, 161), _WAN_CAPTION)
+WAN_1_3B = Network(1536, HiddenStates(30, 48, 1018, 50), HiddenStates(0, 2, 105), _WAN_CAPTION)
+WAN_14B = Network(5120, HiddenStates(40, 35, 1072, 37), HiddenStates(0, 4, 161), _WAN_CAPTION)
+WAN_2_2 = Network(5120, HiddenStates(40, 63, 1733, 65), HiddenStates(0, 4, 161), _WAN_CAPTION)
 """Each token has six time embeddings in fp32, and each block adds its own six to them."""
 QWEN_IMAGE = Network(3072, HiddenStates(60, 43, 1972))
 Z_IMAGE = Network(3840, HiddenStates(30, 27, 887))
 Z_IMAGE_MASKED = Network(3840, HiddenStates(60, 30, 972))
 """The mask for a batch of captions turns what goes from block to block into fp32."""
-FLUX_1 = Network(3072, HiddenStates(57, 37, 1309, first_block=53))
+FLUX_1 = Network(3072, HiddenStates(57, 37, 1309, 53))
 FLUX_2_DEV = Network(6144, HiddenStates(56, 42, 1491))
 FLUX_2_KLEIN_4B = Network(3072, HiddenStates(25, 42, 667))
 FLUX_2_KLEIN_9B = Network(4096, HiddenStates(32, 42, 856))
