@@ -296,13 +296,13 @@ def _fit_job(
     elif target:
         try:
             with _writing(arguments.output):
-                remarks += copies.write(job, found.edits, target)
+                remarks += copies.write(job, found.edits, target, found.caching_flags)
         except PlanError as error:  # The advice still holds.
             _tell(str(error))
             status = BAD_INPUT
     if arguments.preset and not fitted:
         remarks.append("There is no preset, since none is known to fit.")
-    text = [*answer, *remarks, "", *advice.details(result)]
+    text = [*answer, *remarks, "", *advice.details(answer, result)]
     if arguments.json:
         asked = {"preset": None, "changes": None} if arguments.preset else {}
         if fitted:

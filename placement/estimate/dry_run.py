@@ -70,11 +70,6 @@ def estimate(
     tallies = {name: add_up_phase(run, layout, parked) for name, layout in layouts.items()}
     if not habits.not_sized and (loading := loading_phase(run, layouts["train"])):
         layouts["load"], tallies["load"] = loading
-    if way_out := _caching_otherwise(habits, tallies, budgets):
-        other_habits, advice = way_out
-        result = estimate(plan, model, budgets, habits=other_habits)
-        result["notes"].insert(0, advice)
-        return result
     if habits.ranks_share_ram:
         tallies = {name: _of_all_ranks(each, workload.processes) for name, each in tallies.items()}
     results, gaps = {}, {}
@@ -114,27 +109,6 @@ def estimate(
         host_allowance=budgets.host and host_allowance(budgets.host),
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
-
-
-def _caching_otherwise(
-    habits: Habits, tallies: Mapping[str, PhaseMemory], budgets: Budgets
-) -> tuple[Habits, str] | None:
-    """If a separate script would need more than the card: its habits with a flag, and that flag."""
-    over = {}
-    for name in ("cache_text", "cache_latents"):
-        need = device_need(tallies[name].memory) if name in tallies else None
-        if need and budgets.device and need > budgets.device:
-            over[name] = f"Without that, it needs {format_size(need)} on the card."
-    if habits.may_cache_text_on_host and "cache_text" in over:
-        on_host = {"cache_text": {"text_encoder": {"device": Place.HOST}}}
-        habits = attrs.evolve(habits, phases=on_host, may_cache_text_on_host=False)
-        flag = "Give --device cpu to the script that caches the captions."
-        return habits, f"{flag} {over['cache_text']}"
-    if habits.may_cache_images_singly and "cache_latents" in over:
-        habits = attrs.evolve(habits, images_cached_at_once=1, may_cache_images_singly=False)
-        flag = "Give --batch_size 1 to the script that caches the latents."
-        return habits, f"{flag} {over['cache_latents']}"
-    return None
 
 
 def _of_all_ranks(tally: PhaseMemory, ranks: int) -> PhaseMemory:

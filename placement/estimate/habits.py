@@ -146,10 +146,6 @@ class Habits:
 
     caches_first: bool = False
     """Whether it fills its caches before there is an optimizer."""
-    may_cache_text_on_host: bool = False
-    """Whether captions are cached by another program, which can be told to use the CPU."""
-    may_cache_images_singly: bool = False
-    """Whether images are too, by one that can be told to take one at a time."""
     images_cached_at_once: int | None = None
     """`None` is a training batch."""
     caches_prompts: tuple[str, ...] = ()
@@ -159,3 +155,8 @@ class Habits:
     samples_unquantized: bool = False
     """Whether the denoiser is cast back to 16 bits while it makes a sample."""
     decoding: Decoding = Decoding.AUTOCAST
+
+    def with_state(self, phase: str, component: str, **state: Any) -> Habits:
+        states = self.phases.get(phase, {})
+        states = {**states, component: {**states.get(component, {}), **state}}
+        return attrs.evolve(self, phases={**self.phases, phase: states})

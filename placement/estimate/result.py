@@ -14,6 +14,7 @@ _PYTHON = GIB
 """For Python and the libraries. `benchmarks/startup.py` measures them."""
 _SYSTEM = GIB
 """The least that is left to the system and to loading data."""
+LEAST_ALLOWANCE = _PYTHON + _SYSTEM
 
 
 class ComponentResult(TypedDict):
@@ -135,6 +136,8 @@ class JobResult(TypedDict):
     host_needs: int | None
     upload_bytes: int | None
     lines: list[JobLine]
+    caching_flags: list[str]
+    """A sentence for each flag that a separate caching script must be given."""
     quantised: QuantizedChoice | None
     overridden: list[str]
     """The keys of the plan that the answer takes from elsewhere than the job's file."""
@@ -149,7 +152,7 @@ def device_need(memory: Memory) -> int | None:
 
 def host_allowance(ram: int) -> int:
     """What Python and the system keep of this much RAM."""
-    least = _PYTHON + _SYSTEM
+    least = LEAST_ALLOWANCE
     share = min(ram // 8, least + ram // 16)  # The two meet at 32 GiB.
     return min(max(least, share), ram // 2)  # A tiny budget still holds a tiny model.
 

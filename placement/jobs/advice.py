@@ -9,7 +9,8 @@ from __future__ import annotations
 import attrs
 
 from placement.estimate.dry_run import Budgets
-from placement.estimate.result import JobLine, JobResult, QuantizedChoice
+from placement.estimate.result import LEAST_ALLOWANCE, JobLine, JobResult, QuantizedChoice
+from placement.jobs.caching import CachingFlag
 from placement.jobs.forms.job_file import JobFile
 from placement.jobs.job import Job
 from placement.jobs.question import PROCESSES, Question
@@ -33,6 +34,7 @@ class Advice:
     """The job with the lines set, as its own trainer runs it."""
     edits: Edits
     """What those lines change of the trainer's settings."""
+    caching_flags: list[CachingFlag]
 
 
 def advise(question: Question, job: JobFile, budgets: Budgets) -> Advice:
@@ -49,7 +51,10 @@ def advise(question: Question, job: JobFile, budgets: Budgets) -> Advice:
         if not advised.fits:
             advised = search.relaxed(advised, list(advised.choice), slack=_NEGLIGIBLE)
         other = search.quantized(advised)
-    return Advice(_describe(question, job, advised, other), advised, _edits(job, advised.choice))
+    edits = _edits(job, advised.choice)
+    offered = job.again(edits).caching_flags
+    flags = [flag for flag in offered if flag.advice in advised.result["notes"]]
+    return Advice(_describe(question, job, advised, other, flags), advised, edits, flags)
 
 
 def fitted_preset(question: Question, answer: Advice, budgets: Budgets) -> Fit | None:
@@ -90,7 +95,9 @@ def _edits(job: Job, choice: Choice) -> Edits:
     return {key: value for key, value in edits.items() if not job.settings.says(key, value)}
 
 
-def _describe(question: Question, job: JobFile, advised: Fit, other: Fit | None) -> JobResult:
+def _describe(
+    question: Question, job: JobFile, advised: Fit, other: Fit | None, flags: list[CachingFlag]
+) -> JobResult:
     quantized = None
     if other:
         quantized = QuantizedChoice(lines=_lines(job, other), upload_bytes=other.upload_bytes)
@@ -98,6 +105,8 @@ def _describe(question: Question, job: JobFile, advised: Fit, other: Fit | None)
     harmless = ("model", "roles", "description")  # Naming its model changes nothing of a job.
     overridden = [".".join(p) for p in paths if p[0] not in harmless and p != PROCESSES]
     device, host = advised.needs if advised.is_known else (None, None)
+    if host is not None:  # A tiny budget has half of itself as its allowance.
+        host = max(host, host // 2 + LEAST_ALLOWANCE)
     return JobResult(
         trainer=job.trainer.name,
         fits=advised.fits if advised.is_known else None,
@@ -105,6 +114,7 @@ def _describe(question: Question, job: JobFile, advised: Fit, other: Fit | None)
         host_needs=host,
         upload_bytes=advised.upload_bytes if advised.is_known else None,
         lines=_lines(job, advised),
+        caching_flags=[flag.advice for flag in flags],
         quantised=quantized,
         overridden=list(dict.fromkeys(overridden)),
     )

@@ -6,13 +6,16 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
+
+import attrs
 
 from placement.errors import PlanError
 from placement.formats import files, output
 from placement.formats.shells import dialects
 from placement.jobs import known
+from placement.jobs.caching import CachingFlag
 from placement.jobs.forms.job_file import JobFile
 from placement.jobs.forms.script import ScriptForm
 from placement.jobs.job import find_path
@@ -34,7 +37,9 @@ def check_name(job: JobFile, target: Path) -> None:
         )
 
 
-def write(job: JobFile, edits: Edits, target: Path) -> list[str]:
+def write(
+    job: JobFile, edits: Edits, target: Path, caching_flags: Sequence[CachingFlag] = ()
+) -> list[str]:
     """Write the copy, once it is seen to read as the advice did. Return what to say of it.
 
     Raises:
@@ -43,7 +48,10 @@ def write(job: JobFile, edits: Edits, target: Path) -> list[str]:
     """
     is_stream = output.is_stream(target)
     moved, lost = ({}, []) if is_stream else _from_elsewhere(job, edits, target)
-    copies = job.form.copies(job.settings, {**moved, **edits}, target)
+    form = job.form
+    if isinstance(form, ScriptForm):
+        form = attrs.evolve(form, caching_flags=caching_flags)
+    copies = form.copies(job.settings, {**moved, **edits}, target)
     content = copies.pop(target)
     for path, other in copies.items():
         if is_stream or (os.path.lexists(path) and files.read_bytes(path) != other):

@@ -15,6 +15,7 @@ from placement.estimate.habits import Habits, Network, Swapping
 from placement.formats import files
 from placement.formats.position import KeyPath, Position
 from placement.jobs import models
+from placement.jobs.caching import CachingFlag
 from placement.jobs.models import ModelFacts
 from placement.jobs.optimizers import nearest_optimizer
 from placement.jobs.settings import Edits, Settings
@@ -73,6 +74,9 @@ class Job:
     assumed: list[str] = attrs.field(factory=list, init=False)
     unaccounted: list[str] = attrs.field(factory=list, init=False)
     levers: list[Lever] = attrs.field(factory=list, init=False)
+    caching_flags: list[CachingFlag] = attrs.field(factory=list, init=False)
+    mistakes: list[str] = attrs.field(factory=list, init=False)
+    """What the reader finds that the trainer will stop at, though the job can be sized."""
     inputs: list[Path] = attrs.field(factory=list, init=False)
     """Its own file, and those that its settings led to."""
     _other_files: dict[Path, Settings] = attrs.field(factory=dict, init=False)
@@ -102,7 +106,7 @@ class Job:
             *(f"From {label}: {keys}." for label, keys in used.items() if keys),
             *(f"Assumed: {text}." for text in dict.fromkeys(self.assumed)),
             *(f"Not accounted for: {text}." for text in dict.fromkeys(self.unaccounted)),
-            *(f"Mend this: {text}." for text in self.warnings),
+            *(f"Mend this: {text}." for text in dict.fromkeys((*self.warnings, *self.mistakes))),
         )
 
     def put(self, path: str, value: Any) -> None:
@@ -122,9 +126,7 @@ class Job:
 
     def in_trainer(self, phase: str, component: str, **state: Any) -> None:
         """Where the trainer itself has a component, though a Placer would do better."""
-        states = self.habits.phases.get(phase, {})
-        states = {**states, component: {**states.get(component, {}), **state}}
-        self.adopt(phases={**self.habits.phases, phase: states})
+        self.habits = self.habits.with_state(phase, component, **state)
 
     def list_unaccounted(self, effects: Mapping[str, str]) -> None:
         """These settings take memory in ways that a plan cannot describe. List those in use."""

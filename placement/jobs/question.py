@@ -54,9 +54,19 @@ class Question:
         return cls(plan, model, job, overrides)
 
     def dry_run(self, budgets: Budgets) -> Result:
-        """That of a job counts its trainer's habits."""
+        """That of a job counts its trainer's habits, and any flags that its caching needs."""
         habits = self.job.habits if self.job else PLACER
-        return estimate(self.plan, self.model, budgets, habits=habits)
+        result = estimate(self.plan, self.model, budgets, habits=habits)
+        flags = (
+            [flag for flag in self.job.caching_flags if flag.is_needed(result)] if self.job else []
+        )
+        if not flags:
+            return result
+        for flag in flags:
+            habits = flag.effect(habits)
+        result = estimate(self.plan, self.model, budgets, habits=habits)
+        result["notes"][:0] = [flag.advice for flag in flags]
+        return result
 
     def edited(self, job: JobFile) -> Question:
         """The same about another reading of its job."""

@@ -42,6 +42,7 @@ def for_job(job: JobResult, result: Result, what_to_set: str) -> Iterator[str]:
         yield from words.verdict(result)[1:]
         if any(over["budget"] == "device" for over in result["phases"]["train"]["over"]):
             yield "To get train lower, use a smaller resolution, batch size or rank."
+    yield from job["caching_flags"]
     if keys := ", ".join(job["overridden"]):
         yield f"That holds only if you also change the job as you have changed {keys} here."
     if other := job["quantised"]:
@@ -51,10 +52,9 @@ def for_job(job: JobResult, result: Result, what_to_set: str) -> Iterator[str]:
         yield from (f"{VERBATIM}{line['text']}" for line in other["lines"])
 
 
-def details(result: Result) -> list[str]:
+def details(answer: Sequence[str], result: Result) -> list[str]:
     """What follows the answer, without what that has said."""
-    causes = words.why_not_sized(result)
-    return [*words.streaming(result), *(note for note in result["notes"] if note not in causes)]
+    return [*words.streaming(result), *(note for note in result["notes"] if note not in answer)]
 
 
 def _lines(lines: Sequence[JobLine]) -> Iterator[str]:

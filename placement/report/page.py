@@ -71,7 +71,7 @@ def fragment(result: Result, answer: Sequence[str] = ()) -> str:
     elif verdict := [*words.verdict(result), *words.why_not_sized(result)]:
         parts.append(f'<div class="verdict {kind}">{_paragraphs(verdict)}</div>')
     parts += ["<h2>Memory</h2>", _memory(result), "<h2>Placement</h2>", _grid(result)]
-    parts += [_paragraphs(advice.details(result))]
+    parts += [_paragraphs(advice.details(answer or words.why_not_sized(result), result))]
     parts += ["<h2>Components</h2>", _components(result)]
     if result["largest_tensors"]:
         parts += ["<h2>Largest tensors</h2>", _largest(result)]

@@ -92,7 +92,7 @@ def test_not_known_is_said_plainly(write, capsys, tmp_path):
     assert main(["fit", job, "--budget=12GiB", "--output", str(copy)]) == 1
     first, second, *_ = capsys.readouterr().out.splitlines()
     assert first == "Whether this sd-scripts job fits 12.00 GiB on the device is not known."
-    assert second.startswith("The memory is not known: ") and not copy.exists()
+    assert second.startswith("The memory is not known:") and not copy.exists()
     main(["plan", job, "--budget=12GiB"])
     assert capsys.readouterr().out.endswith("fits 12.00 GiB on the device is not known.\n")
 

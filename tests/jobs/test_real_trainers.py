@@ -102,7 +102,7 @@ def test_only_a_captions_own_tokens_are_counted(tmp_path):
 
 def test_captions_that_the_card_cannot_cache_are_cached_on_the_cpu(tmp_path):
     answer = ask("fit", kohya_job(tmp_path, QWEN, 512), "--budget", "8GB")
-    assert answer["job"]["fits"] and "--device cpu" in answer["notes"][0]
+    assert answer["job"]["fits"] and "--device cpu" in answer["job"]["caching_flags"][0]
     assert not any(line["changes_results"] for line in answer["job"]["lines"])
     # The trainer itself encodes the samples' prompts, on the card.
     _, lines = advice(kohya_job(tmp_path, QWEN, 512, prompt="a cat"), "12GB")
@@ -113,6 +113,54 @@ def test_a_batch_that_the_card_cannot_cache_is_cached_one_by_one(tmp_path):
     z_image = QWEN | {"network_module": "networks.lora_zimage"}
     answer = ask("fit", kohya_job(tmp_path, z_image, batch=4), "--budget", "12GB")
     assert answer["job"]["fits"] and "--batch_size 1" in answer["notes"][0]
+
+
+CACHE_THEN_TRAIN = """python qwen_image_cache_text_encoder_outputs.py --text_encoder t{}
+python qwen_image_train_network.py --dit q --network_module networks.lora_qwen_image --sdpa
+"""
+
+
+@pytest.mark.parametrize(("given", "then"), [("", " --device cpu"), (" --fp8_vl", " --fp8_vl")])
+def test_a_copy_gives_the_caching_command_the_flag_that_it_needs(tmp_path, given, then):
+    (tmp_path / "run.sh").write_text(CACHE_THEN_TRAIN.format(given))
+    ask("fit", tmp_path / "run.sh", "--budget", "12GB", "--output", str(tmp_path / "copy.sh"))
+    first, _ = (tmp_path / "copy.sh").read_text().splitlines()
+    assert first == CACHE_THEN_TRAIN.format(then).splitlines()[0]
+
+
+def test_a_notebooks_command_is_read_with_accelerates_variables(tmp_path):
+    command = "!accelerate launch sdxl_train.py --dataset_config data.toml --sdpa"
+    (tmp_path / "cell.sh").write_text(f"export ACCELERATE_USE_DEEPSPEED=true\n{command}\n")
+    answer = ask("plan", tmp_path / "cell.sh", "--budget", "80GB")
+    assert answer["fits"] is None and "DeepSpeed" in " ".join(answer["notes"])
+
+
+def test_swapped_blocks_that_learn_are_sized_only_with_adafactor(tmp_path):
+    fine_tune = {key: value for key, value in FLUX.items() if key != "network_module"}
+    fine_tune |= {"blockwise_fused_optimizers": True, "cache_text_encoder_outputs": True}
+    fits, lines = advice(kohya_job(tmp_path, fine_tune), "16GB")
+    assert not fits and "blocks_to_swap" not in lines
+    assert advice(kohya_job(tmp_path, fine_tune | {"blocks_to_swap": 33}), "16GB")[0] is None
+
+
+def test_weighted_captions_rule_out_their_cache_in_a_fine_tune(tmp_path):
+    _, lines = advice(kohya_job(tmp_path, SDXL | {"weighted_captions": True}), "8GB")
+    assert lines["cache_text_encoder_outputs"] and lines["weighted_captions"] is False
+
+
+def test_a_pair_that_sd_scripts_stops_at_is_pointed_out(tmp_path):
+    notes = ask("plan", kohya_job(tmp_path, SDXL_LORA | {"color_aug": True}))["notes"]
+    assert any(n.startswith("Mend this") and "color_aug beside cached" in n for n in notes)
+
+
+def test_a_job_needs_ram_for_python_and_the_system_at_least(tmp_path):
+    answer = ask("fit", kohya_job(tmp_path, WAN), "--budget", "80GB")
+    assert 2 * GIB < answer["job"]["host_needs"] < 3 * GIB
+
+
+def test_wans_encoder_is_quantised_as_its_denoiser_is(tmp_path):
+    model = {"arch": "wan21", "quantize": True, "qtype_te": "uint4"}
+    assert Plan.load(toolkit_job(tmp_path, model)).workload.quantize["text_encoder"] == "fp8"
 
 
 def test_lycoris_is_never_advised_to_build_on_weights_in_fp8(tmp_path):

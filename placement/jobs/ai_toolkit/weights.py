@@ -26,6 +26,8 @@ _LARGE_ENCODER = {
     "flux": "text_encoder_2",
     "flux_kontext": "text_encoder_2",
     "flux2": "text_encoder",
+    "chroma": "text_encoder",
+    **dict.fromkeys(("wan21", "wan22_14b", "wan22_14b_i2v", "wan22_5b"), "text_encoder"),
 }
 _EXACT_QTYPES = ("qfloat8", "float8", "qint8", "int8")
 
@@ -109,8 +111,9 @@ def offer_savings(job: Job, arch: str) -> None:
             job.offer("Store the text encoder in 8 bits", edits, price=Price.RESULTS)
         if flags["train_lora"]:
             for bits, more in (("8", {}), ("4", {"model.qtype": "uint4"})):
+                both = " and any quantised text encoder" if more and arch in _LARGE_ENCODER else ""
                 job.offer(
-                    f"Store the model in {bits} bits",
+                    f"Store the model{both} in {bits} bits",
                     {"model.quantize": True, **more},
                     price=Price.RESULTS,
                     quantizes_denoiser=True,

@@ -20,6 +20,12 @@ _LAUNCHERS = {
     "deepspeed": r"deepspeed(\.exe)?",
     "python": r"(python[\d.w]*|py|uv)(\.exe)?",
 }
+# The variables that a launcher reads, and the option that each stands for.
+_VARIABLES = {
+    "cuda_visible_devices": "cuda_visible_devices",
+    "accelerate_use_deepspeed": "use_deepspeed",
+    "accelerate_use_fsdp": "use_fsdp",
+}
 _ONLY_PRINTS = r"echo\W?|printf|write-\w+|title|log\w*|print\w*|info|warn|p?grep|pkill"
 _KOHYA_SCRIPT = (
     r"(\w+_)?train(_network|_db|_textual_inversion\w*|_control_?net\w*)|\w+_train|fine_tune"
@@ -68,14 +74,15 @@ class Invocation:
     def launch(self, script: Script) -> Launch:
         settings, _ = options.as_settings(self.launcher_options, script, self.start)
         for name, value in self.command.variables.items():
-            if name.lower().removeprefix("env:") == "cuda_visible_devices":
-                settings.data["cuda_visible_devices"] = words.text_of(value).strip('" ')
+            if key := _VARIABLES.get(name.lower().removeprefix("env:")):
+                settings.data[key] = words.text_of(value).strip('" ')
         return Launch(self.launcher, settings)
 
 
 def invocations(script: Script) -> Iterator[Invocation]:
     for command in _with_cut_off_lines(script):
         names = [words.text_of(words.file_name(word)).lower() for word in command.words]
+        names[0] = names[0].removeprefix("!")  # As in a notebook's cell.
         index = None if re.fullmatch(_ONLY_PRINTS, names[0]) else _program_index(command, names)
         if index is None:
             continue

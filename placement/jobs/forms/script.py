@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from placement.formats import editing, files
 from placement.formats.position import Position
 from placement.formats.shells import dialects, words
 from placement.formats.shells.script import Script, encode
+from placement.jobs.caching import CachingFlag
 from placement.jobs.forms import commands, foreign, form, options
 from placement.jobs.forms.commands import Invocation
 from placement.jobs.forms.flags import FlagEditor
@@ -34,6 +36,8 @@ class ScriptForm(Form):
     training: Sequence[Invocation]
     config: tuple[Path, Settings] | None
     """The file of `--config_file`, over which the flags win."""
+    caching_flags: Sequence[CachingFlag] = ()
+    """A copy gives these to the script's own caching commands."""
 
     @property
     def what_to_set(self) -> str:
@@ -72,6 +76,9 @@ class ScriptForm(Form):
         for key, value in edits.items():
             for invocation in (*self.training, *self._caching(key)):
                 changes += self.editor.changes(invocation, key, value)
+        for flag, invocation in itertools.product(self.caching_flags, self.editor.invocations):
+            if flag.script in invocation.name:
+                changes += self.editor.changes(invocation, flag.key, flag.value)
         return {**others, target: encode(editing.replaced(self.script.text, changes))}
 
     def _off_in_config(self, edits: Edits) -> Edits:
@@ -111,6 +118,9 @@ def _form_of(
     if config := _config_file(path, settings):
         flat = config[1].flattened()
         settings = options.beneath(settings, flat.data, flat.at)
+    if "sample_prompts" not in settings.data:  # Only the caching script then runs the encoder.
+        given = {key: True for key in _FOR_THE_CACHE_TOO if _caches_with(editor, key)}
+        settings = options.beneath(settings, given, settings.at) if given else settings
     return ScriptForm(
         path=path,
         whole=attrs.evolve(settings, script=own.name if own.has_known_name else ""),
@@ -122,6 +132,12 @@ def _form_of(
         editor=editor,
         training=training,
         config=config,
+    )
+
+
+def _caches_with(editor: FlagEditor, key: str) -> bool:
+    return any(
+        "cache_text_encoder" in each.name and each.option(key) for each in editor.invocations
     )
 
 
@@ -197,7 +213,8 @@ def _refusal(path: Path, script: Script, found: Sequence[Invocation]) -> PlanErr
     if not found:
         return PlanError(
             f"{path}: no training command was found in this script. One starts with `accelerate "
-            "launch` or `python`, and names a script such as flux_train_network.py."
+            "launch` or `python`, and names a script such as flux_train_network.py. If it is in "
+            "quotes, as after `bash -c`, paste it into a file of its own."
         )
     last = next((each for each in found if "train" in each.name), found[-1])
     origin, name = script.origin(last.start), words.text_of(last.program)

@@ -7,7 +7,7 @@ import re
 import attrs
 
 from placement.estimate.habits import Decoding, Form, Held, Moment, Network
-from placement.jobs import models
+from placement.jobs import caching, models
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.jobs.kohya import adapters, common, networks, swapping
 from placement.jobs.kohya.common import Scope
@@ -241,7 +241,8 @@ def _read_datasets(job: Job, family: str) -> None:
         what = f"clip of {frames} frames" if frames > 1 else "image"
         job.assumed.append(f"one {what} of 960x544 in each step, for want of a dataset file")
     load = common.set_heaviest(job, loads)
-    job.adopt(may_cache_images_singly=load.batch > 1)
+    if load.batch > 1:
+        job.caching_flags.append(caching.ONE_IMAGE_AT_A_TIME)
     if load.controls and not family.startswith(_EDIT_MODELS):
         job.unaccounted.append("control_directory (this model is sized without control images)")
     elif load.controls:
@@ -313,7 +314,7 @@ def _read_quantization(job: Job, family: str, script: _Script) -> None:
 def _read_sampling(job: Job, family: str) -> bool:
     if not common.read_sampling(job, default_side=256):
         # Only for the samples' prompts does the trainer itself put the encoder on the card.
-        job.adopt(may_cache_text_on_host=True)
+        job.caching_flags.append(caching.TEXT_ON_CPU)
         return False
     if family == "flux1-kontext" and job.settings.flag("fp8_t5"):
         raise common.refuse(job, "fp8_t5", "crashes on fp8_t5 for FLUX Kontext. Remove it")

@@ -86,6 +86,7 @@ def _read(job: Job) -> None:
     samples = _read_sampling(job, scripts)
     _read_loading(job, scripts)
     job.list_unaccounted(_UNACCOUNTED)
+    _find_mistakes(job, scripts, subsets)
     _offer_caching(job, scripts, subsets)
     _offer_savings(job, scripts, swapped)
     if samples:
@@ -354,6 +355,26 @@ def _read_loading(job: Job, scripts: _Scripts) -> None:
     job.adopt(loading=tuple(moments))
 
 
+def _rules_out_text_cache(job: Job, scripts: _Scripts) -> Edits:
+    if scripts.name == "sdxl" and _is_fine_tune(job):
+        return {**_VARIES_CAPTIONS, "weighted_captions": False}
+    return _VARIES_CAPTIONS
+
+
+def _find_mistakes(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> None:
+    settings, pairs = job.settings, []
+    if job.data["flags"]["cached_latents"]:
+        pairs += [("cached latents", place) for place in _found_on(subsets, *_VARIES_IMAGES)]
+    if _caches_text(settings, scripts):
+        places = _found_on(subsets, *_rules_out_text_cache(job, scripts))
+        pairs += [("cached captions", place) for place in places]
+    if settings.is_on("fused_backward_pass") and "gradient_accumulation" in job.data["workload"]:
+        pairs.append(("fused_backward_pass", (settings, "gradient_accumulation_steps")))
+    for other, (file, path) in pairs:
+        at = file.find(path)[1]
+        job.mistakes.append(f"{at.origin}: sd-scripts stops at {at.path[-1]} beside {other}")
+
+
 def _offer_cache(
     job: Job, what: str, edits: Edits, varies: Edits, subsets: list[list[Scope]]
 ) -> None:
@@ -371,6 +392,7 @@ def _offer_caching(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> N
     if not flags["cached_latents"]:
         what = "Encode the images once, before training"
         _offer_cache(job, what, {"cache_latents": True}, _VARIES_IMAGES, subsets)
+    varies_captions = _rules_out_text_cache(job, scripts)
     learns = flags["train_text_encoder"]
     clip_learns_beside_cache = scripts.t5 and flags["train_lora"] and not _t5_learns(job)
     can_cache = scripts.name != "sd" and not flags["train_embedding"]
@@ -378,8 +400,8 @@ def _offer_caching(job: Job, scripts: _Scripts, subsets: list[list[Scope]]) -> N
         edits = {_CACHES_TEXT[0]: True}
         if not learns or clip_learns_beside_cache:
             what = "Encode the captions once, before training"
-            _offer_cache(job, what, edits, _VARIES_CAPTIONS, subsets)
-        elif flags["train_unet"] and not _found_on(subsets, *_VARIES_CAPTIONS):
+            _offer_cache(job, what, edits, varies_captions, subsets)
+        elif flags["train_unet"] and not _found_on(subsets, *varies_captions):
             if flags["train_lora"]:
                 edits["network_train_unet_only"] = True
             else:

@@ -81,7 +81,10 @@ def read(job: Job, number: int, swap: Swap | None, names: Sequence[str], copying
         job.unaccounted.append(f"{KEY} (a fine-tune's is counted only with a fused step)")
         return
     if learns and job.data["workload"]["optimizer"] != "adafactor":
-        job.unaccounted.append("the optimizer's state for swapped blocks, which stays on the card")
+        job.cannot_size(
+            "the optimizer's state for swapped blocks stays on the card, and only Adafactor's is "
+            "small enough to leave out"
+        )
     ways = {}
     for name in names:
         way = _swapping(job.facts.block_lists[name], swap.counts(number), copying)
