@@ -121,6 +121,8 @@ class Habits:
     """Whether frozen weights that have been in RAM keep that copy while they are on the card."""
     swapping: Mapping[str, Swapping] = attrs.field(factory=dict)
     """By component."""
+    empties_autocast_cache: bool = True
+    """Whether autocast's copies of fp32 learners go when a streamed block does."""
     ranks_share_ram: bool = False
     """Whether the host's figures are for all the processes, and not for one."""
 

@@ -62,9 +62,9 @@ def _checkpointed_loras():
     ):
         more = {"lora_targets": targets, "lora_dropout": dropout, **_quantised(method)}
         yield _plan(LORA, MIXED, autocast, **more)
-    # SimpleTuner's default, and the LoRA in 16 bits that OneTrainer has.
+    # The LoRAs in 16 bits that SimpleTuner and OneTrainer have.
     for (targets, dropout), method in itertools.product(
-        (("attention", 0.1), ("all-linear", 0)), ("none", "fp8", "nf4")
+        (("attention", 0.1), ("attention", 0), ("all-linear", 0)), ("none", "fp8", "nf4")
     ):
         more = {"lora_targets": targets, "lora_dropout": dropout, "quantize": {"unet": method}}
         yield _plan(LORA, HALF, "bf16", **more)

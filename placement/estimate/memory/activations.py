@@ -86,7 +86,7 @@ class PhaseActivations:
         peaks += [held_by_texts + step.peak for step in steps]
         # The encoders' backward comes last, when every other gradient exists.
         others = [c for c in self._on_device if c.role != "text_encoder"]
-        gradients = LearningCall(others, self._workload, self._phase).staying
+        gradients = LearningCall(others, self._run, self._phase).staying
         peaks.append(gradients + sum(text.peak for text in texts))
         host = sum(text.host for text in texts) + max((step.host for step in steps), default=0)
         return Usage(max(peaks), host=host)
@@ -97,31 +97,31 @@ class PhaseActivations:
         if cast:
             settings = attrs.evolve(settings, quantize=None)
         own_trace = other_code.own_trace(self._run, made)
-        if own_trace:
-            usage = (
-                own_trace.offloaded if component.state.offload_activations else own_trace.resident
-            )
-        else:
+        if own_trace is None:
             usage = self._traced(component, settings, sizes)
-        extra = other_code.beyond_trace(self._run, made, is_traced=own_trace is None)
-        # These pile up as the saved activations go.
-        extra += max(0, other_code.stale_prefetches(self._run, made) - usage.held)
-        usage = usage._replace(peak=usage.peak + extra)
+        elif component.state.offload_activations:
+            usage = own_trace.offloaded
+        else:
+            usage = own_trace.resident
         learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
         own = [component, *filter(is_controlnet, self._running if settings.controlnet else ())]
-        call = LearningCall(own, self._workload, self._phase)
+        call = LearningCall(own, self._run, self._phase)
         freeing = attrs.evolve(settings, frees_gradients=True)
         trace_freeing = functools.partial(self._traced, component, freeing, sizes)
         if settings.task == "train":
             usage, learning = call.training(usage, trace_freeing), learning - call.leaving
         elif settings.autocast and call.casts_streamed_learners:
             usage, learning = call.inference(trace_freeing()), learning - call.leaving
+        extra = other_code.beyond_trace(self._run, made, is_traced=own_trace is None)
+        # These pile up as the saved activations go.
+        extra += max(0, other_code.stale_prefetches(self._run, made) - usage.held)
+        usage = usage._replace(peak=usage.peak + extra)
         if component.role == "vae":
             gaps = allowance.gaps_in_vae(usage, sizes)
         elif own_trace and usage.host:
             gaps = allowance.gaps_in_one_block(usage)
         else:
-            gaps = allowance.gaps_in_network(usage, learning)
+            gaps = allowance.gaps_in_network(usage, learning + call.lasting_casts)
         self.gaps = max(self.gaps, gaps)
         buffers = cast + component.buffers
         if not own_trace:  # Such a network waits for each copy.

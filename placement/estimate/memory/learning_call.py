@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
 from placement.estimate.memory.weights import NO_BLOCK
-from placement.estimate.workloads import FullWorkload
+from placement.estimate.run import Run
 from placement.models.trace_settings import Usage
 
 
@@ -19,9 +19,10 @@ class LearningCall:
     """The learners of the components that are traced in one call. The first is the one called."""
 
     def __init__(
-        self, components: Sequence[ComponentInPhase], workload: FullWorkload, phase: PhaseLayout
+        self, components: Sequence[ComponentInPhase], run: Run, phase: PhaseLayout
     ) -> None:
-        self._workload = workload
+        self._workload = workload = run.workload
+        self._empties_cache = run.habits.empties_autocast_cache
         firsts = [c.learners.weights[0] for c in components if c.learners and c.learners.weights]
         self._has_casts = bool(workload.autocast) and any(each.itemsize > 2 for each in firsts)
         self._all = [
@@ -59,6 +60,13 @@ class LearningCall:
     def casts_streamed_learners(self) -> bool:
         return self._has_casts and any(each.streamed for each in self._all)
 
+    @property
+    def lasting_casts(self) -> int:
+        """Autocast's copies, if those of streamed learners stay for the whole forward too."""
+        return (
+            self._cached_casts() if self.casts_streamed_learners and not self._empties_cache else 0
+        )
+
     def inference(self, freeing: Usage) -> Usage:
         return Usage(freeing.peak + self._cached_casts())
 
@@ -68,7 +76,9 @@ class LearningCall:
         A UNet does not call its blocks in their order, so two of those stretches may be one.
         """
         stretches = sorted(size for each in self._all for size in each.resident_stretches())
-        return sum(stretches[-2:]) // 2
+        if self._empties_cache:
+            return sum(stretches[-2:]) // 2
+        return (sum(stretches) + sum(each.size(each.streamed) for each in self._all)) // 2
 
     def _with_casts(self, usage: Usage) -> Usage:
         """That trace caches none of autocast's copies of fp32 learners, and saves all of them."""
@@ -79,4 +89,7 @@ class LearningCall:
         if not is_checkpointed and not usage.host:  # A streamed block makes its copies again.
             return Usage(usage.peak - streamed, usage.held - streamed)
         host = usage.host if is_checkpointed else usage.host - streamed
+        if is_checkpointed and self.lasting_casts:
+            # They are all there when the forward ends, and gone before backward begins.
+            return Usage(max(usage.peak, usage.held + self._cached_casts()), usage.held, host)
         return Usage(usage.peak + self._cached_casts(), usage.held, host)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection
 
@@ -12,7 +13,7 @@ from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.swapped import pinned_beyond_weights, spread_of_choice
 from placement.estimate.memory.tally import PhaseMemory
-from placement.estimate.memory.weights import ComponentWeights
+from placement.estimate.memory.weights import ComponentWeights, WeightSet
 from placement.estimate.result import Memory
 from placement.estimate.run import Run
 from placement.plan.state import Place, State
@@ -63,12 +64,18 @@ def _size(run: Run, component: ComponentInPhase, weights: ComponentWeights, form
         return weights.base_bytes
     swapping = run.habits.swapping.get(component.name)
     swapped = swapping.blocks if swapping and swapping.blocks else ()
-    base = [weight for weight in weights.weights if not weight.is_adapter]
-    if form in (Form.WHOLE_LESS_SWAPPED, Form.AS_IN_TRAINING):
-        base = [weight for weight in base if weight.row.block not in swapped]
     if form is Form.AS_IN_TRAINING:
-        return sum(weight.nbytes for weight in base) + weights.adapter_bytes
+        return weights.nbytes - sum(weights.by_block[block] for block in swapped)
     itemsize = 4 if form is Form.FP32 else weights.base_itemsize
+    size = _widened(weights, itemsize)
+    if form is Form.WHOLE_LESS_SWAPPED:
+        size -= sum(_widened(weights.blocks[block], itemsize) for block in swapped)
+    return size
+
+
+@functools.lru_cache(maxsize=256)
+def _widened(weights: WeightSet, itemsize: int) -> int:
+    base = [weight for weight in weights.weights if not weight.is_adapter]
     return sum(weight.numel * max(weight.itemsize, itemsize) for weight in base)
 
 

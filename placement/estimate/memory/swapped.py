@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
 
 from placement.estimate.memory.calls import CACHING
 from placement.estimate.memory.layout import ComponentInPhase
+from placement.estimate.memory.weights import WeightSet
 from placement.estimate.run import Run
 
 
@@ -23,13 +25,23 @@ def pinned_beyond_weights(
             continue
         label = f"pinned memory for {name}"
         for block in swapping.pinned_buffers:
-            lost[label] += sum(_rounded_up(w.payload_bytes) for w in weights.blocks[block].weights)
+            own = weights.blocks[block]
+            lost[label] += own.nbytes + _lost_by_pinning(own, None)
+        unquantized = weights.base_itemsize if swapping.pins_unquantized else None
         for block in (swapping.blocks or ()) if swapping.pinned_from else ():
-            for weight in weights.blocks[block].weights:
-                if swapping.pins_unquantized and weight.itemsize == 1:
-                    lost[label] += _rounded_up(weight.numel * weights.base_itemsize)
-                else:
-                    lost[label] += _rounded_up(weight.payload_bytes) - weight.payload_bytes
+            lost[label] += _lost_by_pinning(weights.blocks[block], unquantized)
+    return lost
+
+
+@functools.lru_cache(maxsize=1024)
+def _lost_by_pinning(block: WeightSet, unquantized_itemsize: int | None) -> int:
+    """What is pinned before it is quantised is lost altogether."""
+    lost = 0
+    for weight in block.weights:
+        if unquantized_itemsize and weight.itemsize == 1:
+            lost += _rounded_up(weight.numel * unquantized_itemsize)
+        else:
+            lost += _rounded_up(weight.payload_bytes) - weight.payload_bytes
     return lost
 
 
@@ -39,8 +51,12 @@ def spread_of_choice(run: Run, component: ComponentInPhase) -> int:
     if swapping is None or weights is None or not (swapping.is_random and swapping.blocks):
         return 0
     chance = len(swapping.blocks) / weights.table.blocks
-    squares = sum(weight.nbytes**2 for weight in weights.weights if weight.row.block >= 0)
-    return int(2 * math.sqrt(chance * (1 - chance) * squares))
+    return int(2 * math.sqrt(chance * (1 - chance) * _sum_of_squares(weights)))
+
+
+@functools.lru_cache(maxsize=64)
+def _sum_of_squares(weights: WeightSet) -> int:
+    return sum(weight.nbytes**2 for weight in weights.weights if weight.row.block >= 0)
 
 
 def _rounded_up(size: int) -> int:

@@ -87,9 +87,8 @@ def read(job: Job, number: int, swap: Swap | None, names: Sequence[str], copying
         )
     ways = {}
     for name in names:
-        way = _swapping(job.facts.block_lists[name], swap.counts(number), copying)
-        # The step of a block that learns is counted in a Placer's buffers.
-        ways[name] = attrs.evolve(way, buffers=None) if learns else way
+        ways[name] = _swapping(job.facts.block_lists[name], swap.counts(number), copying)
+    job.adopt(empties_autocast_cache=False)
     job.swap(KEY, ways, with_learners=learns)
 
 

@@ -78,13 +78,17 @@ runs:
     - {peak: 7.72, tokens: 128, model: wan-t2v-1.3b-lora, size: [832, 480], frames: 33, prompt: a cat --w 832 --h 480 --f 33, options: {blocks_to_swap: 21}}
     - {peak: 5.66, tokens: 128, model: wan-t2v-1.3b-lora, size: [832, 480], frames: 81, options: {blocks_to_swap: 22, gradient_checkpointing_cpu_offload: true}}
     - {peak: 5.7, tokens: 128, model: z-image-lora, options: {blocks_to_swap: 23}}
-    - {peak: 9.52, tokens: 128, model: z-image-lora, batch: 4, options: {network_dim: 32, blocks_to_swap: 19, gradient_checkpointing_cpu_offload: true}}
+    - {peak: 9.18, tokens: 128, model: z-image-lora, batch: 4, options: {network_dim: 32, blocks_to_swap: 20, gradient_checkpointing_cpu_offload: true}}
     - {peak: 9.22, tokens: 128, model: z-image-lora, prompt: a cat --w 1024 --h 1024, options: {blocks_to_swap: 19}}
     - {peak: 5.33, tokens: 128, model: qwen-image-lora, options: {blocks_to_swap: 57}}
     - {peak: 16.46, tokens: 128, model: qwen-image-lora, size: 1328, prompt: a cat --w 1024 --h 1024, options: {blocks_to_swap: 47}}
     - {peak: 8.21, model: flux2-klein-base-9b-lora, batch: 2, options: {blocks_to_swap: 14, gradient_checkpointing_cpu_offload: true}}
     - {peak: 12.52, tokens: 256, model: krea2-raw-lora, options: {network_dim: 32, optimizer_type: adamw, blocks_to_swap: 21}}
     - {peak: 8.96, model: kontext-lora, options: {blocks_to_swap: 31}}
+    - {peak: 21.61, tokens: 128, model: z-image, options: {optimizer_type: Adafactor, blocks_to_swap: 21, fused_backward_pass: true, optimizer_args: [relative_step=False, scale_parameter=False, warmup_init=False]}}
+    - {peak: 7.99, tokens: 128, model: z-image, options: {optimizer_type: Adafactor, blocks_to_swap: 18, fused_backward_pass: true, optimizer_args: [relative_step=False, scale_parameter=False, warmup_init=False], full_bf16: true}}
+    - {peak: 20.94, tokens: 128, model: z-image, options: {optimizer_type: Adafactor, blocks_to_swap: 22, fused_backward_pass: true, optimizer_args: [relative_step=False, scale_parameter=False, warmup_init=False]}}
+    - {peak: 8.67, tokens: 128, model: z-image, options: {optimizer_type: Adafactor, blocks_to_swap: 16, fused_backward_pass: true, optimizer_args: [relative_step=False, scale_parameter=False, warmup_init=False], full_bf16: true}}
   sd-scripts:
     - {peak: 8.06, model: sd-xl-base-1.0-lora, options: {network_dim: 32, cache_latents: true}}
     - {peak: 8.68, model: sd-xl-base-1.0-lora, prompt: a cat --w 1024 --h 1024, options: {network_dim: 32, cache_latents: true, no_half_vae: true, network_train_unet_only: true, cache_text_encoder_outputs: true}}
@@ -118,9 +122,9 @@ runs:
     - {peak: 12.88, tokens: 32, model: {arch: zimage, layer_offloading: true, layer_offloading_transformer_percent: 0.5, low_vram: true}, train: {batch_size: 2}, samples: true}
     - {peak: 27.56, tokens: 32, model: {arch: qwen_image, low_vram: true, quantize: true}, train: {cache_text_embeddings: true}, samples: true}
     - {peak: 31.77, model: {arch: flux}, train: {cache_text_embeddings: true}, size: 768, samples: true}
-    - {peak: 14.41, tokens: 32, model: {arch: zimage, layer_offloading: true, layer_offloading_transformer_percent: 0.05}, train: {cache_text_embeddings: true}, samples: true}
-    - {peak: 4.26, tokens: 32, model: {arch: zimage, layer_offloading: true, layer_offloading_transformer_percent: 0.9}, train: {cache_text_embeddings: true}}
-    - {peak: 11.75, tokens: 32, model: {arch: qwen_image, layer_offloading: true, layer_offloading_transformer_percent: 0.65, quantize: true}, train: {cache_text_embeddings: true}, samples: true}
+    - {peak: 17.72, tokens: 32, model: {arch: zimage, layer_offloading: true, layer_offloading_text_encoder_percent: 0.25, layer_offloading_transformer_percent: 0}, train: {cache_text_embeddings: true}, samples: true}
+    - {peak: 4.52, tokens: 32, model: {arch: zimage, layer_offloading: true, layer_offloading_transformer_percent: 0.9}, train: {cache_text_embeddings: true}}
+    - {peak: 11.5, tokens: 32, model: {arch: qwen_image, layer_offloading: true, layer_offloading_transformer_percent: 0.65, quantize: true}, train: {cache_text_embeddings: true}, samples: true}
     - {peak: 10.63, tokens: 32, model: {arch: zimage, quantize: true}, train: {cache_text_embeddings: true}, samples: true}
     - {peak: 22.6, model: {arch: flux, quantize: true}, samples: true}
   OneTrainer:
