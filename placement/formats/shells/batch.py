@@ -12,7 +12,8 @@ from placement.formats.shells.words import Piece, Span, Word
 
 _GOES_ON = r"\^[ \t]*+(?:\r\n?|\n|\Z)"
 _QUOTED = r'"[^"\r\n]*+"?'
-_OPERAND = rf'((?:{_QUOTED}|[^\s="])++)'
+# Groups are atomic, and not possessive, as Python up to 3.11.4 matches those wrongly.
+_OPERAND = rf'((?>(?:{_QUOTED}|[^\s="])+))'
 _COMPARISON = rf"{_OPERAND}[ \t]*(==|equ|neq|lss|leq|gtr|geq)[ \t]*{_OPERAND}"
 _PART = re.compile(
     rf'{_GOES_ON}|\^.|"|%%~?[a-z]*|%~[a-z]*\d|%[\d*]|%[\w.()-]++(?::[^%\r\n]*+)?%|!\w+!', re.I
@@ -72,7 +73,7 @@ class _Reader:
 
     def take(self, pattern: str) -> re.Match[str] | None:
         """The next thing in the line, if it matches."""
-        blank = rf"(?:[ \t\ufeff\xa0]|{_GOES_ON})*+"
+        blank = rf"(?>(?:[ \t\ufeff\xa0]|{_GOES_ON})*)"
         match = re.compile(rf"{blank}(?:{pattern})", re.I).match(self.script.text, self.at)
         if match:
             self.at = match.end()
@@ -120,7 +121,7 @@ class _Reader:
                 self.line(is_inner)
         else:
             ends = r"&|\r\n)" if is_inner else r"&|\r\n"
-            rest = self.take(rf'@?((?:{_QUOTED}|{_GOES_ON}|\^.|[<>]&|[^{ends}"])*+)')
+            rest = self.take(rf'@?((?>(?:{_QUOTED}|{_GOES_ON}|\^.|[<>]&|[^{ends}"])*))')
             if rest and self.script.runs is not False:
                 self.simple(rest.start(1), rest[1])
 
@@ -150,7 +151,7 @@ class _Reader:
             script.set(setting[3].lower(), value)
             return
         # Output that is sent elsewhere, and a mark that continues into nothing, are no words.
-        kept = re.match(rf'(?:{_QUOTED}|(?!{_GOES_ON}\s*\Z|(?<=\s)\d>)[^<>"])*+', written)
+        kept = re.match(rf'(?>(?:{_QUOTED}|(?!{_GOES_ON}\s*\Z|(?<=\s)\d>)[^<>"])*)', written)
         end = start + len(kept[0].rstrip() if kept else "")
         command = words.split_at_spaces(_expand(script, (start, end)), '"')
         name, target, *_ = (*(words.text_of(word).lower() for word in command[:2]), "", "")

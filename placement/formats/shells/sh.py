@@ -14,7 +14,7 @@ from placement.formats.shells.words import BREAK, Piece, Span, Word
 
 _BLANK = re.compile(r"[ \t\ufeff\xa0]+|#[^\r\n]*|(\\[ \t]*(?:\r\n?|\n|\Z))")
 _OPERATOR = re.compile(r"\r\n?|\n|&&|\|\||;;&?|\d*<<[<-]?|&>>?|\d*[<>]+[&|]?|\|&|[;&|()]")
-_PLAIN = re.compile(r"""(?:[^ \t\xa0\r\n;&|()<>\\"'`$]|\\(?![ \t]*(?:[\r\n]|\Z)).)++""")
+_PLAIN = re.compile(r"""(?>(?:[^ \t\xa0\r\n;&|()<>\\"'`$]|\\(?![ \t]*(?:[\r\n]|\Z)).)+)""")
 _INNER = re.compile(r"""\\.|\$[({]|["'`(){}]""", re.DOTALL)
 _PART = re.compile(r"""\\[ \t]*(?:\r\n?|\n)|\\.|["'`]|\$(?:[({]|[A-Za-z_]\w*|[\d@*#?!$])""")
 _PARAMETER = re.compile(r"\$\{(\w+|[@*])(\[[@*]\])?(?:(:?[-=+?])|%/\}$|\}$)")
