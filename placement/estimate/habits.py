@@ -46,11 +46,11 @@ class Swapping:
     buffers: tuple[int, ...] | None = None
     """The card has a buffer the size of each of these blocks. `None` is a Placer's two."""
     is_random: bool = False
-    """Whether those only stand for that share of the layers, which are drawn by lot."""
+    """Whether `blocks` only stand for that share of the layers, which are drawn by lot."""
     leaves_scales: bool = False
     """Whether the scales of quantised weights stay on the card."""
     stale_share: float = 0
-    """The share of them that backward fetches in vain, and that stays until the next forward."""
+    """The share of the swapped weights that backward fetches in vain, and leaves on the card."""
     head_copies: int = 0
     """How many times an encoder's language head is on the card at once, while it is fetched."""
     pinned_from: str | None = None

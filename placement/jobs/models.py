@@ -109,6 +109,11 @@ def file_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
+def is_fp8_file(path: str) -> bool:
+    """By its name, as the file may be on another machine."""
+    return "fp8" in file_name(path).lower()
+
+
 def named_in(text: str, families: Sequence[str]) -> list[str]:
     """Those of these families whose weights go by a word in this text."""
     return [f for f in families if f in _NAMES and re.search(_NAMES[f], text.lower())]

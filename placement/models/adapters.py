@@ -11,6 +11,8 @@ import attrs
 from placement.models.table import ADAPTER, CONVOLUTION, LINEAR, Row
 
 LORA, LOHA, LOKR, FULL = "lora", "loha", "lokr", "full"
+HUGE_RANK = 10**12
+"""It leaves LoKr's second factor whole, and people ask for that with any rank up to it."""
 
 
 @attrs.frozen(kw_only=True)

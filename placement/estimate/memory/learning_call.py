@@ -89,7 +89,7 @@ class LearningCall:
         if not is_checkpointed and not usage.host:  # A streamed block makes its copies again.
             return Usage(usage.peak - streamed, usage.held - streamed)
         host = usage.host if is_checkpointed else usage.host - streamed
-        if is_checkpointed and self.lasting_casts:
+        if is_checkpointed and (casts := self.lasting_casts):
             # They are all there when the forward ends, and gone before backward begins.
-            return Usage(max(usage.peak, usage.held + self._cached_casts()), usage.held, host)
+            return Usage(max(usage.peak, usage.held + casts), usage.held, host)
         return Usage(usage.peak + self._cached_casts(), usage.held, host)

@@ -13,7 +13,7 @@ from placement.jobs.ai_toolkit import loading, weights
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.jobs.optimizers import ADAM_8_BIT_ARGUMENTS, finds_own_rate
 from placement.jobs.settings import Settings
-from placement.models.adapters import LOKR, LORA, Adapter
+from placement.models.adapters import HUGE_RANK, LOKR, LORA, Adapter
 from placement.plan.schema import DTYPE
 from placement.plan.values import Choice, Integer, Probability
 from placement.search.levers import Price
@@ -46,7 +46,6 @@ _FAMILIES = {
 }
 _TAKES_CONTROL_IMAGES = ("flux_kontext", "flux2", "qwen_image_edit", "krea2")
 _UNPADDED_CAPTIONS = ("zimage", "qwen_image", "krea2")
-_ANY_RANK = 10**12
 _DTYPE = Choice("dtype", DTYPE.names, {**DTYPE.aliases, "single": "fp32"})
 # Dropping whole captions goes on beside a cache. These stop.
 _VARIES_CAPTIONS = ("token_dropout_rate", "shuffle_tokens")
@@ -212,7 +211,7 @@ def _read_training(job: Job) -> None:
 
 
 def _read_network(job: Job) -> None:
-    settings, any_rank = job.settings, Integer(0, _ANY_RANK)
+    settings, any_rank = job.settings, Integer(0, HUGE_RANK)
     kind = settings.text("network.type", "lora").lower()
     rank = settings.get("network.rank", any_rank) or settings.get("network.linear", any_rank, 4)
     conv_rank = settings.get("network.conv", any_rank, 0) if "unet" in job.facts.blocks else 0
@@ -222,8 +221,8 @@ def _read_network(job: Job) -> None:
     job.unaccounted.append("which layers get LoRA (every linear one is counted)")
     if kind == LOKR:
         if settings.flag("network.lokr_full_rank", True):
-            rank = conv_rank = _ANY_RANK
-        factor = settings.get("network.lokr_factor", Integer(-1, _ANY_RANK), -1)
+            rank = conv_rank = HUGE_RANK
+        factor = settings.get("network.lokr_factor", Integer(-1, HUGE_RANK), -1)
         # It multiplies by the two factors in turn.
         lokr = Adapter(
             kind=LOKR, rank=rank, conv_rank=conv_rank, factor=factor, builds_weights=False

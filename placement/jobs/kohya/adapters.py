@@ -8,11 +8,9 @@ from collections.abc import Mapping
 from placement.errors import quote
 from placement.jobs.job import Job
 from placement.jobs.kohya import common
-from placement.models.adapters import FULL, LOHA, LOKR, LORA, Adapter
+from placement.models.adapters import FULL, HUGE_RANK, LOHA, LOKR, LORA, Adapter
 from placement.plan.values import Integer, Probability
 
-_HUGE = 10**12
-"""People give LoKr a huge rank, to have its second factor whole."""
 _PLAIN_LORA = r"networks\.(dy)?lora(_\w+)?"
 _OWN_KINDS = {"networks.loha": LOHA, "networks.lokr": LOKR}
 _LYCORIS_KINDS = {
@@ -90,7 +88,7 @@ def _adapter(
 ) -> Adapter:
     rank = _rank(job)
     if kind == LOKR and _is_true(options, "full_matrix"):
-        rank, conv_rank = _HUGE, conv_rank and _HUGE
+        rank, conv_rank = HUGE_RANK, conv_rank and HUGE_RANK
     return Adapter(
         kind=kind,
         rank=rank,
@@ -102,7 +100,7 @@ def _adapter(
 
 
 def _rank(job: Job) -> int:
-    return int(job.settings.get("network_dim", Integer(1, _HUGE), 4))
+    return int(job.settings.get("network_dim", Integer(1, HUGE_RANK), 4))
 
 
 def _number(job: Job, options: Mapping[str, str], name: str, default: int) -> int:

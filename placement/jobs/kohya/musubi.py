@@ -395,7 +395,7 @@ def _read_loading(job: Job, family: str, denoisers: list[str]) -> None:
 
 
 def _has_fp8_file(settings: Settings) -> bool:
-    return "fp8" in models.file_name(settings.text("dit")).lower()
+    return models.is_fp8_file(settings.text("dit"))
 
 
 def _offer_offloading(job: Job, script: _Script) -> None:

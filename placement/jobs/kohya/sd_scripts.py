@@ -267,7 +267,7 @@ def _read_quantization(job: Job, scripts: _Scripts) -> None:
 
 
 def _has_fp8_t5(settings: Settings) -> bool:
-    return "fp8" in models.file_name(settings.text("t5xxl")).lower()
+    return models.is_fp8_file(settings.text("t5xxl"))
 
 
 def _read_step(job: Job, scripts: _Scripts) -> None:
@@ -345,7 +345,7 @@ def _read_loading(job: Job, scripts: _Scripts) -> None:
     if scripts.has_unet:
         moments = [Moment(in_ram=tuple((role, Form.FP32) for role in roles))]
     else:
-        is_fp8 = "fp8" in models.file_name(settings.text(_WEIGHTS)).lower()
+        is_fp8 = models.is_fp8_file(settings.text(_WEIGHTS))
         as_read = Form.QUANTIZED if is_fp8 else Form.WHOLE
         all_of_it: Held = tuple((role, Form.QUANTIZED) for role in roles)
         moments = [Moment(in_ram=(("unet", as_read),)), Moment(in_ram=all_of_it)]

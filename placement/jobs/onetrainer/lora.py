@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import sys
 
 from placement.errors import quote
 from placement.jobs.job import Job
 from placement.jobs.onetrainer.config import Config
-from placement.models.adapters import LOKR, LORA, Adapter
+from placement.models.adapters import HUGE_RANK, LOKR, LORA, Adapter
 from placement.plan.values import Integer, Probability
 
 _EVERY_LINEAR = "all-linear"
@@ -47,7 +46,7 @@ def _lora_with_convolutions(job: Job, config: Config) -> Adapter:
 
 def _lokr(job: Job, config: Config) -> Adapter:
     settings = job.settings
-    rank = sys.maxsize if settings.flag("lokr_full_matrix") else settings.count("lokr_dim", 16)
+    rank = HUGE_RANK if settings.flag("lokr_full_matrix") else settings.count("lokr_dim", 16)
     return Adapter(
         kind=LOKR,
         rank=rank,

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 
 from placement.errors import quote
 from placement.jobs.job import Job
 from placement.jobs.settings import Settings, plain_key
-from placement.models.adapters import FULL, LOHA, LOKR, LORA, Adapter
+from placement.models.adapters import FULL, HUGE_RANK, LOHA, LOKR, LORA, Adapter
 from placement.plan.values import Integer
 
 _KINDS = {"lora": LORA, "locon": LORA, "loha": LOHA, "lokr": LOKR, "full": FULL}
 # The layers inside the classes of diffusers that a preset usually targets.
 _LAYERS = {"Attention": r"attn\d?\.|attention\.", "FeedForward": r"\.net\.|feed_forward\."}
 _OVERRIDES = ("apply_preset.module_algo_map", "apply_preset.name_algo_map")
-_RANK, _FACTOR = Integer(1, 10**12), Integer(-1, 10**6)
+_RANK, _FACTOR = Integer(1, HUGE_RANK), Integer(-1, 10**6)
 
 
 def read_lycoris(job: Job) -> None:
@@ -53,7 +52,7 @@ def _adapter(job: Job, file: Settings, kind: str, overrides: list[str]) -> Adapt
     if len(ranks) > 1 or len(factors) > 1:
         job.assumed.append("every layer has the largest adapter that lycoris_config gives to any")
     is_whole = any(file.flag(f"{each}.full_matrix".lstrip(".")) for each in ("", *overrides))
-    rank = sys.maxsize if kind == LOKR and is_whole else max(ranks)
+    rank = HUGE_RANK if kind == LOKR and is_whole else max(ranks)
     return Adapter(
         kind=kind,
         rank=rank,
