@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import os
@@ -37,6 +38,10 @@ class Family(NamedTuple):
     hub: tuple[str, ...]
     components: Mapping[str, str]
     """For each component, the name of its spec and of its table."""
+    values: Mapping[str, Mapping[str, Any]]
+    """For some components, the published config values that the spec lacks. None is a shape."""
+    unconfirmed: tuple[str, ...]
+    """The components whose configs are known well enough to size them, but not to run them."""
 
 
 @functools.cache
@@ -51,7 +56,9 @@ def _contents() -> tuple[dict[str, Family], dict[str, ModelSpec]]:
             keys[name] = given if isinstance(given, str) else f"{family}-{name}"
             if not isinstance(given, str):
                 specs[keys[name]] = ModelSpec(**given)
-        found[family] = Family(family, entry["pipeline"], tuple(entry["hub"]), keys)
+        values, unconfirmed = entry.get("values", {}), tuple(entry.get("unconfirmed", ()))
+        hub = tuple(entry["hub"])
+        found[family] = Family(family, entry["pipeline"], hub, keys, values, unconfirmed)
     return found, specs
 
 
@@ -61,6 +68,21 @@ def shipped_families() -> dict[str, Family]:
 
 def shipped_specs() -> dict[str, ModelSpec]:
     return _contents()[1]
+
+
+def exact_specs(family: Family) -> dict[str, ModelSpec]:
+    """The spec of each component with its published values, to build a model that will run.
+
+    An unconfirmed component is left out, and so is a ControlNet, which is no part of a pipeline.
+    """
+    specs = {}
+    for name, key in family.components.items():
+        if name != "controlnet" and name not in family.unconfirmed:
+            spec = shipped_specs()[key]
+            config = {**spec.config, **family.values.get(name, {})}
+            # transformers writes into the nested parts of a config that it is given.
+            specs[name] = spec._replace(config=copy.deepcopy(config))
+    return specs
 
 
 @functools.cache
