@@ -83,8 +83,9 @@ class Layouts:
         layout = self._coverage.reshaped(best.layout)
         if self._is_transformers:
             layout = text_encoders.with_identity_projection(self._twin, layout)
-        for key, weight in parts.adapters_outside(shapes, best.part, self._coverage.shapes).items():
-            add(layout, key, weight)
+        outside = parts.adapters_outside(shapes, best.part, self._coverage.shapes)
+        for name, weight in [*best.part.extras.items(), *outside.items()]:
+            add(layout, name, weight)
         as_stored = {key: whole(key, shape) for key, shape in shapes.items()}
         return layout if self._coverage.score(layout) > self._coverage.score(as_stored) else None
 
@@ -129,9 +130,8 @@ class Layouts:
                     continue
                 except Exception:  # A converter fails in any way on keys that are not for it.
                     continue
-                for name, weight in part.extras.items():
-                    add(layout, name, weight)
                 score = self._coverage.score(layout)
+                score = score._replace(minus_unused=score.minus_unused - len(part.extras))
                 if score.fitting or 2 * score.named > len(self._coverage.shapes):
                     candidates.append(_Candidate(part, layout, score))
         if arithmetic and not candidates:

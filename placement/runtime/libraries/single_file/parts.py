@@ -51,7 +51,7 @@ def likely_parts(shapes: Shapes, wanted: Shapes) -> Iterator[Part]:
         # Fused layers and a missing vision tower make for fewer keys than weights.
         if len(keys) < len(wanted) // 8:
             continue
-        keys = [key for key in keys if not _is_foreign(key.removeprefix(prefix), own_children)]
+        keys = [key for key in keys if not _is_foreign(key, prefix, own_children)]
         # Some converters take quadratic time.
         if 0 < len(keys) <= 2 * len(wanted) + 512:
             common = collections.Counter(shapes[key] for key in keys) & wanted_shapes
@@ -60,9 +60,8 @@ def likely_parts(shapes: Shapes, wanted: Shapes) -> Iterator[Part]:
     for prefix in likeliest[:_MOST_PARTS]:
         part = Part(prefix, {}, {})
         for key, shape in shapes.items():
-            name = key.removeprefix(prefix)
-            if key.startswith(prefix) and not _is_foreign(name, own_children):
-                _put(part, name, key, shape)
+            if key.startswith(prefix) and not _is_foreign(key, prefix, own_children):
+                _put(part, key.removeprefix(prefix), key, shape)
         yield part
 
 
@@ -87,7 +86,8 @@ def adapters_outside(shapes: Shapes, part: Part, names: Collection[str]) -> Layo
         if key in inside or is_absurd(key) or not (markers := list(_ADAPTER.finditer(key))):
             continue
         words = re.split(r"[._]", key[: markers[-1].start()])
-        if any("_".join(words[start:]) in layers for start in range(len(words))):
+        starts = range(min(len(words), _DEEPEST_PREFIX + 1))
+        if any("_".join(words[start:]) in layers for start in starts):
             found[key] = whole(key, shape)
     return found
 
@@ -100,10 +100,11 @@ def _prefixes(key: str) -> Iterator[str]:
         yield prefix
 
 
-def _is_foreign(name: str, own_children: Collection[str]) -> bool:
+def _is_foreign(key: str, prefix: str, own_children: Collection[str]) -> bool:
+    name = key.removeprefix(prefix)
     if name.partition(".")[0] in own_children:
         return False
-    return bool(_NO_WEIGHT.match(name) or _NEIGHBOUR.match(name))
+    return bool(_NO_WEIGHT.match(name) or (not prefix and _NEIGHBOUR.match(name)))
 
 
 def _put(part: Part, name: str, key: str, shape: tuple[int, ...]) -> None:
