@@ -12,7 +12,7 @@ from single_files import ALL_IN_ONE, llama_cpp_state, makers_state, prefixed
 from support import add_lora, needs
 
 from placement.errors import PlanError, StateError
-from placement.models.families import shipped_specs
+from placement.models.families import shipped_families, shipped_specs
 from placement.runtime.libraries.checkpoint_keys import current_keys
 from placement.runtime.libraries.single_file.layouts import Layouts
 from placement.runtime.modules.build import build
@@ -22,7 +22,9 @@ UNET = "model.diffusion_model."
 # Each of these has the class and the structure of another.
 ALIKE = ["flux2-klein-9b-transformer", "flux2-klein-9b-text_encoder", "sd15-vae"]
 ALIKE += ["wan-14b-i2v-transformer", "wan22-ti2v-5b-transformer", "wan21-1.3b-transformer"]
+ALIKE += ["flux2-klein-4b-transformer", "sd35-large-transformer"]
 COMPONENTS = [name for name in shipped_specs() if name not in ALIKE]
+BUNDLED = {shipped_families()[f].components[c] for f, parts in ALL_IN_ONE.items() for c in parts}
 LANGUAGE_MODELS = [name for name in COMPONENTS if name.endswith(("text_encoder", "-7b"))]
 
 
@@ -78,7 +80,7 @@ def assert_gives(model, state):
     assert (differing(weights, model), missing, unused) == ([], [], [])
 
 
-@pytest.mark.parametrize("name", COMPONENTS)
+@pytest.mark.parametrize("name", [name for name in COMPONENTS if name not in BUNDLED])
 def test_the_makers_file_gives_every_weight(name):
     if name == "wan22-ti2v-5b-vae":
         needs("diffusers", 0, 35)
@@ -281,7 +283,7 @@ def test_the_moving_average_is_no_rival():
         (lambda tensor: tensor.neg_(), "neg_"),
         (lambda tensor: torch.cat([tensor, tensor], 1), "cat along dimension 1"),
         (lambda tensor: torch.cat([tensor, tensor])[1:], "slice of joined"),
-        (lambda tensor: tensor.T.reshape(-1), "copy in another order"),
+        (lambda tensor: tensor.t().reshape(-1), "copy in another order"),
     ],
 )
 def test_a_converter_that_computes_is_refused_by_name(compute, words, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from placement.plan.parameters import original_name
 from placement.runtime.libraries import wrappers
 from placement.runtime.libraries.checkpoint_keys import current_keys
-from placement.runtime.libraries.single_file.parts import is_absurd
+from placement.runtime.libraries.single_file.parts import is_extra
 from placement.runtime.libraries.single_file.views import Layout
 
 
@@ -59,7 +59,7 @@ class Coverage:
 
     def _keys(self, layout: Layout) -> dict[str, str]:
         """The layout's name for each weight of the model that it has."""
-        keys = [key for key in layout if not is_absurd(key)]
+        keys = [key for key in layout if not is_extra(key)]
         found = {}
         for name, key in (current_keys(self._model, keys) | {key: key for key in keys}).items():
             name = original_name(wrappers.original_name(name))

@@ -33,7 +33,12 @@ class Part(NamedTuple):
     """Adapters and absurd keys. A converter might take them for weights, or never finish."""
 
 
-def is_absurd(key: str) -> bool:
+def is_extra(key: str) -> bool:
+    """Whether a key is an adapter's, or could be no model's."""
+    return _is_absurd(key) or bool(_ADAPTER.search(key))
+
+
+def _is_absurd(key: str) -> bool:
     return len(key) > _LONGEST_KEY or not key.isascii() or bool(re.search(r"\.\d{4}", key))
 
 
@@ -41,7 +46,7 @@ def likely_parts(shapes: Shapes, wanted: Shapes) -> Iterator[Part]:
     """The few parts whose tensors are most like those that a model wants, in number and shape."""
     keys_under = collections.defaultdict(list)
     for key in shapes:
-        if not (is_absurd(key) or _ADAPTER.search(key) or key.startswith("model_ema.")):
+        if not (is_extra(key) or key.startswith("model_ema.")):
             for prefix in _prefixes(key):
                 keys_under[prefix].append(key)
     own_children = {name.partition(".")[0] for name in wanted}
@@ -83,7 +88,7 @@ def adapters_outside(shapes: Shapes, part: Part, names: Collection[str]) -> Layo
     inside = {weight.views[0].key for weight in part.extras.values()}
     found = {}
     for key, shape in shapes.items():
-        if key in inside or is_absurd(key) or not (markers := list(_ADAPTER.finditer(key))):
+        if key in inside or _is_absurd(key) or not (markers := list(_ADAPTER.finditer(key))):
             continue
         words = re.split(r"[._]", key[: markers[-1].start()])
         starts = range(min(len(words), _DEEPEST_PREFIX + 1))
@@ -108,5 +113,4 @@ def _is_foreign(key: str, prefix: str, own_children: Collection[str]) -> bool:
 
 
 def _put(part: Part, name: str, key: str, shape: tuple[int, ...]) -> None:
-    is_extra = is_absurd(key) or _ADAPTER.search(key)
-    add(part.extras if is_extra else part.weights, name, whole(key, shape))
+    add(part.extras if is_extra(key) else part.weights, name, whole(key, shape))
