@@ -211,6 +211,15 @@ def test_llama_cpps_order_of_rows_is_undone_as_transformers_undoes_it():
         assert torch.equal(ours, theirs)
 
 
+def test_the_rows_that_llama_cpp_cuts_off_gemmas_embedding_are_zeros():
+    pytest.importorskip("gguf")
+    model = model_of("ltx-2.3-text_encoder")
+    architecture, state = llama_cpp_state(model)
+    stored = state["token_embd.weight"] = state["token_embd.weight"][:-4]
+    table = load(model, state, architecture)[0]["model.language_model.embed_tokens.weight"]
+    assert torch.equal(table, torch.cat([stored, torch.zeros(4, 32)]))
+
+
 def test_a_block_too_many_in_a_gguf_file_is_named_as_a_block():
     pytest.importorskip("gguf")
     model = model_of("z-image-text_encoder")
