@@ -107,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", nargs="?", metavar="PRESET_OR_FILE", help="a preset, or a trainer's job file")
-    add("--model", metavar="M", help="a shipped architecture, a diffusers folder or a hub id")
+    add("--model", metavar="M", help="a shipped architecture, a checkpoint, a folder or a hub id")
     for option, name in _FLAGS.items():
         add(option, action=argparse.BooleanOptionalAction, help=schema.FLAGS.fields[name][1])
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="workload.batch_size=2")

@@ -55,6 +55,8 @@ def fit(plan: Plan, budget: Size | None = None, host_budget: Size | None = None)
     for lever, change in zip(found.choice, found.changes, strict=True):
         log = logger.info if lever.is_free else logger.warning
         log("fit: %s", change.what)
+    for line in words.reading(found.result):
+        logger.info("fit: %s", line)
     return Plan(found.plan)
 
 

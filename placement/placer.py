@@ -72,8 +72,8 @@ class Placer:
             Whatever is no module, such as a tokenizer, is left out.
         plan: The phases. With none, give `apply` and `phase` preset dicts.
         loaders: By name or role, what refills a component after a release: a checkpoint, its
-            folder, or a callable that returns a state dict. The default is the folder that
-            diffusers or transformers loaded the component from.
+            folder, or a callable that returns a state dict. The default is the plan's `files`, or
+            else the folder that diffusers or transformers loaded the component from.
         token_ids: By a text encoder's name or role, the rows of its embeddings that may change.
         log: A file to which `measure`'s record is appended, as a line of JSON, for each change of
             phase.
@@ -115,10 +115,12 @@ class Placer:
 
         Args:
             folder_or_id: A diffusers folder or a hub id, of a pipeline or of one model. A hub's
-                files are downloaded now.
-            plan: The phases, and the dtypes that the weights are loaded in.
+                files are downloaded now. Or else a shipped architecture's name, or a checkpoint of
+                one, if that and the plan's `files` have the weights of every component.
+            plan: The phases, the dtypes that the weights are loaded in, and any `files`.
             prepare: By name, a function of the module, such as one that adds a LoRA. It is called
-                once, on the host, after the first load. It may return a module to use instead.
+                once, on the host, when a phase first needs the component. It may return a module to
+                use instead.
             variant: The weights' variant, such as "fp16". A component that lacks it falls back on
                 its plain weights.
             components: Your own modules, beside the folder's or in their place. `None` drops one.
@@ -137,9 +139,8 @@ class Placer:
                 `Placer`.
         """
         own, loaders = components or {}, loaders or {}
-        roles = _config_of(plan).roles
         built, sources = pretrained.build_components(
-            os.fspath(folder_or_id), variant, own, Hub(revision, token), loaders, roles
+            os.fspath(folder_or_id), variant, own, Hub(revision, token), loaders, _config_of(plan)
         )
         self = cls.__new__(cls)
         self._set_up({**built, **own}, plan, loaders, token_ids, log, sources, prepare or {})
@@ -160,7 +161,7 @@ class Placer:
         for warning in mistyped_phases(self._plan):
             warnings.warn(warning, stacklevel=3)
         self._components = Components(components, self._plan.roles, self._take_in)
-        sources = sources_of(loaders, self._components, lazy)
+        sources = sources_of(self._plan, loaders, self._components, lazy)
         verifier = ReleaseVerifier(sources, devices.by_name(self._plan.device))
         self._tokens = TokenIds(token_ids, self._components)
         self._engine = Engine(self._plan, self._components, verifier, self._annotate)
@@ -305,7 +306,8 @@ class Placer:
     def close(self) -> None:
         """Park what streams or is on demand, take off this Placer's hooks, and free its copies.
 
-        A released component keeps the hooks that refuse its use. Closing twice does no harm.
+        One that has blocks on disk is released, and a released component keeps the hooks that
+        refuse its use. Closing twice does no harm.
         """
         self._engine.close()
         self._watch.close()
@@ -399,7 +401,8 @@ class Placer:
 
     def _states(self, phase: Phase) -> dict[str, State]:
         if isinstance(phase, str):
-            return self._plan.states(phase, self._components)
+            states = self._plan.states(phase, self._components)
+            return self._preparer.without_needless_releases(states)
         return states_in_dict(self._plan, phase, self._components)
 
     def _enter(self, phase: Phase) -> dict[str, State]:

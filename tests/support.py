@@ -20,6 +20,7 @@ from packaging.version import Version
 from peft import LoraConfig, inject_adapter_in_model
 
 from placement import Placer, Plan
+from placement.runtime.loading import entries
 
 ROOT = Path(__file__).parent.parent
 LORA = {"train_unet": True, "train_lora": True, "cached_latents": True, "unload_text_encoder": True}
@@ -105,6 +106,19 @@ def hooks_on(module):
 def late_copies(device):
     """On the simulated device, make a missing wait show."""
     return simdev.deferred_copies() if device.type == "sim" else contextlib.nullcontext()
+
+
+def watch_reads(monkeypatch):
+    """A list that gets each extent that is read from a checkpoint."""
+    seen, read = [], entries.read_extents
+
+    def noting(extents, target):
+        extents = list(extents)
+        seen.extend(extents)
+        read(iter(extents), target)
+
+    monkeypatch.setattr(entries, "read_extents", noting)
+    return seen
 
 
 def loss_of(output):

@@ -43,7 +43,7 @@ def test_names_and_signatures():
     assert surface(Plan) == {
         *("from_flags(device='auto', **flags)", "load(name_or_path, **overrides)"),
         *("from_dict(mapping)", "to_dict()", "save(path)"),
-        *("description", "model", "device", "flags", "dtypes", "workload", "phases"),
+        *("description", "model", "files", "device", "flags", "dtypes", "workload", "phases"),
     }
     assert described(Placer) == "(components, plan=None, *, loaders=None, token_ids=None, log=None)"
     assert surface(Placer) == {
@@ -81,8 +81,9 @@ def test_options_presets_and_keys(capsys):
         "host_allowance fits",
         "components attached memory fits over step_in_backward cost",
         "weights gradients optimizer activations peak allowance host",
-        "flops upload_bytes download_bytes",
+        "flops upload_bytes download_bytes disk_bytes",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "
+        "disk_blocks "
         "blocks stream_saved_bytes stream_bytes_per_step offload_activations stream_trainable "
         "reasons",
     ]

@@ -57,11 +57,13 @@ def is_hub_id(model: str) -> bool:
 
 
 def files_at_hand(model: str) -> Iterator[Path]:
-    """A folder's configs, or whatever the hub's cache holds of a model."""
+    """A checkpoint, a folder's configs, or whatever the hub's cache holds of a model."""
     folder = Path(os.path.expanduser(model))
     if os.path.isdir(folder):
         for pattern in (INDEX, f"*{CONFIG}", f"*/*{CONFIG}"):
             yield from folder.glob(pattern)
+    elif os.path.isfile(folder):
+        yield folder
     elif is_hub_id(model):
         from huggingface_hub import constants
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import attrs
 
 from placement.checkpoints.model_folder import ModelFolder, ModelSpec
 from placement.errors import PlanError
-from placement.estimate import cache
+from placement.estimate import cache, stored
 from placement.estimate.result import FamilyResult
 from placement.models import flops, polynomials
 from placement.models.controlnet import controlnet_for
@@ -51,6 +51,8 @@ class Model:
     """The name of its pipeline's class, if that is known."""
     processes: int | None = None
     """The size of the process group that live modules are in, if they are in one."""
+    notes: Sequence[str] = ()
+    """What a reader should know of how its checkpoints were read."""
     channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
@@ -132,7 +134,8 @@ def find_model(
     if plan.model is None:
         tables = dict.fromkeys(("vae", "unet", "text_encoder", "adapter", "refiner_unet"))
         return Model(tables | dict.fromkeys(dict(roles.declared)), roles=roles)
-    shipped = find_family(plan.model)
+    model_file = stored.identified(plan)
+    shipped = model_file.family if model_file else find_family(plan.model)
     family = shipped.components if shipped else {}
     if shipped:
         pipeline = shipped.pipeline
@@ -144,6 +147,8 @@ def find_model(
             folder = ModelFolder(plan.model, families)
             found, pipeline = folder.specs(), folder.pipeline
             tables = {name: derive(spec, name, progress) for name, spec in found.items()}
+            for name, table in tables.items():
+                tables[name] = table and stored.in_folder(folder, name, table)
         except PlanError as error:
             raise plan.position("model").error(str(error)) from None
     if flags.train_adapter and not roles.addressed("adapter", tables):
@@ -159,8 +164,11 @@ def find_model(
     guessed = [name for name, role in roles.declared if role in DENOISERS and name not in tables]
     for name in guessed:  # Such as a teacher, which the trainer loads by itself.
         tables[name] = tables.get("unet") or tables.get("transformer")
+    tables, notes = stored.with_files(plan, tables, model_file)
     gpu = is_gpu(plan.device)
-    return Model(tables, progress, gpu, roles=roles, guessed=guessed, pipeline=pipeline)
+    return Model(
+        tables, progress, gpu, roles=roles, guessed=guessed, pipeline=pipeline, notes=notes
+    )
 
 
 def missing_roles(plan: PlanConfig, model: Model) -> dict[str, str]:

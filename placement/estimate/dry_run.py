@@ -30,6 +30,7 @@ from placement.estimate.result import (
 from placement.estimate.run import PLACER, Run
 from placement.estimate.workloads import FullWorkload
 from placement.models.families import is_edit_pipeline
+from placement.models.table import Table
 from placement.plan import streaming
 from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
@@ -208,6 +209,7 @@ def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> Comp
         trainable_parameters=learners.count if learners else None,
         weight_bytes=weights.nbytes if weights else None,
         stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
+        disk_blocks=(state.disk_blocks or 0) if component.place in RUNNING else 0,
         blocks=weights.table.blocks if weights else None,
         stream_saved_bytes=sum(component.streamed.values()) - component.buffers
         if weights
@@ -254,6 +256,12 @@ def _notes(plan: PlanConfig, layouts: Mapping[str, PhaseLayout]) -> Iterator[str
 
 def _assumptions(plan: PlanConfig, model: Model) -> Iterator[str]:
     """What is taken for granted about weights that cannot be measured."""
+    yield from model.notes
+    for name, table in model.tables.items():
+        if table and table.packings and not model.is_live:
+            again = ", and are not quantised again" if plan.quantization(name) else ""
+            kinds = ", ".join(table.packings)
+            yield f"The frozen weights of {name!r} stay in their checkpoint's {kinds}{again}."
     for name in model.guessed:
         yield f"The model has no {name!r}, so that is sized as its own denoiser."
     yield from on_missing_roles(plan, model)
@@ -270,11 +278,15 @@ def _assumptions(plan: PlanConfig, model: Model) -> Iterator[str]:
                 f"The `prepare` of {name!r} has yet to run, so its LoRA and its quantisation are "
                 "predicted from the plan."
             )
-    elif predicted and not plan.dtypes:
+    elif not plan.dtypes and any(_is_fp32(model.tables[name]) for name in predicted):
         yield (
             "The plan has no dtypes, so weights count as fp32. For half of that, add "
             "--set dtypes.frozen=bf16."
         )
+
+
+def _is_fp32(table: Table | None) -> bool:
+    return table is not None and all(row.itemsize >= 4 for row in table.rows if not row.kept)
 
 
 def on_missing_roles(plan: PlanConfig, model: Model) -> Iterator[str]:

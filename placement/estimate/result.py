@@ -27,6 +27,7 @@ class ComponentResult(TypedDict):
     trainable_parameters: int | None
     weight_bytes: int | None
     stream_blocks: int
+    disk_blocks: int
     blocks: int | None
     stream_saved_bytes: int | None
     stream_bytes_per_step: int | None
@@ -62,6 +63,8 @@ class Cost(TypedDict):
     upload_bytes: int | None
     """From the host to the device."""
     download_bytes: int | None
+    disk_bytes: int | None
+    """What is read from checkpoints. The system's cache may serve some of it."""
 
 
 class PhaseResult(TypedDict):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from placement.checkpoints.model_folder import ModelSpec
+from placement.checkpoints.packings import is_packed
 from placement.models.trace_settings import Trace
 from placement.plan.quantization import FP8
 
@@ -43,6 +45,13 @@ class LiveFacts(NamedTuple):
     is_adapter_bias: bool
 
 
+class Stored(NamedTuple):
+    """How a checkpoint has a weight. `dtype` is a name, as in `StoredTensor`."""
+
+    dtype: str
+    nbytes: int
+
+
 class Row(NamedTuple):
     """One parameter or buffer."""
 
@@ -59,6 +68,14 @@ class Row(NamedTuple):
     """Its other names: those of a tie, and those that injecting an adapter gave it."""
     kept_from_fp16: bool = False
     live: LiveFacts | None = None
+    stored: Stored | None = None
+    """Set where the header of its checkpoint has been read, or it is live and packed."""
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it stays in its checkpoint's fp8 or GGUF, unless it learns."""
+        is_large = self.kind in (LINEAR, CONVOLUTION, TOKENS)
+        return is_large and self.stored is not None and is_packed(self.stored.dtype)
 
     @property
     def numel(self) -> int:
@@ -135,6 +152,11 @@ class Table:
     """The layers that a live component has a LoRA on. `rank` and `quantize` are as live."""
     rank: int | None = None
     quantize: str | None = None
+
+    @functools.cached_property
+    def packings(self) -> list[str]:
+        """The types in which its checkpoint has packed weights."""
+        return sorted({row.stored.dtype for row in self.rows if row.stored and row.is_packed})
 
     def to_json(self) -> dict[str, Any]:
         """Rows that differ only in the numbers in their names are stored once."""

@@ -8,7 +8,7 @@ from placement.errors import PlanError, nearest, quote, unknown
 from placement.formats.position import Position
 from placement.plan import phases, schema
 from placement.plan.config import PlanConfig
-from placement.plan.state import Place
+from placement.plan.state import Place, State
 
 
 def check_names(plan: PlanConfig, names: Collection[str]) -> None:
@@ -34,6 +34,25 @@ def check_names(plan: PlanConfig, names: Collection[str]) -> None:
                 raise plan.position("phases", phase, name).error(
                     f"{name!r} cannot both learn and be released in phase {quote(phase)}."
                 )
+            if state.disk_blocks and (why := why_not_on_disk(plan, name, state)):
+                raise plan.setting_at(phase, name, "disk_blocks").error(why)
+
+
+def why_not_on_disk(plan: PlanConfig, name: str, state: State) -> str | None:
+    """What rules out the `disk_blocks` of a state, whatever the model is."""
+    streamed = state.stream_blocks or 0
+    if (state.disk_blocks or 0) > streamed:
+        return (
+            f"{name!r} has disk_blocks {state.disk_blocks}, and only {streamed} blocks are "
+            f"streamed. Set stream_blocks to {state.disk_blocks} or more."
+        )
+    if method := plan.quantization(name):
+        return (
+            f"{name!r} is quantised to {method}, so its weights are not those of its checkpoint "
+            "and cannot stay there. Remove disk_blocks or workload.quantize. A checkpoint that is "
+            "already in fp8 or GGUF needs no quantising."
+        )
+    return None
 
 
 def mistyped_phases(plan: PlanConfig) -> Iterator[str]:

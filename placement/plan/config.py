@@ -29,6 +29,8 @@ class PlanConfig:
     document: Document
     description: str | None
     model: str | None
+    files: Mapping[str, str]
+    """The absolute path of each checkpoint, by a component's name or role."""
     device: str
     flags: Flags
     roles: Roles
@@ -53,6 +55,7 @@ class PlanConfig:
             document=document,
             description=data.get("description"),
             model=data.get("model"),
+            files=MappingProxyType(data.get("files", {})),
             device=data.get("device", "auto"),
             flags=flags,
             roles=Roles(tuple(data.get("roles", {}).items())),
@@ -86,6 +89,19 @@ class PlanConfig:
         """How `workload.quantize` has a component quantised, if it has."""
         method = self.roles.lookup(self.workload.quantize, name)
         return None if method == quantization.NONE else method
+
+    def keys_of_files(self, names: Collection[str]) -> dict[str, str]:
+        """The key of `files` that gives each of these components its weights, if one does.
+
+        A key that addresses none is refused: the run would start from other weights in silence.
+        """
+        try:
+            keys = self.roles.one_each(self.files, names, "files")
+        except PlanError as error:
+            raise self.position("files").error(str(error)) from None
+        for name in keys.keys() - set(names):
+            raise self.position("files", name).error(unknown("component", name, names, " in files"))
+        return keys
 
     # The states of a run that has the components `names`.
 
@@ -152,8 +168,9 @@ class PlanConfig:
     # Where the settings were written.
 
     def inputs(self) -> Iterator[Path]:
-        """The files that the plan was read from, and its model's configs."""
+        """The files that the plan was read from, and its model's configs and checkpoints."""
         yield from self.document.inputs
+        yield from map(Path, self.files.values())
         if self.model is not None:
             yield from model_folder.files_at_hand(self.model)
 

@@ -188,6 +188,18 @@ def wanted_dtypes(
     phases: Iterable[Mapping[str, State]],
 ) -> dict[Key, str]:
     """The dtype of each parameter that a plan's `dtypes` cast, given the states of its phases."""
+    trainable = ever_trainable(components, phases)
+    wanted: dict[Key, str] = {}
+    for name, parameters in components.items():
+        frozen_dtype = roles.lookup(dtypes, name) or dtypes.get("frozen")
+        wanted = casts(parameters, trainable, frozen_dtype, dtypes.get("trainable")) | wanted
+    return wanted
+
+
+def ever_trainable(
+    components: Mapping[str, Parameters], phases: Iterable[Mapping[str, State]]
+) -> set[Key]:
+    """What is kept as a weight that learns: in `dtypes.trainable`, and never packed."""
     trainable: set[Key] = set()
     for states in phases:
         trainable.update(key for key, learns in trainability(components, states).items() if learns)
@@ -197,11 +209,7 @@ def wanted_dtypes(
                 trainable |= select(parameters, ["lora"])
             if "embedding" in state.selectors:  # The embeddings' output must suit the rest.
                 trainable |= parameters.keys
-    wanted: dict[Key, str] = {}
-    for name, parameters in components.items():
-        frozen_dtype = roles.lookup(dtypes, name) or dtypes.get("frozen")
-        wanted = casts(parameters, trainable, frozen_dtype, dtypes.get("trainable")) | wanted
-    return wanted
+    return trainable
 
 
 def casts(

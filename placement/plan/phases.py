@@ -102,7 +102,8 @@ def overlaid_states(
             base = State(place=Place.HOST)
         if base is None and given is None and trained.place != Place.EXTERNAL:
             continue
-        if base and base.place == Place.HOST and trained.place == Place.RELEASED:
+        is_released = _is_released_off_card(given or State(), trained)
+        if base and base.place == Place.HOST and is_released:
             base = attrs.evolve(base, place=Place.RELEASED)
         if base and base.place == Place.ACCELERATOR and trained.place == Place.ON_DEMAND:
             base = attrs.evolve(base, place=Place.ON_DEMAND)
@@ -113,9 +114,22 @@ def overlaid_states(
         )
         state = (given or State()).over((base or State()).over(defaults))
         if Place.EXTERNAL in (trained.place, state.place):
-            state = attrs.evolve(state, place=Place.EXTERNAL, card=None, stream_blocks=0)
+            state = attrs.evolve(
+                state, place=Place.EXTERNAL, card=None, stream_blocks=0, disk_blocks=0
+            )
+        if state.disk_blocks is None:
+            count = min(trained.disk_blocks or 0, state.stream_blocks or 0)
+            state = attrs.evolve(state, disk_blocks=count)
+        if state.place == Place.HOST and state.disk_blocks and not state.learns:
+            state = attrs.evolve(state, place=Place.RELEASED)
         if state.place == Place.ON_DEMAND:
-            waits = Place.RELEASED if trained.place == Place.RELEASED else Place.HOST
-            state = attrs.evolve(state, waits=waits)
+            state = attrs.evolve(state, waits=Place.RELEASED if is_released else Place.HOST)
         states[name] = state
     return states
+
+
+def _is_released_off_card(given: State, trained: State) -> bool:
+    """What the phase itself says of a component comes before what `train` does."""
+    if given.waits is not None or given.disk_blocks:
+        return given.waits_on_disk
+    return trained.place == Place.RELEASED or trained.waits_on_disk

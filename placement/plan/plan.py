@@ -97,8 +97,13 @@ class Plan:
 
     @property
     def model(self) -> str | None:
-        """A shipped architecture, a diffusers folder or a hub id."""
+        """A shipped architecture, a checkpoint, a diffusers folder or a hub id."""
         return self._config.model
+
+    @property
+    def files(self) -> Mapping[str, str]:
+        """The checkpoints that replace the model's own weights, by a component's name or role."""
+        return self._config.files
 
     @property
     def device(self) -> str:

@@ -15,8 +15,18 @@ NONE = "none"
 LIBRARIES = {INT8: "bitsandbytes", FP8: "torchao or optimum-quanto", NF4: "bitsandbytes"}
 """Each method, and where a trainer gets it."""
 
+UNPACKED_AT_ONCE = 1 << 24
+"""A packed weight is unpacked so many values at a time, which bounds the temporaries."""
+
 _SCALE_BYTES = 4
 _NF4_BLOCK = 64
+_GGUF_SCRATCH = 12
+"""Bytes for each value, as the K-quants take in diffusers' kernels."""
+
+
+def unpacking_bytes(is_gguf: bool, count: int, itemsize: int) -> int:
+    """What one use of a packed weight takes: its values, and the temporaries of one piece."""
+    return count * itemsize + min(count, UNPACKED_AT_ONCE) * (_GGUF_SCRATCH if is_gguf else 4)
 
 
 def quantized_bytes(method: str, shape: Sequence[int]) -> int:

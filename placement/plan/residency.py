@@ -23,6 +23,8 @@ class WeightGroup(NamedTuple):
     learns: bool = False
     is_streamed: bool = False
     """Whether it is among what the component's `stream_blocks` select."""
+    is_on_disk: bool = False
+    """Whether it is also among what its `disk_blocks` select."""
     is_adapter: bool = False
     is_shared: bool = False
     is_first: bool = False
@@ -90,8 +92,9 @@ def _weights(group: WeightGroup, conditions: Conditions) -> tuple[Place, bool]:
     if place is Place.ON_DEMAND:
         is_away = visits and not conditions.is_called
         place = _waiting_place(group, conditions) if is_away else Place.ACCELERATOR
-    if place is Place.ACCELERATOR and group.is_streamed:
-        return Place.HOST, False  # They come and go with their block.
+    if place is Place.ACCELERATOR and group.is_streamed:  # They come and go with their block.
+        is_on_disk = group.is_on_disk and group.is_in_checkpoint
+        return Place.RELEASED if is_on_disk else Place.HOST, False
     if place is Place.RELEASED and not group.is_in_checkpoint:
         return Place.HOST, visits
     return place, visits

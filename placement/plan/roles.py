@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import attrs
 
+from placement.errors import PlanError
+
 T = TypeVar("T")
 
 MEMBERS = {
@@ -56,6 +58,28 @@ class Roles:
     def is_stranger(self, key: str, names: Collection[str]) -> bool:
         """Whether a key is neither a role, a member of one, nor a component that is present."""
         return self.of(key) is None and key not in names
+
+    def one_each(self, keys: Collection[str], names: Collection[str], what: str) -> dict[str, str]:
+        """For each component that has a checkpoint among `what`, the key that gives it.
+
+        That of a role goes to its one member that has none under its own name. A key that is both a
+        name and a role, as `text_encoder` is, means the component. One that addresses no component
+        stands for itself.
+        """
+        found = {}
+        for key in keys:
+            members = self.addressed(key, names)
+            if key in names or not members:
+                found[key] = key
+                continue
+            members = [name for name in members if name not in keys]
+            if len(members) > 1:
+                raise PlanError(
+                    f"{what}[{key!r}] is one checkpoint, and {' and '.join(map(repr, members))} "
+                    "have that role. Give each its own by its name."
+                )
+            found |= dict.fromkeys(members, key)
+        return found
 
     def lookup(self, settings: Mapping[str, T], name: str) -> T | None:
         """The setting given for a component by its name, or else by its role."""

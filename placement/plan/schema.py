@@ -88,14 +88,17 @@ WORKLOAD = Section(
 )
 
 _PLACES = ("accelerator", "on_demand", "released", "external")
+_WAITS = Choice("place to wait", ("cpu", "released"))
 _STATE = Section(
     "key",
     {
         "device": (Device(_PLACES), "Where the component lives."),
+        "waits": (_WAITS, "Where it is whenever it is off the card."),
         "training": (Boolean(), "Train mode, or eval mode."),
         "trainable": (Names("selector", SELECTORS), "The exact set of parameters that learn."),
         "requires_grad": (Boolean(), "Whether the base weights learn. PEFT adapters stay."),
         "stream_blocks": (Integer(0, 10_000), "Blocks that visit the device only as they run."),
+        "disk_blocks": (Integer(0, 10_000), "Streamed blocks that stay in their checkpoint."),
         "stream_trainable": (Boolean(), "Streamed blocks include the weights that learn."),
         "offload_activations": (Boolean(), "What backward needs waits on the host."),
     },
@@ -120,7 +123,8 @@ DOCUMENT = Section(
         "version": (Integer(1, VERSION), "The version of this format."),
         "extends": (Text(), "A shipped preset, or a path relative to this file."),
         "description": (Text(may_be_empty=True), "One line about the run."),
-        "model": (Text(), "A shipped architecture, a diffusers folder or a hub id."),
+        "model": (Text(), "A shipped architecture, a checkpoint, a diffusers folder or a hub id."),
+        "files": (PerComponent(Text()), "Checkpoints that replace the model's own weights."),
         "device": (Device(("auto",)), "The device that `accelerator` stands for."),
         "pinned_memory": (PinnedMemory(), "The most RAM that is pinned: auto, a size or false."),
         "roles": (Named(_ROLE, KNOWN_NAMES), "The role of each component with a name of its own."),

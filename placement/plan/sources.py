@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from placement.checkpoints.model_folder import CONFIG, INDEX
+from placement.checkpoints.weight_names import is_checkpoint
 from placement.errors import quote, unknown
 from placement.formats import files
 from placement.formats.position import Origins, Position
@@ -30,6 +31,8 @@ class Document:
     notes: tuple[str, ...] = ()
     inputs: tuple[Path, ...] = ()
     """Every file that was read for it."""
+    named_model: str | None = None
+    """The last `model` that was no checkpoint. It tells apart models that have the same shapes."""
     with_model: Callable[[], Document] | None = None
     """Set if it depends on the configs of a model that does not ship, and was made without them.
 
@@ -114,6 +117,10 @@ def layer(
         under = _parent(parent, chain, at / "extends", model or own.get("model"))
     if own.get("model"):
         own["model"] = anchor_model(own["model"], folder)
+        if not is_checkpoint(own["model"]):
+            under = attrs.evolve(under, named_model=own["model"])
+    for key, file in (own.get("files") or {}).items():
+        own["files"][key] = file and _anchor_file(file, folder)
     phases = [*schema.PHASE_NAMES, *under.data.get("phases", {})]
     for name, phase in (own.get("phases") or {}).items():
         if phase is None and name == "train":
@@ -148,11 +155,18 @@ def _parent(path: Path, chain: tuple[Path, ...], at: Position, model: str | None
 
 def anchor_model(model: str, folder: Path) -> str:
     """A model folder is looked for beside the file that names it."""
+    if is_checkpoint(model):
+        return _anchor_file(model, folder)
     path = folder / os.path.expanduser(model)
     is_model = os.path.isfile(path / INDEX) or os.path.isfile(path / CONFIG)
     if folder != Path() and is_model:
         return str(path.resolve())
     return model
+
+
+def _anchor_file(file: str, folder: Path) -> str:
+    """A link is kept, since those in the hub's cache lead to files with no ending."""
+    return str((folder / os.path.expanduser(file)).absolute())
 
 
 def key_paths(data: Mapping[str, Any], path: tuple[str, ...] = ()) -> list[Any]:

@@ -53,11 +53,12 @@ class State:
     card: str | None = None
     """If it is on an accelerator that the phase names itself: torch's name for that."""
     waits: Place | None = None
-    """If it is on demand: where it is between calls, on the host or released. No file sets this."""
+    """Where it is off the card, as between calls on demand: on the host, or released."""
     training: bool | None = None
     trainable: tuple[str, ...] | None = attrs.field(default=None, converter=_as_tuple)
     requires_grad: bool | None = None
     stream_blocks: int | None = None
+    disk_blocks: int | None = None
     stream_trainable: bool | None = None
     offload_activations: bool | None = None
     step_in_backward: bool | None = None
@@ -72,7 +73,14 @@ class State:
         if device := fields.pop("device", None):
             place = Place.of(device)
             fields |= {"place": place, "card": None if place == device else device}
+        if waits := fields.get("waits"):
+            fields["waits"] = Place(waits)
         return cls(**fields)
+
+    @property
+    def waits_on_disk(self) -> bool:
+        """Whether it is released wherever it would be parked."""
+        return self.waits is Place.RELEASED or bool(self.disk_blocks)
 
     @property
     def device(self) -> str | None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from placement.errors import PlanError
-from placement.units import GIB, format_size
+from placement.units import GIB, MIB, format_size
 
 BUFFERS = 2
 """How many blocks are on the device at once: the one that runs, and the one that comes next."""
+STAGES = 2
+"""How many blocks from the disk are in RAM at once: one that goes up, and one that is read."""
+_LARGEST_CHUNK = 16 * MIB
 
 
 def choose_blocks(name: str, count: int, sizes: Sequence[int]) -> list[int]:
@@ -32,7 +35,33 @@ def choose_blocks(name: str, count: int, sizes: Sequence[int]) -> list[int]:
             f"{name!r} cannot stream {count} blocks: it has {len(usable)} that can stream. "
             f"Set stream_blocks to {len(usable)} or less."
         )
-    return [usable[(2 * i + 1) * len(usable) // (2 * count)] for i in range(count)]
+    return _spread(count, usable)
+
+
+def choose_disk_blocks(name: str, count: int, sizes: Sequence[int]) -> list[int]:
+    """Pick `count` of the streamed blocks, given the frozen bytes of each."""
+    usable = [index for index, size in enumerate(sizes) if size]
+    if count > len(usable):
+        raise PlanError(
+            f"{name!r} cannot keep {count} blocks on disk: {len(usable)} of its streamed blocks "
+            "have frozen weights, and what learns is in no checkpoint. Lower disk_blocks."
+        )
+    return _spread(count, usable)
+
+
+def _spread(count: int, among: Sequence[int]) -> list[int]:
+    return [among[(2 * i + 1) * len(among) // (2 * count)] for i in range(count)]
+
+
+def stage_sizes(nbytes: int) -> list[int]:
+    """The pinned chunks that a block from the disk is read into. Each is a power of two."""
+    size = min(1 << (max(nbytes, 1) - 1).bit_length(), _LARGEST_CHUNK)
+    return [size] * -(-nbytes // size)
+
+
+def staging_bytes(on_disk: Sequence[int]) -> int:
+    """The RAM through which blocks of these sizes pass on their way from the disk."""
+    return STAGES * sum(stage_sizes(max(on_disk, default=0)))
 
 
 def buffer_bytes(streamed: Sequence[int]) -> int:

@@ -12,6 +12,8 @@ STACK: Final = ("weights", "gradients", "optimizer", "activations", "allowance")
 """What a phase's bar is made of, from left to right."""
 PCIE_4: Final = 25 * 10**9
 """The bytes per second that 16 lanes are taken to carry each way, of a nominal 31.5 billion."""
+NVME, SATA = 3 * 10**9, 5 * 10**8
+"""Bytes a second that such a drive reads."""
 # Their rated TFLOPS in bf16, dense and summed in fp32, as training runs.
 _CARDS = "an RTX 3090 has 71, a 4090 165, a 5090 210"
 _PLACES = {"accelerator": "GPU", "on_demand": "visits"}
@@ -45,6 +47,8 @@ def cell(component: ComponentResult) -> list[str]:
             lines[0] += "*"
     if component["stream_blocks"]:
         lines.append(f"streams {component['stream_blocks']}")
+    if component["disk_blocks"]:
+        lines.append(f"{component['disk_blocks']} on disk")
     if component["offload_activations"] and component["training"]:
         lines.append("offloads")
     return lines
@@ -93,6 +97,7 @@ def reasons(component: ComponentResult) -> str:
         "training": "train mode" if component["training"] else "eval mode",
         "trainable": f"learns {selectors(component)}".replace("learns none", "frozen"),
         "stream_blocks": f"streams {component['stream_blocks'] or 'when it runs'}",
+        "disk_blocks": f"{component['disk_blocks'] or 'blocks'} on disk",
         "stream_trainable": "streams what learns"
         if component["stream_trainable"]
         else "keeps what learns",
@@ -114,7 +119,7 @@ def why_not_sized(result: Result) -> list[str]:
 def streaming(result: Result) -> list[str]:
     if why_not_sized(result):
         return []
-    return [*_streamed(result), *_moving(result), *_speed(result)]
+    return [*_streamed(result), *_moving(result), *reading(result), *_speed(result)]
 
 
 def _streamed(result: Result) -> list[str]:
@@ -132,12 +137,25 @@ def _streamed(result: Result) -> list[str]:
             if phase is not train or train["cost"]["upload_bytes"] is None:
                 line += f" and uploads at most {format_size(c['stream_bytes_per_step'])} per call"
             line += "."
+            if c["disk_blocks"]:
+                line += f" {c['disk_blocks']} of them stay on disk."
             if _streams_learners(c) and train["step_in_backward"]:
                 line += " Their new weights come down, and their state goes both ways."
             elif _streams_learners(c):
                 line += " Their gradients come down, and the CPU steps them."
             lines.setdefault((name, c["stream_blocks"]), line)
     return list(lines.values())
+
+
+def reading(result: Result) -> list[str]:
+    read = result["phases"]["train"]["cost"]["disk_bytes"]
+    if not read:
+        return []
+    return [
+        f"A step reads up to {format_size(read)} from the disk. That takes {read / NVME:,.0f} s at "
+        f"an NVMe drive's 3 GB/s, and {read / SATA:,.0f} s at a SATA SSD's 0.5 GB/s. RAM that is "
+        "free caches some of it."
+    ]
 
 
 def _streams_learners(component: ComponentResult) -> bool:

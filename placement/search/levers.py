@@ -8,6 +8,8 @@ from typing import Any
 
 import attrs
 
+from placement.estimate.result import Result
+
 
 class Price(enum.Enum):
     """What a change costs the user. `fit` pays each only if those before it are not enough."""
@@ -44,6 +46,10 @@ class Lever:
     quantizes_denoiser: bool = False
     finer: Callable[[int], Lever] | None = None
     """Given a step, a lever whose last step is the same and whose others undo a part of it."""
+    saves: str = "device"
+    """Which budget a count helps, `device` or `host`. One for the card may cost RAM."""
+    is_welcome: Callable[[Result], bool] | None = None
+    """Whether a plan that fits with this result is better off with the lever even so."""
 
     @property
     def is_free(self) -> bool:

@@ -43,7 +43,9 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
             last_resorts.append([*step, *residence])
     quantizers = []
     if not any(map(plan.quantization, model.roles.addressed("unet", model.tables))):
-        quantizers = _quantizing(plan, start, "unet", FP8) + _quantizing(plan, start, "unet", NF4)
+        quantizers = _quantizing(plan, model, start, "unet", FP8) + _quantizing(
+            plan, model, start, "unet", NF4
+        )
     return Levers(
         free=list(filter(is_allowed, _free(plan, start))),
         costly=list(_costly(plan, model, start)),
@@ -122,7 +124,9 @@ def _free(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     if is_fine_tune(start) and has_state and not stepping.why_not_state_on_host(plan):
         data = {"phases": {"train": {"optimizer": {"device": Place.HOST}}}}
         yield _switch("Keep the attached optimizer's state on the host", data)
+    yield from _releasing_denoisers(plan, start)
     yield from _streaming(plan, start)
+    yield from _keeping_on_disk(plan, start)
     training = {name: {"offload_activations": True} for name in train if train[name]["training"]}
     if training:
         yield _switch("Offload activations", {"phases": {"train": training}})
@@ -168,7 +172,10 @@ def _caching(plan: PlanConfig, start: Result) -> Iterator[Lever]:
         data = {"flags": {"unload_text_encoder": True}, "phases": {"train": released}}
         what = "Release the text encoders when they are not in use"
         caching = "compute the text embeddings once, in the phase cache_text"
-        yield _switch(what, data, caching if runs("text_encoder") else None)
+        is_idle = not runs("text_encoder")
+        yield Lever(
+            [Change(what, data, None if is_idle else caching)], is_welcome=lambda _: is_idle
+        )
 
 
 def _sampling_on_demand(plan: PlanConfig, start: Result) -> Iterator[Lever]:
@@ -245,6 +252,55 @@ def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
         ).lever()
 
 
+def _frozen_and_large(plan: PlanConfig, start: Result, *roles: str) -> list[str]:
+    """Those in these roles whose blocks are their checkpoint's, the largest first."""
+    train = start["phases"]["train"]["components"]
+    names = [name for name in train if plan.roles.of(name) in roles]
+    frozen = [name for name in names if train[name]["trainable"] in ("none", "lora")]
+    return sorted(frozen, key=lambda name: -(train[name]["weight_bytes"] or 0))
+
+
+def _releasing_denoisers(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+    """Then it needs no RAM while it is off the card, and keeps no copy there while it is on."""
+    names = _frozen_and_large(plan, start, *DENOISERS)
+
+    def is_never_fetched(result: Result) -> bool:
+        """Its copy in RAM then serves no sample and no step."""
+        states = [phase["components"][n] for phase in result["phases"].values() for n in names]
+        return not any(
+            each["device"] == Place.ON_DEMAND or each["stream_blocks"] for each in states
+        )
+
+    if names:
+        data = {"phases": {"train": {name: {"waits": Place.RELEASED} for name in names}}}
+        what = f"Release {', '.join(names)} in the phases that do not run it"
+        yield Lever([Change(what, data)], is_welcome=is_never_fetched)
+
+
+def _keeping_on_disk(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+    """`plans.py` lowers each count to that of the blocks that are streamed."""
+    train = start["phases"]["train"]["components"]
+    has_experts = all(name in train for name in _EXPERTS)
+    for name in (
+        _frozen_and_large(plan, start, *DENOISERS, "text_encoder") if start["host_budget"] else ()
+    ):
+        blocks = train[name]["blocks"] or 0
+        if blocks <= BUFFERS:
+            continue
+        others = [other for other in plan.roles.addressed(name, train) if other != name]
+        unchanged = {
+            n: {"disk_blocks": plan.train_states(train)[n].disk_blocks or 0} for n in others
+        }
+        changes = []
+        # An expert's blocks in RAM would be read, pinned and proved again at each of its turns.
+        for count in [blocks] if has_experts and name in _EXPERTS else range(1, blocks + 1):
+            which = "all" if count == blocks else f"{count} of"
+            what = f"Read {which} the streamed blocks of {name} from its checkpoint"
+            data = {"phases": {"train": {name: {"disk_blocks": count}}}}
+            changes.append(Change(what, data, beneath={"phases": {"train": unchanged}}))
+        yield Lever(changes, saves="host")
+
+
 def _residences(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:
     """Parking as planned, and then none for the denoiser, which spares the host its copy."""
     yield []
@@ -269,7 +325,7 @@ def _device(result: Result, phase: str, name: str) -> object:
 def _costly(plan: PlanConfig, model: Model, start: Result) -> Iterator[list[Lever]]:
     """The changes that alter a run's results: none, and then ever more. Tiling alters least."""
     tiling = _tiling(plan, model)
-    for quantization in _quantizations(plan, start):
+    for quantization in _quantizations(plan, model, start):
         yield quantization
         if tiling:
             yield [tiling, *quantization]
@@ -286,12 +342,20 @@ def _tiling(plan: PlanConfig, model: Model) -> Lever | None:
     return Lever([Change("Tile the VAE, which changes the results", data, duty)], Price.RESULTS)
 
 
-def _quantizing(plan: PlanConfig, start: Result, role: str, method: str) -> list[Lever]:
+def _is_packed(model: Model, name: str) -> bool:
+    table = model.tables[name]
+    return table is not None and bool(table.packings)
+
+
+def _quantizing(
+    plan: PlanConfig, model: Model, start: Result, role: str, method: str
+) -> list[Lever]:
     """The change that quantises a role's members, if they are frozen and it would shrink them."""
     train, roles = start["phases"]["train"]["components"], plan.roles
     members = roles.addressed(role, train)
     given = [roles.lookup(plan.workload.quantize, name) for name in members]
     frozen = all(train[name]["trainable"] in ("none", "lora") for name in members)
+    members = [name for name in members if not _is_packed(model, name)]
     if not members or not frozen or {NF4, method} & set(given):
         return []
     what = f"Quantise {', '.join(members)} to {method}, which changes the results"
@@ -300,11 +364,11 @@ def _quantizing(plan: PlanConfig, start: Result, role: str, method: str) -> list
     return [Lever([Change(what, data, duty)], Price.RESULTS, quantizes_denoiser=role == "unet")]
 
 
-def _quantizations(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:
+def _quantizations(plan: PlanConfig, model: Model, start: Result) -> Iterator[list[Lever]]:
     yield []
     for text, denoiser in ((FP8, None), (FP8, FP8), (NF4, FP8), (NF4, NF4)):
-        changes = _quantizing(plan, start, "text_encoder", text)
+        changes = _quantizing(plan, model, start, "text_encoder", text)
         for role in DENOISERS if denoiser else ():
-            changes += _quantizing(plan, start, role, str(denoiser))
+            changes += _quantizing(plan, model, start, role, str(denoiser))
         if changes:
             yield changes

@@ -39,8 +39,17 @@ def _evaluate(plan: PlanConfig, model: Model, budgets: Budgets, choice: Choice) 
         data = schema.merge(data, change.beneath)
     for change in reversed(changes):  # Where two speak of one key, the cheaper wins.
         data = schema.merge(data, change.data)
-    changed = plan.amended(data)
+    changed = _with_disk_within_streaming(plan.amended(data), model)
     return Fit(changed, estimate(changed, model, budgets), choice)
+
+
+def _with_disk_within_streaming(plan: PlanConfig, model: Model) -> PlanConfig:
+    """The two counts are levers of their own, and only a block that is streamed can be on disk."""
+    lowered = {}
+    for name, state in plan.train_states(model.tables).items():
+        if (state.disk_blocks or 0) > (state.stream_blocks or 0):
+            lowered[name] = {"disk_blocks": state.stream_blocks or 0}
+    return plan.amended({"phases": {"train": lowered}}) if lowered else plan
 
 
 def _distance(found: Fit) -> tuple[int, ...]:

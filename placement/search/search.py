@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from placement.errors import PlanError
-from placement.estimate.result import Result, device_need, largest_needs
+from placement.estimate.result import Cost, Result, device_need, largest_needs
 from placement.log import logger
 from placement.plan.config import PlanConfig
 from placement.search.levers import Change, Choice, Lever, Levers, furthest
@@ -50,7 +50,15 @@ class Fit:
 
     @property
     def upload_bytes(self) -> int:
-        return self.result["phases"]["train"]["cost"]["upload_bytes"] or 0
+        return self.cost["upload_bytes"] or 0
+
+    @property
+    def cost(self) -> Cost:
+        return self.result["phases"]["train"]["cost"]
+
+    @property
+    def host_in_train(self) -> int:
+        return self.result["phases"]["train"]["memory"]["host"] or 0
 
     @property
     def needs(self) -> tuple[int, int]:
@@ -103,8 +111,18 @@ class Search:
         """What fits at the lowest price, or else the attempt that came nearest."""
         for costly in self.levers.costly:
             if found := self.objective(self._fitting(costly)):
-                return found
+                return self._with_welcome(found)
         return min(filter(None, self._tried.values()), key=self.distance)
+
+    def _with_welcome(self, found: Fit) -> Fit:
+        """Free the RAM that training has no use for, if it is much and costs a step nothing."""
+        for lever in self.levers.free:
+            if lever in found.choice or not (lever.is_welcome and lever.is_welcome(found.result)):
+                continue
+            other = self._try({**found.choice, lever: 0})
+            if other and other.fits and other.cost == found.cost:
+                found = other if other.host_in_train + GIB <= found.host_in_train else found
+        return found
 
     def quantized(self, found: Fit) -> Fit | None:
         """Another choice beside `found`, if quantising the denoiser makes a step move far less."""
@@ -133,7 +151,8 @@ class Search:
         """With these levers, and each count as low as the card allows, if that fits the RAM."""
         if not (found := self._try(choice)) or found.excess("device", spare):
             return None
-        for lever in reversed([lever for lever in choice if lever.is_count]):
+        counts = [lever for lever in reversed(list(choice)) if lever.is_count]
+        for lever in (lever for lever in counts if lever.saves == "device"):
             found = self._lowest(found, lever, lambda other: not other.excess("device", spare))
         return found if found.fits else None
 

@@ -32,9 +32,37 @@ def fits(plan, device, host=None):
 
 
 def test_a_plan_that_fits_only_gains_apply():
-    assert fit(Plan.load("sdxl-lora"), "24 GB", 64 * GIB) == Plan.load(
-        "sdxl-lora", workload={"apply": True}
+    given = Plan.load("sdxl-full", flags=UNCACHED)
+    assert fit(given, "80 GB", 64 * GIB) == Plan.load(
+        "sdxl-full", flags=UNCACHED, workload={"apply": True}
     )
+
+
+def test_what_would_only_sit_in_ram_is_released(capsys):
+    assert dry_run_of(capsys, "plan", "flux-lora")[2] > 31 * GIB
+    _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=80GB", "--host-budget=256GB")
+    assert host < GIB and result["phases"]["train"]["cost"]["disk_bytes"] == 0
+    # A denoiser that makes way for each sample keeps its copy, which spares it the disk.
+    _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=24GB", "--host-budget=256GB")
+    assert 22 * GIB < host < 23 * GIB
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen-image", "wan-14b", "wan22-t2v", "flux2"])
+def test_the_disk_is_used_before_anything_is_quantised(name):
+    fitted = fit(Plan.load(f"{name}-lora"), "16GB", "16GB")
+    assert fits(fitted, 16, 16) and not fitted.workload.quantize
+
+
+def test_no_more_blocks_are_on_disk_than_the_ram_needs_and_the_reading_is_told(caplog):
+    caplog.set_level(logging.INFO, "placement")
+    data = fit(Plan.load("qwen-image-lora"), "16GB", "16GB").to_dict()
+    assert re.search(r"A step reads up to [\d.]+ GiB from the disk", caplog.text)
+    state = data["phases"]["train"]["transformer"]
+    assert 0 < state["disk_blocks"] < state["stream_blocks"]
+    state["disk_blocks"] -= 1
+    assert not fits(Plan.from_dict(data), 16, 16)
+    roomy = fit(Plan.load("qwen-image-lora"), "16GB", "64GB").to_dict()
+    assert "disk_blocks" not in json.dumps(roomy)
 
 
 @pytest.mark.parametrize(("device", "host"), [(24, 64), (8, 64), (12, 16)])
@@ -53,9 +81,9 @@ def test_it_logs_its_changes_and_warns_of_those_that_alter_results(caplog):
     caplog.set_level(logging.INFO, "placement")
     fit(Plan.load("flux-lora"), "12GB", "32GB")
     assert "Stream" in caplog.text and "WARNING" not in caplog.text
-    fit(Plan.load("flux-lora"), "12GB", "16GB")
+    fit(Plan.load("sdxl-lora", workload={"resolution": 2048}), "8GB", "32GB")
     warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
-    assert warnings == ["fit: Quantise transformer to fp8, which changes the results"]
+    assert warnings == ["fit: Tile the VAE, which changes the results"]
 
 
 def test_the_defaults_are_the_total_memories_whatever_is_in_use(sim, monkeypatch):
@@ -63,10 +91,10 @@ def test_the_defaults_are_the_total_memories_whatever_is_in_use(sim, monkeypatch
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
     given = Plan.load("flux-lora")
     with simdev.capacity(12 * GIB):
-        assert fit(given) == fit(given, "12GB", "32GB") != fit(given, "12GB", "48GB")
+        assert fit(given) == fit(given, "12GB", "32GB") != fit(given, "12GB", "16GB")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
         assert fit(given) == fit(given, "12GB", "16GB") != fit(given, "12GB", "32GB")
-        ram.total = 2 * 37 * GIB  # Enough for 31.70 GiB each, if the allowance is taken once.
+        ram.total = 2 * 26 * GIB  # Enough for 22.6 GiB each, if the allowance is taken once.
         assert fit(given) == fit(given, "12GB", "48GB")
 
 
@@ -226,10 +254,9 @@ def test_room_for_a_desktop_gives_the_trainer_no_duty(capsys):
 
 
 @pytest.mark.parametrize("card", [12, 16])
-def test_no_encoder_is_quantised_where_streaming_it_is_enough(card):
+def test_nothing_is_quantised_where_streaming_is_enough(card):
     fitted = fit(Plan.load("qwen-image-lora"), f"{card}GB", "32GB")
-    assert fitted.workload.quantize == {"transformer": "fp8"}
-    assert fits(fitted, card, 32)
+    assert not fitted.workload.quantize and fits(fitted, card, 32)
 
 
 def test_the_least_ram_that_is_named_has_fewer_blocks_streamed_than_the_preset():

@@ -24,8 +24,9 @@ def test_no_lever_of_the_answer_can_be_left_out(device, host):
     search = search_for("flux-lora", device, host)
     found = search.best()
     assert found.fits and len(found.choice) > 1
-    for fewer in itertools.combinations(found.choice.items(), len(found.choice) - 1):
-        assert search.evaluate(dict(fewer)).excesses(spare=GIB // 2)
+    for fewer in map(dict, itertools.combinations(found.choice.items(), len(found.choice) - 1)):
+        other = search.evaluate(fewer)
+        assert other.excesses(spare=GIB // 2) or other.host_in_train > found.host_in_train + GIB
 
 
 def test_an_objective_chooses_among_the_plans_that_change_no_result():

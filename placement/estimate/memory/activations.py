@@ -115,6 +115,7 @@ class PhaseActivations:
         extra = other_code.beyond_trace(self._run, made, is_traced=own_trace is None)
         # These pile up as the saved activations go.
         extra += max(0, other_code.stale_prefetches(self._run, made) - usage.held)
+        extra += component.weights.unpacking if component.weights else 0
         usage = usage._replace(peak=usage.peak + extra)
         if component.role == "vae":
             gaps = allowance.gaps_in_vae(usage, sizes)

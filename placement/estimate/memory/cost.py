@@ -6,7 +6,7 @@ This is a step in a steady state, so the optimizer has its state and each stream
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -23,18 +23,19 @@ from placement.plan.streaming import BUFFERS
 
 @attrs.frozen
 class _Traffic:
-    """Bytes to the device, and from it."""
+    """Bytes to the device, from it, and from the disk."""
 
     up: int = 0
     down: int = 0
+    read: int = 0
 
     def __add__(self, other: _Traffic) -> _Traffic:
-        return _Traffic(self.up + other.up, self.down + other.down)
+        return _Traffic(self.up + other.up, self.down + other.down, self.read + other.read)
 
 
 def cost_of_step(run: Run, train: PhaseLayout) -> Cost:
     """The phase's memory must have been added up, since its traces have the arithmetic too."""
-    cost = Cost(flops=None, upload_bytes=None, download_bytes=None)
+    cost = Cost(flops=None, upload_bytes=None, download_bytes=None, disk_bytes=None)
     step = _Step(run, train)
     if not step.calls.is_training:
         return cost
@@ -42,6 +43,7 @@ def cost_of_step(run: Run, train: PhaseLayout) -> Cost:
     with contextlib.suppress(NotTraced):
         traffic = _Traffic() if run.plan.device == Place.HOST else step.traffic()
         cost["upload_bytes"], cost["download_bytes"] = traffic.up, traffic.down
+        cost["disk_bytes"] = traffic.read
     with contextlib.suppress(NotTraced):
         cost["flops"] = step.flops()
     return cost
@@ -78,7 +80,7 @@ class _Step:
                 turns.append(own)
             else:
                 always += own
-        return always + max(turns, key=lambda turn: turn.up + turn.down)
+        return always + max(turns, key=lambda turn: turn.up + turn.down + turn.read)
 
     def _moved_for(self, component: ComponentInPhase) -> Iterator[_Traffic]:
         state = component.state
@@ -89,6 +91,7 @@ class _Step:
         if component.weights is None and (state.stream_blocks or visits or has_state):
             raise NotTraced(f"the size of {component.name!r} is not known")
         yield _Traffic(up=streamed_uploads(self._run, self._phase, component))
+        yield _Traffic(read=_disk_reads(self._run, self._phase, component))
         if state.offload_activations and has_backward:
             parked = self._batches * self._offloaded(component)
             yield _Traffic(parked, parked)
@@ -98,6 +101,10 @@ class _Step:
             is_visiting = visits and group.residency().visits
             if is_visiting:  # It comes for each batch. What is frozen never comes down.
                 yield _Traffic(up=self._batches * (group.weights.nbytes - group.streamed))
+            if is_visiting and group.residency().weights is Place.RELEASED:
+                in_file = group.weights.file_bytes_by_block
+                visiting = in_file.total() - sum(in_file[block] for block in component.on_disk)
+                yield _Traffic(read=self._batches * visiting)
             for optimized, blocks in group.optimized_parts():
                 learners = Learners(optimized, blocks, self._run.workload.optimizer, self._phase)
                 yield self._for_learners(learners)
@@ -134,15 +141,32 @@ class _Step:
 
 def streamed_uploads(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> int:
     """What its streamed blocks upload: for a step of the optimizer, or else for one call."""
-    sizes, calls = list(component.streamed.values()), PhaseCalls(run, phase)
+    return _for_all_passes(run, phase, component, component.streamed)
+
+
+def _disk_reads(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> int:
+    """The same for what those on disk read. A weight that is cast is read as its file has it."""
+    if component.weights is None or not component.on_disk:
+        return 0
+    in_file = component.weights.file_bytes_by_block
+    if component.learners:
+        in_file = in_file - component.learners.file_bytes_by_block
+    return _for_all_passes(run, phase, component, {n: in_file[n] for n in component.on_disk})
+
+
+def _for_all_passes(
+    run: Run, phase: PhaseLayout, component: ComponentInPhase, sizes: Mapping[int, int]
+) -> int:
+    """`sizes` has the bytes that some of its streamed blocks take each time that they come."""
+    calls, once = PhaseCalls(run, phase), sum(sizes.values())
     if not calls.is_training or component.weights is None:
-        return sum(sizes)
+        return once
     batches = run.workload.gradient_accumulation
     if not (component.learns or calls.is_stepped(component)):
-        return batches * sum(sizes)
-    geometry = component.weights.table.geometry
+        return batches * once
+    order, geometry = list(component.streamed), component.weights.table.geometry
     if geometry.cell != geometry.scale or is_controlnet(component):
         # A UNet does not call its blocks in their order, so its last are taken to be the smallest.
-        sizes.sort(reverse=True)
+        order.sort(key=lambda block: sizes.get(block, 0), reverse=True)
     # The last blocks of the forward are still in their buffers when backward begins.
-    return batches * (sum(sizes) + sum(sizes[:-BUFFERS]))
+    return batches * (once + sum(sizes.get(block, 0) for block in order[:-BUFFERS]))

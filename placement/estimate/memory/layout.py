@@ -36,7 +36,7 @@ from placement.plan.residency import (
 from placement.plan.roles import ATTACHED, DENOISERS
 from placement.plan.state import RUNNING, Place, State, States
 from placement.plan.stepping import steps_in_backward
-from placement.plan.streaming import buffer_bytes, choose_blocks
+from placement.plan.streaming import buffer_bytes, choose_blocks, choose_disk_blocks
 
 
 @attrs.frozen(kw_only=True)
@@ -52,6 +52,8 @@ class ComponentInPhase:
     learners: WeightSet | None
     streamed: Mapping[int, int]
     """The bytes of each streamed block, by its index."""
+    on_disk: Mapping[int, int] = attrs.field(factory=dict)
+    """The same for what of them stays in the checkpoint."""
     buffers: int = 0
     """The device memory that they still take: above all, that through which they pass."""
     not_streamed: Keys
@@ -83,9 +85,15 @@ class GroupInPhase:
     """The part that has gradients and optimizer state."""
     streamed: int
     """The bytes that are in streamed blocks."""
+    on_disk: int
+    """The part of those that `disk_blocks` selects."""
 
-    def residency(self, is_called: bool = False, is_streamed: bool = False) -> Residency:
-        facts = self.facts._replace(is_streamed=is_streamed)
+    def residency(
+        self, is_called: bool = False, is_streamed: bool = False, is_on_disk: bool = False
+    ) -> Residency:
+        facts = self.facts._replace(is_streamed=is_streamed, is_on_disk=is_on_disk)
+        if is_on_disk:  # These are frozen, whatever else is in the group.
+            facts = facts._replace(is_in_checkpoint=True)
         return residency_of(facts, self.conditions._replace(is_called=is_called))
 
     def optimized_parts(self) -> Iterator[tuple[WeightSet, Collection[int]]]:
@@ -151,7 +159,7 @@ def _weight_settings(
 ) -> WeightSettings:
     """A component is taken to have a LoRA if a selector needs one, or the flags train one."""
     plan, workload = run.plan, run.workload
-    plain = WeightSettings(quantize=plan.quantization(name))
+    plain = WeightSettings(quantize=None if table.packings else plan.quantization(name))
     if plain.quantize == FP8 and plan.roles.of(name) in DENOISERS:
         plain = attrs.evolve(plain, fp8_layout=run.habits.fp8_layout)
     has_head = run.habits.unties_token_table or (plain.quantize and run.habits.adds_language_head)
@@ -265,6 +273,7 @@ class _Phase:
                 weights=weights,
                 optimized=weights.among(self._learning.optimized),
                 streamed=sum(weights.streamable_in(holder.streamed, holder.not_streamed)),
+                on_disk=sum(weights.streamable_in(holder.on_disk, self._learning.optimized)),
             )
 
     def _place_of_shared(self, shared: SharedWeights) -> Place:
@@ -303,6 +312,7 @@ class _Phase:
             weights=weights,
             learners=learners,
             streamed=streamed,
+            on_disk=self._on_disk(name, state, weights, list(streamed)),
             buffers=self._buffers(name, streamed, weights),
             not_streamed=self._staying(state),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
@@ -332,6 +342,18 @@ class _Phase:
             at = self._plan.setting_at(self._name, name, "stream_blocks")
             raise at.error(str(error)) from None
         return {index: sizes[index] for index in chosen}
+
+    def _on_disk(
+        self, name: str, state: State, weights: ComponentWeights | None, streamed: list[int]
+    ) -> dict[int, int]:
+        if weights is None or not (streamed and state.disk_blocks):
+            return {}
+        frozen = weights.streamable_in(streamed, self._requiring_grad)
+        try:
+            chosen = choose_disk_blocks(name, state.disk_blocks, frozen)
+        except PlanError as error:
+            raise self._plan.setting_at(self._name, name, "disk_blocks").error(str(error)) from None
+        return {streamed[index]: frozen[index] for index in chosen}
 
     def _buffers(
         self, name: str, streamed: Mapping[int, int], weights: ComponentWeights | None

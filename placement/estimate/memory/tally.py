@@ -19,6 +19,7 @@ from placement.models.table import TOKENS
 from placement.models.trace_settings import NotTraced
 from placement.plan.residency import Residency
 from placement.plan.state import Place
+from placement.plan.streaming import staging_bytes
 
 
 class PhaseMemory(NamedTuple):
@@ -95,6 +96,10 @@ class _Tally:
         self.usage[Place.HOST] += pinned_beyond_weights(
             self._run, self._phase.name, self._phase.components
         )
+        for name, component in self._phase.components.items():
+            if component.on_disk and (component.place != Place.ON_DEMAND or name in self._visitors):
+                staging = staging_bytes(list(component.on_disk.values()))
+                self._count(Place.HOST, "buffers for the disk", staging)
         unsized = [c for c in self._phase.components.values() if c.weights is None]
         if any(component.place != Place.HOST for component in unsized):
             return memory
@@ -133,7 +138,9 @@ class _Tally:
         resident = group.residency(is_called)
         streamed = group.residency(is_called, is_streamed=True)
         self._count(resident.weights, label, weights.nbytes - group.streamed, "weights")
-        self._count(streamed.weights, label, group.streamed, "weights")
+        on_disk = group.residency(is_called, is_streamed=True, is_on_disk=True)
+        self._count(streamed.weights, label, group.streamed - group.on_disk, "weights")
+        self._count(on_disk.weights, label, group.on_disk, "weights")
         copies = weights.nbytes - group.streamed
         has_optimizer = not (self._run.habits.caches_first and self._phase.name in CACHING)
         for optimized, blocks in group.optimized_parts() if has_optimizer else ():

@@ -9,15 +9,17 @@ from __future__ import annotations
 import functools
 import glob
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import NamedTuple
 
+from placement.checkpoints.packings import is_gguf
 from placement.estimate.memory.allowance import gap_beside
 from placement.models.lora import as_default_adapter
 from placement.models.parameters import TableParameters
-from placement.models.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, Row
+from placement.models.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, TOKENS, Row
 from placement.plan import parameters as rules
 from placement.plan.parameters import Key
+from placement.plan.quantization import unpacking_bytes
 from placement.plan.roles import Roles
 from placement.plan.state import SELECTORS, Place, State
 from placement.units import DTYPE_BYTES
@@ -39,6 +41,13 @@ class Weight(NamedTuple):
     itemsize: int
     nbytes: int
     """The memory that it accounts for. That is none if it is an alias of an earlier weight."""
+    unpacking: int = 0
+    """What one use of it takes, if it stays packed."""
+
+    @property
+    def file_bytes(self) -> int:
+        """What reading it takes from the disk."""
+        return self.row.stored.nbytes if self.row.stored else self.nbytes
 
     @property
     def gradient_bytes(self) -> int:
@@ -105,6 +114,13 @@ class WeightSet:
         return sizes
 
     @functools.cached_property
+    def file_bytes_by_block(self) -> Counter[int]:
+        sizes: Counter[int] = Counter()
+        for weight in self.weights:
+            sizes[weight.row.block] += weight.file_bytes
+        return sizes
+
+    @functools.cached_property
     def blocks(self) -> dict[int, WeightSet]:
         """The weights of each block that has any, in order, after those of `NO_BLOCK`."""
         groups: dict[int, list[Weight]] = {}
@@ -121,8 +137,12 @@ class WeightSet:
 class ComponentWeights(WeightSet):
     """All the weights of one component, whether it shares them or not."""
 
-    def __init__(self, parameters: TableParameters, dtypes: Mapping[Key, str]) -> None:
-        super().__init__(_weigh_component(parameters, dtypes))
+    def __init__(
+        self, parameters: TableParameters, dtypes: Mapping[Key, str], trainable: Set[Key]
+    ) -> None:
+        super().__init__(_weigh_component(parameters, dtypes, trainable))
+        self.unpacking = max((weight.unpacking for weight in self.weights), default=0)
+        """Packed weights are unpacked one at a time."""
         self.parameters = parameters
         self.table = parameters.table
         base = [w for w in self.weights if w.row.kind != BUFFER and not w.is_adapter]
@@ -149,7 +169,9 @@ class ComponentWeights(WeightSet):
         return tuple(glob.escape(as_default_adapter(w.row.name)) for w in learners.weights)
 
 
-def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> Iterable[Weight]:
+def _weigh_component(
+    parameters: TableParameters, dtypes: Mapping[Key, str], trainable: Set[Key]
+) -> Iterable[Weight]:
     method = parameters.settings.quantize
     counted = set()
     for key, row in parameters.rows.items():
@@ -162,7 +184,14 @@ def _weigh_component(parameters: TableParameters, dtypes: Mapping[Key, str]) -> 
         else:
             itemsize = DTYPE_BYTES[dtypes[key]] if key in dtypes else itemsize
             nbytes = numel * itemsize
-        yield Weight(key, row, numel, itemsize, nbytes)
+        if row.stored and row.is_packed and key not in trainable:
+            # Of a table of tokens, only the rows in use are unpacked, unless it is the head too.
+            is_lookup = row.kind == TOKENS and not any("lm_head" in name for name in row.aliases)
+            unpacking = unpacking_bytes(is_gguf(row.stored.dtype), numel, itemsize)
+            nbytes = row.stored.nbytes if nbytes else 0
+            yield Weight(key, row, numel, 1, nbytes, 0 if is_lookup else unpacking)
+        else:
+            yield Weight(key, row, numel, itemsize, nbytes)
 
 
 class SharedWeights(NamedTuple):
@@ -184,12 +213,15 @@ class ModelWeights:
         roles: Roles,
         parameters: Mapping[str, TableParameters],
         dtypes: Mapping[str, str],
-        phases: Iterable[Trainability],
+        phases: Collection[Trainability],
     ) -> None:
         self.roles = roles
         self.parameters = parameters
         wanted = rules.wanted_dtypes(roles, dtypes, parameters, map(dict, phases))
-        self.components = {name: ComponentWeights(own, wanted) for name, own in parameters.items()}
+        trainable = rules.ever_trainable(parameters, map(dict, phases))
+        self.components = {
+            name: ComponentWeights(own, wanted, trainable) for name, own in parameters.items()
+        }
         self.by_holders = _group_by_holders(self.components)
         self.requiring_grad = functools.cache(self._requiring_grad)
         self.optimized = functools.cache(self._optimized)

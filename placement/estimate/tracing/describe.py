@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,10 +16,11 @@ from torch import nn
 from placement.checkpoints.model_folder import ModelSpec
 from placement.estimate.tracing.calls.geometry import geometry
 from placement.models import table as kinds
-from placement.models.table import LiveFacts, Row, Table
+from placement.models.table import LiveFacts, Row, Stored, Table
 from placement.plan.parameters import original_name
 from placement.plan.quantization import FP8
-from placement.runtime.libraries import peft
+from placement.runtime.libraries import peft, subclasses
+from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.libraries.quantizers.registry import is_quantized, quantizer_of
 from placement.runtime.memory import spans
 from placement.runtime.modules.blocks import find_blocks, streamable_by_block
@@ -95,6 +97,8 @@ def _lora_layers(root: nn.Module) -> tuple[str, ...]:
 
 def _quantization(component: ComponentInventory) -> str | None:
     for ref in component.parameters:
+        if isinstance(ref.tensor, PackedWeight):  # Its layer allocates as a plain one does.
+            return None
         if quantizer := quantizer_of(ref.tensor):
             return quantizer.method_of(ref.tensor)
         if is_quantized(ref.tensor) and ref.tensor.is_floating_point():
@@ -122,8 +126,15 @@ def _rows(inventory: Inventory, component: ComponentInventory) -> dict[int, Row]
             block=block_of.get(key, -1),
             aliases=tuple(other for other in parameters.names.get(key, ()) if other != name),
             kept_from_fp16=key in parameters.kept_from_fp16,
+            stored=_stored(inventory, tensor) if isinstance(tensor, PackedWeight) else None,
         )
     return rows
+
+
+def _stored(inventory: Inventory, weight: PackedWeight) -> Stored:
+    parts = [part for _, part in subclasses.payload(weight)]
+    nbytes = sum(math.prod(_shape(inventory, part)) * part.itemsize for part in parts)
+    return Stored(weight.form.packing, nbytes)
 
 
 def _shape(inventory: Inventory, tensor: torch.Tensor) -> tuple[int, ...]:

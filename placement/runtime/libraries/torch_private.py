@@ -14,7 +14,7 @@ import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, BinaryIO
@@ -216,19 +216,30 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+def new_wrapper(
+    cls: type[torch.Tensor],
+    like: torch.Tensor,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """A tensor of a wrapper subclass, with the layout of `like` and no memory."""
+    wrapper: torch.Tensor = torch.Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=dtype or like.dtype,
+        device=device,
+    )
+    return wrapper
+
+
 def set_wrapper_device(
     wrapper: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None
 ) -> None:
     """Make a wrapper subclass report `device`, and `dtype`. Its payload is not touched."""
     with as_stored():
-        shell = torch.Tensor._make_wrapper_subclass(
-            type(wrapper),
-            wrapper.shape,
-            strides=wrapper.stride(),
-            storage_offset=wrapper.storage_offset(),
-            dtype=dtype or wrapper.dtype,
-            device=device,
-        )
+        shell = new_wrapper(type(wrapper), wrapper, device, dtype)
         if wrapper.is_meta:  # `.data =` cannot leave that device.
             swap_contents(wrapper, shell)
         else:
@@ -344,6 +355,20 @@ def gives_new_memory(op: Any) -> bool:
     """Whether an operator's results are new tensors, and not its arguments or views of them."""
     is_hidden_view = op is torch.ops.aten._unsafe_view.default
     return not (op.is_view or op._schema.is_mutable or is_hidden_view)
+
+
+def gives_a_list(op: Any) -> bool:
+    """Whether its result is a list of tensors, as that of `split` is."""
+    return isinstance(op._schema.returns[0].type, torch.ListType)
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors among its arguments that an operator writes to."""
+    written = []
+    for index, argument in enumerate(op._schema.arguments if op._schema.is_mutable else ()):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written += tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
+    return written
 
 
 FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from placement.checkpoints.weight_names import header_reader
 from placement.runtime.away import classes, on_host
 from placement.runtime.away.absent import AbsentValue, value_of
 from placement.runtime.loading.recipes import Recipe
@@ -17,7 +18,6 @@ from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
-from placement.runtime.memory.fingerprint import fingerprints
 from placement.runtime.memory.host import HostMemory, is_unshared
 from placement.runtime.memory.spans import Layout, Span, plain_mode
 
@@ -29,8 +29,13 @@ class ReadBack:
     and it has the checksum that it was read with. One that has changed stays, and is parked.
     """
 
-    def __init__(self, records: Iterable[ReleasedSpan], home: torch.device) -> None:
-        self.home = home
+    def __init__(
+        self,
+        records: Iterable[ReleasedSpan],
+        home: torch.device,
+        wait_for_copies: Callable[[], None],
+    ) -> None:
+        self.home, self.wait_for_copies = home, wait_for_copies
         self.back: dict[ReleasedWeight, None] = {}
         """The weights that have been read, and may yet be released again."""
         self._records = list(records)
@@ -50,24 +55,17 @@ class ReadBack:
         """`torch.save` empties a file before it reads what it is to write, which may be in it."""
         sources = {record.recipe.source for record in self._records}
         labels = [source.open().label for source in sources if not callable(source.loader)]
-        return any(Path(label).suffix not in (".safetensors", ".json") for label in labels)
+        paths = [Path(label) for label in labels]
+        return any(path.suffix != ".json" and not header_reader(path) for path in paths)
 
     def read(self, records: list[ReleasedSpan]) -> dict[ReleasedSpan, torch.Tensor]:
         """One weight's spans in new buffers, checked as a transition's refills are."""
         if self._refill is None:
             self._refill = Refill(self._records, HostMemory(pinned_limit=0))
         try:
-            return {record: self._read_span(self._refill, record) for record in records}
+            return {record: self._refill.checked_bytes(record) for record in records}
         finally:
             self._refill.forget_last_weight()
-
-    def _read_span(self, refill: Refill, record: ReleasedSpan) -> torch.Tensor:
-        refill.records[record.span] = record  # A cast gives it another span.
-        buffer = torch.empty(record.span.nbytes, dtype=torch.uint8, device=CPU)
-        refill.fill(record.span, buffer)
-        if refill.needs_check(record.span):
-            refill.check(record.span, fingerprints([buffer])[0])
-        return buffer
 
     def bring_all(self, for_good: bool) -> None:
         """With `for_good`, they are not released again, as their files are about to go."""
@@ -130,7 +128,9 @@ class ReleasedWeight:
                     spans.rebind(tensor, data)
                 record.gone = False
             classes.unmark(self.tensor)
-            answerer = on_host.OnHost(self.reader.home, {id(self.tensor)})
+            answerer = on_host.OnHost(
+                self.reader.home, {id(self.tensor)}, self.reader.wait_for_copies
+            )
             answerer.shows_home = self._shown != CPU
             answerer.mark(self.tensor)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,15 +11,22 @@ import attrs
 import torch
 from torch import nn
 
+from placement.checkpoints import packings
+from placement.checkpoints.weight_names import is_checkpoint
 from placement.errors import PlanError, StateError, unknown
+from placement.plan.config import PlanConfig
 from placement.plan.parameters import original_name
 from placement.plan.roles import Roles
 from placement.runtime.libraries import huggingface, peft, wrappers
 from placement.runtime.libraries.checkpoint_keys import Converters, current_keys
 from placement.runtime.libraries.quantizers.base import Pairs
+from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.libraries.quantizers.registry import quantizer_of, shape_of
-from placement.runtime.loading import weight_files
-from placement.runtime.loading.weight_files import Entry, Loader, StoredWeights
+from placement.runtime.libraries.single_file.layouts import Layouts
+from placement.runtime.libraries.single_file.views import Arranged
+from placement.runtime.loading import conversions, weight_files
+from placement.runtime.loading.entries import Entry
+from placement.runtime.loading.weight_files import Loader, StoredWeights
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
@@ -41,13 +49,34 @@ class WeightSource:
     library: str = "diffusers"
     """Whose choice among a folder's files to follow."""
     converters: Converters | None = None
+    layouts: Layouts | None = None
+    """For a single file, whose keys may be the maker's or ComfyUI's."""
+    slots: frozenset[str] = frozenset()
+    """The names of the model's tensors."""
+    _arrangements: dict[object, dict[str, Arranged] | None] = attrs.field(factory=dict)
+    """What `layouts` made of the file, which takes a moment. Copies of this source share it."""
 
     def for_model(self, root: nn.Module) -> WeightSource:
         """This loader, read as the model's own library would read it."""
         model = peft.base_model(root)
+        is_file = not callable(self.loader) and is_checkpoint(str(self.loader))
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        source = attrs.evolve(
+            self,
+            layouts=Layouts.of(model) if is_file else None,
+            slots=frozenset(_original(name) for name, _ in tensors),
+        )
         if not huggingface.is_transformers(model):
-            return self
-        return attrs.evolve(self, library="transformers", converters=Converters.of(model))
+            return source
+        return attrs.evolve(source, library="transformers", converters=Converters.of(model))
+
+    @functools.cached_property
+    def is_read_in_place(self) -> bool:
+        """Whether a tensor can be read from its files without the rest."""
+        if callable(self.loader):
+            return False
+        entries = weight_files.open_weights(self.loader, self.variant, self.library).entries
+        return any(entry.extents or entry.packed for entry in entries.values())
 
     def is_in(self, folder: str | os.PathLike[str]) -> bool:
         """Whether a model that is saved to this folder may replace it."""
@@ -56,46 +85,53 @@ class WeightSource:
         path = Path(self.loader)
         return Path(folder).resolve() == (path if path.is_dir() else path.parent).resolve()
 
-    def open(self) -> StoredWeights:
+    def open(self, is_first_load: bool = False) -> StoredWeights:
         checkpoint = weight_files.open_weights(self.loader, self.variant, self.library)
-        if not self.converters:
-            return checkpoint
-        return weight_files.converted(checkpoint, self.converters)
+        if is_first_load:  # Later, a model that a library has quantised may take such a file.
+            packings.refuse_other_packings(checkpoint.label, checkpoint.outlines)
+        checkpoint = conversions.with_packings(checkpoint, self.slots)
+        if self.layouts and (weights := self._arrangement(self.layouts, checkpoint)):
+            checkpoint = conversions.rearranged(checkpoint, weights)
+        if self.converters:
+            checkpoint = conversions.converted(checkpoint, self.converters)
+        return checkpoint
+
+    def _arrangement(
+        self, layouts: Layouts, checkpoint: StoredWeights
+    ) -> dict[str, Arranged] | None:
+        """`None` if the keys are the model's own."""
+        key = (checkpoint.stamp, self.slots)
+        if key not in self._arrangements:
+            shapes = {key: entry.shape for key, entry in checkpoint.entries.items()}
+            try:
+                self._arrangements[key] = layouts.arrange(shapes, checkpoint.gguf_architecture)
+            except StateError as error:
+                raise StateError(f"{checkpoint.label}: {error}") from None
+        return self._arrangements[key]
 
 
 def loaders_by_name(
     loaders: Mapping[str, Loader], names: Collection[str], roles: Roles
 ) -> dict[str, Loader]:
-    """Give the loader of each role to its one member that has none under its own name.
-
-    A key that is both a name and a role, as `text_encoder` is, means the component. One that
-    addresses no component is kept, for a component that is added later.
-    """
-    found = {}
+    """A key that addresses no component is kept, for a component that is added later."""
     for key, loader in loaders.items():
         if roles.is_stranger(key, names):
             raise PlanError(unknown("component", key, names, " in loaders"))
         if not (callable(loader) or isinstance(loader, str | os.PathLike)):
             raise PlanError(f"loaders[{key!r}] must be a path or a callable.")
-        members = roles.addressed(key, names)
-        if key in names or not members:
-            found[key] = loader
-            continue
-        members = [name for name in members if name not in loaders]
-        if len(members) > 1:
-            raise PlanError(
-                f"loaders[{key!r}] is one checkpoint, and {' and '.join(map(repr, members))} have "
-                "that role. Give each its loader by its name."
-            )
-        found |= dict.fromkeys(members, loader)
-    return found
+    return {name: loaders[key] for name, key in roles.one_each(loaders, names, "loaders").items()}
 
 
 def sources_of(
-    loaders: Mapping[str, Loader], components: Components, lazy: Mapping[str, WeightSource]
+    plan: PlanConfig,
+    loaders: Mapping[str, Loader],
+    components: Components,
+    lazy: Mapping[str, WeightSource],
 ) -> dict[str, WeightSource]:
-    """Each component's source: what `from_pretrained` chose, or else its entry in `loaders`."""
-    given = loaders_by_name(loaders, components, components.roles)
+    """Each component's source: what `from_pretrained` chose, its loader, or else its file."""
+    files = plan.roles.one_each(plan.files, components, "files")
+    given: dict[str, Loader] = {name: plan.files[key] for name, key in files.items()}
+    given |= loaders_by_name(loaders, components, components.roles)
     return {**{name: WeightSource(name, loader) for name, loader in given.items()}, **lazy}
 
 
@@ -125,10 +161,29 @@ class Recipe:
     def entry(self, checkpoint: StoredWeights) -> Entry | None:
         return checkpoint.entries.get(self.key)
 
+    def copied_from(self, checkpoint: StoredWeights) -> dict[int, Entry]:
+        """The entry whose values, cast or not, are those of each tensor of the weight, by its id.
+
+        A weight that a library has quantised has none.
+        """
+        weight, entry = self.ref.tensor, self.entry(checkpoint)
+        if entry is None:
+            return {}
+        if isinstance(weight, PackedWeight):
+            if entry.packed is None or entry.packed.packing != weight.form.packing:
+                return {}
+            pairs = [(weight.qdata, entry.packed.qdata), (weight.scale, entry.packed.scale)]
+            return {id(tensor): part for tensor, part in pairs if part is not None}
+        if _is_gguf_of_diffusers(weight):
+            return {id(weight): entry.packed.qdata} if entry.packed else {}
+        return {} if quantizer_of(weight) else {id(weight): entry}
+
     def values(self, checkpoint: StoredWeights) -> dict[int, torch.Tensor]:
         """The value of each tensor of the weight that the checkpoint gives, by the tensor's id."""
         self.require_unchanged(checkpoint)
         weight, entry = self.ref.tensor, self.entry(checkpoint)
+        if isinstance(weight, PackedWeight) or _is_gguf_of_diffusers(weight):
+            return {key: part.read() for key, part in self.copied_from(checkpoint).items()}
         prefix = self.key.removesuffix(self.ref.key)
 
         def read(key: str) -> torch.Tensor | None:
@@ -186,13 +241,18 @@ class KeyMatcher:
                 f"which {name!r} needs. Give the checkpoint that it was loaded from."
             )
         entry, weight = self._checkpoint.entries.get(key), ref.tensor
-        shapes = (tuple(weight.shape), shape_of(weight))
+        shapes = (tuple(weight.shape), shape_of(weight), getattr(weight, "quant_shape", None))
         if entry and entry.shape not in shapes and not _has_added_tokens(ref, entry):
             raise StateError(
                 f"{entry.source}: {key!r} has shape {list(entry.shape)}, and {name!r} needs "
                 f"{list(shape_of(weight))}. Give the checkpoint that it was loaded from."
             )
         return key
+
+
+def _is_gguf_of_diffusers(weight: torch.Tensor) -> bool:
+    """Its `from_single_file` gives a GGUF weight as a Parameter that holds the blocks' bytes."""
+    return hasattr(weight, "quant_shape")
 
 
 def _original(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Self
@@ -11,11 +12,12 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from placement.errors import StateError, first_line
-from placement.runtime.libraries.quantizers.registry import quantizer_of
+from placement.runtime.loading.entries import Entry
 from placement.runtime.loading.recipes import Recipe
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
+from placement.runtime.memory.fingerprint import fingerprints
 from placement.runtime.memory.host import Fingerprint, HostMemory
 from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import Span
@@ -75,30 +77,30 @@ class Refill:
     def fill(self, span: Span, buffer: torch.Tensor) -> None:
         """Write a span's values into `buffer`. If it `needs_check`, they do not count yet."""
         record = self.records[span]
-        if not self._fill_in_pieces(record, buffer):
+        if entry := self.entry_of(record):
+            self._fill_in_pieces(record, entry, buffer)
+        else:
             self._fill_whole(record, buffer)
         if self._progress is not None:
             self._progress.advance(self._task, len(buffer))
 
-    def _fill_in_pieces(self, record: ReleasedSpan, buffer: torch.Tensor) -> bool:
-        """A weight that is its file's values, cast or not, is never whole in RAM on its way."""
-        recipe, target = record.recipe, record.layout.over(buffer)
-        entry = recipe.entry(self._checkpoints[recipe.source])
-        is_plain = record.leaf is recipe.ref.tensor and quantizer_of(record.leaf) is None
-        if not (is_plain and entry and entry.pieces):
-            return False
-        if entry.shape != target.shape or not target.is_contiguous():
-            return False
-        rest = target.view(-1)
-        for piece in entry.pieces():
-            if recipe.via and piece.is_floating_point():
-                piece = piece.to(recipe.via)
-            part, rest = rest[: len(piece)], rest[len(piece) :]
-            if buffer.is_cpu:
-                part.copy_(piece)
-            else:
-                self._uploads_to(buffer.device).upload(part, piece)
-        return True
+    def entry_of(self, record: ReleasedSpan) -> Entry | None:
+        """The entry that a span can be read from in pieces: its values, cast or not, in order."""
+        recipe, layout = record.recipe, record.layout
+        entry = recipe.copied_from(self._checkpoints[recipe.source]).get(id(record.leaf))
+        if entry is None or entry.extents is None or entry.shape != layout.shape:
+            return None
+        like = torch.empty_strided(layout.shape, layout.stride, device="meta")
+        return entry if like.is_contiguous() else None
+
+    def _fill_in_pieces(self, record: ReleasedSpan, entry: Entry, buffer: torch.Tensor) -> None:
+        """Such a weight is never whole in RAM on its way."""
+        target = record.layout.over(buffer).view(-1)
+        read = functools.partial(entry.read_into, via=record.recipe.via)
+        if buffer.is_cpu:
+            read(target, 0)
+        else:
+            self._uploads_to(buffer.device).upload_from(target, read)
 
     def _fill_whole(self, record: ReleasedSpan, buffer: torch.Tensor) -> None:
         recipe = record.recipe
@@ -114,6 +116,21 @@ class Refill:
             laid_out = torch.empty_like(buffer, device=CPU)
             record.layout.over(laid_out).copy_(value)
             self._uploads_to(buffer.device).upload(buffer, laid_out)
+
+    def checked_bytes(self, record: ReleasedSpan) -> torch.Tensor:
+        """A span's values in a new buffer on the host, for use outside a transition."""
+        self.records[record.span] = record  # A cast gives it another span.
+        buffer = torch.empty(record.span.nbytes, dtype=torch.uint8, device=CPU)
+        self.fill(record.span, buffer)
+        if self.needs_check(record.span):
+            self.check(record.span, fingerprints([buffer])[0])
+            record.stamp = self._checkpoints[record.recipe.source].stamp
+        return buffer
+
+    def is_unchanged(self, record: ReleasedSpan) -> bool:
+        """Whether the files are the very ones that are known to give this span."""
+        stamp = self._checkpoints[record.recipe.source].stamp
+        return record.fingerprint is None or (stamp is not None and stamp == record.stamp)
 
     def forget_last_weight(self) -> None:
         """For use outside a transition, where the same weight may be asked for again."""

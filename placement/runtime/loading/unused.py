@@ -10,11 +10,12 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from placement.checkpoints.packings import SCALES, is_fp8
 from placement.errors import StateError
 from placement.log import logger
 from placement.runtime.libraries import checkpoint_keys, huggingface
 from placement.runtime.loading.recipes import WeightSource
-from placement.runtime.loading.weight_files import StoredWeights, is_fp8
+from placement.runtime.loading.weight_files import StoredWeights
 
 _ADAPTER = re.compile(r"(^|[._])(lora|lycoris|lokr|hada|oft|dora|ia3|modules_to_save)[._]")
 _SCALE = re.compile(r"(?<!logit_)scale")
@@ -31,7 +32,7 @@ def refuse_unused(
     `unused` has each key that the model has no slot for, with the names that it goes by.
     """
     ignored = checkpoint_keys.ignored_by(root)
-    has_fp8 = any(is_fp8(entry.dtype) for entry in checkpoint.entries.values())
+    has_fp8 = any(is_fp8(entry.stored_as) for entry in checkpoint.entries.values())
     scales, adapters, others, leftovers = [], [], [], []
     for key, names in unused.items():
         if any(map(ignored.search, names)):
@@ -50,7 +51,7 @@ def refuse_unused(
         else:
             others.append(key)
     for keys, way_out in (
-        (scales, "Scaled fp8 cannot be read. Give a checkpoint in 16 bits, or in plain fp8."),
+        (scales, f"Scales are read only as {' or '.join(SCALES)}, beside a layer's weight."),
         (adapters, "Merge the adapter first, or give the base weights and load it in `prepare`."),
         (others, "Give a checkpoint of this model, or put its own config.json beside it."),
     ):

@@ -71,7 +71,7 @@ class ReleaseVerifier:
         self._accelerator = accelerator
         self._proofs: WeakKeyDictionary[Any, dict[str, _Proof]] = WeakKeyDictionary()
 
-    def require_source(self, component: ComponentInventory) -> WeightSource:
+    def source_of(self, component: ComponentInventory) -> WeightSource | None:
         """Its loader, or else the folder that it came from."""
         name, root = component.name, component.roots[0]
         if name in self.sources:
@@ -79,12 +79,16 @@ class ReleaseVerifier:
         is_new = root not in self._origins and len(component.roots) == 1
         if is_new and (folder := folder_of(root, name)):
             self._origins[root] = WeightSource(name, folder)
-        if root not in self._origins:
+        return self._origins.get(root)
+
+    def require_source(self, component: ComponentInventory) -> WeightSource:
+        name, source = component.name, self.source_of(component)
+        if source is None:
             raise PlanError(
-                f"{name!r} is released, but nothing could refill it. Pass "
+                f"{name!r} is released or has disk_blocks, but nothing could refill it. Pass "
                 f"loaders={{{name!r}: path}} to the Placer, or use Placer.from_pretrained."
             )
-        return self._origins[root]
+        return source
 
     def verify(
         self, component: ComponentInventory, spans: list[Span], host: HostMemory
@@ -117,7 +121,12 @@ class ReleaseVerifier:
             recipe, matched = self._prove(source, checkpoint, ref, key, wanted, conversions)
             for leaf in matched:
                 records[leaf.span] = ReleasedSpan(
-                    leaf.span, recipe, leaf.tensor, leaf.layout, prints[leaf.span]
+                    leaf.span,
+                    recipe,
+                    leaf.tensor,
+                    leaf.layout,
+                    prints[leaf.span],
+                    stamp=checkpoint.stamp,
                 )
             if not matched and not optional:
                 lost += sum(leaf.span.nbytes for leaf in leaves)

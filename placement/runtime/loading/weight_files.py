@@ -1,49 +1,29 @@
-"""Reading one tensor at a time from the checkpoint that a loader names.
-
-Files are read, and never mapped. Windows charges a copy-on-write mapping to the paging file in
-full, and touching the mapping of a file that was cut short kills the process.
-"""
+"""Opening the checkpoint that a loader names, so that its tensors can be read one at a time."""
 
 from __future__ import annotations
 
-import functools
-import math
 import os
 import struct
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import attrs
-import numpy as np
 import torch
 
-from placement.checkpoints.headers import read_header
-from placement.errors import PlacementError, StateError, first_line
-from placement.formats.files import read_json
+from placement.checkpoints import packings, weight_names
+from placement.checkpoints.headers import StoredTensor
+from placement.checkpoints.packings import Outlines
+from placement.errors import StateError, first_line
 from placement.runtime.libraries import subclasses, torch_private
-from placement.runtime.libraries.checkpoint_keys import Conversion, Converters
-from placement.units import MIB
+from placement.runtime.libraries.quantizers import unpacking
+from placement.runtime.libraries.single_file.views import View
+from placement.runtime.loading.entries import Entry, Extent, WeightFile
+from placement.runtime.loading.slices import joined
 
 Loader = str | os.PathLike[str] | Callable[[], Mapping[str, torch.Tensor]]
-
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_PIECE = 4 * MIB
-
-
-@attrs.frozen
-class Entry:
-    """One tensor of a checkpoint, not yet read. `source` names its file, for errors."""
-
-    source: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    read: Callable[[], torch.Tensor]
-    """The result may be a callable's own tensor, so it must be copied before it is kept."""
-    pieces: Callable[[], Iterator[torch.Tensor]] | None = None
-    """Reads it flattened, a few MiB at a time, if it lies in a file in that order."""
 
 
 @attrs.frozen
@@ -56,58 +36,11 @@ class StoredWeights:
     """Equal for as long as the files are untouched. A callable has none."""
     held: frozenset[int] = frozenset()
     """The ids of the tensors in a callable's state dict, which a module may hold as well."""
+    gguf_architecture: str | None = None
 
-
-def is_fp8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1
-
-
-class _File(NamedTuple):
-    """A file as it was when it was opened. Any write to it, or over it, gives another value."""
-
-    path: Path
-    size: int
-    identity: tuple[int, ...]
-
-    @classmethod
-    def of(cls, path: Path, stream: BinaryIO) -> _File:
-        status = os.fstat(stream.fileno())
-        return cls(path, status.st_size, (status.st_ino, status.st_mtime_ns))
-
-    def entry(self, start: int, like: torch.Tensor) -> Entry:
-        """The tensor whose bytes begin at `start`, and that has the layout of `like`."""
-        shape, dtype = tuple(like.shape), like.dtype
-        read = functools.partial(self._read, start, shape, like.stride(), dtype)
-        pieces = functools.partial(self._pieces, start, like.numel(), dtype)
-        return Entry(str(self.path), shape, dtype, read, pieces if like.is_contiguous() else None)
-
-    def _pieces(self, start: int, count: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        step = _PIECE // dtype.itemsize
-        for done in range(0, count, step):
-            yield self._read(start + done * dtype.itemsize, (min(step, count - done),), (1,), dtype)
-
-    def _read(
-        self, start: int, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype
-    ) -> torch.Tensor:
-        if not math.prod(shape):
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        count = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        # torch aligns what it allocates, and glibc is slow to reuse the holes that this leaves.
-        buffer = np.empty(count * dtype.itemsize, np.uint8)
-        try:
-            with self.path.open("rb") as stream:
-                stream.seek(start)
-                is_whole = stream.readinto(buffer.data) == len(buffer)
-                is_same = _File.of(self.path, stream) == self
-        except OSError as error:
-            raise _unreadable(self.path, error) from None
-        if not (is_whole and is_same):
-            raise StateError(f"{self.path}: was cut short or changed while it was being read.")
-        return torch.from_numpy(buffer).view(dtype).as_strided(shape, stride)
-
-
-def _unreadable(path: Path, error: OSError) -> StateError:
-    return StateError(f"{path}: cannot be read: {error.strerror or error}.")
+    @property
+    def outlines(self) -> Outlines:
+        return {key: (entry.stored_as, entry.shape) for key, entry in self.entries.items()}
 
 
 def open_weights(
@@ -122,126 +55,34 @@ def open_weights(
         return StoredWeights(label, _entries(state, label), None, held)
     main = Path(loader)
     if main.is_dir():
-        main = find_weights(main, variant, library)
+        main = weight_names.find_weights(main, variant, library)
     entries: dict[str, Entry] = {}
-    files = []
-    for path in _shards(main) if main.suffix == ".json" else [main]:
-        list_entries = _safetensors if path.suffix == ".safetensors" else _pickled
+    files, architecture = [], None
+    for path in weight_names.shards_of(main):
         try:
-            with path.open("rb") as stream:
-                files.append(file := _File.of(path, stream))
-                entries |= list_entries(file, stream)
+            with weight_names.open_file(path) as stream:
+                files.append(file := WeightFile.of(path, stream))
+                if read_header := weight_names.header_reader(path):
+                    tensors, architecture = read_header(path, stream)
+                    entries |= {key: _entry(file, stored) for key, stored in tensors.items()}
+                else:
+                    entries |= _pickled(file, stream)
         except OSError as error:
-            raise _unreadable(path, error) from None
-    return StoredWeights(str(main), entries, files)
+            raise weight_names.unreadable(path, error) from None
+    return StoredWeights(str(main), entries, tuple(files), gguf_architecture=architecture)
 
 
-def converted(checkpoint: StoredWeights, converters: Converters) -> StoredWeights:
-    """The checkpoint with what transformers makes of its tensors in their place."""
-    stored, entries = checkpoint.entries, dict(checkpoint.entries)
-
-    def outline(key: str) -> torch.Tensor:
-        return torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta")
-
-    def read(conversion: Conversion, name: str) -> torch.Tensor:
-        return conversion.run(lambda key: stored[key].read())[name]
-
-    for conversion in converters.conversions(stored):
-        first = next(iter(conversion.sources))
-        # Under the model's own name, a callable's state dict has the model's own layout.
-        if checkpoint.stamp is None and first == conversion.target:
-            continue
-        source = stored[first].source
-        try:
-            outlines = conversion.run(outline)
-        except Exception as error:
-            raise StateError(
-                f"{source}: {first!r} and its like do not make {conversion.target!r} "
-                f"({first_line(error)})."
-            ) from None
-        for key in conversion.sources:
-            del entries[key]
-        for name, made in outlines.items():
-            reader = functools.partial(read, conversion, name)
-            entries[name] = Entry(source, tuple(made.shape), made.dtype, reader)
-    return attrs.evolve(checkpoint, entries=entries)
+def _entry(file: WeightFile, stored: StoredTensor) -> Entry:
+    label, extents = str(file.path), (Extent(file, stored.start, stored.nbytes),)
+    if not packings.is_gguf(stored.dtype):
+        return Entry.in_file(label, stored.shape, getattr(torch, stored.dtype), extents)
+    blocks = Entry.in_file(
+        label, unpacking.byte_shape(stored.dtype, stored.shape), torch.uint8, extents
+    )
+    return Entry.of_packed(stored.shape, stored.dtype, blocks)
 
 
-def weight_names(variant: str | None, library: str = "diffusers") -> list[str]:
-    """The names under which a component is saved: its library's first, in that one's order.
-
-    A save may leave an earlier one behind. diffusers then reads the shards, and transformers the
-    single file.
-    """
-    tag = f".{variant}" if variant else ""
-
-    def names(stem: str, suffix: str, shards_first: bool = False) -> list[str]:
-        single = f"{stem}{tag}{suffix}"
-        indexes = [
-            f"{stem}{suffix}.index{tag}.json",
-            f"{stem}{suffix}{tag}.index.json",
-            f"{stem}{tag}{suffix}.index.json",
-        ]
-        return [*indexes, single] if shards_first else [single, *indexes]
-
-    of_diffusers = names("diffusion_pytorch_model", ".safetensors", shards_first=True)
-    of_diffusers += names("diffusion_pytorch_model", ".bin")
-    of_transformers = names("model", ".safetensors") + names("pytorch_model", ".bin")
-    of_neither = names("pytorch_model", ".safetensors") + names("model", ".bin")
-    if library == "transformers":
-        return of_transformers + of_diffusers + of_neither
-    return of_diffusers + of_transformers + of_neither
-
-
-def preferred_weights(present: list[str], variant: str | None, library: str) -> str | None:
-    """Among a component's files, the variant asked for, else the plain or the only one."""
-    variants = variants_in(present)
-    for tag in (variant, None, *(variants if len(variants) == 1 else ())):
-        for name in weight_names(tag, library):
-            if name in present:
-                return name
-    return None
-
-
-def find_weights(folder: Path, variant: str | None, library: str) -> Path:
-    present = sorted(file.name for file in folder.iterdir())
-    if name := preferred_weights(present, variant, library):
-        return folder / name
-    others = [name for name in present if name.endswith(_SUFFIXES)]
-    if len(others) == 1 and "-of-" not in others[0]:
-        return folder / others[0]
-    cause = f"several checkpoints ({', '.join(others[:4])})" if others else "no weights"
-    raise StateError(f"{folder}: holds {cause}. Name the file, or its index, as the loader.")
-
-
-def variants_in(names: list[str]) -> list[str]:
-    tags = {part for name in names for part in name.split(".")[1:-1] if "-of-" not in part}
-    tags -= {"index", "safetensors", "bin"}
-    return sorted(tag for tag in tags if not set(weight_names(tag)).isdisjoint(names))
-
-
-def _shards(index: Path) -> list[Path]:
-    try:
-        names = read_json(index).get("weight_map")
-    except PlacementError as error:
-        raise StateError(str(error)) from None
-    if not isinstance(names, dict):
-        raise StateError(f"{index}: has no 'weight_map', so it is not a checkpoint's index.")
-    for key, name in names.items():
-        if not (index.parent / str(name)).is_file():
-            raise StateError(f"{index.parent / str(name)}: is missing, and should hold {key!r}.")
-    return [index.parent / name for name in dict.fromkeys(names.values())]
-
-
-def _safetensors(file: _File, stream: BinaryIO) -> dict[str, Entry]:
-    entries = {}
-    for key, stored in read_header(file.path, stream).items():
-        like = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
-        entries[key] = file.entry(stored.start, like)
-    return entries
-
-
-def _pickled(file: _File, stream: BinaryIO) -> dict[str, Entry]:
+def _pickled(file: WeightFile, stream: BinaryIO) -> dict[str, Entry]:
     if entries := _pickled_in_place(file, stream):
         return entries
     label = str(file.path)
@@ -255,7 +96,7 @@ def _pickled(file: _File, stream: BinaryIO) -> dict[str, Entry]:
     return _entries(_state_dict(data, label), label)
 
 
-def _pickled_in_place(file: _File, stream: BinaryIO) -> dict[str, Entry] | None:
+def _pickled_in_place(file: WeightFile, stream: BinaryIO) -> dict[str, Entry] | None:
     """The entries of a `torch.save`, or `None` if its tensors are not plain bytes in the file.
 
     They are not in the format from before torch 1.6, in a compressed one, or if quantised.
@@ -272,7 +113,11 @@ def _pickled_in_place(file: _File, stream: BinaryIO) -> dict[str, Entry] | None:
         # torch works the offsets out, and is wrong about an archive that was packed again.
         if start is None or records.get(start) != tensor.untyped_storage().nbytes():
             return None
-        entries[key] = file.entry(start + int(tensor.storage_offset()) * tensor.itemsize, tensor)
+        extent = Extent(file, start, records[start])
+        count = extent.nbytes // tensor.itemsize
+        storage = Entry.in_file(str(file.path), (count,), tensor.dtype, (extent,))
+        view = View(key, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        entries[key] = joined(view.shape, [(storage, view)])
     return entries
 
 

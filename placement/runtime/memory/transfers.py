@@ -30,7 +30,7 @@ import contextlib
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -95,7 +95,7 @@ class SideStream(Generic[Key]):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.Stream(device)
+        self.stream = torch.Stream(device)
         self._buffers: dict[Key, DeviceBuffer] = {}
         self._events = Events(device)
         self._newest: int | None = None
@@ -138,18 +138,18 @@ class SideStream(Generic[Key]):
         taken = {buffer.done for buffer in self._buffers.values()}
         done = next(number for number in itertools.count() if number not in taken)
         with torch.accelerator.device_index(self.device.index):  # [Note: the current device]
-            self._stream.wait_stream(compute)  # This makes an event, and destroys it.
+            self.stream.wait_stream(compute)  # This makes an event, and destroys it.
             try:
-                with self._stream:
+                with self.stream:
                     for target, source in copies:
                         target.copy_(source, non_blocking=True)
-                    self._events.record(done, self._stream)
+                    self._events.record(done, self.stream)
                     self._newest = done
                 self._buffers[key] = DeviceBuffer(held, done)
             except BaseException:
                 # Some copies are queued, and nothing would make anyone wait for them.
                 torch.accelerator.set_stream(compute)
-                self._stream.synchronize()
+                self.stream.synchronize()
                 raise
 
     def wait(self, key: Key) -> None:
@@ -224,17 +224,24 @@ class StagedUploads:
 
     def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
         """Both are contiguous and have one shape. `values` is not needed after the call."""
-        target, values = target.view(-1), values.view(-1)
-        while len(target):
-            count = min(len(target), (len(self._filling) - self._used) // target.itemsize)
+        flat = values.view(-1)
+        self.upload_from(target, lambda staged, first: staged.copy_(flat[first:][: len(staged)]))
+
+    def upload_from(
+        self, target: torch.Tensor, fill: Callable[[torch.Tensor, int], object]
+    ) -> None:
+        """`fill` writes a flat host tensor with the target's values, from the given one on."""
+        target, done = target.view(-1), 0
+        while done < len(target):
+            count = min(len(target) - done, (len(self._filling) - self._used) // target.itemsize)
             if count <= 0:
                 self._take_turns()
                 continue
             end = self._used + count * target.itemsize
             staged = self._filling[self._used : end].view(target.dtype)
-            staged.copy_(values[:count])
-            target[:count].copy_(staged, non_blocking=True)
-            target, values, self._used = target[count:], values[count:], aligned(end)
+            fill(staged, done)
+            target[done : done + count].copy_(staged, non_blocking=True)
+            done, self._used = done + count, aligned(end)
 
     def _take_turns(self) -> None:
         self._events.record(self._turn, self._stream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -232,6 +232,8 @@ class Inventory:
     released: dict[int, Any]
     """The record of each released tensor, by the tensor's id."""
     roles: Roles = attrs.field(factory=Roles)
+    streamed: Collection[int] = ()
+    """The ids of the tensors that are being streamed. Those that are released are on disk."""
 
     def everything(self) -> Iterator[ComponentInventory]:
         yield from self.components.values()
@@ -245,6 +247,6 @@ class Inventory:
         return Place.RELEASED if id(tensor) in self.released else tensor.device
 
     def is_released(self, component: ComponentInventory) -> bool:
-        return bool(self.released) and any(
-            id(ref.tensor) in self.released for ref in component.refs
-        )
+        """Whether it is off the card, as opposed to running with some blocks on disk."""
+        keys = (id(ref.tensor) for ref in component.refs) if self.released else ()
+        return any(key in self.released and key not in self.streamed for key in keys)

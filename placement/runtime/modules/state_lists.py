@@ -57,7 +57,8 @@ def _elements(key: str, count: int, components: Components) -> list[_Element]:
 
 def _refuse_what_needs_the_whole(name: str, state: State) -> None:
     offloads = {
-        (e.stream_blocks, e.stream_trainable, e.offload_activations) for e in state.elements
+        (e.stream_blocks, e.disk_blocks, e.stream_trainable, e.offload_activations)
+        for e in state.elements
     }
     devices = {each.device for each in state.elements}
     only_as_a_whole = {Place.ON_DEMAND, Place.RELEASED, Place.EXTERNAL}

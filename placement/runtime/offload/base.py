@@ -76,6 +76,18 @@ class OffloadHooks(HookSet, abc.ABC, Generic[Settings]):
         """The tensors to keep on the host, given the `requires_grad` that some are about to get."""
         return ()
 
+    @classmethod
+    def select_on_disk(
+        cls,
+        inventory: Inventory,
+        component: ComponentInventory,
+        settings: Settings,
+        selection: Selection,
+        learns: Mapping[int, bool],
+    ) -> frozenset[int]:
+        """The ids of those selected tensors that are to stay in their checkpoint instead."""
+        return frozenset()
+
     def open(self, component: ComponentInventory) -> None:
         component.hook_sets.add(self)
         self._put_hooks_on(component)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import attrs
 import torch
 
+from placement.runtime.loading.released import released_tensors
 from placement.runtime.modules.hooks import Resettable
-from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.offload.activations import ActivationOffload
 from placement.runtime.offload.base import OffloadHooks
@@ -35,6 +37,18 @@ def reset(component: ComponentInventory) -> None:
     # Memoised tables hold device memory, and may have been made under inference mode.
     for clear in component.memos:
         clear()
+
+
+def with_residence(inventory: Inventory) -> Inventory:
+    """The inventory with what is released and what is streamed now.
+
+    Ask again after `reset`: a block from the disk that an error left on the device is then gone.
+    """
+    components = inventory.components.values()
+    released = released_tensors(components)
+    return attrs.evolve(
+        inventory, released=released, streamed=streamed(components) if released else ()
+    )
 
 
 def streamed(components: Iterable[ComponentInventory]) -> set[int]:

@@ -32,6 +32,7 @@ class OnDemandSettings(OffloadSettings):
     home: torch.device
     waits: Place
     stream_blocks: int
+    disk_blocks: int
     stream_trainable: bool
     trains: bool
     """Whether the phase trains it. Only then does optimizer state come along."""
@@ -46,8 +47,13 @@ class OnDemandSettings(OffloadSettings):
         """The settings of other kinds, which must change as the component comes and goes."""
         if not (self.stream_blocks and self.conditions.streams):
             return {Streamer: None}
-        blocks, learners = self.stream_blocks, self.stream_trainable
-        return {Streamer: StreamSettings(home=self.home, blocks=blocks, with_learners=learners)}
+        settings = StreamSettings(
+            home=self.home,
+            blocks=self.stream_blocks,
+            disk_blocks=self.disk_blocks,
+            with_learners=self.stream_trainable,
+        )
+        return {Streamer: settings}
 
 
 class _Backward:
@@ -110,10 +116,12 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
     ) -> OnDemandSettings | None:
         hooks = cls.among(component.hook_sets)
         if state.place is None and hooks is not None:
-            trains = hooks.settings.trains or state.trains
-            blocks, learners = state.stream_blocks or 0, bool(state.stream_trainable)
             return attrs.evolve(
-                hooks.settings, stream_blocks=blocks, stream_trainable=learners, trains=trains
+                hooks.settings,
+                stream_blocks=state.stream_blocks or 0,
+                disk_blocks=state.disk_blocks or 0,
+                stream_trainable=bool(state.stream_trainable),
+                trains=hooks.settings.trains or state.trains,
             )
         if state.place != Place.ON_DEMAND or place is None or not devices.is_accelerator(place):
             return None
@@ -121,6 +129,7 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
             home=place,
             waits=state.waits or Place.HOST,
             stream_blocks=state.stream_blocks or 0,
+            disk_blocks=state.disk_blocks or 0,
             stream_trainable=bool(state.stream_trainable),
             trains=state.trains,
             is_here=hooks is not None and hooks.settings.is_here,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 Block = TypeVar("Block")
@@ -31,6 +32,12 @@ class BlockOrder(Generic[Block]):
 
     def next_in_forward(self, block: Block) -> Block | None:
         return self._next.get(block)
+
+    def expected_in_forward(self, block: Block, defined: Sequence[Block]) -> Block | None:
+        """Until a forward has ended, that is the next in the order of their definition."""
+        if self._next:
+            return self._next.get(block)
+        return next(iter(defined[defined.index(block) + 1 :]), None)
 
     def next_in_backward(self, block: Block) -> Block | None:
         return self._previous.get(block)

@@ -1,9 +1,10 @@
-"""One streamed block: its weights on the host, and their visit to the device."""
+"""One streamed block: its weights on the host or on disk, and their visit to the device."""
 
 from __future__ import annotations
 
 import bisect
 import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,11 +13,14 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.runtime.away import classes
+from placement.runtime.away.absent import AbsentValue, value_of
 from placement.runtime.libraries import peft, subclasses, torch_private
+from placement.runtime.loading.read_ahead import DiskRegion
+from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import ALIGNMENT, HostMemory, aligned, padded
-from placement.runtime.memory.spans import Layout
+from placement.runtime.memory.spans import Layout, Span
 
 
 @attrs.define
@@ -46,10 +50,18 @@ class _Member(NamedTuple):
 
     tensor: torch.Tensor
     on_host: torch.Tensor
-    """Its data while it is not bound."""
+    """Its data while it is not bound. That of a released one is empty."""
     address: int
     """That of `on_host`."""
     in_buffer: Layout
+
+
+def _members_of(span: Span, offset: int) -> list[_Member]:
+    members = []
+    for tensor, layout in span.members:
+        in_buffer = layout._replace(offset=offset + layout.offset)
+        members.append(_Member(tensor, tensor.data, tensor.data_ptr(), in_buffer))
+    return members
 
 
 class AnchoredView(NamedTuple):
@@ -81,9 +93,9 @@ class _Widened(NamedTuple):
 class StreamedBlock:
     """A block's streamed tensors, and where each of them lies in a buffer on the device.
 
-    While it is not bound, they are host tensors that anyone may write. Binding gives the same
-    tensor objects views of the buffer, so nothing that refers to them needs to know. Call its
-    methods under `as_stored`.
+    While it is not bound, they are host tensors or released ones, which anyone may write. Binding
+    gives the same tensor objects views of the buffer, so nothing that refers to them needs to know.
+    Call its methods under `as_stored`.
     """
 
     def __init__(
@@ -93,12 +105,21 @@ class StreamedBlock:
         tensors: list[torch.Tensor],
         host: HostMemory,
         aliases: Aliases,
+        released: Mapping[int, ReleasedSpan],
     ) -> None:
         self.name = name
         self.module = weakref.ref(module)
         self.tensors = tensors
         self.wrappers = {id(tensor): tensor for tensor in tensors if subclasses.is_wrapper(tensor)}
         self.nbytes = 0
+        self.records = list({released[id(t)]: None for t in tensors if id(t) in released})
+        """Its spans that were left in the checkpoint. One that is written to comes to RAM."""
+        self.on_disk = DiskRegion(())
+        self._disk_start = 0
+        self._absent: list[tuple[torch.Tensor, AbsentValue]] = []
+        """While it is bound: each released tensor, and what it was marked with."""
+        self._unsaved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """The released tensors that may have been written while bound, with their values."""
         self._ordinary = [t for t in tensors if classes.plain_class(t) is nn.Parameter]
         self._host = host
         self._pieces: list[_Piece] = []
@@ -120,7 +141,10 @@ class StreamedBlock:
         pieces: list[_Piece] = []
         members: list[_Member] = []
         nbytes = 0
-        for span in spans.group(t for t in self.tensors if t.is_cpu and spans.has_bytes(t)):
+        on_disk = DiskRegion([record for record in self.records if record.gone])
+        gone = {id(tensor) for record in on_disk.offsets for tensor, _ in record.span.members}
+        present = [t for t in self.tensors if t.is_cpu and id(t) not in gone]
+        for span in spans.group(filter(spans.has_bytes, present)):
             if found := self._host.locate(span.first):
                 arena, start = found.arena, found.start + span.start
             else:
@@ -128,11 +152,13 @@ class StreamedBlock:
             piece = _piece_for(pieces, nbytes, arena, start, span.nbytes)
             piece.end = start + span.nbytes
             offset = piece.offset + start - piece.start
-            for tensor, layout in span.members:
-                in_buffer = layout._replace(offset=offset + layout.offset)
-                members.append(_Member(tensor, tensor.data, tensor.data_ptr(), in_buffer))
+            members += _members_of(span, offset)
             nbytes = offset + span.nbytes
-        filled = [member for member in members if member.on_host.numel()]
+        self.on_disk, self._disk_start = on_disk, aligned(nbytes)
+        for record, offset in on_disk.offsets.items():
+            members += _members_of(record.span, self._disk_start + offset)
+            nbytes = self._disk_start + on_disk.nbytes
+        filled = [member for member in members if all(member.in_buffer.shape)]
         self._by_offset = sorted(filled, key=lambda member: member.in_buffer.offset)
         self._in_buffer = {id(member.tensor): member.in_buffer for member in members}
         self._dtypes = {member.in_buffer.dtype for member in members}
@@ -147,12 +173,20 @@ class StreamedBlock:
 
     def refresh(self) -> None:
         """Follow weights whose storage was replaced, as merging a LoRA or a cast does."""
-        if any(member.tensor.data_ptr() != member.address for member in self._members):
-            self._lay_out()
+        for tensor, _, address, in_buffer in self._members:
+            if tensor.data_ptr() != address or tensor.dtype != in_buffer.dtype:
+                self._lay_out()
+                return
 
-    def pieces(self) -> list[tuple[int, torch.Tensor]]:
-        """The copies that fill a buffer: each an offset in it, and the host's bytes."""
-        return [(piece.offset, piece.arena[piece.start : piece.end]) for piece in self._pieces]
+    def pieces(
+        self, read: Iterable[tuple[int, torch.Tensor]] = ()
+    ) -> list[tuple[int, torch.Tensor]]:
+        """The copies that fill a buffer: each an offset in it, and the host's bytes.
+
+        `read` has those of `on_disk`, by their offsets in that.
+        """
+        in_ram = [(piece.offset, piece.arena[piece.start : piece.end]) for piece in self._pieces]
+        return in_ram + [(self._disk_start + offset, chunk) for offset, chunk in read]
 
     def has(self, tensor: torch.Tensor | None) -> bool:
         return id(tensor) in self._in_buffer or id(tensor) in self.wrappers
@@ -174,6 +208,10 @@ class StreamedBlock:
     def bind(self, buffer: torch.Tensor, is_watched: bool) -> None:
         """A block that `is_watched` is about to run, and may write its weights through `.data`."""
         self._marked = [(t, type(t)) for t in self._ordinary]
+        if self.records:
+            self._absent = [(t, value) for t in self.tensors if (value := value_of(t))]
+            for tensor, _ in self._absent:
+                classes.unmark(tensor)
         typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
         for tensor, _, _, layout in self._members:
             offset = layout.offset // layout.dtype.itemsize
@@ -247,20 +285,49 @@ class StreamedBlock:
             self._write_back(index)
         for tensor, marked in self._marked:
             tensor.__class__ = marked
-        for member in self._members:
-            member.tensor.data = member.on_host
+        self._give_back_data()
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, CPU)
-        self._when_bound, self._marked = None, []
+        self._when_bound, self._marked, self._absent = None, [], []
         self._aliases.taken.clear()
         if written:
             self._lay_out()
         return bool(written)
 
+    def _give_back_data(self) -> None:
+        # An alias from before, such as a state dict's, may have had one read while it was bound.
+        brought = [record for record in self.on_disk.offsets if not record.gone]
+        in_ram = {id(tensor) for record in brought for tensor, _ in record.span.members}
+        for member in self._members:
+            if id(member.tensor) not in in_ram:
+                member.tensor.data = member.on_host
+        for tensor, value in self._absent:
+            if value.present is None:
+                value.mark(tensor)
+            else:
+                classes.unmark(tensor)
+
+    def keep_writes_to_released(self) -> None:
+        """After `unbind`, write as a script would. A weight that has not changed stays on disk."""
+        while self._unsaved:
+            tensor, data = self._unsaved.pop()
+            value = value_of(tensor)
+            if value is not None:
+                value.bring(holds=False)
+            if (data.shape, data.dtype) == (tensor.shape, tensor.dtype):
+                tensor.data.copy_(data)
+            else:
+                tensor.data = data.cpu()
+            if value is not None:
+                value.after_use()
+
     def _write_back(self, index: int) -> None:
         member = self._members[index]
         data = member.tensor.data
-        if (data.shape, data.dtype) == (member.on_host.shape, member.on_host.dtype):
+        if all(member.in_buffer.shape) and not member.on_host.numel():
+            if not data.is_cpu:
+                self._unsaved.append((member.tensor, data))
+        elif (data.shape, data.dtype) == (member.on_host.shape, member.on_host.dtype):
             member.on_host.copy_(data)
         else:  # bitsandbytes casts its biases in their first forward.
             self._members[index] = member._replace(on_host=data.cpu())

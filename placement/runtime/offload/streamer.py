@@ -6,7 +6,8 @@ they are uploaded and its Parameters are bound to the buffer. Meanwhile the next
 Every upload goes to a fresh allocation, and what autograd saves of a weight is a note of where to
 find it again. So a stale view can waste memory, but can never read another block's weights.
 The waits are explained in [Note: streams and events], in `memory/transfers.py`. What else is done
-for weights that learn is in `gradients.py`.
+for weights that learn is in `gradients.py`. A streamed weight that is released comes from its
+checkpoint, by `loading/read_ahead.py`.
 """
 
 from __future__ import annotations
@@ -27,8 +28,11 @@ from placement.log import logger
 from placement.plan.state import State
 from placement.plan.streaming import BUFFERS
 from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.libraries.quantizers.registry import has_payload_in_buffers, quantizer_of
 from placement.runtime.libraries.torch_private import as_stored, in_backward
+from placement.runtime.loading.read_ahead import ReadAhead
+from placement.runtime.loading.released import released_tensors
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import Location
 from placement.runtime.memory.host import HostMemory, aligned
@@ -42,7 +46,7 @@ from placement.runtime.offload.block_hooks import BlockHooks
 from placement.runtime.offload.gradients import StreamedLearners
 from placement.runtime.offload.order import BlockOrder
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, unless_modified
-from placement.runtime.offload.selection import select_streamed
+from placement.runtime.offload.selection import select_on_disk, select_streamed
 from placement.runtime.offload.streamed_block import Aliases, AnchoredView, StreamedBlock
 from placement.runtime.stepping.stepper import Stepper
 
@@ -51,6 +55,7 @@ from placement.runtime.stepping.stepper import Stepper
 class StreamSettings(OffloadSettings):
     home: torch.device
     blocks: int
+    disk_blocks: int
     with_learners: bool
 
 
@@ -86,10 +91,13 @@ class Streamer(OffloadHooks[StreamSettings]):
     ) -> None:
         super().__init__(component, settings, selection, host)
         aliases = Aliases()
+        released = released_tensors([component])
         self.blocks = [
-            StreamedBlock(component.module_name(module), module, tensors, host, aliases)
+            StreamedBlock(component.module_name(module), module, tensors, host, aliases, released)
             for module, tensors in selection
         ]
+        records = [record for block in self.blocks for record in block.records]
+        self._disk = ReadAhead(records, settings.home, host)
         self.state = Pass.IDLE
         self._uploads = SideStream[StreamedBlock](settings.home)
         self.steppers = weakref.WeakSet(Stepper.all_among(component.hook_sets))
@@ -120,7 +128,10 @@ class Streamer(OffloadHooks[StreamSettings]):
         if not devices.is_accelerator(place):
             return None
         return StreamSettings(
-            home=place, blocks=state.stream_blocks, with_learners=bool(state.stream_trainable)
+            home=place,
+            blocks=state.stream_blocks,
+            disk_blocks=state.disk_blocks or 0,
+            with_learners=bool(state.stream_trainable),
         )
 
     @classmethod
@@ -134,6 +145,23 @@ class Streamer(OffloadHooks[StreamSettings]):
         return select_streamed(
             inventory, component, settings.blocks, learns, settings.with_learners
         )
+
+    @classmethod
+    def select_on_disk(
+        cls,
+        inventory: Inventory,
+        component: ComponentInventory,
+        settings: StreamSettings,
+        selection: Selection,
+        learns: Mapping[int, bool],
+    ) -> frozenset[int]:
+        chosen = select_on_disk(component, selection, settings.disk_blocks, learns)
+        running = cls.among(component.hook_sets)
+        if not (chosen and running and running.serves(settings, selection)):
+            return chosen
+        # What is in RAM now was found to differ from the checkpoint, and is not examined again.
+        gone = [ref for ref in component.refs if id(ref.tensor) in inventory.released]
+        return chosen & {id(tensor) for ref in gone for tensor in (ref.tensor, ref.weight)}
 
     def _put_hooks_on(self, component: ComponentInventory) -> None:
         streamed = [tensor for block in self.blocks for tensor in block.tensors]
@@ -175,6 +203,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             self._block_hooks.discard(hooks)
         self.reset()
         self._learners.close()
+        self._disk.close()
         for block in self.blocks:
             block.let_go()
         super().close()
@@ -332,6 +361,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             self.reset()
 
     def _end_pass(self) -> None:
+        self._disk.stop()
         self._unbind()
         # The caller may read or write the host's weights next, so no copy may be under way.
         self._learners.end_pass()
@@ -343,7 +373,7 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def _save_weight(self, block: StreamedBlock, tensor: torch.Tensor) -> Thunk | None:
         """How to get `tensor` again in backward, if it is one of the block's weights."""
-        if id(tensor) in block.wrappers:
+        if id(tensor) in block.wrappers or block.has(_payload_of(tensor)):
             return functools.partial(self._fetch_wrapper, block, tensor)
         if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
             view = block.anchor(tensor)
@@ -385,12 +415,34 @@ class Streamer(OffloadHooks[StreamSettings]):
         # A wrapper cannot be given an inference tensor.
         with torch_private.plain_tensors():
             for other in missing:
-                other.refresh()
-                self._learners.pre_upload(other)
-                self._uploads.upload(other, self._buffer_size(), other.pieces())
+                self._upload(other)
+            self._read_ahead(wanted[-1])
             self._uploads.wait(block)
             self._bound = block
             block.bind(self._uploads.memory(block), is_watched=not _is_compiled(block.module()))
+
+    def _upload(self, block: StreamedBlock) -> None:
+        block.refresh()
+        self._learners.pre_upload(block)
+        if not block.on_disk.nbytes:
+            self._uploads.upload(block, self._buffer_size(), block.pieces())
+            return
+        read = self._disk.take(block.on_disk)
+        self._read_ahead(block)
+        self._uploads.upload(block, self._buffer_size(), block.pieces(read))
+        self._disk.note_upload(self._uploads.stream)
+
+    def _read_ahead(self, last: StreamedBlock) -> None:
+        """Start to read the first block after this one that has to come from the disk."""
+        block: StreamedBlock | None = last
+        for _ in self.blocks if self.settings.disk_blocks else ():  # The order may be a circle.
+            if block is not None and self.state is Pass.FORWARD:
+                block = self._order.expected_in_forward(block, self.blocks)
+            elif block is not None and self.state is Pass.BACKWARD:
+                block = self._order.next_in_backward(block)
+            if block and block is not last and block.on_disk.nbytes and block not in self._uploads:
+                self._disk.start(block.on_disk)
+                return
 
     def _buffer_size(self) -> int:
         """Equal sizes let the allocator hand the same two pieces of memory back and forth."""
@@ -405,6 +457,9 @@ class Streamer(OffloadHooks[StreamSettings]):
         if (was_stepped or was_written) and block in self._uploads:
             self._uploads.free(block)
         self._bound = None
+        if was_written:
+            with torch_private.plain_tensors():
+                block.keep_writes_to_released()
 
 
 def _contents(block: nn.Module | None) -> list[int]:
@@ -416,6 +471,11 @@ def _contents(block: nn.Module | None) -> list[int]:
             layers += torch_private.own_children(layer).values()
             found += map(id, torch_private.own_parameters(layer).values())
     return found
+
+
+def _payload_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A view of a packed weight has that weight's own."""
+    return tensor.qdata if isinstance(tensor, PackedWeight) else None
 
 
 def _is_compiled(block: nn.Module | None) -> bool:

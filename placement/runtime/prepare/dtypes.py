@@ -12,6 +12,7 @@ from placement.plan.config import PlanConfig
 from placement.plan.parameters import Key
 from placement.plan.state import State
 from placement.runtime.libraries import torch_private
+from placement.runtime.loading.read_back import released_weight
 from placement.runtime.memory.spans import Layout, rebind
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 from placement.runtime.modules.selectors import parameters_of
@@ -40,6 +41,11 @@ def wanted_dtypes(
     return {key: getattr(torch, DTYPE_NAMES[dtype]) for key, dtype in wanted.items()}
 
 
+def ever_trainable(plan: PlanConfig, components: Mapping[str, ComponentInventory]) -> set[Key]:
+    phases = [plan.states(phase, components) for phase in plan.phases]
+    return rules.ever_trainable(parameters_of(components), phases)
+
+
 def filters(component: ComponentInventory) -> list[TensorRef]:
     """The buffers that diffusers' vocoders use as the kernels of convolutions.
 
@@ -55,9 +61,14 @@ def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> No
     twins: dict[tuple[object, ...], list[torch.Tensor]] = {}
     for ref in (*component.parameters, *filters(component)):
         tensor = ref.tensor
-        if wanted.get(id(tensor), tensor.dtype) != tensor.dtype:
-            storage = torch_private.storage_id(tensor.untyped_storage())
-            twins.setdefault((wanted[id(tensor)], storage, Layout.of(tensor)), []).append(tensor)
+        if wanted.get(id(tensor), tensor.dtype) == tensor.dtype:
+            continue
+        if released := released_weight(tensor):  # Its `prepare` got it unread.
+            if released.cast(wanted[id(tensor)]):
+                continue
+            released.bring(holds=True)
+        storage = torch_private.storage_id(tensor.untyped_storage())
+        twins.setdefault((wanted[id(tensor)], storage, Layout.of(tensor)), []).append(tensor)
     if twins:
         logger.debug("%r: %d weights are cast", component.name, len(twins))
     for tensors in twins.values():

@@ -15,6 +15,7 @@ from placement.plan.config import PlanConfig
 from placement.plan.phases import overlay_state
 from placement.plan.state import Place, State, States
 from placement.runtime.loading.recipes import WeightSource
+from placement.runtime.loading.released import letting_run
 from placement.runtime.modules.components import Components, LifeStage
 from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.prepare.quantize import guarding_prepare
@@ -46,6 +47,7 @@ class LazyComponents:
                 raise PlanError(unknown("component", name, sources, " in prepare"))
         for name in sources:
             components.stages[name] = LifeStage.UNPREPARED if name in prepare else LifeStage.LAZY
+        self._plan = plan
         self._engine = engine
         self._components = components
         self._prepare = dict(prepare)
@@ -97,13 +99,19 @@ class LazyComponents:
         return [name for name in self._prepare if needed.get(name, State()).place not in unloaded]
 
     def _load_and_prepare(self, name: str, label: str) -> None:
-        self._apply(name, State(place=Place.HOST), label, f"load {name!r}")
+        first = State(place=Place.HOST)
+        if self._plan.train_states(self._components).get(name, State()).waits_on_disk:
+            # RAM may have no room for it. A frozen weight that `prepare` reads is not kept.
+            first = State(place=Place.RELEASED, requires_grad=False)
+        self._apply(name, first, label, f"load {name!r}")
         logger.debug("%r goes through its `prepare`", name)
         module = self._components[name]
         precision = FullPrecision(self._learning_dtype, self._sources[name])
         with guarding_prepare(name, module):
-            with torch.inference_mode(False), precision:
+            component = self._engine.inventory().components[name]
+            with letting_run(component), torch.inference_mode(False), precision:
                 result = self._prepare[name](module)
+            self._engine.release_what_was_read()
             del self._prepare[name]
             self._components.stages[name] = LifeStage.LAZY
             prepared = result if _replaces(result, module) else self._components[name]

@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import attrs
 import torch
 from torch import nn
 
-from placement.plan.checks import check_names
+from placement.errors import PlanError
+from placement.plan.checks import check_names, why_not_on_disk
 from placement.plan.config import PlanConfig
 from placement.plan.state import Place, State
 from placement.plan.stepping import check_stepping
@@ -21,8 +23,8 @@ from placement.runtime.modules import selectors
 from placement.runtime.modules.components import LifeStage
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.modules.token_rows import TokenIds
-from placement.runtime.offload.selection import select_streamed
-from placement.runtime.prepare import dtypes, quantize, quantized_guards, switches
+from placement.runtime.offload.selection import select_on_disk, select_streamed
+from placement.runtime.prepare import dtypes, packing, quantize, quantized_guards, switches
 from placement.runtime.prepare.empty import EmptyComponent
 from placement.runtime.prepare.precision import FullPrecision
 from placement.runtime.transition import away_marks
@@ -55,6 +57,8 @@ class Preparer:
 
         One that has a `prepare` is taken in again after it, and `watched` has what was seen of it.
         """
+        if any(packing.has_packed_weights(inventory.components[name].modules) for name in watched):
+            inventory = self._with_learners_unpacked(inventory, watched)
         new = {
             name: component
             for name, component in inventory.components.items()
@@ -69,11 +73,11 @@ class Preparer:
                 is_lazy = component.stage is not LifeStage.GIVEN
                 if is_lazy and any(ref.tensor.is_meta for ref in component.parameters):
                     empty = EmptyComponent(component, self._verifier.sources[name])
-                    empty.cast(wanted)
+                    empty.cast(wanted, dtypes.ever_trainable(self._plan, {name: component}))
                     self._verifier.trusted.add(name)
                     self._quantize(inventory, component)
                     empty.release(self._quantizing_device(name))
-                elif not inventory.is_released(component):
+                elif name in watched or not inventory.is_released(component):
                     _finish_quantizing(component)
                     if name in watched:
                         watched[name].widen(component, wanted)
@@ -84,13 +88,21 @@ class Preparer:
                 everything = {id(ref.tensor) for ref in taken_in.parameters}
                 self._engine.rounded.note(taken_in, everything if is_lazy else cast)
                 away_marks.lift([taken_in])
-                if any(map(quantize.is_ours, taken_in.modules)):
+                is_packed = packing.has_packed_weights(taken_in.modules)
+                if is_packed or any(map(quantize.is_ours, taken_in.modules)):
                     quantized_guards.put_on(taken_in, self._verifier.sources.get(name))
                 away_marks.put_on([taken_in], self._engine.accelerator)
                 if component.is_prepared:
                     self._mark_done(taken_in)
         for turn_on in due:
             turn_on()
+
+    def _with_learners_unpacked(self, inventory: Inventory, names: Iterable[str]) -> Inventory:
+        learning = dtypes.ever_trainable(self._plan, inventory.components)
+        with plain_mode():
+            for name in names:
+                packing.unpack_learners(inventory.components[name], learning)
+        return self._engine.inventory()
 
     def _method_for(self, name: str) -> str | None:
         """How we are to quantise a component, if we are."""
@@ -117,7 +129,9 @@ class Preparer:
     def check_states(self, states: Mapping[str, State], inventory: Inventory | None = None) -> None:
         """Refuse states that need a loader or token ids that were not given."""
         for name, state in states.items():
-            is_released = Place.RELEASED in (state.place, state.waits)
+            if state.disk_blocks:
+                self._check_disk(name, state)
+            is_released = state.place is Place.RELEASED or state.waits_on_disk
             if is_released and name not in self._verifier.sources:
                 inventory = inventory or self._engine.inventory()
                 component = inventory.components[name]
@@ -126,6 +140,33 @@ class Preparer:
                     self._verifier.require_source(component)
             if "embedding" in state.selectors:
                 self._tokens.require(name)
+
+    def _check_disk(self, name: str, state: State) -> None:
+        if why := why_not_on_disk(self._plan, name, state):
+            raise PlanError(why)
+        source = self._verifier.sources.get(name)
+        if source is not None and not source.is_read_in_place:
+            raise PlanError(
+                f"{name!r} has disk_blocks, and its loader is a function or a pickle that must be "
+                "loaded whole. Give it a safetensors or GGUF file."
+            )
+
+    def without_needless_releases(self, states: Mapping[str, State]) -> dict[str, State]:
+        """The states, with a component kept in RAM that has no checkpoint to be left in.
+
+        `fit` cannot know of that. The script has had the module in memory, so there is room for it.
+        """
+        found, inventory = dict(states), None
+        for name, state in states.items() if self._plan.workload.apply else ():
+            is_released = Place.RELEASED in (state.place, state.waits)
+            if not (is_released or state.disk_blocks) or name in self._verifier.sources:
+                continue
+            inventory = inventory or self._engine.inventory()
+            component = inventory.components[name]
+            if not (inventory.is_released(component) or self._verifier.source_of(component)):
+                place = Place.HOST if state.place is Place.RELEASED else state.place
+                found[name] = attrs.evolve(state, place=place, waits=Place.HOST, disk_blocks=0)
+        return found
 
     def _check_plan(self, inventory: Inventory) -> set[int]:
         """Raise now what any phase would raise later. Return the ids of what learns in any."""
@@ -137,7 +178,7 @@ class Preparer:
             phase: selectors.trainability(inventory, states) for phase, states in phases.items()
         }
         for phase, states in phases.items():
-            self.check_states(states, inventory)
+            self.check_states(self.without_needless_releases(states), inventory)
             for name, component in components.items():
                 state = states.get(name, State())
                 if place_of(state, self._engine.accelerator) is not None:
@@ -145,7 +186,8 @@ class Preparer:
                 if state.stream_blocks and component.is_prepared:
                     learns = learning["train"] | learning[phase]
                     count, with_learners = state.stream_blocks, bool(state.stream_trainable)
-                    select_streamed(inventory, component, count, learns, with_learners)
+                    selection = select_streamed(inventory, component, count, learns, with_learners)
+                    select_on_disk(component, selection, state.disk_blocks or 0, learns)
         return {key for learns in learning.values() for key in learns if learns[key]}
 
     def _check_workload(

@@ -1,7 +1,8 @@
-"""Building the components of a folder or a hub id with no weights, and finding their files."""
+"""Building the components of a model with no weights, and finding their files."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,23 @@ from typing import Any
 import attrs
 from torch import nn
 
-from placement.checkpoints import model_folder
+from placement.checkpoints import model_folder, weight_names
 from placement.checkpoints.model_folder import Hub, ModelClass, ModelFolder, ModelSpec
+from placement.checkpoints.weight_names import is_checkpoint
 from placement.errors import PlanError, quote, unknown
 from placement.formats.files import read_json
-from placement.plan.roles import Roles
+from placement.models.families import shipped_families
+from placement.models.model_files import ModelFile
+from placement.plan.config import PlanConfig
 from placement.runtime.libraries import huggingface
-from placement.runtime.loading import weight_files
 from placement.runtime.loading.recipes import WeightSource, loaders_by_name
 from placement.runtime.loading.weight_files import Loader
 from placement.runtime.modules.build import build_empty, config_for
 from placement.runtime.modules.components import modules_in
+from placement.runtime.prepare import shipped
+from placement.runtime.prepare.missing_parts import drop_missing_parts
+
+Built = tuple[dict[str, nn.Module], dict[str, WeightSource]]
 
 
 def build_components(
@@ -28,14 +35,47 @@ def build_components(
     own: Mapping[str, Any],
     hub: Hub,
     loaders: Mapping[str, Loader],
-    roles: Roles,
-) -> tuple[dict[str, nn.Module], dict[str, WeightSource]]:
+    plan: PlanConfig,
+) -> Built:
     """Every component with its parameters on the meta device, and its loader.
 
-    `own` has what the user gives in the place of the folder's components, or beside them.
+    `own` has what the user gives in the place of the model's components, or beside them.
     """
-    folder = ModelFolder(model, hub=hub)
-    replaced = _replaced(folder, own, loaders, roles)
+    model_file = shipped.model_file_of(model, plan)
+    family = None if os.path.isdir(model) else shipped_families().get(model.lower())
+    if model_file and is_checkpoint(model):
+        family = model_file[1].family
+    if family:
+        names = [name for name in family.components if name != "controlnet"]
+        replaced = _replaced(names, own, loaders, plan, model_file)
+        modules, sources = _from_files(shipped.specs_for(family, replaced, own), replaced)
+    else:
+        folder = ModelFolder(model, shipped_families(), hub)
+        replaced = _replaced(folder.classes, own, loaders, plan, model_file)
+        modules, sources = _from_folder(folder, variant, own, replaced)
+    for name in replaced.keys() & modules:
+        drop_missing_parts(modules[name], sources[name])
+    return modules, sources
+
+
+def _from_files(specs: Mapping[str, ModelSpec], replaced: Mapping[str, WeightSource]) -> Built:
+    modules, sources = {}, {}
+    for name in sorted(specs):
+        spec, source = specs[name], replaced[name]
+        home, spec = _config_beside(source.loader, ModelClass(*spec[:2])) or (None, spec)
+        modules[name] = _build(name, spec)
+        sources[name] = _as_configured(source, spec).for_model(modules[name])
+        if home is not None:
+            huggingface.load_generation_config(modules[name], home)
+    return modules, sources
+
+
+def _from_folder(
+    folder: ModelFolder,
+    variant: str | None,
+    own: Mapping[str, Any],
+    replaced: Mapping[str, WeightSource],
+) -> Built:
     specs: dict[str, ModelSpec] = {}
     homes: dict[str, Path] = {}  # The folder of each config that a loader brings.
     for name, source in replaced.items():
@@ -68,10 +108,17 @@ def build_components(
 
 
 def _replaced(
-    folder: ModelFolder, own: Mapping[str, Any], loaders: Mapping[str, Loader], roles: Roles
+    listed: Collection[str],
+    own: Mapping[str, Any],
+    loaders: Mapping[str, Loader],
+    plan: PlanConfig,
+    model_file: tuple[str, ModelFile] | None,
 ) -> dict[str, WeightSource]:
-    """The source of each of the folder's components that `loaders` gives other weights."""
-    built = [name for name in folder.classes if name not in own]
+    """The source of each of the model's components that has other weights than its own.
+
+    A loader comes before the plan's `files`, and those before a checkpoint as the model.
+    """
+    built, roles = [name for name in listed if name not in own], plan.roles
     names = [*built, *(name for name in own if modules_in(own[name]))]
     given = loaders_by_name(loaders, names, roles)
     for name in given.keys() - {*built, *own}:
@@ -79,6 +126,10 @@ def _replaced(
         # here, the run would start from the folder's weights in silence.
         if siblings := roles.addressed(str(roles.of(name)), built):
             raise PlanError(unknown("component", name, siblings, " in loaders"))
+    files = plan.keys_of_files(list(dict.fromkeys([*listed, *own])))
+    given = {name: plan.files[key] for name, key in files.items()} | given
+    if model_file:
+        given |= shipped.held_by(*model_file, [name for name in built if name not in given])
     return {name: WeightSource(name, given[name]) for name in built if name in given}
 
 
@@ -136,8 +187,8 @@ def _require_variant(folder: ModelFolder, variant: str, present: Collection[str]
     names = []
     for component in folder.classes:
         names += _names_in(folder.prefix(component), present)
-    if set(weight_files.weight_names(variant)).isdisjoint(names):
-        variants = ", ".join(weight_files.variants_in(names))
+    if set(weight_names.weight_names(variant)).isdisjoint(names):
+        variants = ", ".join(weight_names.variants_in(names))
         found = f"It has: {variants}" if variants else "It has no variants"
         raise PlanError(f"{quote(folder.model)} has no variant {quote(variant)}. {found}.")
 
@@ -148,7 +199,7 @@ def _weight_files(
     """One format and one variant of a component: a repository may hold four copies."""
     main: str | None = Path(str(source.loader)).name
     if main not in files:
-        main = weight_files.preferred_weights(files, source.variant, source.library)
+        main = weight_names.preferred_weights(files, source.variant, source.library)
     if main is None:
         return []
     if not main.endswith(".json"):

@@ -1,6 +1,7 @@
 """What a script that does not know of the quantising must not do to a model that we quantised.
 
-These overrides stay for as long as the model is quantised.
+That includes one whose weights we left packed. These
+overrides stay for as long as the model is quantised.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.runtime.libraries import overrides, subclasses, torch_private
+from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.loading.origin import folder_of
 from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.modules.inventory import ComponentInventory
@@ -35,15 +37,17 @@ def put_on(component: ComponentInventory, source: WeightSource | None) -> None:
             save = functools.partial(_save_elsewhere, name, source)
             overrides.add(module, "save_pretrained", save, _OWNER)
         weight = torch_private.own_parameters(module).get("weight")
-        if weight is not None and subclasses.is_wrapper(weight):
+        if isinstance(weight, PackedWeight):
+            overrides.add(module, torch_private.CONVERT, _convert_packed, _OWNER)
+        elif weight is not None and subclasses.is_wrapper(weight):
             overrides.add(module, torch_private.CONVERT, _convert_wrapper, _OWNER)
 
 
 def _refuse_merge(name: str, *_: Any, **__: Any) -> None:
     raise StateError(
-        f"the plan has quantised {name!r}, and most of an adapter would be rounded away if it were "
-        "merged into that. It runs the same unmerged. For a merged file, save the adapter, and "
-        "merge it into the original model."
+        f"{name!r} is quantised, by the plan or in its checkpoint, and most of an adapter would be "
+        "rounded away if it were merged into that. It runs the same unmerged. For a merged file, "
+        "save the adapter, and merge it into the original model."
     )
 
 
@@ -64,6 +68,29 @@ def _save_elsewhere(
             "original weights by rounded ones. Save to another folder."
         )
     return save(save_directory, *args, **kwargs)
+
+
+def _convert_packed(
+    layer: nn.Module,
+    convert_all: Callable[..., Any],
+    convert: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """torch would replace the weight by its unpacked values."""
+    slots = torch_private.own_parameters(layer)
+    weight = slots.get("weight")
+    if not isinstance(weight, PackedWeight):  # It is away, and `AwayMarks` has seen to it.
+        return convert_all(convert, *args, **kwargs)
+    wanted = convert(torch.empty(0, 0, dtype=weight.dtype, device=weight.device))
+    for _, tensor in subclasses.payload(weight):
+        tensor.data = tensor.to(wanted.device)
+    torch_private.set_wrapper_device(weight, wanted.device, wanted.dtype)
+    try:
+        slots["weight"] = None
+        return convert_all(convert, *args, **kwargs)
+    finally:
+        slots["weight"] = weight
 
 
 def _convert_wrapper(

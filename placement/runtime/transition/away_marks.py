@@ -17,6 +17,7 @@ from torch import nn
 from placement.errors import StateError
 from placement.runtime.away import classes, on_host
 from placement.runtime.libraries import overrides, subclasses, torch_private, wrappers
+from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.loading.read_back import ReadBack, released_weight
 from placement.runtime.loading.released import released_tensors
@@ -66,7 +67,6 @@ class AwayMarks(HookSet):
         gone = released_tensors([component])
         own = [gone[id(ref.tensor)] for ref in component.refs if id(ref.tensor) in gone]
         self._records = list(dict.fromkeys(own))
-        self.released = ReadBack(self._records, home)
         self._sources = {record.recipe.source for record in self._records}
         self._waiting = [t for t in _waiting_on_host(component) if id(t) not in gone]
         absent = [record.recipe.ref.tensor for record in self._records]
@@ -78,6 +78,7 @@ class AwayMarks(HookSet):
         """Those of the component's optimizers. The engine adds any that come later."""
         # A marked class lives until the collector runs, so it must not keep the streamer alive.
         wait = WeakCallback(streamer.wait_for_copies) if streamer else lambda: None
+        self.released = ReadBack(self._records, home, wait)
         add_gradient = functools.partial(add_after_backward, self.steppers)
         self._on_host = on_host.OnHost(home, set(self._away), wait, add_gradient)
         weights = [ref.tensor for ref in component.parameters]
@@ -166,6 +167,9 @@ class AwayMarks(HookSet):
             self._on_host.note_move(tensor, place)
         is_channels_last = wanted.ndim == 4 and wanted.stride(1) == 1
         if wanted.dtype == tensor.dtype and not is_channels_last:
+            return
+        if isinstance(tensor, PackedWeight):  # Only what it is unpacked to changes.
+            torch_private.set_wrapper_device(tensor, tensor.device, wanted.dtype)
             return
         streamer = self._streamer()
         if streamer and streamer.cast_if_bound(tensor, wanted.dtype):

@@ -31,7 +31,7 @@ class Move:
     source: Location
     place: Location
     frozen: bool
-    """Whether it is expected to stay unchanged, so that its host copy is worth keeping."""
+    """Whether it should come back to the host unchanged, so that a copy is worth keeping."""
     loose: bool
     """Whether on the host it must stay out of the arenas."""
     streamed: bool
@@ -140,11 +140,13 @@ def _moves(
     host: HostMemory,
 ) -> list[Move]:
     """A span moves as one, to the most demanding place that any of its tensors is wanted in."""
-    releasing = {
-        component.name
-        for component in inventory.components.values()
-        if any(target.places.get(id(ref.tensor)) == Place.RELEASED for ref in component.refs)
-    }
+    releasing, from_disk = set(), set()
+    for component in inventory.components.values():
+        keys = [id(ref.tensor) for ref in component.refs]
+        if not target.on_disk.isdisjoint(keys):
+            from_disk.add(component.name)
+        elif any(target.places.get(key) == Place.RELEASED for key in keys):
+            releasing.add(component.name)
     moves = []
     for span in every:
         keys = [id(tensor) for tensor, _ in span.members if id(tensor) in holders]
@@ -171,7 +173,7 @@ def _moves(
                 ref=ref,
                 source=source,
                 place=place,
-                frozen=_is_frozen(component, ref, target),
+                frozen=component.name not in from_disk and _is_frozen(component, ref, target),
                 loose=loose or (source == Place.RELEASED and not goes_up_often),
                 streamed=streamed,
             )

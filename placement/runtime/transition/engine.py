@@ -6,10 +6,11 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 
+import attrs
 import torch
 from torch.profiler import record_function
 
-from placement.errors import first_line
+from placement.errors import StateError, first_line
 from placement.log import logger
 from placement.plan.config import PlanConfig
 from placement.plan.intent import updated
@@ -17,7 +18,6 @@ from placement.plan.state import Place, State
 from placement.runtime.libraries import wrappers
 from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
-from placement.runtime.loading.released import released_tensors
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory import devices
 from placement.runtime.memory.host import HostMemory
@@ -92,8 +92,7 @@ class Engine:
                 component.stage = self._components.stages.get(component.name, LifeStage.GIVEN)
                 component.held_frozen = self._frozen.find(component)
             attached = self.attached.scan(components.values())
-            released = released_tensors(components.values())
-        return Inventory(components, attached, released, self._components.roles)
+            return kinds.with_residence(Inventory(components, attached, {}, self._components.roles))
 
     def target_for(self, inventory: Inventory, request: Request) -> Target:
         return find_target(inventory, request, self._synced.among(inventory), self.accelerator)
@@ -139,14 +138,27 @@ class Engine:
 
     def close(self) -> None:
         """Park what only visits, and leave no hook but the guards of released components."""
-        inventory, states = self.inventory(), {}
+        with plain_mode():
+            inventory, states = self._reset_and_scan(), {}
         for name, component in inventory.components.items():
             place = None
             if kinds.home_of(component) is not None:
-                place = Place.RELEASED if inventory.is_released(component) else Place.HOST
+                is_on_disk = any(id(ref.tensor) in inventory.released for ref in component.refs)
+                place = Place.RELEASED if is_on_disk else Place.HOST
             if kinds.running(component):
-                states[name] = State(place=place, stream_blocks=0, offload_activations=False)
-        self.enter(states, updated(self.intent, states), "closed")
+                states[name] = State(
+                    place=place, stream_blocks=0, disk_blocks=0, offload_activations=False
+                )
+        intent = updated(self.intent, states)
+
+        def park_the_rest(inventory: Inventory) -> Request:
+            parking = attrs.evolve(inventory, streamed=())
+            return from_states(parking, states, intent, self.accelerator)
+
+        try:
+            self.enter(states, intent, "closed")
+        except StateError:  # A checkpoint is lost, so nothing more can be released.
+            self._run(park_the_rest, "closed", "closed")
         for stepper in steppers.running(self.attached):
             stepper.detach()
         self.attached.clear()
@@ -252,7 +264,7 @@ class Engine:
         torch.clear_autocast_cache()
         if any(component.manager for component in inventory.components.values()):
             return self.inventory()  # Resharding replaces parameters.
-        return inventory
+        return kinds.with_residence(inventory)
 
     def _describe_misplaced(self, saved: Snapshot) -> str:
         inventory = self.inventory()

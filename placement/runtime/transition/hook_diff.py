@@ -44,7 +44,8 @@ def compare_hooks(inventory: Inventory, target: Target, diff: Diff) -> HookDiff:
             hooks, wanted = running.get(kind), target.offloads.get((name, kind))
             is_repacked = wanted and wanted.selection and name in repacked
             is_overtaken = kind.goes_first and name in changed
-            if hooks and wanted and not (is_repacked or is_overtaken) and hooks.serves(*wanted):
+            serves = hooks and wanted and hooks.serves(wanted.settings, wanted.selection)
+            if serves and not (is_repacked or is_overtaken):
                 continue
             if hooks or wanted:
                 changed.add(name)

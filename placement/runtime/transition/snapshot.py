@@ -20,6 +20,7 @@ from placement.runtime.modules.inventory import ComponentInventory, Inventory, T
 from placement.runtime.offload import kinds
 from placement.runtime.offload.base import OffloadSettings
 from placement.runtime.offload.kinds import KINDS, Kind
+from placement.runtime.offload.streamer import Streamer
 from placement.runtime.transition.request import Places, Request, ask
 
 
@@ -109,12 +110,13 @@ class Snapshot:
     ) -> None:
         """A tensor that came later goes with its parameter, or else with its component."""
         usual, home = (whole.place, whole.home) if whole else (None, None)
+        is_streamed = whole is not None and Streamer in whole.offloads
         decided: dict[int, Location | None] = {}
         for ref in component.refs:
             recorded = self._recorded(ref)
             place = recorded.place if recorded else decided.get(id(ref.owner), usual)
             # Which weights are streamed is worked out again, from those on the device.
-            if home is not None and place == CPU:
+            if home is not None and (place == CPU or (is_streamed and place == Place.RELEASED)):
                 place = home
             decided[id(ref.tensor)] = place
             if place is not None:

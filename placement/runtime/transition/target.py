@@ -19,6 +19,8 @@ class Offload(NamedTuple):
 
     settings: OffloadSettings
     selection: Selection
+    on_disk: frozenset[int]
+    """The ids of the selected tensors that stay in their checkpoint."""
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +38,8 @@ class Target:
     offloads: Mapping[tuple[str, Kind], Offload]
     """Every set of offload hooks that is to be on, by component and kind."""
     streamed: frozenset[int]
-    """The tensors that those hooks upload, and that must therefore lie in pinned arenas."""
+    """The tensors that those hooks upload from RAM, which must therefore lie in pinned arenas."""
+    on_disk: frozenset[int]
+    """Those that they upload from a checkpoint."""
     if_unproved: Mapping[int, Location]
     """Where a tensor goes that cannot be released after all, if that is not the host."""

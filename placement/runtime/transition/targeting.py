@@ -57,6 +57,7 @@ class _Residencies:
     visiting: Mapping[int, _Facts]
     """The tensors of on-demand components that come and go."""
     streamed: Collection[int]
+    on_disk: Collection[int]
     synced: Collection[int]
 
     def facts_of(self, tensor: torch.Tensor, owner: torch.Tensor | None = None) -> _Facts:
@@ -64,16 +65,19 @@ class _Residencies:
         key, weight = id(tensor), tensor if owner is None else owner
         if id(weight) in self.synced:
             return _Facts(WeightGroup(Place.ACCELERATOR, is_synced=True), weight.device)
-        is_streamed = key in self.streamed
+        is_streamed, is_on_disk = key in self.streamed, key in self.on_disk
         if facts := self.visiting.get(key):
-            return facts._replace(group=facts.group._replace(is_streamed=is_streamed))
-        return _facts_at(self.asked.get(key) or self.inventory.place(tensor), is_streamed)
+            group = facts.group._replace(is_streamed=is_streamed, is_on_disk=is_on_disk)
+            return facts._replace(group=group)
+        asked = self.asked.get(key) or self.inventory.place(tensor)
+        return _facts_at(asked, is_streamed, is_on_disk)
 
 
 @functools.cache
-def _facts_at(asked: Location, is_streamed: bool) -> _Facts:
+def _facts_at(asked: Location, is_streamed: bool, is_on_disk: bool) -> _Facts:
     if is_streamed or is_accelerator(asked):
-        return _Facts(WeightGroup(Place.ACCELERATOR, is_streamed=is_streamed), asked)
+        group = WeightGroup(Place.ACCELERATOR, is_streamed=is_streamed, is_on_disk=is_on_disk)
+        return _Facts(group, asked)
     return _Facts(WeightGroup(Place.HOST if asked == CPU else Place.RELEASED), asked)
 
 
@@ -95,15 +99,18 @@ def find_target(
     for offload in offloads.values():
         for _, tensors in offload.selection:
             streamed.update(map(id, tensors))
+    on_disk = frozenset[int]().union(*(offload.on_disk for offload in offloads.values()))
 
     asked = _homes(inventory, offloads) | request.places
-    residencies = _Residencies(inventory, asked, visiting, streamed, synced)
+    residencies = _Residencies(inventory, asked, visiting, streamed, on_disk, synced)
     places = asked | _places_of_weights(residencies)
     for attached in inventory.attached.values():
         places |= _places_of_state(residencies, attached, request, accelerator)
+    released = {key for key in on_disk if places[key] == Place.RELEASED}
     if_unproved: Places = {}
     for key, facts in visiting.items():
-        unproved = facts._replace(group=facts.group._replace(is_in_checkpoint=False))
+        group = facts.group._replace(is_in_checkpoint=False, is_streamed=key in on_disk)
+        unproved = facts._replace(group=group)
         if_unproved[key] = facts.locate(unproved.residency().weights)
 
     return Target(
@@ -113,7 +120,8 @@ def find_target(
         learns=MappingProxyType(dict(request.learns)),
         modes=MappingProxyType(dict(request.modes)),
         offloads=MappingProxyType(offloads),
-        streamed=frozenset(streamed),
+        streamed=frozenset(streamed - released),
+        on_disk=frozenset(released),
         if_unproved=MappingProxyType(if_unproved),
     )
 
@@ -149,7 +157,8 @@ def _offloads(
         if settings.home is not None:
             refuse_managed(component)
         selection = kind.select(inventory, component, settings, request.learns)
-        offloads[component.name, kind] = Offload(settings, selection)
+        on_disk = kind.select_on_disk(inventory, component, settings, selection, request.learns)
+        offloads[component.name, kind] = Offload(settings, selection, on_disk)
     return offloads
 
 

@@ -11,7 +11,7 @@ import attrs
 from placement.log import logger
 from placement.plan.state import Place
 from placement.runtime.loading.refill import Refill
-from placement.runtime.loading.released import ReleasedSpan, add_guards, remove_idle_guards
+from placement.runtime.loading.released import ReleasedSpan, add_guards, update_guards
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
@@ -39,6 +39,7 @@ class Transition:
     ) -> None:
         self._components = list(inventory.components.values())
         self._host, self._accelerator = host, target.accelerator
+        self._on_disk = target.on_disk
         self._diff = compare(inventory, target, host)
         self._hooks = compare_hooks(inventory, target, self._diff)
         self._leaving = _verify_releases(self._diff.moves, verifier, host)
@@ -72,7 +73,8 @@ class Transition:
             mover.run(self._diff, self._leaving, self._refill)
         self._host.pinned.give_back()
         for component in self._components:
-            remove_idle_guards(component)
+            is_on_disk = any(id(ref.tensor) in self._on_disk for ref in component.refs)
+            update_guards(component, is_streamed=is_on_disk)
         for component, kind, offload in self._hooks.opening:
             kind(component, offload.settings, offload.selection, self._host).open(component)
         # New hooks may take over from the closed ones. Whoever reads the inventory next must not.

@@ -105,6 +105,7 @@ class Visits:
             request.offloads[name, OnDemand] = wanted[name]
             if not wanted[name].is_here:
                 kinds.reset(component)
+        inventory = kinds.with_residence(inventory)
         target = self._target_for(inventory, request)
         part = attrs.evolve(inventory, components=moving)
         _drop_casts_of_leavers(part, target)

@@ -8,9 +8,12 @@ import weakref
 import pytest
 import single_files
 import torch
+from narrow import write_configs
+from safetensors.torch import save_file
 from single_files import ALL_IN_ONE, llama_cpp_state, makers_state, prefixed
 from support import add_lora, needs
 
+from placement import Placer, Plan
 from placement.errors import PlanError, StateError
 from placement.models.families import shipped_families, shipped_specs
 from placement.runtime.libraries.checkpoint_keys import current_keys
@@ -80,13 +83,33 @@ def assert_gives(model, state):
     assert (differing(weights, model), missing, unused) == ([], [], [])
 
 
+def saved(state, folder):
+    save_file({key: t.contiguous() for key, t in state.items()}, folder / "file.safetensors")
+    return folder / "file.safetensors"
+
+
+def loaded_by_a_placer(name, file):
+    """The state dict of a component whose folder has only its config."""
+    folder = write_configs(file.parent / name, {"transformer": single_files.spec_of(name)})
+    plan = Plan.from_dict({"device": "cpu", "phases": {"use": {"transformer": {"device": "cpu"}}}})
+    placer = Placer.from_pretrained(folder, plan, loaders={"transformer": file})
+    placer.apply("use")
+    return placer.components["transformer"].state_dict()
+
+
+def assert_a_placer_loads(name, model, file):
+    weights = loaded_by_a_placer(name, file)
+    assert (weights.keys(), differing(weights, model)) == (model.state_dict().keys(), [])
+
+
 @pytest.mark.parametrize("name", [name for name in COMPONENTS if name not in BUNDLED])
-def test_the_makers_file_gives_every_weight(name):
+def test_the_makers_file_gives_every_weight(name, tmp_path):
     if name == "wan22-ti2v-5b-vae":
         needs("diffusers", 0, 35)
     if name in ("wan-vae", "qwen-image-vae"):
         needs("diffusers", 0, 33)
-    assert_gives(model_of(name), makers_state(model_of(name)))
+    model = model_of(name)
+    assert_a_placer_loads(name, model, saved(makers_state(model), tmp_path))
 
 
 def assert_same_as_from_single_file(model, state, folder):
@@ -128,13 +151,21 @@ def test_every_shipped_component_is_found_at_full_size(name):
 
 
 @pytest.mark.parametrize("family", ALL_IN_ONE)
-def test_an_all_in_one_file_gives_each_component_and_no_key_of_another(family):
+def test_an_all_in_one_file_gives_each_component_and_no_key_of_another(family, tmp_path):
     def make(name):
         return single_files.random_model(name) if name == "clip-l-projection" else model_of(name)
 
     models, state = single_files.all_in_one(family, make)
-    for model in models.values():
-        assert_gives(model, state)
+    file = saved(state, tmp_path)
+    for component, model in models.items():
+        assert_a_placer_loads(shipped_families()[family].components[component], model, file)
+
+
+def test_a_placer_gives_the_identity_to_a_clip_l_file_of_its_own(tmp_path):
+    state = makers_state(model_of("clip-l-projection"))
+    del state["text_projection.weight"]
+    weights = loaded_by_a_placer("clip-l-projection", saved(state, tmp_path))
+    assert torch.equal(weights["text_projection.weight"], torch.eye(64))
 
 
 @pytest.mark.parametrize("prefix", ["diffusion_model.", "transformer.", "any.other.0.name."])
@@ -209,15 +240,6 @@ def test_llama_cpps_order_of_rows_is_undone_as_transformers_undoes_it():
         theirs = torch.from_numpy(processor.process(state[key].numpy(), key).weights)
         ours = weights[f"model.language_model.layers.1.self_attn.{layer}_proj.weight"]
         assert torch.equal(ours, theirs)
-
-
-def test_the_rows_that_llama_cpp_cuts_off_gemmas_embedding_are_zeros():
-    pytest.importorskip("gguf")
-    model = model_of("ltx-2.3-text_encoder")
-    architecture, state = llama_cpp_state(model)
-    stored = state["token_embd.weight"] = state["token_embd.weight"][:-4]
-    table = load(model, state, architecture)[0]["model.language_model.embed_tokens.weight"]
-    assert torch.equal(table, torch.cat([stored, torch.zeros(4, 32)]))
 
 
 def test_a_block_too_many_in_a_gguf_file_is_named_as_a_block():

@@ -13,10 +13,10 @@ import torch
 import transformers
 from diffusers import AutoencoderKL, AutoencoderTiny
 from safetensors.torch import load_file, save_file
-from support import add_lora, late_copies, needs, plan, same_bits, values_of
+from support import add_lora, late_copies, needs, plan, same_bits, values_of, watch_reads
 
 from placement import Placer, PlanError, StateError
-from placement.runtime.loading import weight_files
+from placement.runtime.loading import entries, weight_files
 
 MAKERS = {"transformer": tiny.flux, "vae": tiny.vae, "text_encoder": tiny.clip}
 FP8 = torch.float8_e4m3fn
@@ -148,9 +148,7 @@ def scaled(state, suffix):
 
 
 EXTRAS = {
-    "weight_scale": lambda state: scaled(state, "weight_scale"),
-    "scale_weight": lambda state: scaled(state, "scale_weight"),
-    "SCB": lambda state: {k.replace("weight", "SCB"): v for k, v in state.items() if ".1." in k},
+    "weight_scales": lambda state: scaled(state, "weight_scales"),
     "lora_down": lambda state: {"lora_te_layers_0.lora_down.weight": torch.ones(2, 16)},
     r"\.2\.": lambda state: {
         k.replace(".1.", ".2.", 1): v for k, v in state.items() if "s.1." in k
@@ -229,7 +227,7 @@ def test_what_transformers_ignores_is_ignored(tmp_path, make):
         (torch.float32, {"dtypes": {"frozen": "bf16"}}, torch.bfloat16),
     ],
 )
-def test_plain_fp8_is_widened(folder, tmp_path, others, keys, dtype):
+def test_plain_fp8_computes_in_the_dtype_of_the_rest(folder, tmp_path, others, keys, dtype):
     expected = fresh("transformer")
     state = {k: v.to(FP8 if v.ndim == 2 else others) for k, v in expected.state_dict().items()}
     expected.load_state_dict(state)
@@ -237,26 +235,9 @@ def test_plain_fp8_is_widened(folder, tmp_path, others, keys, dtype):
     assert same_weights(load(folder, "transformer", keys, loaders=loaders), expected.to(dtype))
 
 
-@pytest.mark.parametrize("method", ["nf4", "int8", "fp8"])
-def test_plain_fp8_is_quantised_as_its_values_are(folder, tmp_path, method):
-    if method == "fp8":
-        pytest.importorskip("torchao")
-    chosen = plan("cpu", {}, workload={"apply": True, "quantize": {"unet": method}})
-    outputs = []
-    for dtype in (FP8, torch.float32):
-        state = {k: v.to(FP8).to(dtype) for k, v in fresh("transformer").state_dict().items()}
-        loaders = {"unet": saved(state, tmp_path / f"{dtype}.safetensors")}
-        placer = Placer.from_pretrained(folder, chosen, loaders=loaders)
-        placer.apply("sample")
-        with placer.phase({"unet": {"device": "released"}}):
-            pass
-        outputs.append(tiny.flux()[1](placer.components["transformer"], "cpu"))
-    assert same_bits(*outputs)
-
-
 def test_packed_integers_are_refused(folder):
     state = {key: value.to(torch.int8) for key, value in fresh("vae").state_dict().items()}
-    with pytest.raises(StateError, match=r"is packed as torch\.int8"):
+    with pytest.raises(StateError, match=r"is packed as int8"):
         load(folder, "vae", loaders={"vae": lambda: state})
 
 
@@ -273,8 +254,7 @@ def test_the_experts_of_an_encoder_are_converted_a_weight_at_a_time(
     index = {"text_encoder": ["transformers", loaded_as]}
     (folder / "model_index.json").write_text(json.dumps(index))
     expected = getattr(transformers, loaded_as).from_pretrained(folder / "text_encoder")
-    reads, read = [], weight_files._File._read
-    monkeypatch.setattr(weight_files._File, "_read", lambda *a: reads.append(a[1]) or read(*a))
+    reads = watch_reads(monkeypatch)
     placer = Placer.from_pretrained(folder, plan("cpu", {}))
     assert reads == []
     placer.apply("sample")
@@ -359,9 +339,8 @@ def test_a_file_that_changes_while_it_is_open_is_refused(tmp_path, file, damage)
 @pytest.mark.parametrize("file", WRITERS)
 def test_a_weight_is_read_in_pieces(device, folder, tmp_path, monkeypatch, file):
     WRITERS[file](trained("vae").state_dict(), tmp_path / file)
-    monkeypatch.setattr(weight_files, "_PIECE", 1000)
-    sizes, read = [], weight_files._File._read
-    monkeypatch.setattr(weight_files._File, "_read", lambda *a: sizes.append(a[2]) or read(*a))
+    monkeypatch.setattr(entries, "_PIECE", 1000)
+    reads = watch_reads(monkeypatch)
     for place in ("cpu", device):
         chosen = plan(place, {}, dtypes={"frozen": "bf16"})
         placer = Placer.from_pretrained(folder, chosen, loaders={"vae": tmp_path / file})
@@ -369,7 +348,7 @@ def test_a_weight_is_read_in_pieces(device, folder, tmp_path, monkeypatch, file)
             placer.apply("decode")
         found = values_of({"vae": placer.components["vae"]})
         assert same_bits(found, values_of({"vae": trained("vae").bfloat16()}))
-    assert max(sizes) == (250,)
+    assert max(extent.nbytes for extent in reads) == 1000
 
 
 @pytest.mark.parametrize("form", ["plain", "legacy", zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
@@ -384,5 +363,5 @@ def test_a_pickle_gives_what_torch_loads(tmp_path, form):
         with zipfile.ZipFile(file) as old, zipfile.ZipFile(file := tmp_path / "b.pt", "w") as new:
             for name in old.namelist():
                 new.writestr(name, old.read(name), form)
-    entries = weight_files.open_weights(file).entries
-    assert same_bits({key: entry.read() for key, entry in entries.items()}, state)
+    stored = weight_files.open_weights(file).entries
+    assert same_bits({key: entry.read() for key, entry in stored.items()}, state)

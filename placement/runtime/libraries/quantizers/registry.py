@@ -10,10 +10,11 @@ from torch import nn
 from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.quantizers.base import Quantizer
 from placement.runtime.libraries.quantizers.bitsandbytes import Bitsandbytes
+from placement.runtime.libraries.quantizers.packed import AsStored
 from placement.runtime.libraries.quantizers.wrapped import AnyWrapper, Quanto, Torchao
 
 # The first that owns a weight has it, so the most general comes last.
-QUANTIZERS: tuple[Quantizer, ...] = (Bitsandbytes(), Torchao(), Quanto(), AnyWrapper())
+QUANTIZERS: tuple[Quantizer, ...] = (AsStored(), Bitsandbytes(), Torchao(), Quanto(), AnyWrapper())
 _SMALLEST_PAYLOAD = 256
 
 

@@ -24,7 +24,6 @@ from placement.runtime.libraries.single_file.views import (
 _UNCHANGED = ("t5", "t5encoder", "qwen2", "qwen2vl", "qwen3", "qwen3vl")
 _INTERLEAVED = ("llama", "mistral3")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3")
-_GEMMA_3_PADDING = 64
 
 
 def converters(model: Any, architecture: str | None) -> list[Converter]:
@@ -43,8 +42,6 @@ def _convert(model: Any, architecture: str, layout: Layout) -> Layout:
             weight = _deinterleaved(weight, config.num_key_value_heads)
         elif architecture in _NORMS_PLUS_ONE and re.fullmatch(r"(blk\..*|output)_norm\.\w+", name):
             weight = weight._replace(finish=_minus_one)
-        elif architecture == "gemma3" and name == "token_embd.weight":
-            weight = _padded(weight, config.vocab_size)
         restored[name] = weight
     return renamed(restored, _renames(model, architecture))
 
@@ -81,21 +78,6 @@ def _deinterleaved(weight: Arranged, heads: int) -> Arranged:
     shape = (heads, 2, pairs, columns)
     stride = (2 * pairs * columns, columns, 2 * columns, 1)
     return Arranged(weight.shape, (View(weight.views[0].key, 0, shape, stride),))
-
-
-def _padded(table: Arranged, rows: int) -> Arranged:
-    """llama.cpp cuts off the last rows of Gemma 3's embedding, which no text has a token for."""
-    (view,) = table.views
-    stored = view.shape[0]
-    if not 0 < rows - stored <= min(_GEMMA_3_PADDING, stored):
-        return table
-    filler = view._replace(shape=(rows - stored, *view.shape[1:]))
-    finish = functools.partial(_zeros_from, stored)
-    return Arranged((rows, *view.shape[1:]), (view, filler), finish)
-
-
-def _zeros_from(row: int, values: torch.Tensor) -> torch.Tensor:
-    return torch.cat([values[:row], torch.zeros_like(values[row:])])
 
 
 def _minus_one(values: torch.Tensor) -> torch.Tensor:
