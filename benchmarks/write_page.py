@@ -53,6 +53,8 @@ SECTIONS = {
     "transitions": Section("benchmarks/transitions.py", f"{CPU} (times) and {SIMDEV} (bytes)"),
     "launches": Section("benchmarks/launches.py", NULLCUDA),
     "loading": Section("benchmarks/loading.py", CPU),
+    "disk": Section("benchmarks/disk.py", NULLCUDA),
+    "little_ram": Section("benchmarks/little_ram.py", NULLCUDA),
     "startup": Section("benchmarks/startup.py", CPU),
 }
 

@@ -7,13 +7,17 @@ import contextlib
 import functools
 import gc
 import json
+import re
+import threading
+from pathlib import Path
 
 import narrow
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from pipeline_calls import calls_for
-from planning import estimate, states_of
+from planning import amended, estimate, states_of
 from transformers import Adafactor
 
 from placement import Placer, Plan, fit
@@ -39,7 +43,8 @@ OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "adafactor": functools.partial(Adafactor, lr=1e-5, relative_step=False, scale_parameter=False),
 }
-CASES = {name: (name,) for name in shipped_presets()}
+# One that reads its blocks at every step has a test of its own, with fewer steps.
+CASES = {name: (name,) for name in shipped_presets() if name != "qwen-image-lora-12gb"}
 CASES |= {f"flux-lora in {method}": ("flux-lora", method) for method in ("nf4", "int8", "fp8")}
 
 
@@ -339,6 +344,59 @@ class Run:
         if phase == "train":
             self.train()  # A failed attempt leaves no gradients and no state.
         return high
+
+
+class RunFromFiles(Run):
+    """The same trainer, for a model that is loaded from a sparse file for each component."""
+
+    def __init__(self, plan, folder):
+        files, prepare = {}, {}
+        for name, spec in specs_for(plan).items():
+            with torch.device("meta"):
+                state = build_empty(spec).to(BF16).state_dict()
+            files[name] = write_zeros(folder / f"{name}.safetensors", state)
+            if name in DENOISERS:
+                prepare[name] = functools.partial(add_lora, rank=plan.workload.lora_rank)
+        self.plan, self.workload = amended(plan, {"files": files}), plan.workload
+        self.placer = Placer.from_pretrained(plan.model, self.plan, prepare=prepare)
+        self.modules = dict(self.placer.components)
+        self.calls = calls_for(plan.model, self.modules, self.workload)
+
+    def through_every_phase(self, gib):
+        """Cache, take a step, visit each other phase, and take another. Return what a step read."""
+        flush()
+        with capacity(gib * GIB - allowance.CONTEXT - allowance.WORKSPACE):
+            for phase in ("cache_latents", "cache_text"):
+                with self.placer.phase(phase):
+                    getattr(self, phase)()
+            self.placer.apply("train")
+            self.optimizer = torch.optim.AdamW(self.placer.trainable_parameters())
+            self.placer.attach(self.optimizer)
+            self.step()
+            for phase in ("sample", "denoise", "decode", "unload"):
+                with self.placer.phase(phase):
+                    getattr(self, phase)()
+            before = psutil.Process().io_counters().read_chars
+            self.step()
+        return psutil.Process().io_counters().read_chars - before
+
+
+@contextlib.contextmanager
+def watching_ram():
+    """A list that gets the process's anonymous and shared RAM, many times a second."""
+    seen, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            status = Path("/proc/self/status").read_text()
+            seen.append(1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield seen
+    finally:
+        done.set()
+        thread.join()
 
 
 def peak_of(work):

@@ -23,12 +23,7 @@ import torch
 from placement.checkpoints.weight_names import unreadable
 from placement.errors import StateError
 from placement.runtime.libraries.quantizers.unpacking import unpack
-from placement.units import MIB
 
-READERS = 4
-"""The threads that read at once. A fast disk needs several requests to reach its speed."""
-_PIECE = MIB
-"""A cast goes through this many bytes at a time, which stay in the processor's cache."""
 _CONTENT = operator.attrgetter("st_ino", "st_size", "st_mtime_ns")
 _ATTRIBUTES = operator.attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
 
@@ -139,27 +134,14 @@ class Entry:
         shape = (math.prod(self.shape),)
         return attrs.evolve(self, shape=shape, read=lambda: self.read().reshape(shape))
 
-    def read_into(self, target: torch.Tensor, first: int, via: torch.dtype | None = None) -> None:
-        """Fill a flat host tensor with the values from number `first` on. It must have `extents`.
-
-        The values are rounded to `via` on their way, if they are floating-point.
-        """
+    def read_into(self, target: torch.Tensor, first: int) -> None:
+        """Fill a flat host tensor of its dtype from its `extents`, from value number `first` on."""
         assert self.extents is not None
-        itemsize = self.dtype.itemsize
-        via = via if via and self.dtype.is_floating_point else self.dtype
-        if self.dtype == via == target.dtype:
-            extents = extents_within(self.extents, first * itemsize, target.nbytes)
-            read_extents(extents, target.view(torch.uint8).numpy().data)
-            return
-        step = _PIECE // itemsize
-        scratch = _new_tensor(min(step, len(target)), self.dtype)
-        for done in range(0, len(target), step):
-            piece = scratch[: len(target) - done]
-            self.read_into(piece, first + done)
-            target[done : done + step].copy_(piece.to(via))
+        extents = extents_within(self.extents, first * self.dtype.itemsize, target.nbytes)
+        read_extents(extents, target.view(torch.uint8).numpy().data)
 
 
-def _new_tensor(count: int, dtype: torch.dtype) -> torch.Tensor:
+def new_tensor(count: int, dtype: torch.dtype) -> torch.Tensor:
     if not count:
         return torch.empty(0, dtype=dtype, device="cpu")
     # torch aligns what it allocates, and glibc is slow to reuse the holes that this leaves.
@@ -169,7 +151,7 @@ def _new_tensor(count: int, dtype: torch.dtype) -> torch.Tensor:
 def _read_whole(
     shape: tuple[int, ...], dtype: torch.dtype, extents: tuple[Extent, ...]
 ) -> torch.Tensor:
-    values = _new_tensor(math.prod(shape), dtype)
+    values = new_tensor(math.prod(shape), dtype)
     if len(values):
         read_extents(iter(extents), values.view(torch.uint8).numpy().data)
     return values.view(shape)

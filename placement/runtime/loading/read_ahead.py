@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from placement.plan.streaming import STAGES, stage_sizes
-from placement.runtime.loading.entries import READERS, Entry
+from placement.runtime.loading.entries import Entry
+from placement.runtime.loading.pieces import READERS, PieceReader
 from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory.host import HostMemory, aligned
@@ -77,10 +78,11 @@ class _BlockRead(threading.Thread):
                 done.result()
 
     def _read_chunk(self, chunk: int, entries: dict[ReleasedSpan, Entry]) -> None:
+        reader = PieceReader()
         for record, entry in entries.items() if self._is_wanted else ():
             dtype = record.layout.dtype
             for first, target in self._overlap(record, chunk):
-                entry.read_into(target.view(dtype), first // dtype.itemsize, record.recipe.via)
+                reader.read(entry, record.recipe.via, target.view(dtype), first // dtype.itemsize)
 
     def _overlap(self, record: ReleasedSpan, chunk: int) -> Iterator[tuple[int, torch.Tensor]]:
         """The part of a chunk that holds some of a span, after where in the span that begins."""

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from placement.errors import StateError, first_line
 from placement.runtime.loading.entries import Entry
+from placement.runtime.loading.pieces import READERS, PieceReader
 from placement.runtime.loading.recipes import Recipe
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import devices
@@ -44,6 +45,7 @@ class Refill:
         self._uploads: dict[torch.device, StagedUploads] = {}
         self._last: tuple[Recipe, dict[int, torch.Tensor]] | None = None
         self._progress: Progress | None = None
+        self._reader = PieceReader()
         for record in records:
             recipe = record.recipe
             recipe.require_unchanged(self._checkpoints[recipe.source])
@@ -52,6 +54,7 @@ class Refill:
                 raise self._changed(recipe, "is missing")
 
     def __enter__(self) -> Self:
+        self._reader = PieceReader(READERS)
         if self._total >= PROGRESS_FROM and sys.stderr.isatty():
             self._progress = Progress(
                 TextColumn("Loading {task.description}", markup=False),
@@ -69,6 +72,7 @@ class Refill:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._reader.close()
         self._uploads.clear()
         self._last = None
         if self._progress is not None:
@@ -96,7 +100,7 @@ class Refill:
     def _fill_in_pieces(self, record: ReleasedSpan, entry: Entry, buffer: torch.Tensor) -> None:
         """Such a weight is never whole in RAM on its way."""
         target = record.layout.over(buffer).view(-1)
-        read = functools.partial(entry.read_into, via=record.recipe.via)
+        read = functools.partial(self._reader.read, entry, record.recipe.via)
         if buffer.is_cpu:
             read(target, 0)
         else:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from support import add_lora, late_copies, needs, plan, same_bits, values_of, watch_reads
 
 from placement import Placer, PlanError, StateError
-from placement.runtime.loading import entries, weight_files
+from placement.runtime.loading import pieces, weight_files
 
 MAKERS = {"transformer": tiny.flux, "vae": tiny.vae, "text_encoder": tiny.clip}
 FP8 = torch.float8_e4m3fn
@@ -339,7 +339,7 @@ def test_a_file_that_changes_while_it_is_open_is_refused(tmp_path, file, damage)
 @pytest.mark.parametrize("file", WRITERS)
 def test_a_weight_is_read_in_pieces(device, folder, tmp_path, monkeypatch, file):
     WRITERS[file](trained("vae").state_dict(), tmp_path / file)
-    monkeypatch.setattr(entries, "_PIECE", 1000)
+    monkeypatch.setattr(pieces, "_PIECE", 1000)
     reads = watch_reads(monkeypatch)
     for place in ("cpu", device):
         chosen = plan(place, {}, dtypes={"frozen": "bf16"})
