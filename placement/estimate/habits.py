@@ -16,6 +16,8 @@ class Form(enum.Enum):
     """How much of a component is in one place while a trainer loads it."""
 
     FP32 = enum.auto()
+    FP8 = enum.auto()
+    """All of it, as a checkpoint in 8 bits has it."""
     WHOLE = enum.auto()
     """All of it, before it is quantised."""
     QUANTIZED = enum.auto()

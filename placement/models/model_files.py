@@ -52,30 +52,35 @@ def identify(file: str, likely: str | None = None) -> ModelFile:
     held = contents_of(path)
     if held is None:
         raise PlanError(f"{path}: is a pickle, which has no header to tell its model by. {way_out}")
+    nearest = families_in(held)
+    if not nearest:
+        raise PlanError(f"{path}: holds the denoiser of no shipped architecture. {way_out}")
+    hinted = find_family(likely) if likely else None
+    family = hinted if hinted and hinted.name in nearest else shipped_families()[nearest[0]]
+    return ModelFile(family, components_in(family, held), [] if family is hinted else nearest[1:])
+
+
+def families_in(held: Contents) -> list[str]:
+    """The shipped families whose denoiser comes nearest to the one that a checkpoint holds."""
     distances = {}
     for name, family in shipped_families().items():
         if (found := _distance_from(family, held)) is not None:
             distances[name] = found
-    if not distances:
-        raise PlanError(f"{path}: holds the denoiser of no shipped architecture. {way_out}")
-    nearest = [name for name in distances if distances[name] == min(distances.values())]
-    hinted = find_family(likely) if likely else None
-    family = hinted if hinted and hinted.name in nearest else shipped_families()[nearest[0]]
-    return ModelFile(family, _held_of(family, held), [] if family is hinted else nearest[1:])
+    return [name for name in distances if distances[name] == min(distances.values())]
 
 
-def _held_of(family: Family, held: Contents) -> list[str]:
+def components_in(family: Family, held: Contents) -> list[str]:
     """The denoiser comes first, and each other component must be in what is left."""
     tables, left, found = _tables_of(family), held.signature, set()
-    for table in dict.fromkeys([_denoiser_of(family), *tables.values()]):
-        wanted = _signature(table)
+    for table in dict.fromkeys([denoiser_of(family), *tables.values()]):
+        wanted = signature(table)
         if (wanted & left).total() >= contents.MOST * wanted.total():
             found.add(table)
             left = left - wanted
     return [name for name, table in tables.items() if table in found]
 
 
-def _denoiser_of(family: Family) -> Table:
+def denoiser_of(family: Family) -> Table:
     return shipped_table(family.components.get("unet") or family.components["transformer"])
 
 
@@ -86,7 +91,7 @@ def _tables_of(family: Family) -> dict[str, Table]:
 
 def _distance_from(family: Family, held: Contents) -> int | None:
     """How far the file is from its denoiser, if it holds that and nothing from elsewhere."""
-    wanted = _signature(_denoiser_of(family))
+    wanted = signature(denoiser_of(family))
     if (wanted & held.signature).total() < _ALL * wanted.total():
         return None
     known = signature_of(row.shape for table in _tables_of(family).values() for row in table.rows)
@@ -96,7 +101,7 @@ def _distance_from(family: Family, held: Contents) -> int | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _signature(table: Table) -> Signature:
+def signature(table: Table) -> Signature:
     return signature_of(row.shape for row in table.rows if row.kind != BUFFER)
 
 
@@ -105,7 +110,7 @@ def as_stored(table: Table, held: Contents, keeps_dtypes: bool) -> Table | None:
 
     With `keeps_dtypes`, a weight that no plan casts counts in the dtype of the file.
     """
-    part = held.part_like(_signature(table))
+    part = held.part_like(signature(table))
     if not part:
         return None
     weights = [row for row in table.rows if row.kind != BUFFER]

@@ -62,6 +62,8 @@ def _bytes(run: Run, train: PhaseLayout, held: Held) -> Counter[str]:
 def _size(run: Run, component: ComponentInPhase, weights: ComponentWeights, form: Form) -> int:
     if form is Form.QUANTIZED:
         return weights.base_bytes
+    if form is Form.FP8:
+        return sum(weight.numel for weight in weights.weights if not weight.is_adapter)
     swapping = run.habits.swapping.get(component.name)
     swapped = swapping.blocks if swapping and swapping.blocks else ()
     if form is Form.AS_IN_TRAINING:
