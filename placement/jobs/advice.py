@@ -59,11 +59,17 @@ def advise(question: Question, job: JobFile, budgets: Budgets) -> Advice:
 
 def fitted_preset(question: Question, answer: Advice, budgets: Budgets) -> Fit | None:
     """A plan for doing the same with a Placer, if one fits."""
-    if not answer.advised.is_known:
+    job = question.job
+    if not (job and answer.advised.is_known):
         return None
-    preset = plans.search_for(question.plan, question.model, budgets).best()
+
+    def best(edits: Edits) -> Fit:
+        asked = question.for_placer(job.again(edits))
+        return plans.search_for(asked.plan, asked.model, budgets).best()
+
+    preset = best({})
     if not preset.fits and answer.advised.fits and answer.edits:  # They may do what it cannot.
-        preset = plans.search_for(answer.advised.plan, question.model, budgets).best()
+        preset = best(answer.edits)
     return preset if preset.fits else None
 
 

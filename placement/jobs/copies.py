@@ -14,7 +14,7 @@ import attrs
 from placement.errors import PlanError
 from placement.formats import files, output
 from placement.formats.shells import dialects
-from placement.jobs import known
+from placement.jobs import checkpoints, known
 from placement.jobs.caching import CachingFlag
 from placement.jobs.forms.job_file import JobFile
 from placement.jobs.forms.script import ScriptForm
@@ -96,6 +96,11 @@ def _from_elsewhere(job: JobFile, edits: Edits, target: Path) -> tuple[dict[str,
         # A full path may be right on the computer that trains, so that one stays.
         if not (name.startswith(("/", "~")) or PureWindowsPath(name).drive):
             moved[key] = str(path.resolve())
+    for key, checkpoint in job.checkpoints.items():
+        if checkpoint.path is None or key in edits:
+            continue
+        if checkpoints.locate(job.settings.peek(key), target) != checkpoint.path:
+            moved[key] = str(checkpoint.path)
     return moved, list(_lost(job, target, moved))
 
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from placement.checkpoints.model_folder import INDEX, is_hub_id
-from placement.errors import quote
+from placement.checkpoints.weight_names import is_checkpoint
+from placement.errors import PlanError, quote
 from placement.estimate.habits import Habits, Network, Swapping
 from placement.formats import files
-from placement.formats.position import KeyPath, Position
-from placement.jobs import models
+from placement.formats.position import KeyPath, Origins, Position
+from placement.jobs import checkpoints, models
 from placement.jobs.caching import CachingFlag
+from placement.jobs.checkpoints import Checkpoint, Storage
 from placement.jobs.models import ModelFacts
 from placement.jobs.optimizers import nearest_optimizer
 from placement.jobs.settings import Edits, Settings
@@ -41,7 +43,6 @@ _ANY_TRAINER = Habits(
 )
 _STAND_IN_RANK = 4
 _SAMPLING = ("sample", "denoise", "decode")
-_CHECKPOINT_ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 
 @attrs.frozen
@@ -57,7 +58,7 @@ class Trainer:
 
 @attrs.define
 class Job:
-    """One reading of a job. A reader calls `choose_model` first, since the rest needs its facts."""
+    """One reading of a job. A reader chooses the model first, since the rest needs its facts."""
 
     trainer: Trainer
     path: Path
@@ -79,6 +80,12 @@ class Job:
     """What the reader finds that the trainer will stop at, though the job can be sized."""
     inputs: list[Path] = attrs.field(factory=list, init=False)
     """Its own file, and those that its settings led to."""
+    checkpoints: dict[str, Checkpoint] = attrs.field(factory=dict, init=False)
+    """What each of the settings that name weights led to."""
+    weights: Checkpoint = attrs.field(factory=Checkpoint, init=False)
+    """The denoiser's."""
+    files: dict[str, Checkpoint] = attrs.field(factory=dict, init=False)
+    """By component, the checkpoint that has a setting of its own."""
     _other_files: dict[Path, Settings] = attrs.field(factory=dict, init=False)
 
     def read(self) -> Job:
@@ -94,8 +101,20 @@ class Job:
         return attrs.evolve(self, settings=settings).read()
 
     def document(self) -> Document:
-        start = Document(notes=self.notes, inputs=tuple(self.inputs))
+        """The plan by which its own trainer is sized."""
+        paths = [each.path for each in (self.weights, *self.checkpoints.values()) if each.path]
+        start = Document(notes=self.notes, inputs=(*self.inputs, *paths))
         return sources.layer(start, self.data, self.origins, self.path.parent)
+
+    def document_for_placer(self) -> Document:
+        """The same with its checkpoints under `files`, since a Placer loads them in its own way."""
+        held = checkpoints.components_in(self.weights, self.data["model"])
+        paths = {}
+        for name, checkpoint in (dict.fromkeys(held, self.weights) | self.files).items():
+            if checkpoint.storage(self.facts.table(name)):
+                paths[name] = str(checkpoint.path)
+        origins: Origins = {(): self.origins[()]}
+        return sources.layer(self.document(), {"files": paths} if paths else {}, origins)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -156,35 +175,46 @@ class Job:
             )
         return None
 
-    def choose_model(self, key: str, families: Sequence[str], hint: str = "") -> str | None:
-        """Set the plan's model, and return its shipped family if that can be told.
+    def checkpoint(self, key: str, component: str | None = None) -> Checkpoint:
+        """The weights that a setting names, which are that component's if one is given."""
+        name = ""
+        with contextlib.suppress(PlanError):  # Only running its script would tell the name.
+            name = self.settings.peek(key)
+        found = self.checkpoints[key] = checkpoints.read(checkpoints.locate(name, self.path))
+        if found.fault:
+            self.assumed.append(
+                f"{key} is what its name says, as its header cannot tell: {found.fault}"
+            )
+        if found.path and component:
+            self.files[component] = found
+        return found
 
-        `key` names the weights. `families` are those that the other settings leave possible, and
-        `hint` has further words that may tell them apart.
-        """
-        weights, at = self.settings.text(key), self.settings.find(key)[1]
-        likely = _narrowed(families, weights, hint)
-        family = likely[0] if len(likely) == 1 else None
-        if self.given_model:
-            model = self.given_model
-        elif self._is_diffusers_folder(weights) or (not family and _is_repository(weights)):
-            model = weights
-        elif family:
-            model = family
-            if weights and models.shipped_family(weights) != family:
-                self.assumed.append(f"{key} is sized as {family}. --model overrides that")
-        elif likely:
-            raise at.error(
-                f"the file does not say which model this is. Add --model with one of: "
-                f"{', '.join(likely)}."
-            )
-        else:
-            raise at.error(
-                "this model is not one of those that `placement models` lists. Add --model with "
-                "its diffusers folder or its hub id."
-            )
-        self.use_model(model)
-        return models.shipped_family(model) or family
+    def read_weights(self, key: str) -> Checkpoint:
+        """Find the denoiser's checkpoint. One that the user gives as the model takes its place."""
+        self.weights = self.checkpoint(key)
+        if self.given_model and is_checkpoint(self.given_model):
+            self.weights = checkpoints.given(self.given_model)
+        return self.weights
+
+    @property
+    def storage(self) -> Storage | None:
+        """How the denoiser is stored, if a header shows it."""
+        return self.weights.storage(self.facts.table(self.facts.denoiser))
+
+    def keep_packed(self) -> None:
+        """The trainer holds the denoiser as its GGUF file has it, as a Placer does."""
+        self.put(f"files.{self.facts.denoiser}", str(self.weights.path))
+
+    def cannot_load(self, checkpoint: Checkpoint, cause: str) -> None:
+        self.mistakes.append(f"{checkpoint.path}: {self.trainer.name} {cause}")
+
+    def check_plain(self, checkpoint: Checkpoint, storage: Storage | None) -> None:
+        """For a trainer that takes a checkpoint's tensors for the weights themselves."""
+        if checkpoint.is_gguf:
+            self.cannot_load(checkpoint, "cannot read GGUF. Give it a .safetensors file")
+        elif storage and storage.has_scales:
+            cause = "does not apply the scales of this fp8 file. Give it one in 16 bits"
+            self.cannot_load(checkpoint, cause)
 
     def use_model(self, model: str) -> None:
         if not self.facts.blocks:  # An earlier reading may have found them.
@@ -193,10 +223,6 @@ class Job:
         self.put("model", model)
         if self.facts.extra_roles:
             self.put("roles", dict(self.facts.extra_roles))
-
-    def _is_diffusers_folder(self, weights: str) -> bool:
-        folders = [folder / os.path.expanduser(weights) for folder in (Path(), self.path.parent)]
-        return bool(weights) and any(os.path.isfile(f / INDEX) for f in folders)
 
     def set_size(self, height: int, width: int, frames: int = 1) -> None:
         """Trainers cut images and clips down to what the model can take, and so does this."""
@@ -311,20 +337,6 @@ class Job:
         """Let `fit` advise this. Offer only what the trainer accepts beside the other offers."""
         if steps:
             self.levers.append(Lever([Change(what, e) for e in steps], price, quantizes_denoiser))
-
-
-def _is_repository(weights: str) -> bool:
-    """`models/base.safetensors` has the form of a hub id too."""
-    return is_hub_id(weights) and not weights.lower().endswith(_CHECKPOINT_ENDINGS)
-
-
-def _narrowed(families: Sequence[str], weights: str, hint: str) -> list[str]:
-    if (exact := models.shipped_family(weights)) in families:
-        return [str(exact)]
-    for text in (hint, models.file_name(weights)):
-        if named := models.named_in(text, families):
-            return named
-    return list(families)
 
 
 def find_path(name: str, job_file: Path) -> Path | None:

@@ -104,12 +104,12 @@ def read_as_plan(path: Path, data: Any, origins: Origins, model: str | None) -> 
     if job is None:
         _refuse(path, data, origins)
     if job.facts.blocks:
-        return job.document()
+        return job.document_for_placer()
     return attrs.evolve(job.document(), with_model=functools.partial(_with_model, job))
 
 
 def _with_model(job: Job) -> Document:
-    return attrs.evolve(job, look_up=models.any_facts).read().document()
+    return attrs.evolve(job, look_up=models.any_facts).read().document_for_placer()
 
 
 def _refuse(path: Path, data: Any, origins: Origins) -> NoReturn:

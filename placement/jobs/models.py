@@ -10,7 +10,8 @@ import attrs
 from placement.errors import PlanError
 from placement.estimate import catalog, workloads
 from placement.log import logger
-from placement.models.families import EXTRA_ROLES, find_family
+from placement.models import model_files
+from placement.models.families import EXTRA_ROLES, find_family, shipped_families
 from placement.models.table import LINEAR, Table
 from placement.plan.config import PlanConfig
 from placement.plan.roles import Roles
@@ -53,6 +54,13 @@ class ModelFacts:
     def members(self, key: str) -> list[str]:
         """The components that a role, or a component's name, addresses."""
         return Roles(tuple(self.extra_roles.items())).addressed(key, self.blocks)
+
+    def table(self, name: str) -> Table | None:
+        return self.model.tables.get(name) if self.model else None
+
+    @property
+    def denoiser(self) -> str:
+        return "unet" if "unet" in self.blocks else "transformer"
 
 
 LookUp = Callable[[str], ModelFacts]
@@ -109,9 +117,9 @@ def file_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
-def is_fp8_file(path: str) -> bool:
-    """By its name, as the file may be on another machine."""
-    return "fp8" in file_name(path).lower()
+def denoiser_class(family: str) -> str | None:
+    spec = model_files.denoiser_of(shipped_families()[family]).spec
+    return spec.class_name if spec else None
 
 
 def named_in(text: str, families: Sequence[str]) -> list[str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 
+from placement.checkpoints.weight_names import is_checkpoint
 from placement.errors import PlanError
 from placement.estimate import catalog
 from placement.estimate.catalog import Model, Progress
@@ -45,6 +47,8 @@ class Question:
             keys = [key for layer, _ in overrides for key in sources.key_paths(layer)]
             job = known.read_job(path, data, origins, given, look_up, PROCESSES in keys)
             document = job.document() if job else sources.of_file(path, data, origins, given)
+            if job and given and is_checkpoint(given):  # The job has it, as its trainer loads it.
+                overrides = [(_without_model(data), origins) for data, origins in overrides]
         plan = PlanConfig.of(sources.layered(document, overrides))
         model = _find_model(plan, job, progress)
         # Another model brings the roles of its extra components, which the preset lacks.
@@ -72,6 +76,18 @@ class Question:
         """The same about another reading of its job."""
         plan = PlanConfig.of(sources.layered(job.document(), self.overrides))
         return attrs.evolve(self, plan=plan, job=job)
+
+    def for_placer(self, job: JobFile) -> Question:
+        """The same about a Placer that does this reading of its job, from the same checkpoints."""
+        plan = PlanConfig.of(sources.layered(job.document_for_placer(), self.overrides))
+        if plan.files == self.plan.files:
+            return attrs.evolve(self, plan=plan, job=None)
+        model = _find_model(plan, job, self.model.progress)
+        return attrs.evolve(self, plan=plan, model=model, job=None)
+
+
+def _without_model(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key != "model"}
 
 
 def _find_model(plan: PlanConfig, job: Job | None, progress: Progress) -> Model:

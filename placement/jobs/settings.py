@@ -89,6 +89,12 @@ class Settings:
     def text(self, path: str, default: str = "") -> str:
         return str(self.get(path, _Word(), default))
 
+    def peek(self, path: str) -> str:
+        """The same as `text`, but this does not count as using it."""
+        value, at = self.find(path)
+        value = _expanded(value, at) if self.expands_variables else value
+        return "" if value is None else _Word().parse(value, at)
+
     def has(self, path: str) -> bool:
         """Whether it is there at all. An empty section is."""
         value, at = self.find(path)

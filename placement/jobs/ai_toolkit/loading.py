@@ -20,6 +20,8 @@ def read(job: Job, arch: str) -> None:
     moments = [Moment(on_card=held) for held in on_card]
     # What is quantised in RAM is read from a mapped file, so only the result takes memory there.
     moments.append(Moment(in_ram=(("unet", Form.QUANTIZED),)))
+    if job.storage and job.storage.is_fp8:  # But such a file is widened first, all of it.
+        moments.append(Moment(in_ram=_WHOLE_DENOISER))
     job.adopt(loading=tuple(moments))
 
 

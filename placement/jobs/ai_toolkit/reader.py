@@ -10,6 +10,7 @@ import attrs
 from placement.errors import quote
 from placement.jobs import models
 from placement.jobs.ai_toolkit import loading, weights
+from placement.jobs.choosing import choose_model
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.jobs.optimizers import ADAM_8_BIT_ARGUMENTS, finds_own_rate
 from placement.jobs.settings import Settings
@@ -117,6 +118,7 @@ def _read(job: Job) -> None:
     if settings.is_on("other_processes"):
         job.unaccounted.append("the processes after the first that trains")
     arch = _read_model(job, str(name or "job"))
+    job.check_plain(job.weights, job.storage)
     _read_flags(job)
     _read_training(job)
     _read_datasets(job, arch)
@@ -144,6 +146,9 @@ def _read_model(job: Job, name: str) -> str:
     path = settings.text(key).replace("[name]", name)
     families = _FAMILIES.get(arch, [])
     hint = f"{size} {models.file_name(path)}".lower()
+    if job.read_weights(key).families:
+        choose_model(job, key, families, size)
+        return "flux" if arch == "flex1" else arch
     if arch == "flux" and "flex" in hint:
         families = []
     elif arch == "wan21" and not models.named_in(hint, families):
@@ -153,7 +158,7 @@ def _read_model(job: Job, name: str) -> str:
     if path and not families and not job.given_model:
         job.use_model(path)  # A Placer can use the plan without knowing the model's sizes.
     else:
-        job.choose_model(key, families, size)
+        choose_model(job, key, families, size)
     return "flux" if arch == "flex1" else arch
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 import attrs
 
 from placement.estimate.habits import Decoding, Form, Held, Moment, Network
-from placement.jobs import caching, models
+from placement.jobs import caching, checkpoints, models
+from placement.jobs.choosing import choose_model
 from placement.jobs.job import ASSUMED_FRAMES, Job, Trainer
 from placement.jobs.kohya import adapters, common, networks, swapping
 from placement.jobs.kohya.common import Scope
@@ -57,6 +59,12 @@ _NEUTRAL_MODULES = r"|.*(loha|lokr|lycoris).*"
 _EXTRACTION = Choice("frame_extraction", ("head", "chunk", "slide", "uniform", "full"))
 _EDIT_MODELS = ("flux1-kontext", "flux2", "qwen-image-edit")
 _DEFAULT_SIZE = (544, 960)
+_OTHER_CHECKPOINTS = {
+    **dict.fromkeys(("t5", "text_encoder", "text_encoder2"), "text_encoder"),
+    "text_encoder1": "text_encoder_2",
+    "vae": "vae",
+    "turbo_dit": None,
+}
 _ONE_TIME_EMBEDDING = "force_v2_1_time_embedding"
 _UNACCOUNTED = {
     "compile": "compiled layers may keep less",
@@ -148,7 +156,8 @@ def _claims(whole: Settings) -> bool:
 
 
 def _read(job: Job) -> None:
-    family = job.choose_model("dit", _families(job.settings)) or ""
+    held = job.read_weights("dit").families
+    family = choose_model(job, "dit", _families(job.settings, held)) or ""
     script = _SCRIPTS.get(family, _Script())
     is_lora = job.settings.has("network_module")
     if family in _SCRIPTS and not (is_lora or script.can_fine_tune):
@@ -167,15 +176,16 @@ def _read(job: Job) -> None:
     samples = _read_sampling(job, family)
     denoisers = _read_experts(job)
     _read_offloading(job, script, denoisers)
+    _read_checkpoints(job, family)
     _read_loading(job, family, denoisers)
     job.list_unaccounted(_UNACCOUNTED)
     _offer_offloading(job, script)
-    _offer_savings(job, script, samples)
+    _offer_savings(job, family, script, samples)
     if samples:
         job.offer("Make no samples", {"sample_prompts": ""}, price=Price.SAMPLES)
 
 
-def _script_name(settings: Settings) -> str | None:
+def _script_name(settings: Settings, held: Sequence[str]) -> str | None:
     """The end of the name of the script's own network module. `None` if nothing tells."""
     if name := _SCRIPT_NAMES.get(settings.script.removesuffix("_network")):
         return name
@@ -186,12 +196,13 @@ def _script_name(settings: Settings) -> str | None:
         return "wan"
     if version := _VERSIONS.get(settings.text("model_version").lower()):
         return "flux_2" if version.startswith("flux2") else "qwen_image"
-    file = models.file_name(settings.text("dit")).lower()
-    return next((name for name, words in _MODULES.items() if re.search(words, file)), None)
+    told = " ".join(held) or models.file_name(settings.text("dit")).lower()
+    return next((name for name, words in _MODULES.items() if re.search(words, told)), None)
 
 
-def _families(settings: Settings) -> list[str]:
-    name = _script_name(settings)
+def _families(settings: Settings, held: Sequence[str]) -> list[str]:
+    """`held` has those that the header of `dit` allows."""
+    name = _script_name(settings, held)
     if name is None:
         can_run = settings.has("network_module")
         return [family for family, script in _SCRIPTS.items() if can_run or script.can_fine_tune]
@@ -287,6 +298,8 @@ def _read_dtypes(job: Job, family: str, script: _Script) -> None:
     job.put("dtypes", {"frozen": frozen, "trainable": trainable})
     vae = "fp32" if family == "z-image" else common.vae_dtype(settings, script.vae_dtype)
     job.put("dtypes.vae", vae)
+    if family.startswith("wan") and job.storage and job.storage.dtype == "float32":
+        job.put("dtypes.unet", "fp32")  # Wan's script takes the dtype of the file.
     if is_lora:
         job.list_unaccounted(dict.fromkeys(("full_bf16", "full_fp16"), "a LoRA stays in fp32"))
 
@@ -374,19 +387,45 @@ def _read_offloading(job: Job, script: _Script, denoisers: list[str]) -> None:
     swapping.read(job, number, script.swap, denoisers, copying)
 
 
+def _read_checkpoints(job: Job, family: str) -> None:
+    """Every script casts its encoders and its VAE, so how their files store them is no matter."""
+    for key, component in _OTHER_CHECKPOINTS.items():
+        found = job.checkpoint(key, component)
+        if found.is_gguf:
+            job.check_plain(found, None)
+    denoisers = [job.weights]
+    if _has_two_experts(job):
+        job.files["transformer_2"] = job.weights
+        job.files["transformer"] = job.checkpoint("dit_high_noise")
+        denoisers.append(job.files["transformer"])
+    for each in denoisers:
+        storage = each.storage(job.facts.table("transformer"))
+        job.check_plain(each, storage)
+        is_scaled = job.habits.fp8_layout is Fp8Layout.GROUPS
+        if storage and storage.is_fp8 and is_scaled and family != "flux1-kontext":
+            job.cannot_load(each, "needs a file in 16 bits for fp8_scaled, and this one is in fp8")
+    if family.startswith("wan") and job.storage:
+        needed = {"float16": "fp16", "bfloat16": "bf16"}.get(job.storage.dtype)
+        if needed and job.data["workload"].get("autocast", needed) != needed:
+            job.cannot_load(job.weights, f'needs mixed_precision = "{needed}" for this file')
+
+
 def _read_loading(job: Job, family: str, denoisers: list[str]) -> None:
     """With swapped blocks the model is read into RAM, and else straight onto the card."""
     settings, first = job.settings, denoisers[:1]
     is_in_ram = bool(job.habits.swapping)
     together = first if settings.is_on("offload_inactive_dit") else denoisers
     held: Held = tuple((name, Form.QUANTIZED) for name in together)
-    if job.habits.fp8_layout is not Fp8Layout.ROWS and not _has_fp8_file(settings):
+    if job.habits.fp8_layout is not Fp8Layout.ROWS and not _has_fp8_file(job):
         is_scaled = job.habits.fp8_layout is Fp8Layout.GROUPS
         whole: Held = tuple((name, Form.WHOLE) for name in first)
         if family.startswith("wan") and not is_scaled:
             held += whole  # The file's tensors live on until all have been cast.
         elif family == "flux1-kontext":
             held, is_in_ram = whole, is_in_ram or is_scaled
+    is_widened = job.habits.fp8_layout is Fp8Layout.ROWS and job.storage and job.storage.is_fp8
+    if is_widened and family.startswith("wan"):
+        held += tuple((name, Form.FP8) for name in first)  # Here too the file's tensors live on.
     if is_in_ram:
         staying = tuple((name, Form.AS_IN_TRAINING) for name in together)
         job.adopt(loading=(Moment(in_ram=held), Moment(on_card=staying)))
@@ -394,8 +433,8 @@ def _read_loading(job: Job, family: str, denoisers: list[str]) -> None:
         job.adopt(loading=(Moment(on_card=held),))
 
 
-def _has_fp8_file(settings: Settings) -> bool:
-    return models.is_fp8_file(settings.text("dit"))
+def _has_fp8_file(job: Job) -> bool:
+    return job.storage.is_fp8 if job.storage else checkpoints.is_named_fp8(job.settings.text("dit"))
 
 
 def _offer_offloading(job: Job, script: _Script) -> None:
@@ -427,15 +466,15 @@ def _offer_experts(job: Job, swap: Swap) -> None:
     job.offer("Keep part of the two models in RAM", *steps)
 
 
-def _offer_savings(job: Job, script: _Script, samples: bool) -> None:
+def _offer_savings(job: Job, family: str, script: _Script, samples: bool) -> None:
     settings, is_lora = job.settings, job.data["flags"]["train_lora"]
     if samples and (key := script.fp8_encoder):
         what = f"Store the text encoder in 8 bits, and give --{key} to the caching script too"
         job.offer(what, {key: True}, price=Price.RESULTS)
-    if is_lora and not settings.flag("fp8_base"):
+    # Weights that are in 8 bits already cannot be scaled, and Krea 2's have to be.
+    if is_lora and not settings.flag("fp8_base") and not (family == "krea2" and _has_fp8_file(job)):
         edits = {"fp8_base": True}
-        # Weights that are in 8 bits already cannot be scaled.
-        if script.swap and not _has_fp8_file(settings):
+        if script.swap and not _has_fp8_file(job):
             edits["fp8_scaled"] = True
         job.offer("Store the model in 8 bits", edits, price=Price.RESULTS, quantizes_denoiser=True)
     common.offer_smaller_optimizer(job, not is_lora, {})

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 
 from placement.estimate.habits import Attention, Decoding, Form, Held, Moment, Network
-from placement.jobs import models
+from placement.jobs import checkpoints, models
+from placement.jobs.checkpoints import Checkpoint, Storage
+from placement.jobs.choosing import choose_model
 from placement.jobs.job import Job, Trainer
 from placement.jobs.kohya import adapters, common, networks, swapping
 from placement.jobs.kohya.common import Scope
@@ -74,8 +78,10 @@ _SCRIPTS = {
 
 
 def _read(job: Job) -> None:
-    family = job.choose_model(_WEIGHTS, _families(job.settings))
+    held = job.read_weights(_WEIGHTS).families
+    family = choose_model(job, _WEIGHTS, _families(job.settings, held))
     scripts = _SCRIPTS.get(family or "", _Scripts())
+    _read_checkpoints(job, scripts)
     subsets = _read_datasets(job, scripts)
     _read_learners(job, scripts, subsets)
     _read_text_encoders(job, scripts, subsets)
@@ -95,7 +101,8 @@ def _read(job: Job) -> None:
         job.offer("Make no samples", common.those_on(job.settings, off), price=Price.SAMPLES)
 
 
-def _families(settings: Settings) -> list[str]:
+def _families(settings: Settings, held: Sequence[str]) -> list[str]:
+    """`held` has those that the checkpoint's header allows. It takes the place of any guess."""
     module = f"{settings.script} {settings.text('network_module')}".lower()
     if any(word in module for word in _OTHER_MODELS):
         return []
@@ -111,12 +118,42 @@ def _families(settings: Settings) -> list[str]:
         return ["sd35-large", "sd35-medium"]
     if "flux" in module or settings.has("ae"):
         return ["flux1-dev"]
+    if known := [family for family in held if family in _SCRIPTS]:
+        return known
     name = models.file_name(settings.text(_WEIGHTS)).lower()
     if settings.has("t5xxl") or name.startswith("sd3"):
         return ["sd35-large", "sd35-medium"]
     if any(map(settings.is_on, (*_KEYS_OF_SDXL, *_CACHES_TEXT))):
         return ["sdxl"]
     return ["sd15", "sdxl"]
+
+
+def _read_checkpoints(job: Job, scripts: _Scripts) -> None:
+    job.checkpoint("vae" if scripts.name in ("sd", "sdxl", "sd3") else "ae", "vae")
+    if scripts.t5:
+        job.checkpoint("t5xxl", scripts.t5)
+        job.checkpoint("clip_l", None if scripts.name == "chroma" else "text_encoder")
+        job.checkpoint("clip_g", "text_encoder_2" if scripts.name == "sd3" else None)
+    if scripts.name == "sd3":  # An encoder in its checkpoint comes before any other file.
+        for name in checkpoints.components_in(job.weights, job.data["model"]):
+            if name != "vae":
+                job.files.pop(name, None)
+    keeps_fp8 = any(map(job.settings.is_on, ("fp8_base", "fp8_base_unet")))
+    keeps_t5 = keeps_fp8 and not job.settings.is_on("fp8_base_unet")
+    for checkpoint, storage, is_kept in (
+        (job.weights, job.storage, keeps_fp8 and bool(scripts.t5)),
+        (*_t5_checkpoint(job, scripts), keeps_t5),
+    ):
+        job.check_plain(checkpoint, storage)
+        if is_kept and storage and storage.is_fp8 and storage.dtype != "float8_e4m3fn":
+            job.cannot_load(checkpoint, f"takes no {storage.dtype} beside fp8_base, only e4m3fn")
+
+
+def _t5_checkpoint(job: Job, scripts: _Scripts) -> tuple[Checkpoint, Storage | None]:
+    if scripts.t5 is None:
+        return Checkpoint(), None
+    found = job.files.get(scripts.t5, job.weights if scripts.name == "sd3" else Checkpoint())
+    return found, found.storage(job.facts.table(scripts.t5))
 
 
 def _read_datasets(job: Job, scripts: _Scripts) -> list[list[Scope]]:
@@ -260,14 +297,15 @@ def _read_quantization(job: Job, scripts: _Scripts) -> None:
     if not _caches_text(settings, scripts):
         job.put("workload.quantize.text_encoder", FP8)
         return
-    if scripts.t5 and _has_fp8_t5(settings):
+    if scripts.t5 and _has_fp8_t5(job, scripts):
         job.put(f"workload.quantize.{scripts.t5}", FP8)
     if not flags["unload_text_encoder"]:
         job.unaccounted.append("fp8_base (CLIP is counted in 16 bits)")
 
 
-def _has_fp8_t5(settings: Settings) -> bool:
-    return models.is_fp8_file(settings.text("t5xxl"))
+def _has_fp8_t5(job: Job, scripts: _Scripts) -> bool:
+    name, storage = job.settings.text("t5xxl"), _t5_checkpoint(job, scripts)[1]
+    return storage.is_fp8 if storage else checkpoints.is_named_fp8(name)
 
 
 def _read_step(job: Job, scripts: _Scripts) -> None:
@@ -345,14 +383,22 @@ def _read_loading(job: Job, scripts: _Scripts) -> None:
     if scripts.has_unet:
         moments = [Moment(in_ram=tuple((role, Form.FP32) for role in roles))]
     else:
-        is_fp8 = models.is_fp8_file(settings.text(_WEIGHTS))
-        as_read = Form.QUANTIZED if is_fp8 else Form.WHOLE
         all_of_it: Held = tuple((role, Form.QUANTIZED) for role in roles)
-        moments = [Moment(in_ram=(("unet", as_read),)), Moment(in_ram=all_of_it)]
+        moments = [Moment(in_ram=(("unet", _as_read(job)),)), Moment(in_ram=all_of_it)]
     if not _caches_text(settings, scripts):
-        form = Form.QUANTIZED if _has_fp8_t5(settings) else Form.WHOLE
+        form = Form.QUANTIZED if _has_fp8_t5(job, scripts) else Form.WHOLE
         moments.append(Moment(on_card=(("text_encoder", form),)))
     job.adopt(loading=tuple(moments))
+
+
+def _as_read(job: Job) -> Form:
+    """Only beside `fp8_base` is a transformer read in the dtype of its file."""
+    if job.storage is None:
+        is_fp8 = checkpoints.is_named_fp8(job.settings.text(_WEIGHTS))
+        return Form.QUANTIZED if is_fp8 else Form.WHOLE
+    if job.storage.dtype == "float32" and job.habits.fp8_layout is Fp8Layout.CAST:
+        return Form.FP32
+    return Form.QUANTIZED if job.storage.is_fp8 else Form.WHOLE
 
 
 def _rules_out_text_cache(job: Job, scripts: _Scripts) -> Edits:
@@ -437,7 +483,7 @@ def _offer_fp8(job: Job, scripts: _Scripts) -> None:
     settings = job.settings
     edits = {"fp8_base": True, **common.those_on(settings, {"fp8_base_unet": False})}
     job.offer("Store the model in 8 bits", edits, price=Price.RESULTS, quantizes_denoiser=True)
-    if scripts.t5 and settings.has("t5xxl") and not _has_fp8_t5(settings):
+    if scripts.t5 and settings.has("t5xxl") and not _has_fp8_t5(job, scripts):
         path = settings.text("t5xxl")
         folder = path.removesuffix(models.file_name(path))
         job.offer(

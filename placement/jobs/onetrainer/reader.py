@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from placement.jobs import models
+from placement.jobs.choosing import choose_model
 from placement.jobs.job import Job, Trainer
 from placement.jobs.onetrainer.config import MODEL_TYPES, PLAIN_DTYPES, VERSION, Config
 from placement.jobs.onetrainer.levers import offer_levers
@@ -54,8 +55,7 @@ def _claims(whole: Settings) -> bool:
 def _read(job: Job) -> None:
     config = Config.of(job.settings)
     config.check()
-    hint = models.file_name(job.settings.text(config.key("transformer", "model_name")))
-    job.choose_model("base_model_name", config.model_type.families, hint)
+    _read_model(job, config)
     _read_version(job, config)
     _read_learning(job, config)
     _read_dtypes(job, config)
@@ -68,6 +68,19 @@ def _read(job: Job) -> None:
     _read_what_stays(job, config)
     job.list_unaccounted(_UNACCOUNTED)
     offer_levers(job, config)
+
+
+def _read_model(job: Job, config: Config) -> None:
+    """A transformer may have a file of its own. Only one in GGUF is not cast to `weight_dtype`."""
+    key, part = config.key("transformer", "model_name"), config.model_type.denoiser
+    own = job.settings.text(key)
+    job.checkpoint("base_model_name")
+    job.read_weights(key if own and part == "transformer" else "base_model_name")
+    choose_model(job, "base_model_name", config.model_type.families, models.file_name(own))
+    if not job.weights.is_gguf:
+        job.check_plain(job.weights, job.storage)
+    elif not config.weight_type(part).startswith("GGUF"):
+        job.cannot_load(job.weights, f"needs GGUF as {config.key(part, 'weight_dtype')} for this")
 
 
 def _read_version(job: Job, config: Config) -> None:
@@ -173,6 +186,10 @@ def _quantization(job: Job, config: Config, part: str) -> str:
             f"{config.key(part, 'train')} to false.",
         )
     method = {"NFLOAT_4": NF4, "INT_8": INT8}.get(weight_type, FP8)
+    if weight_type.startswith("GGUF") and part == job.facts.denoiser and job.storage:
+        if job.weights.is_gguf:
+            job.keep_packed()
+        return NONE
     if weight_type.startswith("GGUF"):
         file = models.file_name(job.settings.text(config.key(part, "model_name")))
         method = NF4 if re.search(r"q[1-4][_.]", file.lower()) else FP8

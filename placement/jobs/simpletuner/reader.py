@@ -6,6 +6,7 @@ import re
 
 from placement.errors import quote
 from placement.jobs import models
+from placement.jobs.choosing import choose_model
 from placement.jobs.job import Job, Trainer
 from placement.jobs.settings import Settings, plain_key
 from placement.jobs.simpletuner import sizes, weights
@@ -143,7 +144,8 @@ def _read(job: Job) -> None:
     sizes.read_sampling(job, backends)
     if "transformer_2" in job.facts.blocks:
         job.leave_out_second_expert()
-    job.list_unaccounted(_UNACCOUNTED)
+    read = [key for key, checkpoint in job.checkpoints.items() if checkpoint.families]
+    job.list_unaccounted({key: why for key, why in _UNACCOUNTED.items() if key not in read})
     for key, (usual, why) in _USUAL.items():
         if not settings.says(key, usual):
             job.list_unaccounted({key: why})
@@ -163,11 +165,14 @@ def _read_model(job: Job) -> None:
     flavour, path = sizes.flavour_of(settings), settings.text(_WEIGHTS)
     known = _FLAVOURS.get(name, {})
     families = [family for family, flavours in known.items() if flavour in flavours]
+    held = job.read_weights(_denoiser_key(settings, name)).families
     if (exact := models.shipped_family(path)) in known:
         families = [str(exact)]
+    elif held and not flavour:
+        families += [family for family in known if family not in families]
     elif path and not flavour:
         families = _told_by_name(name, models.file_name(path).lower())
-    if not (families or path or job.given_model):
+    if not (families or held or path or job.given_model):
         if known:
             named = f"the flavour {quote(flavour)}" if flavour else "the default flavour"
             key, what = "model_flavour", f"{named} of {name}"
@@ -177,9 +182,19 @@ def _read_model(job: Job) -> None:
             f"{what} is not one of the models that `placement models` lists. Add --model with "
             "its diffusers folder or its hub id."
         )
-    job.choose_model(_WEIGHTS, families)
+    job.checkpoint(_WEIGHTS)
+    choose_model(job, _WEIGHTS, families)
+    # These two have loaders of their own for quantised files.
+    if not job.weights.is_gguf and name not in ("z_image", "krea2"):
+        job.check_plain(job.weights, job.storage)
     if _has_assistant_lora(settings):
         job.unaccounted.append("model_flavour (the assistant LoRA that it loads)")
+
+
+def _denoiser_key(settings: Settings, family: str) -> str:
+    part = "unet" if family in ("sd1x", "sdxl") else "transformer"
+    key = f"pretrained_{part}_model_name_or_path"
+    return key if settings.is_on(key) else _WEIGHTS
 
 
 def _has_assistant_lora(settings: Settings) -> bool:

@@ -132,6 +132,11 @@ def _refuse_clashes(job: Job) -> None:
 
 def _quantize_denoiser(job: Job) -> None:
     settings, base = job.settings, precision(job.settings)
+    if _keeps_gguf(job):
+        job.keep_packed()
+        if base:
+            job.unaccounted.append(f"{BASE} (SimpleTuner ignores it for a GGUF file)")
+        return
     if settings.text("pretrained_model_name_or_path").endswith(".gguf"):
         job.unaccounted.append("pretrained_model_name_or_path (the GGUF file's own quantisation)")
     if not base:
@@ -144,6 +149,10 @@ def _quantize_denoiser(job: Job) -> None:
             job.adopt(loading=(Moment(on_card=(("unet", Form.WHOLE),)),))
         else:
             job.adopt(loading=(Moment(in_ram=(("unet", Form.QUANTIZED),)),))
+
+
+def _keeps_gguf(job: Job) -> bool:
+    return job.weights.is_gguf and job.storage is not None
 
 
 def _quantizes_on_card(settings: Settings) -> bool:
@@ -296,7 +305,7 @@ def offer_quantization(job: Job) -> None:
     if not precision(settings, largest_encoder):
         edits = {largest_encoder: f"int8-{library}", **_OFF_CARD}
         job.offer("Store the text encoder in 8 bits", edits, price=Price.RESULTS)
-    if not job.data["flags"]["train_lora"]:
+    if not job.data["flags"]["train_lora"] or _keeps_gguf(job):
         return
     method = job.data["workload"].get("quantize", {}).get("unet")
     smaller = {}
