@@ -77,9 +77,8 @@ def load_plan(preset, args, dtypes=(), workload=(), **overrides):
         "autocast": "none" if args.precision == "fp32" else "bf16",
     }
     dtypes = {"frozen": args.precision, **dict(dtypes)}
-    return Plan.load(
-        preset, model=args.model, device=args.device, dtypes=dtypes, workload=workload, **overrides
-    )
+    overrides = {"model": args.model, **overrides}
+    return Plan.load(preset, device=args.device, dtypes=dtypes, workload=workload, **overrides)
 
 
 def autocast(args):

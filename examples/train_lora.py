@@ -4,6 +4,10 @@ python examples/train_lora.py --tiny flux        # a tiny random pipeline, on an
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 1000 --budget 8GB
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --full --optimizer adafactor
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 2000 --resume
+python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --file ALL_IN_ONE.safetensors
+python examples/train_lora.py --model FOLDER_OR_ID --file transformer=FP8.safetensors --file ...
+
+With --file, --model gives the configs, the tokenizers and only the weights that no file replaces.
 
 It knows Stable Diffusion 1.x, 2.x, XL and 3, FLUX.1, Qwen-Image and Wan.
 """
@@ -12,6 +16,7 @@ import functools
 import logging
 import os
 import sys
+from pathlib import Path
 
 import common
 import families
@@ -27,6 +32,20 @@ OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "adafactor": functools.partial(Adafactor, relative_step=False, scale_parameter=False),
 }
+
+
+def checkpoints(given):
+    """The plan's keys for each --file. One with no name gives every component that it holds."""
+    keys = {"files": {}}
+    for text in given:
+        name, equals, file = text.partition("=")
+        if equals and name.isidentifier():
+            keys["files"][name] = file
+        elif "model" in keys or not Path(text).expanduser().is_file():
+            sys.exit(f"--file {text}: write NAME=CHECKPOINT. One existing file may have no name.")
+        else:
+            keys["model"] = text
+    return keys
 
 
 def add_lora(denoiser):
@@ -59,6 +78,13 @@ def load_checkpoint(file, weights, optimizer):
 def main(argv=None):
     parser = common.parser(__doc__, "lora")
     parser.add_argument("--tiny", choices=tiny_pipelines.BY_NAME, default="sd")
+    parser.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        metavar="[NAME=]CHECKPOINT",
+        help="other weights for a component, in .safetensors or .gguf",
+    )
     parser.add_argument("--budget", help="the card's memory, such as 8GB (default: all of it)")
     parser.add_argument("--host-budget", help="the RAM to use (default: most of it)")
     parser.add_argument("--full", action="store_true", help="train every weight, and no LoRA")
@@ -72,6 +98,11 @@ def main(argv=None):
     checkpoint = args.output / "checkpoint.pt"
     if args.resume and not checkpoint.is_file():
         sys.exit(f"{checkpoint}: there is no checkpoint to resume from.")
+    if Path(args.model).expanduser().is_file():
+        sys.exit(
+            f"{args.model}: a checkpoint has no tokenizer or scheduler. Write --file {args.model}, "
+            "and give --model the folder or hub id of the model that it comes from."
+        )
     kind, pipeline_class, names = families.find(args.model)
     args.text_tokens = args.text_tokens or kind.text_tokens
     denoisers = [name for name in ("unet", "transformer", "transformer_2") if name in names]
@@ -83,6 +114,7 @@ def main(argv=None):
         flags={"train_lora": not args.full},
         dtypes={"trainable": args.learn_in},
         workload={"optimizer": args.optimizer},
+        **checkpoints(args.file),
     )
     plan = placement.fit(plan, args.budget, args.host_budget)
     placer = placement.Placer.from_pretrained(
