@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -18,7 +17,8 @@ from placement.runtime.loading.refill import Refill
 from placement.runtime.loading.released import ReleasedSpan
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
-from placement.runtime.memory.host import HostMemory, is_unshared
+from placement.runtime.memory.fingerprint import fingerprints
+from placement.runtime.memory.host import Fingerprint, HostMemory, is_unshared
 from placement.runtime.memory.spans import Layout, Span, plain_mode
 
 
@@ -26,7 +26,7 @@ class ReadBack:
     """Marks one component's released tensors, and reads them from its checkpoint when asked.
 
     Any use brings a weight back to the host. It is released again once nothing refers to its memory
-    and it has the checksum that it was read with. One that has changed stays, and is parked.
+    and it has the fingerprint that it was read with. One that has changed stays, and is parked.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class ReleasedWeight:
         self.is_held = False
         """Whether it stays until `reset`, for a use that its memory does not show."""
         self._buffers: dict[ReleasedSpan, torch.Tensor] = {}
-        self._checksums: list[int] = []
+        self._fingerprints: list[Fingerprint] = []
         self._shown = CPU
         """Its device while it is empty. A first parameter shows the card, for pipelines to read."""
 
@@ -121,7 +121,7 @@ class ReleasedWeight:
         with plain_mode():
             self._shown = self.tensor.device
             self._buffers = self.reader.read(self.records)
-            self._checksums = _checksums(self._buffers.values())
+            self._fingerprints = fingerprints(list(self._buffers.values()))
             self.reader.back[self] = None
             for record, buffer in self._buffers.items():
                 for tensor, data in record.span.views(buffer):
@@ -143,7 +143,7 @@ class ReleasedWeight:
         buffers, self._buffers = self._buffers, {}
         with plain_mode():
             is_in_place = all(_lies_in(record, buffer) for record, buffer in buffers.items())
-            if not is_in_place or _checksums(buffers.values()) != self._checksums:
+            if not is_in_place or fingerprints(list(buffers.values())) != self._fingerprints:
                 return
             for record in self.records:
                 record.gone = True
@@ -179,11 +179,6 @@ def _lies_in(record: ReleasedSpan, buffer: torch.Tensor) -> bool:
         if tensor.untyped_storage() is not buffer.untyped_storage() or Layout.of(tensor) != layout:
             return False
     return True
-
-
-def _checksums(buffers: Iterable[torch.Tensor]) -> list[int]:
-    """On the host this is many times faster than a fingerprint, which is made for a GPU."""
-    return [zlib.crc32(each.numpy().data) for each in buffers]
 
 
 class _Member(AbsentValue):

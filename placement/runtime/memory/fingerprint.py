@@ -8,12 +8,15 @@ two sign flips, and `torch.hash_tensor` misses swaps.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from placement.runtime.memory.devices import is_out_of_memory
+from placement.runtime.memory.devices import CPU, is_out_of_memory
 from placement.runtime.memory.host import Fingerprint, HostMemory
 from placement.runtime.memory.transfers import CopyBatch
 from placement.units import MIB
@@ -63,6 +66,11 @@ class FingerprintBatch(Generic[Key]):
         owners, sums = [], []
         for device, keys in keys_by_device.items():
             own = [buffers[key] for key in keys]
+            if device == CPU:
+                for key, found in zip(keys, map(_sums_on_host, own), strict=True):
+                    owners += [key] * len(found)
+                    sums.append(found)
+                continue
             words = max(map(_count_words, own)) if is_tight else sum(map(len, own))
             scratch = _Scratch(device, words, room, self._download)
             owners += [keys[index] for index in scratch.add_up(own)]
@@ -83,8 +91,6 @@ class FingerprintBatch(Generic[Key]):
         return False
 
     def _download(self, sums: torch.Tensor) -> torch.Tensor:
-        if sums.is_cpu:
-            return sums.clone()
         on_host = self._host.scratch(sums.nbytes).view(torch.int64)
         self._copies.copy(on_host, sums)
         return on_host
@@ -154,10 +160,7 @@ class _Scratch:
             if self._used + len(part) > len(self._sums):
                 self._flush()
             products = self._products[: part.numel()].view(part.shape)
-            if part.is_cpu:  # The CPU would widen into a temporary of its own.
-                products.copy_(part).mul_(self._keys[: part.shape[1]])
-            else:
-                torch.mul(part, self._keys[: part.shape[1]], out=products)
+            torch.mul(part, self._keys[: part.shape[1]], out=products)
             torch.sum(products, 1, out=self._sums[self._used : self._used + len(part)])
             self._used += len(part)
         return len(rows)
@@ -165,6 +168,22 @@ class _Scratch:
     def _flush(self) -> None:
         self.downloads.append(self._download(self._sums[: self._used]))
         self._used = 0
+
+
+def _sums_on_host(buffer: torch.Tensor) -> torch.Tensor:
+    """NumPy widens, multiplies and adds in one pass. torch's three are many times slower here."""
+    words, keys = _as_words(buffer).numpy(), _host_keys()
+    whole = len(words) // _ROW * _ROW
+    sums = np.einsum("ij,j->i", words[:whole].reshape(-1, _ROW), keys)
+    if rest := len(words) - whole:
+        sums = np.append(sums, np.einsum("j,j", words[whole:], keys[:rest]))
+    return torch.from_numpy(sums)
+
+
+@functools.cache
+def _host_keys() -> NDArray[np.int64]:
+    keys, spare = torch.empty(2, _ROW, dtype=torch.int64, device=CPU)
+    return _keys(keys, spare).numpy()
 
 
 def _count_words(buffer: torch.Tensor) -> int:

@@ -154,7 +154,9 @@ class Mover:
                 self._repack(move.span, buffer)
             for move, buffer in with_host_buffers(refills, self._host):
                 refill.fill(move.span, buffer)
-                if refill.needs_check(move.span):
+                # A block for streaming is taken on the same trust as one that stays on disk.
+                is_trusted = move.streamed and refill.is_unchanged(refill.records[move.span])
+                if refill.needs_check(move.span) and not is_trusted:
                     refill.check(move.span, fingerprints([buffer])[0])
                 self._finish_refill(move.span, buffer, refill)
 
