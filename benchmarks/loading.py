@@ -1,10 +1,11 @@
-"""Loading a 1.1 GB UNet, beside `from_pretrained().to(device)` and `load_state_dict`.
+"""Loading a UNet and a part of FLUX, beside `from_pretrained().to(device)` and `load_state_dict`.
 
-Each way runs in a fresh process with the file in the page cache. The time includes summing every
-weight, since a memory-mapped load would otherwise seem free.
+Each way runs in a fresh process. The time includes reading every weight, since a memory-mapped load
+would otherwise seem free. Where the system can be told to, it also forgets the file first.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 import harness
 import psutil
 import torch
-from diffusers import UNet2DConditionModel
+from diffusers import FluxTransformer2DModel, UNet2DConditionModel
 
 from placement import Placer, Plan
 
@@ -24,18 +25,27 @@ DEVICE = harness.accelerator() if harness.REAL else torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def with_placement(folder, dtype):
+MODELS = {
+    "UNet": (
+        UNet2DConditionModel,
+        {"block_out_channels": (192, 384, 704, 704), "cross_attention_dim": 768},
+    ),
+    "5 blocks of FLUX": (FluxTransformer2DModel, {"num_layers": 1, "num_single_layers": 4}),
+}
+
+
+def with_placement(cls, folder, dtype):
     placer = Placer.from_pretrained(folder, Plan.from_dict({"dtypes": {"frozen": dtype}}))
     placer.apply("train")
-    return placer.components["unet"]
+    return next(iter(placer.components.values()))
 
 
-def with_from_pretrained(folder, dtype):
-    return UNet2DConditionModel.from_pretrained(folder / "unet", dtype=DTYPES[dtype]).to(DEVICE)
+def with_from_pretrained(cls, folder, dtype):
+    return cls.from_pretrained(folder, dtype=DTYPES[dtype]).to(DEVICE)
 
 
-def with_load_state_dict(folder, dtype):
-    model = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(folder / "unet"))
+def with_load_state_dict(cls, folder, dtype):
+    model = cls.from_config(cls.load_config(folder))
     model.load_state_dict(torch.load(folder / "weights.pt"))
     return model.to(DEVICE, DTYPES[dtype])
 
@@ -47,7 +57,7 @@ WAYS = {
 }
 
 
-def child(way, folder, dtype):
+def child(way, name, folder, dtype):
     torch.ones(2, device=DEVICE).sum().item()
     process, done = psutil.Process(), threading.Event()
     resident = [process.memory_info().rss]
@@ -59,7 +69,7 @@ def child(way, folder, dtype):
     threading.Thread(target=watch).start()
     start = time.perf_counter()
     try:
-        weights = [p.detach() for p in WAYS[way](Path(folder), dtype).parameters()]
+        weights = [p.detach() for p in WAYS[way](MODELS[name][0], Path(folder), dtype).parameters()]
         sum(weight.view(torch.int16).max().item() for weight in weights)
         elapsed = time.perf_counter() - start
     finally:
@@ -68,39 +78,61 @@ def child(way, folder, dtype):
     print(json.dumps([elapsed, max(*resident, process.memory_info().rss) - resident[0] - on_host]))
 
 
-def write_model(folder):
-    model = UNet2DConditionModel(block_out_channels=(192, 384, 704, 704), cross_attention_dim=768)
-    model.save_pretrained(folder / "unet")
-    torch.save(model.state_dict(), folder / "weights.pt")
-    index = {"unet": ["diffusers", "UNet2DConditionModel"]}
-    (folder / "model_index.json").write_text(json.dumps(index))
-    return [p.nbytes for p in model.parameters()]
+def write_model(name, folder):
+    """Return its bytes and its number of tensors."""
+    cls, config = MODELS[name]
+    model = cls(**config)
+    model.save_pretrained(folder)
+    if name == "UNet":
+        torch.save(model.state_dict(), folder / "weights.pt")
+    sizes = [p.nbytes for p in model.parameters()]
+    return sum(sizes), len(sizes)
 
 
-def main(repeats):
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = write_model(Path(folder))
-        for dtype in DTYPES:
-            runs = {way: [] for way in WAYS}
-            for way in list(WAYS) * repeats:
-                command = [sys.executable, __file__, way, folder, dtype]
-                done = subprocess.run(command, capture_output=True, text=True, check=True)
-                runs[way].append(json.loads(done.stdout.splitlines()[-1]))
-            times = {way: statistics.median(run[0] for run in found) for way, found in runs.items()}
-            for way, found in runs.items():
-                ratio, extra = times[way] / times["placement"], max(run[1] for run in found)
-                rows.append([dtype, way, f"{times[way]:.2f}", f"{ratio:.2f}x", harness.mib(extra)])
-    title = (
-        f"Loading {harness.mib(sum(sizes))} MiB of fp32, largest tensor "
-        f"{harness.mib(max(sizes))} MiB ({harness.describe(DEVICE)})"
-    )
-    headers = ["Loaded as", "Way", "Seconds", "Against placement", "Peak RAM beyond weights, MiB"]
-    harness.table(title, headers, rows)
+def set_cache(folder, is_cached):
+    for file in folder.iterdir():
+        with file.open("rb") as stream:
+            if is_cached:
+                while stream.read(harness.MIB):
+                    pass
+            else:
+                os.fsync(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare(name, folder, dtype, is_cached, repeats):
+    ways = list(WAYS) if name == "UNet" and is_cached else list(WAYS)[:2]
+    runs = {way: [] for way in ways}
+    for way in ways * repeats:
+        set_cache(folder, is_cached)
+        command = [sys.executable, __file__, way, name, folder, dtype]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        runs[way].append(json.loads(done.stdout.splitlines()[-1]))
+    times = {way: statistics.median(run[0] for run in found) for way, found in runs.items()}
+    for way, found in runs.items():
+        ratio, extra = times[way] / times["placement"], max(run[1] for run in found)
+        source = "cache" if is_cached else "disk"
+        yield [dtype, source, way, f"{times[way]:.2f}", f"{ratio:.2f}x", harness.mib(extra)]
+
+
+def main(is_quick):
+    cases = [("fp32", True), ("bf16", True)]
+    if hasattr(os, "posix_fadvise") and not is_quick:
+        cases.append(("bf16", False))
+    for name in list(MODELS)[:1] if is_quick else MODELS:
+        rows = []
+        with tempfile.TemporaryDirectory() as folder:
+            nbytes, count = write_model(name, Path(folder))
+            for dtype, is_cached in cases:
+                rows += compare(name, Path(folder), dtype, is_cached, 1 if is_quick else 3)
+        title = f"{name}: {harness.mib(nbytes)} MiB of fp32 in {count} tensors"
+        headers = ["Loaded as", "From", "Way", "Seconds", "Against placement"]
+        headers.append("Peak RAM beyond weights, MiB")
+        harness.table(f"{title} ({harness.describe(DEVICE)})", headers, rows)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4:
+    if len(sys.argv) == 5:
         child(*sys.argv[1:])
     else:
-        main(repeats=1 if "--quick" in sys.argv else 3)
+        main(is_quick="--quick" in sys.argv)

@@ -162,7 +162,9 @@ class Placer:
             warnings.warn(warning, stacklevel=3)
         self._components = Components(components, self._plan.roles, self._take_in)
         sources = sources_of(self._plan, loaders, self._components, lazy)
-        verifier = ReleaseVerifier(sources, devices.by_name(self._plan.device))
+        verifier = ReleaseVerifier(
+            sources, devices.by_name(self._plan.device), is_lenient=bool(self._plan.workload.apply)
+        )
         self._tokens = TokenIds(token_ids, self._components)
         self._engine = Engine(self._plan, self._components, verifier, self._annotate)
         self._preparer = Preparer(self._plan, self._engine, verifier, self._tokens)
@@ -344,6 +346,7 @@ class Placer:
         """
         engine, inventory = self._engine, self._engine.inventory()
         states = {name: s for name, s in engine.intent.items() if name in inventory.components}
+        states = self._preparer.without_needless_releases(states)
         states = keep_released(inventory, states, self._lazy.not_needed(states, overlay={}))
         request = as_intended(inventory, states, engine.intent, engine.accelerator)
         target = engine.target_for(inventory, request)

@@ -220,7 +220,7 @@ class Run:
         for name, spec in specs.items():
             state = states_of(plan, "train", specs)[name]
             module = self.modules[name] = build(spec)
-            if state.device == "released":
+            if state.device == "released" or state.waits_on_disk:
                 loaders[name] = write_zeros(folder / f"{name}.safetensors", module.state_dict())
             self._set_up(name, module, state)
         self.calls = calls_for(plan.model, self.modules, self.workload)

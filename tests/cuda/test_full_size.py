@@ -109,14 +109,27 @@ def test_a_few_streamed_blocks_free_little_of_what_autocast_keeps(start):
         assert run.peak("denoise") <= predicted(plan)["denoise"]["peak"] + 0.5 * GIB
 
 
-@pytest.mark.parametrize("host", [16, 10])
-def test_a_plan_that_quantises_for_little_ram_runs_from_end_to_end(start, host):
-    data = fit(plan_for("flux-lora"), 12 * GIB, host * GIB).to_dict()
+@pytest.mark.parametrize("method", ["fp8", "nf4"])
+def test_a_fitted_plan_that_quantises_runs_from_end_to_end(start, method):
+    data = fit(plan_for("flux-lora", method), 12 * GIB, 32 * GIB).to_dict()
     # Quantised zeros are not zero bytes, so the null device could not prove their release.
-    for state in data["phases"]["train"].values():
-        if state.get("device") == "released":
-            state["device"] = "cpu"
-    assert data["workload"]["quantize"] and start(Plan.from_dict(data)).on_a_card(12) < 12 * GIB
+    data["phases"]["train"].get("transformer", {}).pop("waits", None)
+    assert start(Plan.from_dict(data)).on_a_card(12) < 12 * GIB
+
+
+def test_a_plan_for_little_ram_runs_from_single_files_and_reads_what_is_said(null, tmp_path):
+    needs("diffusers", 0, 43)
+    plan = fit(plan_for("flux2-klein-4b-lora"), 8 * GIB, 4 * GIB)
+    said, before = estimate(plan), null.state.pinned_bytes
+    with full_size.watching_ram() as ram:
+        run = full_size.RunFromFiles(plan, tmp_path)
+        read = run.through_every_phase(8)
+    train = said["phases"]["train"]
+    assert read == pytest.approx(train["cost"]["disk_bytes"], rel=0.01) and read > GIB
+    assert max(ram) - ram[0] < max(each["host"] for each in predicted(plan).values()) + GIB / 2
+    assert null.state.pinned_bytes - before == pytest.approx(train["memory"]["host"], rel=0.15)
+    assert not plan.workload.quantize and run.placer.check() == []
+    run.placer.close()
 
 
 def test_a_trip_to_decode_and_back_takes_few_launches_and_waits_and_no_more_memory(start, null):

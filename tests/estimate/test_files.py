@@ -200,6 +200,13 @@ def test_an_all_in_one_file_is_a_whole_model(tmp_path):
     assert sum(p.numel() for p in placer.components["unet"].parameters()) == 859_520_964
 
 
+def test_a_checkpoint_of_another_model_than_the_folder_is_refused(tmp_path, flux):
+    single_files.random_model("sd15-unet").save_config(tmp_path)
+    plan = Plan.from_dict({"model": sparse(tmp_path / "a.safetensors", flux)})
+    with pytest.raises(PlanError, match="is a checkpoint of flux1-dev"):
+        Placer.from_pretrained(tmp_path, plan)
+
+
 def test_one_experts_file_is_never_taken_for_both(tmp_path):
     file = sparse(
         tmp_path / "wan.safetensors", single_files.makers_state(full_size("wan-14b-transformer"))

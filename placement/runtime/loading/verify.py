@@ -60,14 +60,21 @@ class ReleaseVerifier:
     untouched and the weight has the same fingerprint.
     """
 
-    def __init__(self, sources: Mapping[str, WeightSource], accelerator: torch.device) -> None:
+    def __init__(
+        self, sources: Mapping[str, WeightSource], accelerator: torch.device, is_lenient: bool
+    ) -> None:
+        self.is_lenient = is_lenient
+        """Whether a component with no loader is parked if no folder is found to give it back.
+
+        That is so under a plan that `fit` may have made, which cannot know where modules are from.
+        """
         self.sources = sources
         """The loaders that were given."""
         self.quantized_on: dict[str, torch.device] = {}
         """Where we quantise a component as it loads. Its proofs are tried there first."""
         self.trusted: set[str] = set()
         """The components that their loaders once gave. A layer that is new since is parked."""
-        self._origins: WeakKeyDictionary[Any, WeightSource] = WeakKeyDictionary()
+        self._origins: WeakKeyDictionary[Any, WeightSource | None] = WeakKeyDictionary()
         self._accelerator = accelerator
         self._proofs: WeakKeyDictionary[Any, dict[str, _Proof]] = WeakKeyDictionary()
 
@@ -94,7 +101,26 @@ class ReleaseVerifier:
         self, component: ComponentInventory, spans: list[Span], host: HostMemory
     ) -> list[ReleasedSpan]:
         """A record for each of a component's spans that its loader gives back."""
-        source = self.require_source(component).for_model(component.roots[0])
+        name = component.name
+        if not self.is_lenient or name in self.sources or name in self.trusted:
+            return self._verify(self.require_source(component), component, spans, host)
+        source, records = self.source_of(component), []
+        try:
+            records = self._verify(source, component, spans, host) if source else []
+        except StateError as error:
+            logger.info("%r is parked, and not released: %s", name, error)
+        if not records:
+            self._origins[component.roots[0]] = None
+        return records
+
+    def _verify(
+        self,
+        source: WeightSource,
+        component: ComponentInventory,
+        spans: list[Span],
+        host: HostMemory,
+    ) -> list[ReleasedSpan]:
+        source = source.for_model(component.roots[0])
         checkpoint = _open(source, component)
         keys = KeyMatcher(component, checkpoint)
         # Emptying a tensor that the loader itself holds would destroy what is to refill it.

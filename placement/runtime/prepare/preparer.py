@@ -154,10 +154,10 @@ class Preparer:
     def without_needless_releases(self, states: Mapping[str, State]) -> dict[str, State]:
         """The states, with a component kept in RAM that has no checkpoint to be left in.
 
-        `fit` cannot know of that. The script has had the module in memory, so there is room for it.
+        The script has had such a module in memory, so there is room for it.
         """
         found, inventory = dict(states), None
-        for name, state in states.items() if self._plan.workload.apply else ():
+        for name, state in states.items() if self._verifier.is_lenient else ():
             is_released = Place.RELEASED in (state.place, state.waits)
             if not (is_released or state.disk_blocks) or name in self._verifier.sources:
                 continue

@@ -51,6 +51,8 @@ def build_components(
         modules, sources = _from_files(shipped.specs_for(family, replaced, own), replaced)
     else:
         folder = ModelFolder(model, shipped_families(), hub)
+        if model_file:
+            shipped.require_same_denoiser(*model_file, folder)
         replaced = _replaced(folder.classes, own, loaders, plan, model_file)
         modules, sources = _from_folder(folder, variant, own, replaced)
     for name in replaced.keys() & modules:

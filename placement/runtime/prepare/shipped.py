@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from placement.checkpoints.model_folder import ModelSpec
+from placement.checkpoints.model_folder import ModelFolder, ModelSpec
 from placement.checkpoints.weight_names import is_checkpoint
 from placement.errors import PlanError
 from placement.models import model_files
-from placement.models.families import Family, exact_specs
+from placement.models.families import Family, exact_specs, shipped_specs
 from placement.models.model_files import ModelFile
 from placement.plan.config import PlanConfig
 
@@ -20,6 +20,17 @@ def model_file_of(model: str, plan: PlanConfig) -> tuple[str, ModelFile] | None:
         return None
     likely = plan.document.named_model if is_checkpoint(model) else model
     return file, model_files.identify(file, likely)
+
+
+def require_same_denoiser(file: str, found: ModelFile, folder: ModelFolder) -> None:
+    names = [name for name in found.components if name in ("unet", "transformer")]
+    for name in names:
+        wanted = shipped_specs()[found.family.components[name]].class_name
+        if name not in folder.classes or folder.classes[name].class_name != wanted:
+            raise PlanError(
+                f"{file}: is a checkpoint of {found.family.name}, and {folder.model} is another "
+                "kind of model. Give a checkpoint and a folder that belong together."
+            )
 
 
 def held_by(file: str, found: ModelFile, lacking: Collection[str]) -> dict[str, str]:

@@ -301,6 +301,50 @@ def test_a_fitted_plan_keeps_in_ram_a_module_that_has_no_checkpoint(device):
     assert len(blocks_in_ram(model)) == 4
 
 
+@pytest.mark.parametrize("change", ["another layer", "other values", "no file"])
+@pytest.mark.filterwarnings("ignore:.*differ from")
+def test_a_fitted_plan_parks_a_module_that_its_folder_no_longer_gives(
+    device, file, change, monkeypatch
+):
+    def load():
+        torch.manual_seed(0)
+        model = type(tiny.flux()[0]).from_pretrained(file.parent)
+        if change == "another layer":
+            model.extra = torch.nn.Linear(2, 2)
+        for weight in model.parameters() if change == "other values" else ():
+            weight.data = weight.data + 0.01
+        return add_lora(model.train())
+
+    model, expected = load(), gradients_of(load().to(device), FORWARD, device)
+    if change == "no file":
+        file.unlink()
+    chosen = disk_plan(device, {"waits": "released"}, workload={"apply": True})
+    placer = Placer({"unet": model}, chosen)
+    placer.apply("unload")
+    assert placer.check() == []
+    reads = watch_reads(monkeypatch)
+    for phase in ("train", "unload", "train"):
+        placer.apply(phase)
+    assert same_bits(gradients_of(model, FORWARD, device), expected) and not reads
+
+
+@pytest.mark.parametrize("method", ["nf4", "int8", "fp8"])
+def test_a_quantised_component_that_waits_released_is_prepared_unread(device, file, method):
+    if method == "fp8":
+        pytest.importorskip("torchao")
+    found = []
+    for state in ({}, {"waits": "released"}):
+        keys = {
+            "workload": {"apply": True, "quantize": {"unet": method}},
+            "dtypes": {"trainable": "fp32"},
+        }
+        placer, model = loaded(file, device, state, **keys)
+        with placer.phase("unload"):
+            pass
+        found.append(gradients_of(model, FORWARD, device))
+    assert same_bits(*found)
+
+
 def test_a_component_that_waits_released_keeps_no_copy(device, file):
     phases = {"sample": {"unet": {"device": "on_demand"}}}
     placer, model = loaded(file, device, {"waits": "released"}, phases=phases)
