@@ -49,12 +49,12 @@ SECTIONS = {
     "looser_peaks": Section("benchmarks/looser_peaks.py", CPU),
     "denoisers": Section("scripts/try_denoisers.py", CPU),
     "streaming": Section("benchmarks/streaming.py", SIMDEV),
+    "disk": Section("benchmarks/disk.py", NULLCUDA),
+    "little_ram": Section("benchmarks/little_ram.py", NULLCUDA),
     "full_fine_tunes": Section("benchmarks/full_fine_tunes.py", SIMDEV),
     "transitions": Section("benchmarks/transitions.py", f"{CPU} (times) and {SIMDEV} (bytes)"),
     "launches": Section("benchmarks/launches.py", NULLCUDA),
     "loading": Section("benchmarks/loading.py", CPU),
-    "disk": Section("benchmarks/disk.py", NULLCUDA),
-    "little_ram": Section("benchmarks/little_ram.py", NULLCUDA),
     "startup": Section("benchmarks/startup.py", CPU),
 }
 

@@ -107,7 +107,7 @@ def write_zeros(path, state):
     """A safetensors file of zeros that takes no room on the disk."""
     header, end = {}, 0
     for key, tensor in state.items():
-        dtype = {BF16: "BF16", torch.float32: "F32"}[tensor.dtype]
+        dtype = {BF16: "BF16", torch.float32: "F32", torch.int64: "I64"}[tensor.dtype]
         offsets = [end, end := end + tensor.nbytes]
         header[key] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header).encode()

@@ -10,10 +10,12 @@ from types import SimpleNamespace
 
 import families
 import pytest
+import single_files
 import tiny_pipelines
 import torch
 import train_lora
 from accelerate.state import AcceleratorState
+from checkpoint_files import write_sparse
 from diffusers import StableDiffusionPipeline
 from fine_tuning import phases_for
 from safetensors.torch import load_file
@@ -22,7 +24,9 @@ from support import ROOT, add_lora, devices_of, holds, nbytes, plan, python, sam
 import placement
 from placement import Placer, Plan
 from placement.cli import main
+from placement.models.families import shipped_families, shipped_specs
 from placement.plan import schema
+from placement.runtime.modules.build import build
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("[CR]*.md"), *ROOT.glob("docs/*.md")])}
 WRITER = runpy.run_path(str(ROOT / "benchmarks" / "write_page.py"))
@@ -136,6 +140,24 @@ def test_getting_started_ends_with_the_same_lora_at_every_step_and_on_a_small_ca
     assert devices_of(names["pipe"].unet) == {device.type, "cpu"}
     assert len(loras) == 4 and all(same_bits(lora, loras[0]) for lora in loras)
     assert len(set(samples)) == 1
+
+
+def test_files(follow):
+    keys = shipped_families()["flux1-dev"].components
+    for file, name, kind in (
+        ("flux1-dev-fp8", "transformer", "F8_E4M3"),
+        ("clip_l", "text_encoder", "F16"),
+        ("t5xxl_fp8_e4m3fn", "text_encoder_2", "F8_E4M3"),
+        ("ae", "vae", "F32"),
+    ):
+        with torch.device("meta"):
+            state = single_files.makers_state(build(shipped_specs()[keys[name]]))
+        write_sparse(
+            Path(f"{file}.safetensors"), {key: (kind, t.shape) for key, t in state.items()}
+        )
+    (names,) = follow("files.md", add_lora=add_lora)
+    sizes = names["placer"].explain().to_dict()["phases"]["train"]["components"]
+    assert sizes["transformer"]["weight_bytes"] == pytest.approx(11.9e9, rel=0.02)
 
 
 def test_offloading(device, follow):

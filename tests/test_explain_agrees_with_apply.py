@@ -203,10 +203,14 @@ def runs(draw):
         other[name] = dict(draw(st.sampled_from([{}, HERE, ON_DEMAND, HOST, RELEASED])))
         if other[name] == RELEASED or draw(st.sampled_from([False, False, True])):
             other[name] |= FROZEN
+        if name not in learners and draw(st.booleans()):
+            train[name]["waits"] = "released"
         is_fine_tuned = name in learners and flags is not LORA
         may_stream = name in BLOCKS and not (is_fine_tuned and ranks > 1)
         if may_stream and draw(st.booleans()):
             train[name] |= {"stream_blocks": BLOCKS[name], "stream_trainable": is_fine_tuned}
+            if not is_fine_tuned and draw(st.booleans()):
+                train[name]["disk_blocks"] = draw(st.integers(1, BLOCKS[name]))
         elif may_stream and other[name].get("trainable") == "none":
             other[name]["stream_blocks"] = BLOCKS[name]
     if flags is FULL and "stream_blocks" not in train["unet"] and draw(st.booleans()):
@@ -308,7 +312,9 @@ def assert_residency_agrees(said, trainer, ranks):
     on_host = max(w[1] + buckets * g[1] + s[1] for w, g, s in turns)
     buffers = sum(buffer.nbytes for m in trainer.models.values() for buffer in m.buffers())
     least = max(sum(host for _, host in turn) for turn in turns)
-    assert least - buffers <= memory["host"] <= on_host + memory["weights"]
+    from_disk = [each for each in said["components"].values() if each["disk_blocks"]]
+    stages = sum(each["weight_bytes"] for each in from_disk)  # More than two blocks.
+    assert least - buffers <= memory["host"] <= on_host + memory["weights"] + stages
 
 
 def run_of(flags, train, other=None, ranks=1):
@@ -324,6 +330,7 @@ IN_BACKWARD = {"optimizer": {"step_in_backward": True}}
 @run_of(LORA, {"unet": STREAMED, "text_encoder": RELEASED}, {"vae": ON_DEMAND}, ranks=2)
 @run_of(FULL, {"unet": STREAMED | {"stream_trainable": True}})
 @run_of(FULL, {"unet": STREAMED | {"stream_trainable": True}, **IN_BACKWARD}, IN_BACKWARD)
+@run_of(LORA, {"unet": STREAMED | {"disk_blocks": 4}}, {"unet": ON_DEMAND, "vae": ON_DEMAND})
 @run_of(FULL, {"unet": ON_DEMAND, "vae": ON_DEMAND}, {"unet": HOST}, ranks=2)
 def test_residency(device, checkpoints, run):
     keys, ranks = run
