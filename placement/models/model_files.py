@@ -18,11 +18,13 @@ from placement.checkpoints.contents import Contents, Signature, row_length, sign
 from placement.checkpoints.headers import StoredTensor
 from placement.errors import PlanError, StateError
 from placement.models.families import Family, find_family, shipped_families, shipped_table
-from placement.models.table import BUFFER, Row, Stored, Table
+from placement.models.table import BUFFER, DENOISER, Row, Stored, Table
 from placement.units import DTYPE_BYTES, DTYPE_NAMES
 
 _ALL = 0.98
 """Files of one model differ by less than the rest, as in a guidance embedder or a projection."""
+_MOST_SURPLUS = 1.3
+"""A denoiser's part of a file has little else, unless it is a larger model of the same width."""
 _ITEMSIZES = {DTYPE_NAMES[dtype]: size for dtype, size in DTYPE_BYTES.items()}
 
 
@@ -111,7 +113,8 @@ def as_stored(table: Table, held: Contents, keeps_dtypes: bool) -> Table | None:
     With `keeps_dtypes`, a weight that no plan casts counts in the dtype of the file.
     """
     part = held.part_like(signature(table))
-    if not part:
+    surplus = sum(tensor.numel for tensor in part) / max(sum(row.numel for row in table.rows), 1)
+    if not part or (table.geometry.kind == DENOISER and surplus > _MOST_SURPLUS):
         return None
     weights = [row for row in table.rows if row.kind != BUFFER]
     stored = _paired(weights, part)

@@ -100,6 +100,12 @@ def test_a_step_reads_the_files_bytes_and_uploads_the_cast_ones(tmp_path, flux, 
     assert train["cost"]["disk_bytes"] == 2 * train["cost"]["upload_bytes"] > 80 * GIB
 
 
+def test_a_larger_model_of_the_same_width_is_refused(tmp_path, capsys):
+    file = sparse(tmp_path / "a.safetensors", full_size("qwen-image-transformer").state_dict())
+    assert main(["plan", "flux-lora", f"--set=files.transformer={file}"]) == 2
+    assert "shapes are not those of the 'transformer'" in capsys.readouterr().err
+
+
 def test_files_are_found_beside_the_preset_and_stay_so_when_it_is_saved(tmp_path, flux, capsys):
     (tmp_path / "run").mkdir()
     file = sparse(tmp_path / "run" / "flux.sft", flux, fp8_in_blocks)

@@ -243,7 +243,8 @@ def set_wrapper_device(
         if wrapper.is_meta:  # `.data =` cannot leave that device.
             swap_contents(wrapper, shell)
         else:
-            wrapper.data = shell
+            descriptor: Any = torch.Tensor.data  # A class may refuse a script's assignment.
+            descriptor.__set__(wrapper, shell)
 
 
 def empty_host_cache() -> None:

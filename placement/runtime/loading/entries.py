@@ -25,7 +25,6 @@ from placement.errors import StateError
 from placement.runtime.libraries.quantizers.unpacking import unpack
 
 _CONTENT = operator.attrgetter("st_ino", "st_size", "st_mtime_ns")
-_ATTRIBUTES = operator.attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
 
 
 @attrs.frozen(eq=False)
@@ -43,9 +42,9 @@ class WeightFile:
         if not isinstance(other, WeightFile) or _CONTENT(self.status) != _CONTENT(other.status):
             return False
         # A program can put the time of modification back, and not that of the change of status.
-        # A new link or owner moves the latter too, and changes no byte.
+        # A new hard link moves the latter too, and changes no byte.
         is_untouched = self.status.st_ctime_ns == other.status.st_ctime_ns
-        return is_untouched or _ATTRIBUTES(self.status) != _ATTRIBUTES(other.status)
+        return is_untouched or self.status.st_nlink != other.status.st_nlink
 
     def __hash__(self) -> int:
         return hash(_CONTENT(self.status))

@@ -68,6 +68,7 @@ class _BlockRead(threading.Thread):
             if entry is not None and self._refill.is_unchanged(record):
                 direct[record] = entry
             elif self._is_wanted:
+                self._refill.forget_last_weight()
                 values = self._refill.checked_bytes(record)
                 for chunk in range(len(self.chunks)):
                     for first, target in self._overlap(record, chunk):
@@ -78,8 +79,10 @@ class _BlockRead(threading.Thread):
                 done.result()
 
     def _read_chunk(self, chunk: int, entries: dict[ReleasedSpan, Entry]) -> None:
+        if not self._is_wanted:
+            return
         reader = PieceReader()
-        for record, entry in entries.items() if self._is_wanted else ():
+        for record, entry in entries.items():
             dtype = record.layout.dtype
             for first, target in self._overlap(record, chunk):
                 reader.read(entry, record.recipe.via, target.view(dtype), first // dtype.itemsize)

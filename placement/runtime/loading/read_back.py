@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import attrs
 import torch
 from torch import nn
 
@@ -45,6 +46,7 @@ class ReadBack:
         for record in self._records:
             weight = self._weights.setdefault(record.recipe, ReleasedWeight(self, record.recipe))
             weight.records.append(record)
+        self._by_tensor = {id(weight.tensor): weight for weight in self._weights.values()}
 
     def mark(self) -> None:
         for weight in self._weights.values():
@@ -73,6 +75,11 @@ class ReadBack:
             weight.bring(holds=True)
         if for_good:
             self.back.clear()
+
+    def bring_for_good(self, tensor: torch.Tensor) -> None:
+        if weight := self._by_tensor.get(id(tensor)):
+            weight.bring()
+            self.back.pop(weight, None)
 
     def release_unused(self) -> None:
         for weight in list(self.back):
@@ -152,13 +159,21 @@ class ReleasedWeight:
                     spans.rebind(tensor, torch.empty(0, dtype=layout.dtype, device=place))
             self.mark()
 
-    def cast(self, dtype: torch.dtype) -> bool:
-        """Have a plain weight that was never loaded read in another dtype. Return if it is one."""
+    def cast(self, dtype: torch.dtype, keeps_rounding: bool) -> bool:
+        """Have a plain weight that was never loaded read in another dtype. Return if it can be.
+
+        With `keeps_rounding`, the values are those that a cast of the loaded weight would give.
+        """
         record, *others = self.records
         is_plain = classes.plain_class(self.tensor) in (torch.Tensor, nn.Parameter)
         is_alone = not others and len(record.span.members) == 1
         if not (is_plain and is_alone) or record.recipe.stamp is None:
             return False
+        present = record.layout.dtype
+        if keeps_rounding and present.itemsize < 4:
+            if record.recipe.via not in (None, present):
+                return False
+            record.recipe = attrs.evolve(record.recipe, via=present)
         with plain_mode():
             record.layout = record.layout._replace(dtype=dtype)
             nbytes = record.span.nbytes // self.tensor.itemsize * dtype.itemsize

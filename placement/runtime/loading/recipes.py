@@ -31,6 +31,9 @@ from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.components import Components
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 
+_SAVED_AS = ("diffusion_pytorch_model", "model", "pytorch_model")
+"""How the names of the files begin that `save_pretrained` writes or deletes."""
+
 
 def _anchored(loader: Loader) -> Loader:
     """The working directory may change before the refill."""
@@ -83,6 +86,8 @@ class WeightSource:
         if callable(self.loader):
             return False
         path = Path(self.loader)
+        if not (path.is_dir() or path.name.startswith(_SAVED_AS)):
+            return False
         return Path(folder).resolve() == (path if path.is_dir() else path.parent).resolve()
 
     def open(self, is_first_load: bool = False) -> StoredWeights:
@@ -154,7 +159,7 @@ class Recipe:
         if self.stamp is not None and self.stamp != checkpoint.stamp:
             raise StateError(
                 f"{checkpoint.label}: has changed since {self.source.name!r} was built from it, "
-                "and before its weights were first read. Save to another folder, or call "
+                "and has weights that are yet to be read. Leave it alone during a run, or call "
                 "Placer.from_pretrained again to use the new weights."
             )
 

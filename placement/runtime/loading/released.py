@@ -74,7 +74,7 @@ class ReleaseGuard(HookSet):
                 f"{self._name!r} is released, and cannot run. Call it in a phase that puts it "
                 "on a device, such as `with placer.phase('sample'):`. If the training loop needs "
                 "it, turn off the flag that caches its results. If no phase runs it, name it in "
-                "the plan's `roles` or `phases`."
+                "the plan's `roles` or `phases`. After placer.close(), move it with .to(device)."
             )
 
 

@@ -71,8 +71,9 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
     def _pre_forward(self, root: nn.Module) -> None:
         self.reset()
         if torch.is_grad_enabled() and not torch_private.in_backward():
-            tensors = [ref.tensor for ref in scan("", [root]).refs if has_bytes(ref.tensor)]
-            self._weights = {torch_private.storage_id(t.untyped_storage()) for t in tensors}
+            with torch_private.as_stored():  # Or else a weight on disk would be read for this.
+                tensors = [ref.tensor for ref in scan("", [root]).refs if has_bytes(ref.tensor)]
+                self._weights = {torch_private.storage_id(t.untyped_storage()) for t in tensors}
             self._saved.open(self._park)
 
     def _park(self, tensor: torch.Tensor) -> Thunk | None:

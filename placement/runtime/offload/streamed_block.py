@@ -173,6 +173,8 @@ class StreamedBlock:
 
     def refresh(self) -> None:
         """Follow weights whose storage was replaced, as merging a LoRA or a cast does."""
+        if not self._members:
+            self._lay_out()
         for tensor, _, address, in_buffer in self._members:
             if tensor.data_ptr() != address or tensor.dtype != in_buffer.dtype:
                 self._lay_out()
@@ -333,8 +335,8 @@ class StreamedBlock:
             self._members[index] = member._replace(on_host=data.cpu())
 
     def let_go(self) -> None:
-        """Drop every reference to the host's memory, so that it is freed when the weights move."""
-        self._pieces, self._members, self._by_offset = [], [], []
+        """Drop every reference to the host's memory, until the next `refresh`."""
+        self._members, self._pieces, self._by_offset = [], [], []
 
 
 class Aliases:

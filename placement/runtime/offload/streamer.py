@@ -16,7 +16,7 @@ import contextlib
 import enum
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -98,6 +98,8 @@ class Streamer(OffloadHooks[StreamSettings]):
         ]
         records = [record for block in self.blocks for record in block.records]
         self._disk = ReadAhead(records, settings.home, host)
+        self.release_what_was_read: Callable[[], None] = lambda: None
+        """Sends back to disk what a script has read, as for a save. `AwayMarks` sets this."""
         self.state = Pass.IDLE
         self._uploads = SideStream[StreamedBlock](settings.home)
         self.steppers = weakref.WeakSet(Stepper.all_among(component.hook_sets))
@@ -243,6 +245,8 @@ class Streamer(OffloadHooks[StreamSettings]):
         if in_backward() or self.state is Pass.CLOSED:
             return
         self.reset()
+        if self.settings.disk_blocks:
+            self.release_what_was_read()
         self._place_new_layers()
         self._order.begin_forward()
         self._learners.pre_model_forward()
@@ -366,6 +370,10 @@ class Streamer(OffloadHooks[StreamSettings]):
         # The caller may read or write the host's weights next, so no copy may be under way.
         self._learners.end_pass()
         self._uploads.drain()
+        for block in self.blocks:
+            # Memory that a script had read back can be released only once nothing views it.
+            if not all(record.gone for record in block.records):
+                block.let_go()
         if self.state is not Pass.CLOSED:
             self.state = Pass.IDLE
 
@@ -434,15 +442,23 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def _read_ahead(self, last: StreamedBlock) -> None:
         """Start to read the first block after this one that has to come from the disk."""
-        block: StreamedBlock | None = last
-        for _ in self.blocks if self.settings.disk_blocks else ():  # The order may be a circle.
-            if block is not None and self.state is Pass.FORWARD:
-                block = self._order.expected_in_forward(block, self.blocks)
-            elif block is not None and self.state is Pass.BACKWARD:
-                block = self._order.next_in_backward(block)
-            if block and block is not last and block.on_disk.nbytes and block not in self._uploads:
-                self._disk.start(block.on_disk)
+        if not self.settings.disk_blocks:
+            return
+        block = self._following(last)
+        for _ in self.blocks:  # The order may be a circle.
+            if block is None or block is last:
                 return
+            if block.records and block not in self._uploads:
+                block.refresh()
+                if block.on_disk.nbytes:
+                    self._disk.start(block.on_disk)
+                    return
+            block = self._following(block)
+
+    def _following(self, block: StreamedBlock) -> StreamedBlock | None:
+        if self.state is Pass.FORWARD:
+            return self._order.expected_in_forward(block, self.blocks)
+        return self._order.next_in_backward(block) if self.state is Pass.BACKWARD else None
 
     def _buffer_size(self) -> int:
         """Equal sizes let the allocator hand the same two pieces of memory back and forth."""

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from placement.errors import StateError
-from placement.runtime.libraries import peft, torch_private
+from placement.runtime.libraries import peft, torch_private, wrappers
 
 _LIBRARIES = ("placement.", "torch.", "diffusers.", "transformers.", "peft.", "accelerate.")
 
@@ -30,6 +30,8 @@ def turn_on(model: Any) -> None:
         for module in model.modules():
             if "_gradient_checkpointing_func" in vars(module):
                 vars(module)["_gradient_checkpointing_func"] = _checkpoint
+    elif any(cls.__name__ == "ChromaTransformer2DModel" for cls in type(model).__mro__):
+        model.enable_gradient_checkpointing(_ChromaCheckpoint())
     elif inspect.signature(model.enable_gradient_checkpointing).parameters:
         model.enable_gradient_checkpointing(_checkpoint)
     else:  # diffusers 0.32 takes no function.
@@ -55,6 +57,23 @@ def _checkpoint(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return block(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False, **kwargs)
+
+
+class _ChromaCheckpoint:
+    """Under checkpointing, diffusers gives Chroma's mask to its double blocks and no others.
+
+    So the single blocks, which come after those, get the last mask that was seen.
+    """
+
+    def __init__(self) -> None:
+        self._mask: torch.Tensor | None = None
+
+    def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if "Single" not in type(wrappers.unwrapped(block)).__name__:
+            self._mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+        elif len(args) == 3:
+            kwargs.setdefault("attention_mask", self._mask)
+        return _checkpoint(block, *args, **kwargs)
 
 
 def _has_a_hook_of_the_script(layer: nn.Module) -> bool:

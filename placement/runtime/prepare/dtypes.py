@@ -64,7 +64,7 @@ def cast(component: ComponentInventory, wanted: Mapping[int, torch.dtype]) -> No
         if wanted.get(id(tensor), tensor.dtype) == tensor.dtype:
             continue
         if released := released_weight(tensor):  # Its `prepare` got it unread.
-            if released.cast(wanted[id(tensor)]):
+            if released.cast(wanted[id(tensor)], keeps_rounding=False):
                 continue
             released.bring(holds=True)
         storage = torch_private.storage_id(tensor.untyped_storage())

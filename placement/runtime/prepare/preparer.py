@@ -157,7 +157,9 @@ class Preparer:
         The script has had such a module in memory, so there is room for it.
         """
         found, inventory = dict(states), None
-        for name, state in states.items() if self._verifier.is_lenient else ():
+        if not self._verifier.is_lenient:
+            return found
+        for name, state in states.items():
             is_released = Place.RELEASED in (state.place, state.waits)
             if not (is_released or state.disk_blocks) or name in self._verifier.sources:
                 continue

@@ -77,15 +77,13 @@ def _convert_packed(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """torch would replace the weight by its unpacked values."""
+    """torch would unpack the weight to move it."""
     slots = torch_private.own_parameters(layer)
     weight = slots.get("weight")
     if not isinstance(weight, PackedWeight):  # It is away, and `AwayMarks` has seen to it.
         return convert_all(convert, *args, **kwargs)
     wanted = convert(torch.empty(0, 0, dtype=weight.dtype, device=weight.device))
-    for _, tensor in subclasses.payload(weight):
-        tensor.data = tensor.to(wanted.device)
-    torch_private.set_wrapper_device(weight, wanted.device, wanted.dtype)
+    weight.convert(wanted.device, wanted.dtype)
     try:
         slots["weight"] = None
         return convert_all(convert, *args, **kwargs)

@@ -49,6 +49,13 @@ def put_on(components: Iterable[ComponentInventory], accelerator: torch.device) 
             marks.open(component)
 
 
+def hand_over(components: Iterable[ComponentInventory]) -> None:
+    """The Placer is closed, so `model.to(device)` is to read a released model back."""
+    for component in components:
+        for marks in AwayMarks.all_among(component.hook_sets):
+            marks.has_a_plan = False
+
+
 def release_what_was_read(root: nn.Module) -> None:
     if marks := AwayMarks.among(hook_sets_on_root(root)):
         marks.released.reset()
@@ -67,6 +74,10 @@ class AwayMarks(HookSet):
         gone = released_tensors([component])
         own = [gone[id(ref.tensor)] for ref in component.refs if id(ref.tensor) in gone]
         self._records = list(dict.fromkeys(own))
+        self._was_loaded = bool(Streamer.among(component.hook_sets)) or any(
+            record.fingerprint is not None for record in self._records
+        )
+        """Until then, a cast decides what it is loaded as."""
         self._sources = {record.recipe.source for record in self._records}
         self._waiting = [t for t in _waiting_on_host(component) if id(t) not in gone]
         absent = [record.recipe.ref.tensor for record in self._records]
@@ -79,6 +90,10 @@ class AwayMarks(HookSet):
         # A marked class lives until the collector runs, so it must not keep the streamer alive.
         wait = WeakCallback(streamer.wait_for_copies) if streamer else lambda: None
         self.released = ReadBack(self._records, home, wait)
+        if streamer:
+            streamer.release_what_was_read = WeakCallback(self.released.reset)
+        self.has_a_plan = True
+        """False once the Placer is closed. The script then says where the weights go."""
         add_gradient = functools.partial(add_after_backward, self.steppers)
         self._on_host = on_host.OnHost(home, set(self._away), wait, add_gradient)
         weights = [ref.tensor for ref in component.parameters]
@@ -140,6 +155,8 @@ class AwayMarks(HookSet):
     ) -> Any:
         """A tensor that is away is cast where it lies, and torch does not see it."""
         tables = (torch_private.own_parameters(module), torch_private.own_buffers(module))
+        if not self.has_a_plan and self._names_a_device(convert):
+            self._load_for_good([tensor for table in tables for tensor in table.values()])
         slots = [
             (table, key, t) for table in tables for key, t in table.items() if id(t) in self._away
         ]
@@ -152,6 +169,17 @@ class AwayMarks(HookSet):
         finally:
             for table, key, tensor in slots:
                 table[key] = tensor
+
+    def _names_a_device(self, convert: Convert) -> bool:
+        places = (devices.CPU, self._home)
+        return len({convert(torch.empty(0, device=place)).device for place in places}) == 1
+
+    def _load_for_good(self, tensors: Iterable[torch.Tensor | None]) -> None:
+        for tensor in tensors:
+            if tensor is not None and id(tensor) in self._away:
+                self.released.bring_for_good(tensor)
+                classes.unmark(tensor)
+                del self._away[id(tensor)]
 
     def _cast(self, tensor: torch.Tensor, convert: Convert) -> None:
         shape = [0] + [2] * (tensor.ndim - 1)
@@ -175,7 +203,7 @@ class AwayMarks(HookSet):
         if streamer and streamer.cast_if_bound(tensor, wanted.dtype):
             return
         if weight := released_weight(tensor):
-            if not is_channels_last and weight.cast(wanted.dtype):
+            if not is_channels_last and weight.cast(wanted.dtype, self._was_loaded):
                 return
             weight.bring(holds=True)
         self._on_host.wait_for_copies()
@@ -188,6 +216,8 @@ class AwayMarks(HookSet):
     def _wraps_a_packed_weight(self, layer: nn.Module) -> bool:
         base = torch_private.own_children(layer).get("base_layer")
         weight = None if base is None else torch_private.own_parameters(base).get("weight")
+        if isinstance(weight, PackedWeight):  # It refuses any write by itself.
+            return False
         return id(weight) in self._away and bool(quantizer_of(weight)) and hasattr(layer, "merge")
 
     def _merge(self, layer: Any, merge: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -143,8 +143,8 @@ class Engine:
         for name, component in inventory.components.items():
             place = None
             if kinds.home_of(component) is not None:
-                is_on_disk = any(id(ref.tensor) in inventory.released for ref in component.refs)
-                place = Place.RELEASED if is_on_disk else Place.HOST
+                lacks_some = any(id(ref.tensor) in inventory.released for ref in component.refs)
+                place = Place.RELEASED if lacks_some else Place.HOST
             if kinds.running(component):
                 states[name] = State(
                     place=place, stream_blocks=0, disk_blocks=0, offload_activations=False
@@ -159,6 +159,7 @@ class Engine:
             self.enter(states, intent, "closed")
         except StateError:  # A checkpoint is lost, so nothing more can be released.
             self._run(park_the_rest, "closed", "closed")
+        away_marks.hand_over(self.inventory().components.values())
         for stepper in steppers.running(self.attached):
             stepper.detach()
         self.attached.clear()

@@ -1,6 +1,8 @@
 """Blocks that stay in their checkpoint give the bits of a resident run, and hold no RAM."""
 
+import copy
 import functools
+import gc
 import itertools
 import os
 import threading
@@ -111,6 +113,29 @@ def test_a_model_that_the_script_loaded_gives_up_its_ram(device, tmp_path, make)
     assert {holds(p) for p in model.parameters() if p.is_cpu} == {False}
 
 
+def test_offloaded_activations_leave_the_blocks_on_disk(device, file):
+    _, model = loaded(file, device, ALL | {"offload_activations": True})
+    with late_copies(device):
+        assert same_bits(gradients_of(model, FORWARD, device), resident(device))
+    assert not blocks_in_ram(model)
+
+
+@pytest.mark.parametrize("save", ["safetensors", "deep copy", "a view that is kept"])
+def test_what_a_save_has_read_goes_back_to_disk(device, file, tmp_path, save):
+    _, model = loaded(file, device)
+    if save == "safetensors":
+        save_file(model.state_dict(), tmp_path / "all.safetensors")
+    elif save == "deep copy":
+        copy.deepcopy(model)
+    else:
+        view = model.get_parameter(WEIGHT).view(-1)
+        gradients_of(model, FORWARD, device)
+        del view
+    gc.collect()
+    assert same_bits(gradients_of(model, FORWARD, device), resident(device))
+    assert not blocks_in_ram(model)
+
+
 def test_weights_are_cast_as_they_are_read(device, file):
     def forward(model, device):
         with torch.autocast(device.type, torch.bfloat16):
@@ -121,7 +146,8 @@ def test_weights_are_cast_as_they_are_read(device, file):
     assert same_bits(gradients_of(model, forward, device), gradients_of(expected, forward, device))
     model.float()
     assert not blocks_in_ram(model)
-    assert {p.dtype for p in model.parameters()} == {torch.float32}
+    expected.float()
+    assert same_bits(gradients_of(model, FORWARD, device), gradients_of(expected, FORWARD, device))
 
 
 def test_a_step_reads_what_the_estimate_says_and_the_next_block_early(device, file, monkeypatch):
@@ -198,6 +224,7 @@ def overwrite(file, keeps_time=False):
         stream.seek(before.st_size // 4)
         stream.write(bytes(before.st_size // 2))
     if keeps_time:
+        file.chmod(0o640)
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -256,6 +283,8 @@ def test_closing_releases_it_and_frees_the_buffers(sim, file):
     )
     with pytest.raises(StateError, match="is released"):
         FORWARD(model, "cpu")
+    assert same_bits(gradients_of(model.to(sim), FORWARD, sim), resident(sim))
+    assert {(type(p), p.device) for p in model.parameters()} == {(torch.nn.Parameter, sim)}
 
 
 @pytest.mark.parametrize("stride", [211, pytest.param(7, marks=pytest.mark.slow)])

@@ -8,6 +8,7 @@ import single_files
 import tiny
 import torch
 from checkpoint_files import FP8, PACKINGS, write_gguf, write_packed
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from support import (
     add_adapter,
@@ -158,7 +159,7 @@ def test_a_script_reads_saves_and_reloads_plain_values(device, tmp_path, way):
     model.load_state_dict(torch.load(tmp_path / "state.pt"))
     for name, weight in model.named_parameters():
         assert same_bits(weight.detach().cpu(), saved[name])
-    twin = copy.deepcopy(model)
+    twin = copy.deepcopy(model).to("cpu").to(device)
     for each in (model, twin):
         torch.testing.assert_close(FORWARD(each, device).cpu(), FORWARD(expected, "cpu"))
 
@@ -170,6 +171,10 @@ def test_a_write_is_refused_and_changes_nothing(device, tmp_path):
     for write in (
         lambda: weight.data.mul_(2),
         lambda: weight.data[0].zero_(),
+        lambda: setattr(weight, "data", torch.zeros_like(weight)),
+        lambda: copy.deepcopy(model).add_adapter(
+            LoraConfig(r=2, target_modules=["add_k_proj"], init_lora_weights="pissa"), "b"
+        ),
         lambda: torch.add(weight, 1, out=weight),
         lambda: model.load_state_dict({WEIGHT: torch.ones(32, 32)}, strict=False),
         model.fuse_lora,
@@ -177,6 +182,7 @@ def test_a_write_is_refused_and_changes_nothing(device, tmp_path):
     ):
         with pytest.raises(StateError, match=r"cannot be written|rounded away"):
             write()
+    weight.data.copy_(weight.cpu())  # It changes nothing.
     add_adapter(expected)
     torch.testing.assert_close(FORWARD(model, device).cpu(), FORWARD(expected, "cpu"))
 
@@ -186,7 +192,26 @@ def test_a_compiled_block_takes_packed_weights(device, tmp_path):
     _, model = load(expected, file, device)
     model.single_transformer_blocks[0].compile(backend="aot_eager")
     add_lora(expected).to(device)
-    torch.testing.assert_close(*(gradients_of(m, FORWARD, device) for m in (model, expected)))
+    with torch.compiler.set_stance("default"):
+        torch.testing.assert_close(*(gradients_of(m, FORWARD, device) for m in (model, expected)))
+
+
+def test_a_packed_table_that_is_no_layers_weight_is_unpacked_at_each_read(device, tmp_path):
+    needs("diffusers", 0, 43)
+    expected, forward = narrow.denoiser("krea2")
+    file, values = write_packed(tmp_path / "krea", expected.state_dict(), "Q8_0")
+    expected.load_state_dict(values)
+    _, model = load(expected, file, device, {"stream_blocks": 1, "disk_blocks": 1}, None, flags={})
+    for _ in range(2):
+        torch.testing.assert_close(forward(model, device).cpu(), forward(expected, "cpu"))
+
+
+def test_a_closed_placers_model_is_read_back_packed_when_it_is_moved(device, tmp_path):
+    file, expected = packed_flux(tmp_path, "weight_scale")
+    placer, model = load(expected, file, device, WAYS["from disk"], None, flags={})
+    placer.close()
+    torch.testing.assert_close(FORWARD(model.to(device), device).cpu(), FORWARD(expected, "cpu"))
+    assert model.get_parameter(WEIGHT).qdata.device == device
 
 
 @pytest.mark.parametrize(

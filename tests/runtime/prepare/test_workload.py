@@ -291,3 +291,21 @@ def test_an_encoders_checkpointing_recomputes_with_the_scale_of_its_forward(devi
         return gradients_of(model.to(device), scaled, device)
 
     assert same_bits(gradients(True), gradients(False))
+
+
+def test_checkpointing_keeps_chromas_mask_in_every_block():
+    needs("diffusers", 0, 43)
+    found = []
+    for checkpointing in (False, True):
+        model, forward = narrow.denoiser("chroma")
+
+        def with_a_mask(_, args, kwargs):
+            mask = torch.ones_like(kwargs["attention_mask"])
+            mask[:, 2:5] = 0
+            return args, kwargs | {"attention_mask": mask}
+
+        add_lora(model).register_forward_pre_hook(with_a_mask, with_kwargs=True)
+        workload = {"apply": True, "gradient_checkpointing": checkpointing}
+        Placer({"transformer": model}, plan("cpu", workload=workload)).apply("train")
+        found.append(gradients_of(model, forward, "cpu"))
+    assert model.is_gradient_checkpointing and same_bits(*found)

@@ -3,6 +3,9 @@
 Its layer is the model's own, so adapters and attention code see an ordinary weight. A view of it,
 such as the transpose that a linear layer saves for backward, is packed too. So no unpacked copy
 outlives the operator that needed it.
+
+It does not let `torch.compile` see through it, which would refuse any block whose outputs are views
+of one tensor. So a graph breaks at each packed layer.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from torch import nn
 
 from placement.errors import StateError
 from placement.plan.quantization import FP8
-from placement.runtime.libraries import torch_private
+from placement.runtime.libraries import subclasses, torch_private
 from placement.runtime.libraries.quantizers.base import Pairs, Quantizer, Read
 from placement.runtime.libraries.quantizers.unpacking import unpack
 
@@ -87,8 +90,8 @@ class PackedWeight(torch.Tensor):
         # Under inference mode, torch has not yet broken `linear` or `to` into their parts.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if op is aten.copy_.default and args[1] is first:
-            return first
+        if op is aten.copy_.default and isinstance(first, PackedWeight) and first.equals(args[1]):
+            return first  # As when a state dict is loaded again, or an average is copied back.
         if any(isinstance(t, PackedWeight) for t in torch_private.written_by(op, args, kwargs)):
             raise _cannot_be_written()
         if op.is_view and op is not aten.view.dtype and not kwargs:
@@ -101,6 +104,31 @@ class PackedWeight(torch.Tensor):
             PackedWeight, lambda w: w.unpacked(card), (args, kwargs)
         )
         return op(*unpacked[0], **unpacked[1])
+
+    def equals(self, other: Any) -> bool:
+        if other is self:
+            return True
+        return torch.is_tensor(other) and torch.equal(
+            self.unpacked(), other.to(self.device, self.dtype)
+        )
+
+    @property
+    def data(self) -> torch.Tensor:
+        descriptor: Any = torch.Tensor.data
+        return cast(torch.Tensor, descriptor.__get__(self))
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """torch would take the value's shape, and none of its numbers. `module.to()` comes here."""
+        if not torch.equal(self.unpacked(value.device).to(value.dtype), value):
+            raise _cannot_be_written()
+        self.convert(value.device, value.dtype)
+
+    def convert(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Move its payload, and have it unpacked to `dtype` from now on."""
+        for _, tensor in subclasses.payload(self):
+            tensor.data = tensor.to(device)
+        torch_private.set_wrapper_device(self, device, dtype)
 
     def viewed(self, op: Any, args: tuple[Any, ...]) -> Any:
         def after(*steps: _ViewStep) -> PackedWeight:
@@ -153,17 +181,6 @@ class PackedWeight(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.form.packing}, size={tuple(self.shape)}, dtype={self.dtype})"
 
-    # These two let `torch.compile` see through it.
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, torch.dtype]]:
-        return ["qdata"] if self.scale is None else ["qdata", "scale"], (self.form, self.dtype)
-
-    @staticmethod
-    def __tensor_unflatten__(
-        payload: dict[str, torch.Tensor], context: tuple[Form, torch.dtype], *_: Any
-    ) -> PackedWeight:
-        return PackedWeight(payload["qdata"], payload.get("scale"), *context)
-
 
 def _cannot_be_written() -> StateError:
     return StateError(
@@ -180,6 +197,7 @@ class AsStored(Quantizer):
         return isinstance(weight, PackedWeight)
 
     def method_of(self, weight: Any) -> str:
+        """The nearest. An estimate goes by the weight's own packing instead."""
         return FP8
 
     def dequantize(self, layer: Any) -> torch.Tensor:
