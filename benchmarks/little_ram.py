@@ -23,7 +23,7 @@ from planning import estimate
 from placement import fit
 from placement.estimate.result import largest_needs
 
-PRESETS = ("flux-lora", "qwen-image-lora", "wan-14b-lora", "wan22-t2v-lora", "flux2-lora")
+PRESETS = ("flux-lora", "qwen-image-lora", "wan22-t2v-lora", "flux2-lora")
 CARD = RAM = 16
 
 
