@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from placement.checkpoints.weight_names import header_reader
+from placement.errors import StateError
 from placement.runtime.away import classes, on_host
 from placement.runtime.away.absent import AbsentValue, value_of
 from placement.runtime.loading.recipes import Recipe
@@ -20,6 +21,7 @@ from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.fingerprint import fingerprints
 from placement.runtime.memory.host import Fingerprint, HostMemory, is_unshared
+from placement.runtime.memory.ram import has_room_for
 from placement.runtime.memory.spans import Layout, Span, plain_mode
 
 
@@ -62,6 +64,12 @@ class ReadBack:
 
     def read(self, records: list[ReleasedSpan]) -> dict[ReleasedSpan, torch.Tensor]:
         """One weight's spans in new buffers, checked as a transition's refills are."""
+        if self.back and not has_room_for(sum(record.span.nbytes for record in records)):
+            raise StateError(
+                f"{records[0].recipe.source.name!r}: its weights are being read from their "
+                "checkpoint all at once, and do not fit in the free RAM. To save, save only the "
+                "adapter, as with peft's get_peft_model_state_dict, and not the whole model."
+            )
         if self._refill is None:
             self._refill = Refill(self._records, HostMemory(pinned_limit=0))
         try:

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 ROOT = Path("/")
+_LAST_RESERVE = 256 << 20
 
 # In version 2, a process past `memory.high` is throttled until it all but stops. Version 1 gives
 # the limit of the ancestors that a container cannot see in `memory.stat`.
@@ -28,6 +29,14 @@ def total_ram() -> int:
             if limit := re.search(pattern, _read(folder / name), re.MULTILINE):
                 total = min(total, int(limit[1]))
     return total
+
+
+def has_room_for(nbytes: int) -> bool:
+    """Whether this process can take that much more, without the system having to kill it."""
+    used = psutil.Process().memory_info()
+    own = used.rss - getattr(used, "shared", 0)  # Linux can drop the pages of mapped files.
+    free = min(psutil.virtual_memory().available, total_ram() - own) - _LAST_RESERVE
+    return bool(nbytes <= free or nbytes <= free + psutil.swap_memory().free)
 
 
 def _cgroup_folders() -> Iterator[Path]:

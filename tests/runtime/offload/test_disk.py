@@ -7,10 +7,12 @@ import itertools
 import os
 import threading
 
+import psutil
 import pytest
 import simdev
 import tiny
 import torch
+from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from support import (
     add_lora,
@@ -134,6 +136,18 @@ def test_what_a_save_has_read_goes_back_to_disk(device, file, tmp_path, save):
     gc.collect()
     assert same_bits(gradients_of(model, FORWARD, device), resident(device))
     assert not blocks_in_ram(model)
+
+
+def test_a_save_that_would_exhaust_the_ram_is_refused(device, file, tmp_path, monkeypatch):
+    _, model = loaded(file, device)
+    memory, swap = psutil.virtual_memory(), psutil.swap_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1 << 20))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: swap._replace(free=0))
+    with pytest.raises(StateError, match="save only the adapter"):
+        save_file(model.state_dict(), tmp_path / "all.safetensors")
+    assert same_bits(gradients_of(model, FORWARD, device), resident(device))
+    assert not blocks_in_ram(model)
+    save_file(get_peft_model_state_dict(model), tmp_path / "lora.safetensors")
 
 
 def test_weights_are_cast_as_they_are_read(device, file):
