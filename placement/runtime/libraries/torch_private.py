@@ -51,6 +51,12 @@ def own_parameters(module: nn.Module) -> MutableMapping[str, Any]:
     return module._parameters
 
 
+def own_weight(module: nn.Module) -> Any:
+    """Its parameter `weight`, or `None`. A scripted module's slots have no `get`."""
+    slots = own_parameters(module)
+    return slots["weight"] if "weight" in slots else None  # noqa: SIM401
+
+
 def own_buffers(module: nn.Module) -> MutableMapping[str, Any]:
     """A module's own buffer slots, persistent or not."""
     return module._buffers

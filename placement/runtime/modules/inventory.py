@@ -189,7 +189,7 @@ def _scan_attribute(found: ComponentInventory, module: nn.Module, key: str, valu
     if isinstance(value, _CONTAINERS):
         found.others += tensors_in(module, key, value, "attribute")
     elif is_quantization_state(value):
-        weight = torch_private.own_parameters(module).get("weight")
+        weight = torch_private.own_weight(module)
         found.others += tensors_in(module, key, value, "quantization", weight)
     elif huggingface.is_model_helper(value):
         found.others += tensors_in(module, key, vars(value), "attribute")

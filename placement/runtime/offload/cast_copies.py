@@ -20,7 +20,7 @@ _PLAIN = tuple(cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3
 
 def may_cast(layer: nn.Module) -> bool:
     """Whether this is one of torch's own layers, with a weight in a dtype that gets converted."""
-    weight = torch_private.own_parameters(layer).get("weight")
+    weight = torch_private.own_weight(layer)
     is_plain = type(layer).forward in _PLAIN and plain_class(weight) is nn.Parameter
     return is_plain and weight is not None and weight.itemsize != 2
 

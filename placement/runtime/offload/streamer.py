@@ -181,7 +181,7 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def _hook_layers(self, block: StreamedBlock, hooks: HookSet, module: nn.Module) -> None:
         for layer in module.modules():
-            quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
+            quantizer = quantizer_of(torch_private.own_weight(layer))
             bypasses = quantizer is not None and quantizer.bypasses_saved_tensor_hooks
             if bypasses or has_payload_in_buffers(layer):
                 hooks.hook(layer, None, functools.partial(self._post_quantized_forward, block))
@@ -314,7 +314,7 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _post_quantized_forward(self, block: StreamedBlock, layer: nn.Module, output: Any) -> None:
         """Such a layer's backward may read its weight without autograd having saved it."""
         node = getattr(output, "grad_fn", None)
-        quantizer = quantizer_of(torch_private.own_parameters(layer).get("weight"))
+        quantizer = quantizer_of(torch_private.own_weight(layer))
         if node is not None and quantizer is not None:
             node = quantizer.backward_node(layer, output)
         if node is not None:

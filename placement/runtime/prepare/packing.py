@@ -50,7 +50,7 @@ def _outline(entry: Entry) -> torch.Tensor:
 
 
 def has_packed_weights(modules: Iterable[nn.Module]) -> bool:
-    weights = (torch_private.own_parameters(module).get("weight") for module in modules)
+    weights = (torch_private.own_weight(module) for module in modules)
     return any(isinstance(weight, PackedWeight) for weight in weights)
 
 

@@ -36,7 +36,7 @@ def put_on(component: ComponentInventory, source: WeightSource | None) -> None:
         if hasattr(type(module), "from_pretrained") and is_ours(module):
             save = functools.partial(_save_elsewhere, name, source)
             overrides.add(module, "save_pretrained", save, _OWNER)
-        weight = torch_private.own_parameters(module).get("weight")
+        weight = torch_private.own_weight(module)
         if isinstance(weight, PackedWeight):
             overrides.add(module, torch_private.CONVERT, _convert_packed, _OWNER)
         elif weight is not None and subclasses.is_wrapper(weight):

@@ -214,8 +214,8 @@ class AwayMarks(HookSet):
     # Merging an adapter.
 
     def _wraps_a_packed_weight(self, layer: nn.Module) -> bool:
-        base = torch_private.own_children(layer).get("base_layer")
-        weight = None if base is None else torch_private.own_parameters(base).get("weight")
+        base = dict(torch_private.own_children(layer).items()).get("base_layer")
+        weight = None if base is None else torch_private.own_weight(base)
         if isinstance(weight, PackedWeight):  # It refuses any write by itself.
             return False
         return id(weight) in self._away and bool(quantizer_of(weight)) and hasattr(layer, "merge")

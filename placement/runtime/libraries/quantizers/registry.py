@@ -37,7 +37,7 @@ def is_payload(layer: nn.Module, buffer: torch.Tensor | None) -> bool:
     A forward may write a buffer and leave no trace, so statistics and counters must never pass for
     that. They are floating-point, int64, bool or small.
     """
-    if buffer is None or torch_private.own_parameters(layer).get("weight") is not None:
+    if buffer is None or torch_private.own_weight(layer) is not None:
         return False
     is_packed = is_quantized(buffer) and buffer.dtype not in (torch.int64, torch.bool)
     return is_packed and buffer.nbytes >= _SMALLEST_PAYLOAD

@@ -84,6 +84,8 @@ def adapters_outside(shapes: Shapes, part: Part, names: Collection[str]) -> Layo
 
     Trainers give them a prefix of their own, and some spell each dot as an underscore.
     """
+    # A prefix of the model's own, such as `text_model.`, sets it apart from no other component.
+    is_alone = bool(part.prefix) and all(name.startswith(part.prefix) for name in names)
     layers = {name.rpartition(".")[0].replace(".", "_") for name in (*part.weights, *names)}
     inside = {weight.views[0].key for weight in part.extras.values()}
     found = {}
@@ -92,7 +94,7 @@ def adapters_outside(shapes: Shapes, part: Part, names: Collection[str]) -> Layo
             continue
         words = re.split(r"[._]", key[: markers[-1].start()])
         starts = range(min(len(words), _DEEPEST_PREFIX + 1))
-        if any("_".join(words[start:]) in layers for start in starts):
+        if is_alone or any("_".join(words[start:]) in layers for start in starts):
             found[key] = whole(key, shape)
     return found
 
