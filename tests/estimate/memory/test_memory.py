@@ -174,13 +174,13 @@ def fitted(preset, device, host=None, **overrides):
 @pytest.mark.parametrize(
     ("preset", "device", "host", "changes"),
     [
-        ("sdxl-lora", 24, None, []),
-        ("sdxl-lora", 8, None, ["Sample"]),
-        ("flux-lora", 80, 16, ["Keep"]),
+        ("sdxl-lora", 24, None, ["Release", "Release"]),
+        ("sdxl-lora", 8, None, ["Sample", "Release"]),
+        ("flux-lora", 80, 16, ["Release", "Release"]),
         ("flux-lora", 12, 32, ["Release", "Sample", "Stream"]),
-        ("flux-lora", 12, 48, ["Sample", "Stream"]),
+        ("flux-lora", 12, 48, ["Sample", "Stream", "Release"]),
         ("flux-lora", 10, 28, ["Release", "Sample", "Stream", "Stream"]),
-        ("flux-lora", 12, 16, ["Release", "Sample", "Stream", "Quantise"]),
+        ("flux-lora", 12, 16, ["Release", "Sample", "Stream", "Read"]),
     ],
 )
 def test_fit_makes_only_the_changes_that_are_needed(preset, device, host, changes):
