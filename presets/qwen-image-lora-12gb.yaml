@@ -1,6 +1,6 @@
 version: 1
 extends: qwen-image-lora
-description: Qwen-Image LoRA on a 12 GB card with 16 GB of RAM, unquantised, from a fast disk
+description: Qwen-Image LoRA on a 12 GB card with 16 GB of RAM, unquantised, from disk
 workload: {apply: true}
 phases:
   # No block is kept in RAM, which leaves it to the desktop and to the system's cache of the files.

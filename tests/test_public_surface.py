@@ -68,7 +68,8 @@ def test_options_presets_and_keys(capsys):
         sd35-lora flux-lora flux-lora-24gb flux-lora-12gb qwen-image-lora wan-lora
         sdxl-full-12gb flux-full flux-full-24gb chroma-lora flux-kontext-lora flux2-lora
         flux2-klein-4b-lora flux2-klein-9b-lora z-image-lora krea2-lora qwen-image-edit-lora
-        wan-14b-lora wan22-t2v-lora wan22-i2v-lora wan22-5b-lora ltx2-lora""".split()
+        wan-14b-lora wan22-t2v-lora wan22-i2v-lora wan22-5b-lora ltx2-lora
+        qwen-image-lora-12gb""".split()
     )
     assert schema.VERSION == 1
 

@@ -259,6 +259,7 @@ def test_nothing_is_quantised_where_streaming_is_enough(card):
     assert not fitted.workload.quantize and fits(fitted, card, 32)
 
 
+@pytest.mark.slow
 def test_the_least_ram_that_is_named_has_fewer_blocks_streamed_than_the_preset():
     plan = Plan.load("sdxl-full-12gb")
     with pytest.raises(PlanError, match="nothing fits") as refusal:

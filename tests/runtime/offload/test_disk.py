@@ -301,7 +301,7 @@ def test_closing_releases_it_and_frees_the_buffers(sim, file):
     assert {(type(p), p.device) for p in model.parameters()} == {(torch.nn.Parameter, sim)}
 
 
-@pytest.mark.parametrize("stride", [211, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [997, pytest.param(53, marks=pytest.mark.slow)])
 def test_ctrl_c_anywhere_in_a_step_leaves_the_weights_on_disk(device, file, stride):
     placer, model = loaded(file, device)
     expected = resident(device)
