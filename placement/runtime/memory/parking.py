@@ -79,6 +79,10 @@ class _Pool:
         self._free.clear()
 
 
+# Models that take turns, as two experts do, fill the same memory.
+_pools = weakref.WeakValueDictionary[tuple[HostMemory, torch.device], _Pool]()
+
+
 @attrs.define(eq=False)
 class Parked:
     """One storage on the host, shared by all of its views that were saved."""
@@ -114,7 +118,7 @@ class Parking:
     """
 
     def __init__(self, device: torch.device, host: HostMemory) -> None:
-        self._pool = _Pool(host)
+        self._pool = _pools.setdefault((host, device), _Pool(host))
         self._downloads, self._uploads = SideStream[Parked](device), SideStream[Parked](device)
         self._waiting = weakref.WeakValueDictionary[int, Parked]()
         self._this_forward = 0

@@ -3,8 +3,10 @@
 import pytest
 import simdev
 import torch
-from support import allocated, late_copies, same_bits, streamed
+from support import allocated, late_copies, plan, same_bits, streamed
 from torch import nn
+
+from placement import Placer
 
 LAYERS, SIZE = 64, 4096
 
@@ -49,6 +51,18 @@ def test_a_sixteenth_of_the_activations_is_in_flight_each_way(sim):
         assert sizes[LAYERS // 2] == max(sizes) and round((max(sizes) - idle) / SIZE) == 4 + 1
     assert seen.h2d_pinned_bytes == seen.d2h_pinned_bytes == LAYERS * SIZE
     assert allocated() == idle
+
+
+def test_two_experts_park_their_activations_in_the_same_memory(sim):
+    experts = {"transformer": Chain(), "transformer_2": Chain()}
+    state = {"trainable": "all", "offload_activations": True}
+    expected, pinned = gradient(Chain().to(sim), sim), []
+    with late_copies(sim):
+        Placer(experts, plan(sim, phases={"train": dict.fromkeys(experts, state)})).apply("train")
+        for expert in [*experts.values()] * 2:
+            assert same_bits(gradient(expert, sim), expected)
+            pinned.append(simdev.pinned_bytes())
+    assert pinned[0] >= LAYERS * SIZE and len(set(pinned)) == 1
 
 
 def test_a_write_to_a_tensor_on_its_way_down_is_the_error_that_autograd_gives(device):
