@@ -124,6 +124,7 @@ DOCUMENT = Section(
         "extends": (Text(), "A shipped preset, or a path relative to this file."),
         "description": (Text(may_be_empty=True), "One line about the run."),
         "model": (Text(), "A shipped architecture, a checkpoint, a diffusers folder or a hub id."),
+        "model_hint": (Text(), "The architecture of a checkpoint whose shapes fit several."),
         "files": (PerComponent(Text()), "Checkpoints that replace the model's own weights."),
         "device": (Device(("auto",)), "The device that `accelerator` stands for."),
         "pinned_memory": (PinnedMemory(), "The most RAM that is pinned: auto, a size or false."),

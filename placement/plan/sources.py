@@ -31,13 +31,17 @@ class Document:
     notes: tuple[str, ...] = ()
     inputs: tuple[Path, ...] = ()
     """Every file that was read for it."""
-    named_model: str | None = None
-    """The last `model` that was no checkpoint. It tells apart models that have the same shapes."""
     with_model: Callable[[], Document] | None = None
     """Set if it depends on the configs of a model that does not ship, and was made without them.
 
     The call fetches them, and makes the document again.
     """
+
+    @property
+    def named_model(self) -> str | None:
+        """The last `model` that was no checkpoint. It tells apart models of the same shapes."""
+        model: str | None = self.data.get("model")
+        return self.data.get("model_hint") if model and is_checkpoint(model) else model
 
     def to_dict(self) -> dict[str, Any]:
         data = {**self.data, "version": schema.VERSION}
@@ -117,8 +121,8 @@ def layer(
         under = _parent(parent, chain, at / "extends", model or own.get("model"))
     if own.get("model"):
         own["model"] = anchor_model(own["model"], folder)
-        if not is_checkpoint(own["model"]):
-            under = attrs.evolve(under, named_model=own["model"])
+        if is_checkpoint(own["model"]) and under.named_model:
+            own.setdefault("model_hint", under.named_model)
     for key, file in (own.get("files") or {}).items():
         own["files"][key] = file and _anchor_file(file, folder)
     phases = [*schema.PHASE_NAMES, *under.data.get("phases", {})]

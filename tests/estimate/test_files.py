@@ -64,6 +64,13 @@ def test_a_checkpoint_as_the_model_is_sized_by_its_own_dtypes_without_torch(tmp_
     assert 2 * 3072 * 15360 < extra[0] - extra[1] < GIB / 4
 
 
+def test_a_saved_plan_is_of_the_same_family(tmp_path, flux, capsys):
+    file = sparse(tmp_path / "a.safetensors", flux)
+    Plan.load("flux-kontext-lora", model=str(file)).save(tmp_path / "saved.yaml")
+    result = dry_run(capsys, "plan", tmp_path / "saved.yaml")
+    assert "a.safetensors is taken for flux1-kontext, and holds transformer." in result["notes"]
+
+
 def test_the_preset_decides_among_families_of_the_same_shapes(tmp_path, flux, capsys):
     file = sparse(tmp_path / "a.safetensors", flux)
     for preset, family in (("flux-kontext-lora", "flux1-kontext"), ("sdxl-lora", "flux1-dev")):
