@@ -17,6 +17,11 @@ _UNITS = {"b": 1} | {
 }
 
 
+def power_of_two(size: int) -> int:
+    """What a pinned allocation of this size really takes."""
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
 def parse_size(text: str, what: str) -> int:
     """Read `24GiB` or `24 GB`. Both are binary, as cards and RAM are sold."""
     match = re.fullmatch(r"\s*([-+]?\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-zA-Z]*)\s*", text)

@@ -139,7 +139,7 @@ def find_model(
     family = shipped.components if shipped else {}
     if shipped:
         pipeline = shipped.pipeline
-        tables = {name: shipped_table(family[name]) for name in family if name != "controlnet"}
+        tables = {name: shipped_table(key) for name, key in shipped.in_pipeline.items()}
     elif bare:
         tables, pipeline = dict(bare.tables), bare.pipeline
     else:
@@ -182,7 +182,7 @@ def list_families() -> dict[str, FamilyResult]:
     presets = {name: Plan.load(name).model for name in shipped_presets()}
     listed = {}
     for name, family in shipped_families().items():
-        keys = {own: key for own, key in family.components.items() if own != "controlnet"}
+        keys = family.in_pipeline
         listed[name] = FamilyResult(
             parameters={own: _count(shipped_table(key)) for own, key in keys.items()},
             presets=[preset for preset, model in presets.items() if model == name],

@@ -43,6 +43,11 @@ class Family(NamedTuple):
     unconfirmed: tuple[str, ...]
     """The components whose configs are known well enough to size them, but not to run them."""
 
+    @property
+    def in_pipeline(self) -> dict[str, str]:
+        """`components` without a ControlNet, which only some runs add."""
+        return {name: key for name, key in self.components.items() if name != "controlnet"}
+
 
 @functools.cache
 def _contents() -> tuple[dict[str, Family], dict[str, ModelSpec]]:
@@ -76,8 +81,8 @@ def exact_specs(family: Family) -> dict[str, ModelSpec]:
     An unconfirmed component is left out, and so is a ControlNet, which is no part of a pipeline.
     """
     specs = {}
-    for name, key in family.components.items():
-        if name != "controlnet" and name not in family.unconfirmed:
+    for name, key in family.in_pipeline.items():
+        if name not in family.unconfirmed:
             spec = shipped_specs()[key]
             config = {**spec.config, **family.values.get(name, {})}
             # transformers writes into the nested parts of a config that it is given.

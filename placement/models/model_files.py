@@ -87,8 +87,7 @@ def denoiser_of(family: Family) -> Table:
 
 
 def _tables_of(family: Family) -> dict[str, Table]:
-    keys = family.components
-    return {name: shipped_table(keys[name]) for name in keys if name != "controlnet"}
+    return {name: shipped_table(key) for name, key in family.in_pipeline.items()}
 
 
 def _distance_from(family: Family, held: Contents) -> int | None:

@@ -185,10 +185,9 @@ def wanted_dtypes(
     roles: Roles,
     dtypes: Mapping[str, str],
     components: Mapping[str, Parameters],
-    phases: Iterable[Mapping[str, State]],
+    trainable: set[Key],
 ) -> dict[Key, str]:
-    """The dtype of each parameter that a plan's `dtypes` cast, given the states of its phases."""
-    trainable = ever_trainable(components, phases)
+    """The dtype of each parameter that a plan's `dtypes` cast, given what is `ever_trainable`."""
     wanted: dict[Key, str] = {}
     for name, parameters in components.items():
         frozen_dtype = roles.lookup(dtypes, name) or dtypes.get("frozen")

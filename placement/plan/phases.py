@@ -132,4 +132,4 @@ def _is_released_off_card(given: State, trained: State) -> bool:
     """What the phase itself says of a component comes before what `train` does."""
     if given.waits is not None or given.disk_blocks:
         return given.waits_on_disk
-    return trained.place == Place.RELEASED or trained.waits_on_disk
+    return trained.needs_checkpoint

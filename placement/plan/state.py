@@ -83,6 +83,11 @@ class State:
         return self.waits is Place.RELEASED or bool(self.disk_blocks)
 
     @property
+    def needs_checkpoint(self) -> bool:
+        """Whether it is released, now or whenever it is off the card."""
+        return self.place is Place.RELEASED or self.waits_on_disk
+
+    @property
     def device(self) -> str | None:
         """Its place as a preset would write it."""
         return None if self.place is None else self.card or self.place.value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from placement.errors import PlanError
-from placement.units import GIB, MIB, format_size
+from placement.units import GIB, MIB, format_size, power_of_two
 
 BUFFERS = 2
 """How many blocks are on the device at once: the one that runs, and the one that comes next."""
@@ -55,7 +55,7 @@ def _spread(count: int, among: Sequence[int]) -> list[int]:
 
 def stage_sizes(nbytes: int) -> list[int]:
     """The pinned chunks that a block from the disk is read into. Each is a power of two."""
-    size = min(1 << (max(nbytes, 1) - 1).bit_length(), _LARGEST_CHUNK)
+    size = min(power_of_two(nbytes), _LARGEST_CHUNK)
     return [size] * -(-nbytes // size)
 
 

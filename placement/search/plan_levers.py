@@ -43,9 +43,8 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
             last_resorts.append([*step, *residence])
     quantizers = []
     if not any(map(plan.quantization, model.roles.addressed("unet", model.tables))):
-        quantizers = _quantizing(plan, model, start, "unet", FP8) + _quantizing(
-            plan, model, start, "unet", NF4
-        )
+        for method in (FP8, NF4):
+            quantizers += _quantizing(plan, model, start, "unet", method)
     return Levers(
         free=list(filter(is_allowed, _free(plan, start))),
         costly=list(_costly(plan, model, start)),
@@ -279,18 +278,16 @@ def _releasing_denoisers(plan: PlanConfig, start: Result) -> Iterator[Lever]:
 
 def _keeping_on_disk(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """`plans.py` lowers each count to that of the blocks that are streamed."""
+    if not start["host_budget"]:
+        return
     train = start["phases"]["train"]["components"]
-    has_experts = all(name in train for name in _EXPERTS)
-    for name in (
-        _frozen_and_large(plan, start, *DENOISERS, "text_encoder") if start["host_budget"] else ()
-    ):
+    states, has_experts = plan.train_states(train), all(name in train for name in _EXPERTS)
+    for name in _frozen_and_large(plan, start, *DENOISERS, "text_encoder"):
         blocks = train[name]["blocks"] or 0
         if blocks <= BUFFERS:
             continue
         others = [other for other in plan.roles.addressed(name, train) if other != name]
-        unchanged = {
-            n: {"disk_blocks": plan.train_states(train)[n].disk_blocks or 0} for n in others
-        }
+        unchanged = {other: {"disk_blocks": states[other].disk_blocks or 0} for other in others}
         changes = []
         # An expert's blocks in RAM would be read, pinned and proved again at each of its turns.
         for count in [blocks] if has_experts and name in _EXPERTS else range(1, blocks + 1):

@@ -11,6 +11,7 @@ from placement.estimate.memory.calls import CACHING
 from placement.estimate.memory.layout import ComponentInPhase
 from placement.estimate.memory.weights import WeightSet
 from placement.estimate.run import Run
+from placement.units import power_of_two
 
 
 def pinned_beyond_weights(
@@ -60,4 +61,4 @@ def _sum_of_squares(weights: WeightSet) -> int:
 
 
 def _rounded_up(size: int) -> int:
-    return 1 << (size - 1).bit_length() if size else 0
+    return power_of_two(size) if size else 0

@@ -217,8 +217,8 @@ class ModelWeights:
     ) -> None:
         self.roles = roles
         self.parameters = parameters
-        wanted = rules.wanted_dtypes(roles, dtypes, parameters, map(dict, phases))
         trainable = rules.ever_trainable(parameters, map(dict, phases))
+        wanted = rules.wanted_dtypes(roles, dtypes, parameters, trainable)
         self.components = {
             name: ComponentWeights(own, wanted, trainable) for name, own in parameters.items()
         }

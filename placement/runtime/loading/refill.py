@@ -20,10 +20,9 @@ from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.fingerprint import fingerprints
 from placement.runtime.memory.host import Fingerprint, HostMemory
-from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import Span
 from placement.runtime.memory.transfers import StagedUploads
-from placement.units import MIB
+from placement.units import MIB, power_of_two
 
 PROGRESS_FROM = 256 * MIB
 _SMALLEST_STAGE, _LARGEST_STAGE = 16 * MIB, 64 * MIB

@@ -15,9 +15,9 @@ import torch
 
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU
-from placement.runtime.memory.pinning import PinnedMemory, power_of_two
+from placement.runtime.memory.pinning import PinnedMemory
 from placement.runtime.memory.spans import Span, raw_bytes
-from placement.units import GIB, KIB, MIB
+from placement.units import GIB, KIB, MIB, power_of_two
 
 Fingerprint = tuple[int, ...]
 """See `fingerprint.py`."""

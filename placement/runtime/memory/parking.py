@@ -15,10 +15,9 @@ import torch
 from placement.plan.streaming import activations_in_flight
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory, padded
-from placement.runtime.memory.pinning import power_of_two
 from placement.runtime.memory.spans import raw_bytes
 from placement.runtime.memory.transfers import SideStream, synchronize
-from placement.units import KIB, MIB
+from placement.units import KIB, MIB, power_of_two
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 * KIB, 32 * MIB
 

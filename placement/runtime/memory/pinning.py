@@ -12,7 +12,7 @@ import torch
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
 from placement.runtime.memory.ram import total_ram
-from placement.units import GIB
+from placement.units import GIB, power_of_two
 
 
 def automatic_limit() -> int:
@@ -40,11 +40,6 @@ def make_contexts(places: Iterable[Location | None]) -> None:
         if place is not None and is_accelerator(place) and can_pin():
             with torch.accelerator.device_index(place.index):
                 pass
-
-
-def power_of_two(size: int) -> int:
-    """What a pinned allocation of this size really takes."""
-    return 1 << (max(size, 1) - 1).bit_length()
 
 
 class PinnedMemory:

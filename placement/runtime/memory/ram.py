@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from placement.units import MIB
+
 ROOT = Path("/")
-_LAST_RESERVE = 256 << 20
+_LAST_RESERVE = 256 * MIB
 
 # In version 2, a process past `memory.high` is throttled until it all but stops. Version 1 gives
 # the limit of the ancestors that a container cannot see in `memory.stat`.

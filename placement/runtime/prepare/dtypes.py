@@ -27,7 +27,8 @@ def wanted_dtypes(
     """The dtype of each parameter and filter that the plan casts, by its id."""
     phases = [plan.states(phase, components) for phase in plan.phases]
     parameters = parameters_of(components)
-    wanted = rules.wanted_dtypes(plan.roles, plan.dtypes, parameters, phases)
+    trainable = rules.ever_trainable(parameters, phases)
+    wanted = rules.wanted_dtypes(plan.roles, plan.dtypes, parameters, trainable)
     for name in (name for name in components if not components[name].is_prepared):
         selectors = [s for states in phases for s in states.get(name, State()).selectors]
         globs = rules.unmatched_globs(parameters[name], selectors)

@@ -131,8 +131,7 @@ class Preparer:
         for name, state in states.items():
             if state.disk_blocks:
                 self._check_disk(name, state)
-            is_released = state.place is Place.RELEASED or state.waits_on_disk
-            if is_released and name not in self._verifier.sources:
+            if state.needs_checkpoint and name not in self._verifier.sources:
                 inventory = inventory or self._engine.inventory()
                 component = inventory.components[name]
                 # Another Placer may have released it.
@@ -160,8 +159,7 @@ class Preparer:
         if not self._verifier.is_lenient:
             return found
         for name, state in states.items():
-            is_released = Place.RELEASED in (state.place, state.waits)
-            if not (is_released or state.disk_blocks) or name in self._verifier.sources:
+            if not state.needs_checkpoint or name in self._verifier.sources:
                 continue
             inventory = inventory or self._engine.inventory()
             component = inventory.components[name]

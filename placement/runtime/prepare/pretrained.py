@@ -46,8 +46,7 @@ def build_components(
     if model_file and is_checkpoint(model):
         family = model_file[1].family
     if family:
-        names = [name for name in family.components if name != "controlnet"]
-        replaced = _replaced(names, own, loaders, plan, model_file)
+        replaced = _replaced(family.in_pipeline, own, loaders, plan, model_file)
         modules, sources = _from_files(shipped.specs_for(family, replaced, own), replaced)
     else:
         folder = ModelFolder(model, shipped_families(), hub)

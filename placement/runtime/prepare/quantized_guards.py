@@ -1,7 +1,6 @@
 """What a script that does not know of the quantising must not do to a model that we quantised.
 
-That includes one whose weights we left packed. These
-overrides stay for as long as the model is quantised.
+That includes one whose weights we left packed. These overrides stay for as long as it is quantised.
 """
 
 from __future__ import annotations

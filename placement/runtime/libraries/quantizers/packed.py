@@ -27,7 +27,7 @@ aten = torch.ops.aten
 
 
 class _ViewStep(NamedTuple):
-    """One operator that gives a view. `index` picks among its results, if it has several."""
+    """One operator that gives a view. `index_` picks among its results, if it has several."""
 
     op: Any
     args: tuple[Any, ...]

@@ -52,7 +52,7 @@ class Layouts:
         """`None` if it is no model of diffusers or transformers."""
         model = peft.base_model(wrappers.unwrapped(root))
         bases = {base.__name__ for base in type(model).__mro__}
-        is_known = "PreTrainedModel" in bases or {"ModelMixin", "ConfigMixin"} <= bases
+        is_known = huggingface.is_transformers(model) or {"ModelMixin", "ConfigMixin"} <= bases
         return cls(model) if is_known and hasattr(model, "config") else None
 
     def arrange(
