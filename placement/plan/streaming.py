@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from placement.errors import PlanError
+from placement.plan.roles import ATTACHED
+from placement.plan.state import RUNNING, Place, State, States
 from placement.units import GIB, MIB, format_size, power_of_two
 
 BUFFERS = 2
@@ -67,6 +69,22 @@ def staging_bytes(on_disk: Sequence[int]) -> int:
 def buffer_bytes(streamed: Sequence[int]) -> int:
     """The device memory through which blocks of these sizes pass."""
     return min(BUFFERS, len(streamed)) * max(streamed, default=0)
+
+
+def keeps_first_blocks(name: str, states: States) -> bool:
+    """Whether the blocks that end a backward may stay in their buffers for the next forward.
+
+    Only a component that has the card to itself keeps them, so that no other call loses memory.
+    Its streamed weights must also be ordinary ones of 16 bits or more, which no state tells.
+    """
+    own = states.get(name, State())
+    if own.place is not Place.ACCELERATOR or own.stream_trainable or own.disk_blocks:
+        return False
+    for other, state in states.items():
+        is_running = any(each.place in RUNNING for each in state.elements or [state])
+        if is_running and other != name and other not in ATTACHED:
+            return False
+    return bool(own.stream_blocks)
 
 
 def activations_in_flight(offloaded_bytes: int) -> int:

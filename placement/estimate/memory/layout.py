@@ -24,6 +24,7 @@ from placement.estimate.run import Run
 from placement.models.parameters import WeightSettings, parameters_of
 from placement.models.table import Table
 from placement.plan.config import PlanConfig
+from placement.plan.intent import updated
 from placement.plan.parameters import most_demanding, select, unmatched_globs
 from placement.plan.quantization import FP8
 from placement.plan.residency import (
@@ -36,7 +37,12 @@ from placement.plan.residency import (
 from placement.plan.roles import ATTACHED, DENOISERS
 from placement.plan.state import RUNNING, Place, State, States
 from placement.plan.stepping import steps_in_backward
-from placement.plan.streaming import buffer_bytes, choose_blocks, choose_disk_blocks
+from placement.plan.streaming import (
+    buffer_bytes,
+    choose_blocks,
+    choose_disk_blocks,
+    keeps_first_blocks,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -56,6 +62,8 @@ class ComponentInPhase:
     """The same for what of them stays in the checkpoint."""
     buffers: int = 0
     """The device memory that they still take: above all, that through which they pass."""
+    keeps_blocks: bool = False
+    """Whether the blocks that end a backward stay in those buffers until the next forward."""
     not_streamed: Keys
     """What those blocks leave on the device."""
     trains: bool
@@ -314,6 +322,7 @@ class _Phase:
             streamed=streamed,
             on_disk=self._on_disk(name, state, weights, list(streamed)),
             buffers=self._buffers(name, streamed, weights),
+            keeps_blocks=self._keeps_blocks(name, streamed, weights),
             not_streamed=self._staying(state),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
         )
@@ -354,6 +363,15 @@ class _Phase:
         except PlanError as error:
             raise self._plan.setting_at(self._name, name, "disk_blocks").error(str(error)) from None
         return {streamed[index]: frozen[index] for index in chosen}
+
+    def _keeps_blocks(
+        self, name: str, streamed: Mapping[int, int], weights: ComponentWeights | None
+    ) -> bool:
+        if weights is None or not streamed or name in self._run.habits.swapping:
+            return False
+        if not all(weights.blocks[block].is_unpacked for block in streamed):
+            return False
+        return keeps_first_blocks(name, updated(self._train, self._own))
 
     def _buffers(
         self, name: str, streamed: Mapping[int, int], weights: ComponentWeights | None

@@ -98,6 +98,11 @@ class WeightSet:
         return slack
 
     @functools.cached_property
+    def is_unpacked(self) -> bool:
+        """Whether all of them are parameters of 16 bits or more."""
+        return all(weight.itemsize > 1 and weight.row.kind != BUFFER for weight in self.weights)
+
+    @functools.cached_property
     def scale_bytes(self) -> int:
         return sum(weight.nbytes - weight.payload_bytes for weight in self.weights)
 
