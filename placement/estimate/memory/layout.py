@@ -367,7 +367,8 @@ class _Phase:
     def _keeps_blocks(
         self, name: str, streamed: Mapping[int, int], weights: ComponentWeights | None
     ) -> bool:
-        if weights is None or not streamed or name in self._run.habits.swapping:
+        # No other trainer has a frozen weight both in RAM and on the card.
+        if weights is None or not streamed or not self._run.habits.keeps_host_copies:
             return False
         if not all(weights.blocks[block].is_unpacked for block in streamed):
             return False
