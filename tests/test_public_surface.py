@@ -80,7 +80,7 @@ def test_options_presets_and_keys(capsys):
     assert [" ".join(level) for level in levels] == [
         "description model device workload phases largest_tensors notes budget host_budget "
         "host_allowance fits",
-        "components attached memory fits over step_in_backward cost",
+        "components attached memory fits over step_in_backward step_on_cpu cost",
         "weights gradients optimizer activations peak allowance host",
         "flops upload_bytes download_bytes disk_bytes",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "

@@ -35,7 +35,7 @@ from placement.plan import streaming
 from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
 from placement.plan.state import RUNNING, Place, States
-from placement.plan.stepping import check_stepping, steps_in_backward
+from placement.plan.stepping import check_stepping, learns, steps_in_backward
 from placement.units import GIB, format_size
 
 
@@ -88,6 +88,7 @@ def estimate(
             fits=False if over else _fits_if_known(memory, budgets),
             over=over,
             step_in_backward=steps_in_backward(phases.get(name, {})),
+            step_on_cpu=layout.steps_on_cpu and name in phases and learns(phases[name]),
         )
     results["train"]["cost"] = cost_of_step(run, layouts["train"])
     if model.gpu:

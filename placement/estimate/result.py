@@ -74,6 +74,7 @@ class PhaseResult(TypedDict):
     fits: bool | None
     over: list[Excess]
     step_in_backward: bool
+    step_on_cpu: bool
     cost: NotRequired[Cost]
     """Only in `train`."""
 

@@ -100,6 +100,8 @@ def overlaid_states(
         trained = train.get(name, State())
         if name == "optimizer" and trained.place == Place.HOST:
             base = State(place=Place.HOST)
+        if trained.step_on_cpu and not (given and given.step_in_backward):
+            base = State(step_on_cpu=True).over(base or State())
         if base is None and given is None and trained.place != Place.EXTERNAL:
             continue
         is_released = _is_released_off_card(given or State(), trained)

@@ -113,6 +113,10 @@ _OPTIMIZER_STATE = Section(
     {
         **_EMA_STATE.fields,
         "step_in_backward": (Boolean(), "Each block is stepped as soon as it has its gradients."),
+        "step_on_cpu": (
+            Boolean(),
+            "The CPU steps streamed weights, so they do not visit the card.",
+        ),
     },
 )
 PHASE = PerComponent(_STATE, {"optimizer": _OPTIMIZER_STATE, "ema": _EMA_STATE})

@@ -62,7 +62,8 @@ class State:
     stream_trainable: bool | None = None
     offload_activations: bool | None = None
     step_in_backward: bool | None = None
-    """Only the optimizer has this."""
+    """Only the optimizer has this, and the next."""
+    step_on_cpu: bool | None = None
     elements: tuple[State, ...] = ()
     """For a list of modules that differ, the state of each. The rest is what they agree on."""
 

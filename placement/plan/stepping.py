@@ -13,6 +13,9 @@ COUPLED_OPTIMIZERS = ("prodigy",)
 ROUNDED_AT_ONCE = 1 << 22
 """How many values of 16-bit weights are stepped together in fp32, unless one weight has more."""
 
+VISITING_AT_ONCE = 1 << 25
+"""How many values of streamed weights visit the card together in `step()`, unless one has more."""
+
 ON_HOST = "`optimizer: {device: cpu}`"
 NEEDS_SCALER = (
     "cannot be used with fp16, whose GradScaler needs every gradient on the device before any "
@@ -37,6 +40,16 @@ def state_visits(states: States) -> bool:
 
 def steps_in_backward(states: States) -> bool:
     return bool(states.get("optimizer", State()).step_in_backward)
+
+
+def steps_on_cpu(states: States, optimizer: str | None) -> bool:
+    """Whether there are streamed learners that `step()` leaves to the CPU.
+
+    `optimizer` is that of the workload. One that couples its parameters cannot take them in pieces.
+    """
+    streams = any(state.stream_blocks and state.stream_trainable for state in states.values())
+    is_asked = bool(states.get("optimizer", State()).step_on_cpu)
+    return streams and (is_asked or optimizer in COUPLED_OPTIMIZERS)
 
 
 def why_not_stream_trainable(plan: PlanConfig) -> str | None:
@@ -68,6 +81,11 @@ def check_stepping(plan: PlanConfig, names: Collection[str]) -> None:
         if steps_in_backward(states) and (why := why_not_step_in_backward(plan)):
             at = plan.position("phases", phase, "optimizer", "step_in_backward")
             raise at.error(f"step_in_backward {why}.")
+        if steps_in_backward(states) and states["optimizer"].step_on_cpu:
+            raise plan.setting_at(phase, "optimizer", "step_on_cpu").error(
+                "step_on_cpu has the CPU step the streamed blocks, and step_in_backward has the "
+                "card step them. Set one of the two to false."
+            )
         if plan.device == Place.HOST:  # Nothing streams or visits there.
             continue
         if state_visits(states) and (why := why_not_state_on_host(plan)):

@@ -36,7 +36,7 @@ from placement.plan.residency import (
 )
 from placement.plan.roles import ATTACHED, DENOISERS
 from placement.plan.state import RUNNING, Place, State, States
-from placement.plan.stepping import steps_in_backward
+from placement.plan.stepping import steps_in_backward, steps_on_cpu
 from placement.plan.streaming import (
     buffer_bytes,
     choose_blocks,
@@ -125,6 +125,8 @@ class PhaseLayout:
     """The device that the phase names for the optimizer or the EMA."""
     steps_in_backward: bool
     """If the phase does not train, this is as in `train`, since it says which gradients exist."""
+    steps_on_cpu: bool
+    """Whether the CPU steps streamed learners. Otherwise they visit the card to be stepped."""
     state_visits: bool
     """Whether the phase trains with the optimizer's state on the host."""
     rounds: bool
@@ -230,12 +232,14 @@ class _Phase:
             holder = components[shared.holders[0]]
             groups += self._groups(shared, holder, self._conditions(holder, attached))
         trains = any(component.trains for component in components.values())
+        stepping = self._own if trains else self._train
         return PhaseLayout(
             name=self._name,
             components=components,
             groups=groups,
             attached=attached,
-            steps_in_backward=steps_in_backward(self._own if trains else self._train),
+            steps_in_backward=steps_in_backward(stepping),
+            steps_on_cpu=steps_on_cpu(stepping, self._run.workload.optimizer),
             state_visits=trains and attached.get("optimizer") == Place.HOST,
             rounds=self._run.rounds_stochastically,
         )
