@@ -122,7 +122,9 @@ class _Tally:
         extra = usage.peak
         if activations.is_training:
             # The trace counts gradients as they appear, and the optimizer's step needs them all.
-            extra = max(usage.peak - self._on_device["fresh gradients"], self._optimizer_step)
+            kept = sum(c.buffers for c in self._phase.components.values() if c.keeps_blocks)
+            in_step = self._optimizer_step + kept
+            extra = max(usage.peak - self._on_device["fresh gradients"], in_step)
         self._count(Place.ACCELERATOR, "activations", extra + self._slack)
         self._count(Place.HOST, "offloaded activations", usage.host)
         peak = self.usage[Place.ACCELERATOR].total()

@@ -30,6 +30,11 @@ _ASSIGNMENTS = frozenset(
 )
 _ON_ITSELF = frozenset({"data=", "grad=", "backward"})
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+_EXPOSING = frozenset(
+    "data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__".split()
+)
+_exposed = weakref.WeakSet[torch.UntypedStorage]()
+"""The storages that those have given out. That outlasts the marks, which each transition renews."""
 
 
 class OnHost:
@@ -53,6 +58,8 @@ class OnHost:
         self.wait_for_copies, self.add_gradient = wait_for_copies, add_gradient
         self.shows_home = False
         """Whether `.device` says `home`, as that of a model's first parameter must."""
+        self.note_alias: Callable[[], None] = lambda: None
+        """Is told of each `.data` and `detach`, which wait for no copy."""
         self._classes: dict[type, type] = {}
         self._parked: dict[int, list[weakref.ref[torch.Tensor]]] = {}
         """The weights that the script has moved to the CPU, each with the aliases taken since."""
@@ -94,6 +101,8 @@ class OnHost:
             name = name_of(func)
             if name in classes.ALIASING or (name == "grad" and func is not torch.autograd.grad):
                 alias = func(*args, **kwargs)
+                if name == "detach":
+                    self.note_alias()
                 if name == "detach" and torch_private.is_making_a_parameter():
                     alias.__class__ = type(args[0])
                 elif name != "grad" and id(args[0]) in self._parked:
@@ -101,6 +110,8 @@ class OnHost:
                 return None if alias is None else self.mark(alias)
             tensors = tensors_among([*args, *kwargs.values()])
             wait_for_copies(tensors)
+            if name in _EXPOSING:
+                _exposed.add(args[0].untyped_storage())
             if func is torch.autograd.grad:
                 _refuse_gradients_of_weights(tensors)
             if (
@@ -226,6 +237,11 @@ def is_on_host(tensor: Any) -> bool:
     return hasattr(type(tensor), "on_host") and bool(tensor.is_cpu)
 
 
+def is_exposed(tensor: torch.Tensor) -> bool:
+    """Whether a script has had its storage or its address. Call this under `as_stored`."""
+    return tensor.untyped_storage() in _exposed
+
+
 def wait_for_copies(tensors: Iterable[Any]) -> None:
     """Make the host wait until it may read and write these."""
     for cls in set(map(type, tensors)):
@@ -292,8 +308,16 @@ def _deep_copy(tensor: Any, memo: dict[int, Any]) -> torch.Tensor:
     return answerer(type(tensor).on_host.home).mark(copy.deepcopy(_plain(tensor), memo))
 
 
-# These four go by the class itself. What is saved holds plain tensors.
+def _data(tensor: Any) -> Any:
+    """A write through `.data` counts as no version, so it is noted even under `as_stored`."""
+    type(tensor).on_host.note_alias()
+    return _DATA.__get__(tensor)
+
+
+_DATA: Any = torch.Tensor.data
+# These go by the class itself. What is saved holds plain tensors.
 _METHODS: dict[str, Any] = {
+    "data": property(_data, _DATA.__set__),
     "__deepcopy__": _deep_copy,
     "__reduce_ex__": lambda tensor, protocol: _plain(tensor).__reduce_ex__(protocol),
     "__repr__": lambda tensor: repr(_plain(tensor)),

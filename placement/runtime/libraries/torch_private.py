@@ -187,6 +187,11 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
+def is_held_by_python_alone(tensor: torch.Tensor) -> bool:
+    """False while a view or a DLPack capsule refers to this very tensor."""
+    return bool(tensor._use_count() == 1)
+
+
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes, except those through `.data`."""
     return tensor._version

@@ -166,11 +166,15 @@ class SideStream(Generic[Key]):
         for key in self:
             self.free(key)
 
-    def drain(self) -> None:
-        """Make the host wait for every copy, and free every buffer."""
+    def synchronize(self) -> None:
+        """Make the host wait for every copy."""
         if self._newest is not None:  # The stream runs in order, so this copy ends last.
             self._events.synchronize(self._newest)
             self._newest = None
+
+    def drain(self) -> None:
+        """Make the host wait for every copy, and free every buffer."""
+        self.synchronize()
         self.free_all()
 
 

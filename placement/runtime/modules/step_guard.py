@@ -135,7 +135,7 @@ class StepGuard(HookSet):
             parameter.grad = None
 
     def _unmark(self, parameters: list[torch.Tensor], states: Mapping[Any, Any]) -> None:
-        on_host.wait_for_copies(parameters)
+        on_host.wait_for_copies(p for p in parameters if p.requires_grad or p.grad is not None)
         for parameter in parameters:
             if on_host.is_on_host(parameter) and parameter.grad is not None:
                 self._unmarked.append((parameter, type(parameter)))

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+from placement.plan.streaming import BUFFERS
+
 Block = TypeVar("Block")
 
 
@@ -16,6 +18,8 @@ class BlockOrder(Generic[Block]):
     """
 
     def __init__(self) -> None:
+        self.first: list[Block] = []
+        """Those that the last forward began with, as many as there are buffers."""
         self._this_forward: list[Block] = []
         self._next: dict[Block, Block] = {}
         self._previous: dict[Block, Block] = {}
@@ -27,6 +31,7 @@ class BlockOrder(Generic[Block]):
         self._this_forward.append(block)
 
     def end_forward(self) -> None:
+        self.first = self._this_forward[:BUFFERS]
         self._next.update(itertools.pairwise(self._this_forward))
         self._previous = dict(itertools.pairwise(reversed(self._this_forward)))
 

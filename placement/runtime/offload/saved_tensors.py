@@ -13,6 +13,7 @@ where the stack was empty is ours left behind. It changes no value there, and `r
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 
 import torch
@@ -40,10 +41,6 @@ class _Pack:
         return functools.partial(outer_unpack, outer_pack(tensor))
 
 
-def _unpack(thunk: Thunk) -> torch.Tensor:
-    return thunk()
-
-
 class SavedTensors:
     """Takes over the saved tensors that `claim` wants, from `open` until `close`."""
 
@@ -53,7 +50,7 @@ class SavedTensors:
     def open(self, claim: Claim) -> None:
         self.close()
         self._pack = _Pack(claim)
-        torch_private.replace_saved_tensor_hooks((self._pack, _unpack))
+        torch_private.replace_saved_tensor_hooks((self._pack, operator.call))
 
     def close(self) -> None:
         if self._pack is not None:

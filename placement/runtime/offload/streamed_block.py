@@ -112,6 +112,8 @@ class StreamedBlock:
         self.tensors = tensors
         self.wrappers = {id(tensor): tensor for tensor in tensors if subclasses.is_wrapper(tensor)}
         self.nbytes = 0
+        self.learns = False
+        """Whether any of them required grad when it was last bound."""
         self.records = list({released[id(t)]: None for t in tensors if id(t) in released})
         """Its spans that were left in the checkpoint. One that is written to comes to RAM."""
         self.on_disk = DiskRegion(())
@@ -220,6 +222,7 @@ class StreamedBlock:
             tensor.data = typed[layout.dtype].as_strided(layout.shape, layout.stride, offset)
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, buffer.device)
+        self.learns = any([tensor.requires_grad for tensor in self.tensors])
         self._when_bound = self._marks()
         self.watch(is_watched)
 

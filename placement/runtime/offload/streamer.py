@@ -7,7 +7,7 @@ Every upload goes to a fresh allocation, and what autograd saves of a weight is 
 find it again. So a stale view can waste memory, but can never read another block's weights.
 The waits are explained in [Note: streams and events], in `memory/transfers.py`. What else is done
 for weights that learn is in `gradients.py`. A streamed weight that is released comes from its
-checkpoint, by `loading/read_ahead.py`.
+checkpoint, by `loading/read_ahead.py`. What stays between steps is in `kept_blocks.py`.
 """
 
 from __future__ import annotations
@@ -44,6 +44,7 @@ from placement.runtime.offload import cast_copies
 from placement.runtime.offload.base import OffloadHooks, OffloadSettings, Selection
 from placement.runtime.offload.block_hooks import BlockHooks
 from placement.runtime.offload.gradients import StreamedLearners
+from placement.runtime.offload.kept_blocks import KeptBlocks
 from placement.runtime.offload.order import BlockOrder
 from placement.runtime.offload.saved_tensors import SavedTensors, Thunk, unless_modified
 from placement.runtime.offload.selection import select_on_disk, select_streamed
@@ -79,7 +80,8 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     At most `BUFFERS` blocks are on the device, beside one that has been stepped and is on its way
     home. At most one is bound. When `IDLE` or `CLOSED`, outside a block's own call, none is: every
-    streamed weight and its gradient are then on the host, and no copy is under way.
+    streamed weight and its gradient are then on the host, and no copy is under way. The buffers are
+    then free, unless they are `kept`.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         """Sends back to disk what a script has read, as for a save. `AwayMarks` sets this."""
         self.state = Pass.IDLE
         self._uploads = SideStream[StreamedBlock](settings.home)
+        self.kept = KeptBlocks(self.blocks, self._uploads, host)
         self.steppers = weakref.WeakSet(Stepper.all_among(component.hook_sets))
         """Those of the component's optimizers. The engine adds any that come later."""
         self._learners = StreamedLearners(
@@ -180,20 +183,21 @@ class Streamer(OffloadHooks[StreamSettings]):
         logger.debug("%r streams %s", component.name, [block.name for block in self.blocks])
 
     def _hook_layers(self, block: StreamedBlock, hooks: HookSet, module: nn.Module) -> None:
+        streamed = set(map(id, block.tensors))
         for layer in module.modules():
             quantizer = quantizer_of(torch_private.own_weight(layer))
             bypasses = quantizer is not None and quantizer.bypasses_saved_tensor_hooks
             if bypasses or has_payload_in_buffers(layer):
                 hooks.hook(layer, None, functools.partial(self._post_quantized_forward, block))
-            elif cast_copies.may_cast(layer):
+            elif cast_copies.may_cast(layer) and id(layer.weight) in streamed:
                 self._casts.watch(hooks, layer)
 
-    def reset(self) -> None:
+    def reset(self, keeps_blocks: bool = False) -> None:
         self._saved.close()
         self._casts.forget()
         # A block that is bound now has been out in the open since an error, for anyone to write.
         self._unbind(trusts_marks=False)
-        self._end_pass()
+        self._end_pass(keeps_blocks)
         self._learners.post_model_forward(None)
         for hooks in list(self._block_hooks) if self.state is not Pass.CLOSED else ():
             hooks.refresh()
@@ -212,6 +216,7 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def wait_for_copies(self, *_: object) -> None:
         """Let the host read and write the streamed weights, whatever pass is under way."""
+        self.kept.drop()
         self._reset_failed_backward()
         if self.state is Pass.AWAITING_BACKWARD:
             self._end_pass()
@@ -244,7 +249,7 @@ class Streamer(OffloadHooks[StreamSettings]):
         # An earlier pre-hook of this same call may have replaced these hooks.
         if in_backward() or self.state is Pass.CLOSED:
             return
-        self.reset()
+        self.reset(keeps_blocks=self.kept.are_waiting)
         if self.settings.disk_blocks:
             self.release_what_was_read()
         self._place_new_layers()
@@ -346,7 +351,7 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _end_backward(self) -> None:
         with self._leaving_on_error():
             self._post_backward()
-        self._end_pass()
+        self._end_pass(keeps_blocks=self.state is Pass.BACKWARD)
         self._learners.note_backward_ended_well()
 
     @contextlib.contextmanager
@@ -364,12 +369,17 @@ class Streamer(OffloadHooks[StreamSettings]):
         if self.state is Pass.BACKWARD and not in_backward():
             self.reset()
 
-    def _end_pass(self) -> None:
+    def _end_pass(self, keeps_blocks: bool = False) -> None:
         self._disk.stop()
         self._unbind()
         # The caller may read or write the host's weights next, so no copy may be under way.
         self._learners.end_pass()
-        self._uploads.drain()
+        self._uploads.synchronize()
+        if keeps_blocks:
+            self.kept.keep()
+        else:
+            self.kept.drop()
+            self._uploads.free_all()
         for block in self.blocks:
             # Memory that a script had read back can be released only once nothing views it.
             if not all(record.gone for record in block.records):
@@ -381,7 +391,9 @@ class Streamer(OffloadHooks[StreamSettings]):
 
     def _save_weight(self, block: StreamedBlock, tensor: torch.Tensor) -> Thunk | None:
         """How to get `tensor` again in backward, if it is one of the block's weights."""
-        if id(tensor) in block.wrappers or block.has(_payload_of(tensor)):
+        if not block.learns and tensor.requires_grad:  # As most activations do.
+            return None
+        if block.wrappers and (id(tensor) in block.wrappers or block.has(_payload_of(tensor))):
             return functools.partial(self._fetch_wrapper, block, tensor)
         if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
             view = block.anchor(tensor)
@@ -415,6 +427,7 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _bind(self, block: StreamedBlock, ahead: StreamedBlock | None) -> None:
         """Put a block's weights on the device, and start to upload the one that comes next."""
         self._unbind()
+        self.kept.drop_stale()
         wanted = [block] if ahead is None or ahead is block else [block, ahead]
         missing = [other for other in wanted if other not in self._uploads]
         for other in self._uploads:
@@ -432,6 +445,7 @@ class Streamer(OffloadHooks[StreamSettings]):
     def _upload(self, block: StreamedBlock) -> None:
         block.refresh()
         self._learners.pre_upload(block)
+        self.kept.note_upload(block, block in self._order.first)
         if not block.on_disk.nbytes:
             self._uploads.upload(block, self._buffer_size(), block.pieces())
             return

@@ -96,6 +96,8 @@ class AwayMarks(HookSet):
         """False once the Placer is closed. The script then says where the weights go."""
         add_gradient = functools.partial(add_after_backward, self.steppers)
         self._on_host = on_host.OnHost(home, set(self._away), wait, add_gradient)
+        if streamer:
+            self._on_host.note_alias = WeakCallback(streamer.kept.drop)
         weights = [ref.tensor for ref in component.parameters]
         self._wrappers = [
             weight for weight in weights if quantizer_of(weight) and subclasses.is_wrapper(weight)

@@ -15,6 +15,7 @@ from placement.log import logger
 from placement.plan.config import PlanConfig
 from placement.plan.intent import updated
 from placement.plan.state import Place, State
+from placement.plan.streaming import keeps_first_blocks
 from placement.runtime.libraries import wrappers
 from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
@@ -236,6 +237,9 @@ class Engine:
         )
         steppers.arrange(self.attached, inventory, intent, streamed, rounded, self.host)
         _link_steppers(inventory)
+        for name, component in inventory.components.items():
+            if streamer := Streamer.among(component.hook_sets):
+                streamer.kept.is_allowed = keeps_first_blocks(name, intent)
         self.attached.mark_averages()
         self._frozen.note(inventory.components.values())
         self.intent, self.label, self._pending_rollback = intent, label, None
