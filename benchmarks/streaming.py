@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import time
 
 import harness
 import tiny
@@ -11,7 +10,6 @@ import torch
 from support import add_lora, late_copies, loss_of
 
 from placement import Placer
-from placement.runtime.offload.streamer import Streamer
 
 
 def placed(**state):
@@ -94,33 +92,6 @@ def compare(base, device, checkpointing, bandwidth):
         yield row
 
 
-def hook_cost(base, device):
-    """The host's time in the hooks, less the calls that queue the copies."""
-    model, spent = copy.deepcopy(base), [0.0]
-    placed(stream_blocks=57)(model, device)
-    hook_sets = Placer({"unet": model})._engine.inventory().components["unet"].hook_sets
-    streamer = Streamer.among(hook_sets)
-    blocks = [block.module() for block in streamer.blocks]
-
-    def timed(function, sign):
-        def call(*args):
-            start = time.perf_counter()
-            function(*args)
-            spent[0] += sign * (time.perf_counter() - start)
-
-        return call
-
-    streamer._uploads.upload = timed(streamer._uploads.upload, -1)
-    for block in blocks:
-        block.forward = lambda: ()
-    step_through = timed(lambda: [block() for block in blocks], 1)
-    for _ in range(20):
-        streamer._pre_model_forward(model)
-        step_through()
-        streamer._post_model_forward(model, None)
-    return spent[0] / 20 / len(streamer.blocks)
-
-
 if __name__ == "__main__":
     found = harness.accelerator()
     torch.use_deterministic_algorithms(harness.REAL, warn_only=True)
@@ -133,6 +104,3 @@ if __name__ == "__main__":
     harness.table(
         f"One step of a {size} MiB model, in MiB ({harness.describe(found)})", headers, rows
     )
-    if harness.REAL:
-        microseconds = 1e6 * hook_cost(flux, found)
-        print(f"\nThe hooks take {microseconds:.0f} µs of CPU time per block and pass.")

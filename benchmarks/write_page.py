@@ -49,6 +49,7 @@ SECTIONS = {
     "looser_peaks": Section("benchmarks/looser_peaks.py", CPU),
     "denoisers": Section("scripts/try_denoisers.py", CPU),
     "streaming": Section("benchmarks/streaming.py", SIMDEV),
+    "hooks": Section("benchmarks/hooks.py", NULLCUDA),
     "disk": Section("benchmarks/disk.py", NULLCUDA),
     "little_ram": Section("benchmarks/little_ram.py", NULLCUDA),
     "full_fine_tunes": Section("benchmarks/full_fine_tunes.py", SIMDEV),

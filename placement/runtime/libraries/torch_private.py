@@ -273,6 +273,11 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_profiling() -> bool:
+    """Whether a profiler, or `emit_nvtx`, is recording on this thread."""
+    return bool(torch._C._autograd._profiler_enabled())
+
+
 def is_in_nested_backward() -> bool:
     """Asked as a pass ends: whether it ran inside another, as a reentrant checkpoint's does."""
     return torch._C._current_autograd_node() is not None

@@ -37,6 +37,7 @@ import torch
 from torch.profiler import record_function
 
 from placement.log import logger
+from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory, aligned
 
 Key = TypeVar("Key")
@@ -77,6 +78,13 @@ def _destroy(events: dict[int, torch.Event], index: int) -> None:
     # After a CUDA error the device cannot be set, and that error has been raised already.
     with contextlib.suppress(RuntimeError), torch.accelerator.device_index(index):
         events.clear()
+
+
+def _profiled(action: str, key: object) -> contextlib.AbstractContextManager[object]:
+    """A range in a profile. It costs as much as queuing a copy, even if nobody is profiling."""
+    if torch_private.is_profiling():
+        return record_function(f"placement.{action} {key}")
+    return contextlib.nullcontext()
 
 
 class DeviceBuffer(NamedTuple):
@@ -121,16 +129,16 @@ class SideStream(Generic[Key]):
     def upload(self, key: Key, nbytes: int, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Start to fill a new buffer. Each piece is an offset, and the host bytes that go there."""
         logger.debug("uploading %s", key)
-        with record_function(f"placement.upload {key}"):
+        with _profiled("upload", key):
             with torch.inference_mode(False):
                 memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-            copies = [(memory[start : start + len(host)], host) for start, host in pieces]
+            copies = [(memory[start : start + host.numel()], host) for start, host in pieces]
             self._start(key, [memory], copies)
 
     def download(self, key: Key, copies: Copies) -> None:
         """Start these copies to the host, which has the values after `drain`."""
         logger.debug("downloading %s", key)
-        with record_function(f"placement.download {key}"):
+        with _profiled("download", key):
             self._start(key, [source for _, source in copies], copies)
 
     def _start(self, key: Key, held: list[torch.Tensor], copies: Copies) -> None:
@@ -154,7 +162,7 @@ class SideStream(Generic[Key]):
 
     def wait(self, key: Key) -> None:
         """Make the compute stream wait for a copy. The host goes on."""
-        with record_function(f"placement.wait {key}"):
+        with _profiled("wait", key):
             compute = torch.accelerator.current_stream(self.device)
             self._events.wait(self._buffers[key].done, compute)
 

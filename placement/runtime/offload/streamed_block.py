@@ -124,11 +124,15 @@ class StreamedBlock:
         """The released tensors that may have been written while bound, with their values."""
         self._ordinary = [t for t in tensors if classes.plain_class(t) is nn.Parameter]
         self._host = host
-        self._pieces: list[_Piece] = []
+        self._in_ram: list[tuple[int, torch.Tensor]] = []
         self._members: list[_Member] = []
         self._by_offset: list[_Member] = []
         self._in_buffer: dict[int, Layout] = {}
         self.note_adapters(module)
+        self._anchors: dict[Layout, AnchoredView] = {}
+        """What `anchor` has answered. Every step saves the same views."""
+        self._buffer: torch.UntypedStorage | None = None
+        """The one that it is bound to."""
         self._when_bound: _Marks | None = None
         self._marked: list[tuple[torch.Tensor, type]] = []
         """While it is bound: each ordinary weight, and the class that it had on the host."""
@@ -163,9 +167,11 @@ class StreamedBlock:
         filled = [member for member in members if all(member.in_buffer.shape)]
         self._by_offset = sorted(filled, key=lambda member: member.in_buffer.offset)
         self._in_buffer = {id(member.tensor): member.in_buffer for member in members}
+        self._anchors = {}
         self._dtypes = {member.in_buffer.dtype for member in members}
+        in_ram = [(piece.offset, piece.arena[piece.start : piece.end]) for piece in pieces]
         # The members come last, since `refresh` goes by them to see if this is to be done again.
-        self._pieces, self.nbytes, self._members = pieces, nbytes, members
+        self._in_ram, self.nbytes, self._members = in_ram, nbytes, members
 
     def note_adapters(self, module: nn.Module) -> None:
         self._mergeable = [weakref.ref(layer) for layer in peft.mergeable_layers(module)]
@@ -189,19 +195,24 @@ class StreamedBlock:
 
         `read` has those of `on_disk`, by their offsets in that.
         """
-        in_ram = [(piece.offset, piece.arena[piece.start : piece.end]) for piece in self._pieces]
-        return in_ram + [(self._disk_start + offset, chunk) for offset, chunk in read]
+        return self._in_ram + [(self._disk_start + offset, chunk) for offset, chunk in read]
 
     def has(self, tensor: torch.Tensor | None) -> bool:
         return id(tensor) in self._in_buffer or id(tensor) in self.wrappers
 
+    def shares_buffer_with(self, tensor: torch.Tensor) -> bool:
+        return spans.has_bytes(tensor) and tensor.untyped_storage() is self._buffer
+
     def anchor(self, view: torch.Tensor) -> AnchoredView:
         """Describe a view of the block's buffer."""
         layout = Layout.of(view)
+        if known := self._anchors.get(layout):
+            return known
         index = bisect.bisect(self._by_offset, layout.offset, key=lambda m: m.in_buffer.offset)
         tensor, *_, in_buffer = self._by_offset[max(index - 1, 0)]
         relative = layout._replace(offset=layout.offset - in_buffer.offset)
-        return AnchoredView(tensor, in_buffer.dtype, relative)
+        self._anchors[layout] = AnchoredView(tensor, in_buffer.dtype, relative)
+        return self._anchors[layout]
 
     def view(self, anchored: AnchoredView, buffer: torch.Tensor) -> torch.Tensor:
         in_buffer = self._in_buffer[id(anchored.tensor)]
@@ -216,6 +227,7 @@ class StreamedBlock:
             self._absent = [(t, value) for t in self.tensors if (value := value_of(t))]
             for tensor, _ in self._absent:
                 classes.unmark(tensor)
+        self._buffer = buffer.untyped_storage()
         typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
         for tensor, _, _, layout in self._members:
             offset = layout.offset // layout.dtype.itemsize
@@ -293,7 +305,7 @@ class StreamedBlock:
         self._give_back_data()
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, CPU)
-        self._when_bound, self._marked, self._absent = None, [], []
+        self._buffer, self._when_bound, self._marked, self._absent = None, None, [], []
         self._aliases.taken.clear()
         if written:
             self._lay_out()
@@ -339,7 +351,7 @@ class StreamedBlock:
 
     def let_go(self) -> None:
         """Drop every reference to the host's memory, until the next `refresh`."""
-        self._members, self._pieces, self._by_offset = [], [], []
+        self._members, self._in_ram, self._by_offset = [], [], []
 
 
 class Aliases:

@@ -395,7 +395,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             return None
         if block.wrappers and (id(tensor) in block.wrappers or block.has(_payload_of(tensor))):
             return functools.partial(self._fetch_wrapper, block, tensor)
-        if has_bytes(tensor) and self._lies_in_buffer(block, tensor):
+        if block.shares_buffer_with(tensor):
             view = block.anchor(tensor)
             weight, fetch = view.tensor, functools.partial(self._fetch_view, block, view)
         elif (source := self._casts.source_of(tensor)) is not None and block.has(source):
@@ -404,11 +404,6 @@ class Streamer(OffloadHooks[StreamSettings]):
         else:
             return None
         return unless_modified(weight, fetch, "a weight") if weight.requires_grad else fetch
-
-    def _lies_in_buffer(self, block: StreamedBlock, tensor: torch.Tensor) -> bool:
-        if block not in self._uploads:
-            return False
-        return tensor.untyped_storage() is self._uploads.memory(block).untyped_storage()
 
     def _fetch_wrapper(self, block: StreamedBlock, wrapper: torch.Tensor) -> torch.Tensor:
         self._pre_backward(block)
