@@ -53,7 +53,13 @@ def rows(runs, rounds):
         ratios = [own / base for own, base in zip(times[name], times["Resident"], strict=True)]
         low, median, high = statistics.quantiles(ratios)
         up, milliseconds = seen.h2d_bytes / GIB, 1000 * statistics.median(times[name])
-        yield [name, f"{up:.3f}", f"{milliseconds:.0f}", f"{median:.2f}", f"{low:.2f} to {high:.2f}"]
+        yield [
+            name,
+            f"{up:.3f}",
+            f"{milliseconds:.0f}",
+            f"{median:.2f}",
+            f"{low:.2f} to {high:.2f}",
+        ]
 
 
 if __name__ == "__main__":

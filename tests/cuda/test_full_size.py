@@ -194,3 +194,13 @@ def test_running_out_by_fragmentation_names_expandable_segments(start):
     ):
         run.decode()
     assert "expandable_segments" in caught.value.__notes__[0]
+
+
+def test_twenty_streamed_blocks_of_wan_take_36_uploads_a_step(null, start):
+    run = start(plan_for("wan-lora", phases={"train": {"transformer": {"stream_blocks": 20}}}))
+    weights = run.modules["transformer"].blocks[0].parameters()
+    block = sum(weight.nbytes for weight in weights if not weight.requires_grad)
+    run.step()
+    with full_size.nullcuda.counting() as seen:
+        run.step()
+    assert seen.h2d_bytes == pytest.approx(36 * block, rel=1e-3)

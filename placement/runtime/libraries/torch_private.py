@@ -189,7 +189,7 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 def is_held_by_python_alone(tensor: torch.Tensor) -> bool:
     """False while a view or a DLPack capsule refers to this very tensor."""
-    return bool(tensor._use_count() == 1)
+    return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]
 
 
 def version(tensor: torch.Tensor) -> int:

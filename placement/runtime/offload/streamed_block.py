@@ -234,7 +234,7 @@ class StreamedBlock:
             tensor.data = typed[layout.dtype].as_strided(layout.shape, layout.stride, offset)
         for wrapper in self.wrappers.values():
             torch_private.set_wrapper_device(wrapper, buffer.device)
-        self.learns = any([tensor.requires_grad for tensor in self.tensors])
+        self.learns = any(tensor.requires_grad for tensor in self.tensors)
         self._when_bound = self._marks()
         self.watch(is_watched)
 

@@ -44,6 +44,17 @@ def test_under_ddp_there_are_buckets_and_what_learns_stays_on_the_device():
     assert memory_of("unload", workload={"processes": 2})["weights"] == 4 * SDXL_LORA
 
 
+def test_kept_blocks_are_on_the_card_during_the_optimizers_step():
+    def activations(vae):
+        """With a high rank and a small image, the optimizer's step is the peak."""
+        train = {"transformer": {"stream_blocks": 20}, "vae": {"device": vae}}
+        workload = {"lora_rank": 1024, "resolution": 64, "frames": 1, "text_tokens": 8}
+        memory = memory_of(preset="wan-lora", phases={"train": train}, workload=workload)
+        return memory["activations"]
+
+    assert activations("cpu") - activations("accelerator") == pytest.approx(2 * 92.9e6, rel=0.01)
+
+
 def test_the_host_holds_parked_weights_and_kept_copies_but_not_released_ones():
     assert memory_of()["host"] == 2 * (2567463684 + 123060480 + 694659840 + 83653863) + 2 * 77 * 8
     released = memory_of(phases={"train": {"text_encoder": {"device": "released"}}})

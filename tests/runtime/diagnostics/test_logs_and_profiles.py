@@ -64,8 +64,8 @@ def test_a_streamed_step_has_a_range_for_each_upload_and_wait(device):
     loss_of(forward(model, device)).backward()
     found = ranges(lambda: loss_of(forward(model, device)).backward())
     first, last = "unet.transformer_blocks", "unet.single_transformer_blocks"
-    # Backward begins with the two blocks that forward left on the device.
-    uploads = {f"{first}.0": 2, f"{first}.1": 2, f"{last}.0": 1, f"{last}.1": 1}
+    # Backward begins with the two blocks that forward left on the device, and the reverse.
+    uploads = {f"{first}.0": 1, f"{first}.1": 1, f"{last}.0": 1, f"{last}.1": 1}
     assert {name: found[f"upload {name}"] for name in uploads} == uploads
     assert all(found[f"wait {name}"] >= 2 for name in uploads) and found["wait on the host"] == 1
 

@@ -95,6 +95,19 @@ def test_storages_are_told_apart_and_their_tensors_counted():
     assert private.storage_users(view.untyped_storage()) == 2
 
 
+def test_a_view_holds_its_base():
+    tensor = torch.ones(4)
+    assert private.is_held_by_python_alone(tensor)
+    view = tensor[1:]
+    assert private.is_view(view) and not private.is_held_by_python_alone(tensor)
+
+
+def test_a_profiler_is_noticed():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert private.is_profiling()
+    assert not private.is_profiling()
+
+
 def test_versions_and_views():
     tensor = torch.ones(4)
     tensor.data.add_(1)

@@ -1,6 +1,5 @@
 """The blocks that end a backward stay for the next forward, and no write is lost for it."""
 
-import contextlib
 import copy
 import ctypes
 
@@ -8,7 +7,10 @@ import pytest
 import simdev
 import tiny
 import torch
+from accelerate.checkpointing import load_model
+from diffusers.hooks import apply_layerwise_casting_hook
 from diffusers.training_utils import EMAModel
+from safetensors.torch import save_file
 from support import add_adapter, add_lora, allocated, gradients_of, on, plan, same_bits, streamed
 from torch import nn
 
@@ -120,6 +122,18 @@ def test_only_a_model_that_has_the_card_to_itself_keeps_blocks(sim, own, other, 
     state = on(sim, trainable="lora", stream_blocks=BLOCKS) | own
     placer.apply({"unet": state, "vae": {"device": other}})
     assert [blocks_uploaded(model, sim) for _ in range(2)][-1] == expected
+
+
+def test_weights_in_eight_bits_are_not_kept(sim):
+    model, run = tiny.build(tiny.flux, lora=True)
+    apply_layerwise_casting_hook(
+        model.single_transformer_blocks[-1].proj_out, torch.float8_e4m3fn, torch.float32, False
+    )
+    placer = streamed(model, sim, 4)
+    before = placer.measure("")["accounted"]
+    gradients_of(model, run, sim)
+    model.zero_grad()
+    assert placer.measure("")["accounted"] == before
 
 
 def poke(tensor):
@@ -269,13 +283,9 @@ def test_diffusers_fuses_a_lora_between_steps(sim):
 
 
 def test_accelerate_loads_a_state_between_steps(sim, tmp_path):
-    from accelerate.checkpointing import load_model
-
-    from safetensors.torch import save_file
-
-    state = {key: value * 1.5 for key, value in lora_model().state_dict().items()}
-    save_file(state, tmp_path / "model.safetensors")
-    writer = each_step(lambda model: load_model(model, tmp_path / "model.safetensors"))
+    path = str(tmp_path / "model.safetensors")
+    save_file({key: value * 1.5 for key, value in lora_model().state_dict().items()}, path)
+    writer = each_step(lambda model: load_model(model, path))
     expected = gradients_with(writer, lora_model(), forward, sim, 0)
     assert same_bits(gradients_with(writer, lora_model(), forward, sim, BLOCKS), expected)
 
