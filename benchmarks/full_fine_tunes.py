@@ -10,7 +10,7 @@ from streaming import forward
 from support import late_copies
 from torch.profiler import ProfilerActivity, profile
 
-SWITCHES = {"S": "streamed", "H": "state on the host", "B": "in backward"}
+SWITCHES = {"S": "streamed", "H": "state on the host", "B": "in backward", "C": "on the CPU"}
 
 
 def host_waits(step):

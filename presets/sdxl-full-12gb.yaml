@@ -1,5 +1,5 @@
-# The CPU steps the streamed blocks, so the loop may clip and accumulate. If it does neither, add
-# step_in_backward: true to step them on the card.
+# The streamed blocks visit the card in optimizer.step(), so the loop may clip and accumulate. If it
+# does neither, add step_in_backward: true to save them that trip.
 version: 1
 extends: sdxl-full
 description: SDXL full fine-tune of the UNet on a 12 GB card with 48 GB of RAM

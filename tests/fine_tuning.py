@@ -1,7 +1,7 @@
 """A full fine-tune of a tiny model, in plain PyTorch or under any of the three switches.
 
-A way is a string of letters: S for `stream_trainable`, H for the optimizer's state on the host, and
-B for `step_in_backward`. `None` is plain PyTorch, with no Placer.
+A way is a string of letters: S for `stream_trainable`, H for the optimizer's state on the host,
+B for `step_in_backward`, and C for `step_on_cpu`. `None` is plain PyTorch, with no Placer.
 """
 
 import functools
@@ -17,7 +17,7 @@ from transformers import Adafactor
 from placement import Placer
 from placement.runtime.modules.blocks import find_blocks
 
-WAYS = ["S", "H", "B", "SH", "SB", "HB", "SHB"]
+WAYS = ["S", "H", "B", "SC", "SH", "SB", "HB", "SHB"]
 OPTIMIZERS = {
     "adamw": functools.partial(torch.optim.AdamW, lr=0.01),
     "adafactor": functools.partial(Adafactor, lr=0.01, relative_step=False),
@@ -67,6 +67,7 @@ def stack(reentrant=None):
 def phases_for(way, blocks, **state):
     streaming = {"stream_blocks": blocks, "stream_trainable": True} if "S" in way else {}
     optimizer = {"device": "cpu" if "H" in way else None, "step_in_backward": "B" in way}
+    optimizer |= {"step_on_cpu": True} if "C" in way else {}
     return {"train": {"unet": streaming | state, "optimizer": optimizer}}
 
 
@@ -114,3 +115,12 @@ def seeded(device, way, *options, **more):
     run = Run(stack(), device, way, *options, **more)
     torch.manual_seed(1)
     return run
+
+
+def clip_in_one_order(weights, limit):
+    """`clip_grad_norm_` adds the norms up device by device. This sum has one order everywhere."""
+    norms = [weight.grad.norm().cpu() for weight in weights if weight.grad is not None]
+    total = torch.stack(norms).norm()
+    assert total > limit
+    torch.testing.assert_close(nn.utils.clip_grad_norm_(weights, torch.inf).cpu(), total)
+    nn.utils.clip_grads_with_norm_(weights, limit, total)

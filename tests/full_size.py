@@ -25,7 +25,6 @@ from placement.estimate.memory import allowance
 from placement.models.families import shipped_families, shipped_specs
 from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
-from placement.runtime.libraries.torch_private import as_stored
 from placement.runtime.modules.build import build_empty
 from placement.runtime.modules.inventory import scan
 
@@ -203,14 +202,6 @@ def backward(calls, model, encodes_text=False):
     calls.loss(prediction, target).backward()
 
 
-def leave_out_the_hosts_arithmetic(optimizer, *_):
-    """It would write a whole model and its optimizer's state, in real RAM."""
-    with as_stored():
-        for parameter in optimizer.param_groups[0]["params"]:
-            if parameter.is_cpu:
-                parameter.grad = None
-
-
 class Run:
     """A trainer for one plan. Each phase has a method of its name. `folder` gets the loaders."""
 
@@ -232,8 +223,6 @@ class Run:
         flush()
         self.placer.apply("train")
         self.optimizer = OPTIMIZERS[self.workload.optimizer](self.placer.trainable_parameters())
-        if nullcuda:
-            self.optimizer.register_step_pre_hook(leave_out_the_hosts_arithmetic)
         self.placer.attach(self.optimizer)
 
     def _set_up(self, name, module, state):

@@ -147,6 +147,8 @@ class Habits:
     plain_attention: tuple[Attention, ...] = ()
     rounds_stochastically: bool = True
     """Whether it steps 16-bit weights in fp32, in order to round them so."""
+    learners_visit: bool = True
+    """Whether `step()` brings streamed learners to the card, a piece at a time."""
 
     caches_first: bool = False
     """Whether it fills its caches before there is an optimizer."""

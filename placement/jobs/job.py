@@ -38,6 +38,7 @@ _ANY_TRAINER = Habits(
     keeps_host_copies=False,
     ranks_share_ram=True,
     rounds_stochastically=False,
+    learners_visit=False,
     caches_first=True,
     keeps_gradients=False,
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from placement.plan.config import PlanConfig
 from placement.plan.state import Place, State, States
@@ -50,6 +50,20 @@ def steps_on_cpu(states: States, optimizer: str | None) -> bool:
     streams = any(state.stream_blocks and state.stream_trainable for state in states.values())
     is_asked = bool(states.get("optimizer", State()).step_on_cpu)
     return streams and (is_asked or optimizer in COUPLED_OPTIMIZERS)
+
+
+def cut_into_pieces(sizes: Sequence[int]) -> list[range]:
+    """Which of a block's weights visit the card together, given the number of values in each.
+
+    A piece may run a little over, so that a bias travels with the large weight before it.
+    """
+    pieces, start, count, largest = [], 0, 0, VISITING_AT_ONCE
+    for index, size in enumerate(sizes):
+        if count and count + size > max(largest, size) + VISITING_AT_ONCE // 32:
+            pieces.append(range(start, index))
+            start, count, largest = index, 0, VISITING_AT_ONCE
+        count, largest = count + size, max(largest, size)
+    return [*pieces, range(start, len(sizes))]
 
 
 def why_not_stream_trainable(plan: PlanConfig) -> str | None:

@@ -77,6 +77,8 @@ def test_a_fitted_full_fine_tune_runs_on_its_card_with_its_copies_on_the_side(
     peak = run.on_a_card(gib)
     if IS_AS_FITTED:
         assert max(memory["peak"] for memory in said.values()) == pytest.approx(peak, rel=0.03)
+        run.optimizer.zero_grad()
+        assert said["train"]["peak"] == pytest.approx(full_size.peak_of(run.step), rel=0.03)
     run.optimizer.zero_grad()
     with null.settings(lag=True), null.counting() as seen:
         run.step()

@@ -126,7 +126,9 @@ class PhaseLayout:
     steps_in_backward: bool
     """If the phase does not train, this is as in `train`, since it says which gradients exist."""
     steps_on_cpu: bool
-    """Whether the CPU steps streamed learners. Otherwise they visit the card to be stepped."""
+    """Whether the CPU steps streamed learners."""
+    learners_visit: bool
+    """Whether `step()` brings streamed learners to the card instead, as a Placer's does."""
     state_visits: bool
     """Whether the phase trains with the optimizer's state on the host."""
     rounds: bool
@@ -233,13 +235,16 @@ class _Phase:
             groups += self._groups(shared, holder, self._conditions(holder, attached))
         trains = any(component.trains for component in components.values())
         stepping = self._own if trains else self._train
+        in_backward = steps_in_backward(stepping)
+        on_cpu = steps_on_cpu(stepping, self._run.workload.optimizer)
         return PhaseLayout(
             name=self._name,
             components=components,
             groups=groups,
             attached=attached,
-            steps_in_backward=steps_in_backward(stepping),
-            steps_on_cpu=steps_on_cpu(stepping, self._run.workload.optimizer),
+            steps_in_backward=in_backward,
+            steps_on_cpu=on_cpu,
+            learners_visit=self._run.habits.learners_visit and not (in_backward or on_cpu),
             state_visits=trains and attached.get("optimizer") == Place.HOST,
             rounds=self._run.rounds_stochastically,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable
 
 from placement.estimate.memory import allowance, optimizers
@@ -20,6 +21,7 @@ class Learners:
         self, weights: WeightSet, streamed: Collection[int], optimizer: str, phase: PhaseLayout
     ) -> None:
         self._blocks, self._phase = weights.blocks, phase
+        self._weights, self._optimizer = weights, optimizer
         self._costs = optimizers.cost_by_block(optimizer, weights, phase.rounds)
         self.streamed = [block for block in self._blocks if block in streamed]
         self.resident = [block for block in self._blocks if block not in streamed]
@@ -54,6 +56,24 @@ class Learners:
         outside = self.size(self._blocks.keys() & {NO_BLOCK})
         return [size + outside // len(stretches) for size in stretches]
 
+    def above_end_of_backward(self, saved: int) -> int:
+        """The most that backward holds at a streamed block, beyond what it holds as it ends.
+
+        That is this block's gradients, the last one's on their way down, and the earlier blocks'
+        share of the `saved` inputs, less the gradients that those blocks are yet to leave.
+        """
+        blocks = sorted(self._blocks.keys() - {NO_BLOCK})
+        following = dict(itertools.pairwise(self.streamed))
+        most = to_come = 0
+        for index, block in enumerate(blocks):
+            size = self._blocks[block].gradient_bytes
+            if block in following:
+                leaving = self._blocks[following[block]].gradient_bytes
+                most = max(most, size + leaving + saved * index // len(blocks) - to_come)
+            else:
+                to_come += size
+        return most
+
     @property
     def leaving(self) -> int:
         """The gradients that do not stay on the device."""
@@ -78,20 +98,25 @@ class Learners:
         if self.streamed:
             gaps += allowance.gaps_beside_streamed_gradients(new_gradients)
         if self._phase.state_visits:
-            gaps += allowance.gaps_beside_visiting_state(self.in_step())
+            gaps += allowance.gaps_beside_visiting_state(self._in_resident_step())
         return slack, max(gaps, allowance.least_gaps_among_gradients(new_gradients))
 
     def in_step(self) -> int:
         """What the trainer's `step()` needs on the device."""
+        return max(self._in_resident_step(), self._in_visit())
+
+    def _in_visit(self) -> int:
+        """Streamed blocks come to the card after the resident ones have been stepped."""
+        if not (self.streamed and self._phase.learners_visit):
+            return 0
+        blocks = tuple(self.streamed)
+        return optimizers.in_visit(self._optimizer, self._weights, self._phase.rounds, blocks)
+
+    def _in_resident_step(self) -> int:
         costs = [self._costs[block] for block in self.with_gradients]
         if not self._phase.state_visits:
             return optimizers.step_of_all(costs)
-        # While one block is stepped, the last one's state goes down and the next one's comes up.
-        windows = [costs[max(index - 1, 0) : index + 2] for index in range(len(costs))]
-        needs = [
-            c.step + sum(w.state for w in near) for c, near in zip(costs, windows, strict=True)
-        ]
-        return max(needs, default=0)
+        return optimizers.most_in_turns([c.state for c in costs], [c.step for c in costs])
 
     def in_early_step(self) -> int:
         """What one block's step in backward needs: its gradients, and the temporaries."""

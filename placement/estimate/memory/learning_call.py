@@ -48,7 +48,11 @@ class LearningCall:
             peak = alone.peak + self.staying + max(streamed, default=0)
         else:
             # Backward ends in the first blocks, with every gradient that stays.
-            peak = max(alone.peak, keeping.peak - self.leaving + sum(streamed[:2]))
+            in_flight = sum(streamed[:2])
+            peaks_at_the_end = self._workload.gradient_checkpointing and self.leaving > alone.held
+            if peaks_at_the_end and not self._all[0].stepped_early:
+                in_flight = max(in_flight, self._all[0].above_end_of_backward(alone.held))
+            peak = max(alone.peak, keeping.peak - self.leaving + in_flight)
         if early_step := max(each.in_early_step() for each in self._all):
             # A third buffer, with the last block's new weights, takes the place of its gradients.
             largest, smallest = max(streamed, default=0), min(streamed, default=0)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from placement.estimate.memory.weights import Weight, WeightSet
-from placement.plan.stepping import COUPLED_OPTIMIZERS, ROUNDED_AT_ONCE
+from placement.plan.stepping import COUPLED_OPTIMIZERS, ROUNDED_AT_ONCE, cut_into_pieces
 
 
 class Cost(NamedTuple):
@@ -21,6 +21,18 @@ class Cost(NamedTuple):
     """Whether the temporaries of all blocks add up in one `step()`."""
 
 
+class Piece(NamedTuple):
+    """Streamed weights that visit the card together."""
+
+    weights: WeightSet
+    cost: Cost
+
+    @property
+    def upload_bytes(self) -> int:
+        """They bring their gradients and their state."""
+        return 2 * self.weights.gradient_bytes + self.cost.state
+
+
 _WIDENED = {"adamw": 5, "adamw8bit": 2, "sgd": 2, "lion": 4, "prodigy": 4}
 """The fp32 tensors that a 16-bit weight has while it is stepped, to be rounded stochastically.
 
@@ -30,16 +42,45 @@ Adafactor makes such copies anyway, and `adamw_bf16` keeps the lost bits by itse
 
 @functools.lru_cache(maxsize=64)
 def cost_by_block(optimizer: str, learners: WeightSet, rounds: bool) -> dict[int, Cost]:
-    costs = {}
-    for block, weights in learners.blocks.items():
-        cost = _cost(optimizer, weights)
-        sizes = [weight.numel for weight in weights.weights if weight.itemsize == 2]
-        if rounds and sizes and optimizer in _WIDENED:
-            is_whole = optimizer in COUPLED_OPTIMIZERS
-            at_once = sum(sizes) if is_whole else max(*sizes, min(ROUNDED_AT_ONCE, sum(sizes)))
-            cost = cost._replace(step=4 * _WIDENED[optimizer] * at_once, is_all_at_once=is_whole)
-        costs[block] = cost
-    return costs
+    blocks = learners.blocks.items()
+    return {block: _cost_of_step(optimizer, weights, rounds) for block, weights in blocks}
+
+
+@functools.lru_cache(maxsize=64)
+def pieces_by_block(optimizer: str, learners: WeightSet, rounds: bool) -> dict[int, list[Piece]]:
+    """The pieces in which each block comes to the card for `step()`, if it is streamed."""
+    found: dict[int, list[Piece]] = {}
+    for block, own in learners.blocks.items():
+        found[block] = []
+        for cut in cut_into_pieces([weight.numel for weight in own.weights]):
+            weights = WeightSet(own.weights[cut.start : cut.stop])
+            cost = _cost_of_step(optimizer, weights, rounds)
+            found[block].append(Piece(weights, cost))
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def in_visit(optimizer: str, learners: WeightSet, rounds: bool, streamed: tuple[int, ...]) -> int:
+    """The most that the visit of these blocks takes on the card."""
+    by_block = pieces_by_block(optimizer, learners, rounds)
+    pieces = [piece for block in streamed for piece in by_block[block]]
+    return most_in_turns([p.upload_bytes for p in pieces], [p.cost.step for p in pieces])
+
+
+def most_in_turns(cargoes: Sequence[int], steps: Sequence[int]) -> int:
+    """While one turn is stepped, the last one's cargo goes down and the next one's comes up."""
+    needs = [step + sum(cargoes[max(i - 1, 0) : i + 2]) for i, step in enumerate(steps)]
+    return max(needs, default=0)
+
+
+def _cost_of_step(optimizer: str, learners: WeightSet, rounds: bool) -> Cost:
+    cost = _cost(optimizer, learners)
+    sizes = [weight.numel for weight in learners.weights if weight.itemsize == 2]
+    if not (rounds and sizes and optimizer in _WIDENED):
+        return cost
+    is_whole = optimizer in COUPLED_OPTIMIZERS
+    at_once = sum(sizes) if is_whole else max(*sizes, min(ROUNDED_AT_ONCE, sum(sizes)))
+    return cost._replace(step=4 * _WIDENED[optimizer] * at_once, is_all_at_once=is_whole)
 
 
 def step_of_all(costs: Collection[Cost]) -> int:

@@ -5,7 +5,7 @@ The waits are explained in [Note: streams and events], in `transfers.py`.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -117,6 +117,12 @@ class Shuttle:
         if home is None or not is_free or len(home) != span.nbytes:
             home = self._homes[slot] = self._arenas.take(span.nbytes)
         return home
+
+    def disown(self, slots: Iterable[Hashable]) -> None:
+        """Forget where these came from. They were brought, and their owner takes them back."""
+        for slot in slots:
+            self._homes.pop(slot, None)
+            self._visiting.discard(slot)
 
     def finish_download(self, key: Hashable) -> None:
         """Call this before an upload of what `other_copies` brought down under this key."""

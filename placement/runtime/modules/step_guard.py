@@ -155,6 +155,10 @@ class StepGuard(HookSet):
         self._hidden = []
         self._let_go_of_rows()
         self.close()
+        self.mark_again()
+
+    def mark_again(self) -> None:
+        """The step is over, or has failed, so the weights that are away count as on the card."""
         for tensor, marked in self._unmarked:
             if not classes.is_marked(tensor) and tensor.is_cpu:
                 tensor.__class__ = marked

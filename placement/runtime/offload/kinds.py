@@ -16,6 +16,7 @@ from placement.runtime.offload.activations import ActivationOffload
 from placement.runtime.offload.base import OffloadHooks
 from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.offload.streamer import Streamer
+from placement.runtime.stepping.pieces import StreamedIn
 
 Kind = type[OffloadHooks[Any]]
 
@@ -55,6 +56,19 @@ def streamed(components: Iterable[ComponentInventory]) -> set[int]:
     """The ids of the tensors that are being streamed."""
     streamers = filter(None, (Streamer.among(component.hook_sets) for component in components))
     return {id(t) for streamer in streamers for block in streamer.blocks for t in block.tensors}
+
+
+def streamed_with_learners(components: Iterable[ComponentInventory]) -> dict[int, StreamedIn]:
+    """Where each tensor is streamed, by its id, among components that have `stream_trainable`."""
+    found = {}
+    for component in components:
+        streamer = Streamer.among(component.hook_sets)
+        if streamer is None or not streamer.settings.with_learners:
+            continue
+        for block in streamer.blocks:
+            place = StreamedIn(block.name, streamer.settings.home)
+            found.update(dict.fromkeys(map(id, block.tensors), place))
+    return found
 
 
 def home_of(component: ComponentInventory) -> torch.device | None:

@@ -1,4 +1,4 @@
-"""One part's step on the device, with the visit of whatever state lives on the host."""
+"""One part's step on the device, with the visit of whatever it has on the host."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from torch.profiler import record_function
 
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.host import HostMemory
-from placement.runtime.memory.shuttle import Shuttle
+from placement.runtime.memory.shuttle import Cargo, Shuttle
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.optimizers import state_of
 from placement.runtime.stepping.parts import Narrowing, Part
+from placement.runtime.stepping.pieces import Piece
 from placement.runtime.stepping.rounding import StochasticRounding
 
 
 class BlockOptimizer:
-    """Steps an optimizer part by part. The state of a part that `travels` returns to the host.
+    """Steps an optimizer part by part. What came from the host for a step returns there.
 
-    That state may be read on the host only after `drain`. It holds the optimizer weakly.
+    That is the part's state, and for a `Piece` its weights and gradients too. The host may read
+    them only after `drain`. It holds the optimizer weakly.
     """
 
     def __init__(
@@ -34,12 +36,15 @@ class BlockOptimizer:
         self._optimizer, self._host, self._on_host = weakref.ref(optimizer), host, on_host
         self._narrowing, self._rounding = Narrowing(), rounding
         self._shuttles: dict[torch.device, Shuttle] = {}
-        self._visit: tuple[Shuttle, Part, Sequence[torch.Tensor]] | None = None
+        self._visit: tuple[Shuttle, Part | Piece, Sequence[torch.Tensor]] | None = None
         """Whose state may be on the device now."""
 
-    def _shuttle_for(self, part: Part, parameter: torch.Tensor) -> Shuttle | None:
-        device = parameter.device
-        if parameter.is_cpu or not (self._on_host or part.is_streamed):
+    def _shuttle_for(self, part: Part | Piece, parameter: torch.Tensor) -> Shuttle | None:
+        if isinstance(part, Piece):
+            device = part.card
+        elif not parameter.is_cpu and (self._on_host or part.is_streamed):
+            device = parameter.device
+        else:
             return None
         if device not in self._shuttles:
             self._shuttles[device] = Shuttle(device, self._host)
@@ -50,12 +55,16 @@ class BlockOptimizer:
         refs = state_of(optimizer, self._host, set(map(id, parameters))) if optimizer else ()
         return {ref.key: ref.tensor for ref in refs}
 
-    def prefetch(self, part: Part, parameters: Sequence[torch.Tensor]) -> None:
+    def _cargo(self, part: Part | Piece, parameters: Sequence[torch.Tensor]) -> Cargo:
+        state = self._state(parameters)
+        return part.cargo | state if isinstance(part, Piece) else state
+
+    def prefetch(self, part: Part | Piece, parameters: Sequence[torch.Tensor]) -> None:
         if shuttle := self._shuttle_for(part, parameters[0]):
             with plain_mode():
-                shuttle.prefetch(part, self._state(parameters))
+                shuttle.prefetch(part, self._cargo(part, parameters))
 
-    def step(self, part: Part, parameters: Sequence[torch.Tensor]) -> None:
+    def step(self, part: Part | Piece, parameters: Sequence[torch.Tensor]) -> None:
         """`parameters` are of this part, and on one device."""
         optimizer, shuttle = self._optimizer(), self._shuttle_for(part, parameters[0])
         if optimizer is None:
@@ -64,7 +73,9 @@ class BlockOptimizer:
             try:
                 if shuttle:
                     self._visit = (shuttle, part, parameters)
-                    shuttle.bring(part, self._state(parameters))
+                    shuttle.bring(part, self._cargo(part, parameters))
+                if isinstance(part, Piece):
+                    part.note_arrival()
                 for batch in self._rounding.batches(parameters):
                     self._rounding.widen(optimizer, batch)
                     with torch_private.as_scripts_see():
@@ -79,11 +90,16 @@ class BlockOptimizer:
         if self._visit is not None:
             shuttle, part, parameters = self._visit
             with plain_mode():
-                shuttle.send_back(part, self._state(parameters))
+                if isinstance(part, Piece):
+                    shuttle.send_back(part, self._state(parameters), part.copies_home())
+                    shuttle.disown(part.cargo)
+                    part.go_home()
+                else:
+                    shuttle.send_back(part, self._state(parameters))
             self._visit = None
 
     def drain(self) -> None:
-        """Wait for the state that is on its way, and finish what Ctrl-C cut short."""
+        """Wait for what is on its way, and finish what Ctrl-C cut short."""
         if (optimizer := self._optimizer()) is not None:
             self._narrowing.restore(optimizer)
             self._rounding.narrow(optimizer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,6 +23,7 @@ _SEPARABLE_IN = ("torch.optim.", "transformers.optimization", "bitsandbytes.opti
 _TOY_STEPS = 6
 
 _causes = WeakKeyDictionary[torch.optim.Optimizer, str | None]()
+_writes_unseen = WeakKeyDictionary[torch.optim.Optimizer, bool]()
 _only_16_bits = WeakKeyDictionary[torch.optim.Optimizer, bool]()
 
 
@@ -52,7 +53,7 @@ def refuse_unless_separable(
     if cause := why_not_in_parts(optimizer, device):
         raise PlanError(
             f"{switch} steps the optimizer in parts, but {type(optimizer).__name__} {cause}. Use "
-            "another optimizer, or stream_trainable alone, which steps it whole."
+            "another optimizer, or stream_trainable alone: the CPU then steps it whole."
         )
 
 
@@ -85,9 +86,20 @@ def _why_coupled(optimizer: torch.optim.Optimizer, device: torch.device) -> str 
         in_parts = _train_toys(optimizer, device, in_parts=True)
     except Exception as error:
         return f"could not be tried on toy parameters ({first_line(error)})"
-    if not torch.allclose(whole, in_parts, rtol=0, atol=0, equal_nan=True):
+    if not torch.allclose(whole.values, in_parts.values, rtol=0, atol=0, equal_nan=True):
         return "couples its parameters: toy ones end otherwise in parts than whole"
     return None
+
+
+def writes_gradients_unseen(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
+    """Whether its step may change a gradient and not its version: by `.data`, or in a kernel."""
+    if getattr(optimizer, "grad_scale", None) is not None:  # A fused step then unscales them.
+        return True
+    if type(optimizer).__module__.startswith(_SEPARABLE_IN):
+        return False
+    if optimizer not in _writes_unseen:
+        _writes_unseen[optimizer] = _train_toys(optimizer, device, False).changed_gradients
+    return _writes_unseen[optimizer]
 
 
 def takes_only_16_bits(optimizer: torch.optim.Optimizer) -> bool:
@@ -108,12 +120,17 @@ def _runs(optimizer: torch.optim.Optimizer, dtype: torch.dtype | None) -> bool:
     return True
 
 
+class _Trial(NamedTuple):
+    values: torch.Tensor
+    changed_gradients: bool
+
+
 def _train_toys(
     like: torch.optim.Optimizer,
     device: torch.device,
     in_parts: bool,
     dtype: torch.dtype | None = None,
-) -> torch.Tensor:
+) -> _Trial:
     """The final values of a few parameters, under a new optimizer with the same settings.
 
     Their gradients differ in size and keep their direction, so that a shared norm is past any
@@ -131,13 +148,16 @@ def _train_toys(
         gradients = [toy.detach().sign() * 4 ** (n % 4) for n, toy in enumerate(toys)]
         optimizer = _like(like, groups)
         for step in range(_TOY_STEPS):
-            for n, (toy, gradient) in enumerate(zip(toys, gradients, strict=True)):
-                toy.grad = gradient * (1 + (n + 1) * step % 3)
+            given = [each * (1 + (n + 1) * step % 3) for n, each in enumerate(gradients)]
+            for toy, gradient in zip(toys, given, strict=True):
+                toy.grad = gradient.clone()
             for toy in toys if in_parts else ():
                 Narrowing().step(optimizer, [toy])
                 toy.grad = None
             optimizer.step()
-    return torch.cat([toy.detach().flatten().cpu().float() for toy in toys])
+    pairs = zip(toys, given, strict=True)
+    has_changed = any(t.grad is not None and not torch.equal(t.grad, g) for t, g in pairs)
+    return _Trial(torch.cat([toy.detach().flatten().cpu().float() for toy in toys]), has_changed)
 
 
 def _toy_group(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,19 +14,25 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from placement.errors import StateError
+from placement.log import logger
 from placement.plan import stepping
 from placement.runtime.libraries import overrides, torch_private
 from placement.runtime.memory.host import HostMemory
+from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.forwards import Forwards
 from placement.runtime.modules.hooks import HookSet, OutsideGraphs, WeakCallback, never_compiled
 from placement.runtime.modules.optimizers import parameters_of
-from placement.runtime.modules.step_guard import GradientWatcher
+from placement.runtime.modules.step_guard import GradientWatcher, StepGuard
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.block_optimizer import BlockOptimizer
 from placement.runtime.stepping.in_backward import BackwardSteps, Stage
 from placement.runtime.stepping.loading import load_state_as_saved
 from placement.runtime.stepping.parts import Part
+from placement.runtime.stepping.pieces import Piece, StreamedIn, can_visit, pieces_of
 from placement.runtime.stepping.rounding import StochasticRounding
+
+_Turn = tuple[Part | Piece, list[torch.Tensor]]
+"""Weights that are stepped together, after the part or the piece that they are of."""
 
 
 @attrs.frozen(kw_only=True)
@@ -40,6 +46,8 @@ class StepSettings:
     """Whether an optimizer that was attached later steps some of its parameters in backward."""
     rounded: Collection[int]
     """The ids of the weights whose updates are rounded stochastically."""
+    visiting: Mapping[int, StreamedIn]
+    """The streamed weights that `step()` is to bring to the card, by their ids."""
     parts: Sequence[Part]
     roots: Sequence[nn.Module]
     """The models that the optimizer has parameters of."""
@@ -49,11 +57,11 @@ class Stepper(HookSet, GradientWatcher):
     """Hooks on one optimizer, on its parameters and on their models.
 
     In backward they hand complete gradients to `BackwardSteps`. In `step()` they step the rest part
-    by part, if its state is on the host or its weights are rounded. They then hide those gradients,
-    so the optimizer's own step runs once, with its hooks and a scheduler's counter, and finds only
-    what is left.
+    by part, if it is streamed or rounded, or its state is on the host. They then hide those
+    gradients, so the optimizer's own step runs once, with its hooks and a scheduler's counter, and
+    finds only what is left.
 
-    A streamed block is stepped when its streamer says so, which has this among its `steppers`.
+    In backward, a streamed block is stepped when its streamer says so, through its `steppers`.
     It holds the optimizer weakly, and comes off when that dies.
     """
 
@@ -68,6 +76,9 @@ class Stepper(HookSet, GradientWatcher):
         self._size = 0
         """How many parameters the optimizer had when the parts were found."""
         self._part_of: dict[int, Part] = {}
+        self._visiting: Mapping[int, StreamedIn] = {}
+        self._has_explained = False
+        """Whether the log has said why the CPU steps weights that were to visit the card."""
         self._forwards: dict[int, Forwards] = {}
         """By the id of each model."""
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -88,6 +99,8 @@ class Stepper(HookSet, GradientWatcher):
         self._on_host, self._is_replaced = settings.on_host, settings.is_replaced
         self._size = len(parameters_of(optimizer))
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
+        self._visiting = settings.visiting
+        torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
         self._rounding = StochasticRounding(settings.rounded)
         self._is_rounding = bool(settings.rounded)
         self.backward.blocks = BlockOptimizer(optimizer, host, settings.on_host, self._rounding)
@@ -97,7 +110,8 @@ class Stepper(HookSet, GradientWatcher):
         for root in settings.roots:
             self.will_hook(root)
             root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
-            if settings.rounded:  # A step that failed may have left the weights in fp32.
+            # A step that failed may have left weights in fp32, or on their way home.
+            if settings.rounded or settings.visiting:
                 self.hook_saving_and_loading(root, lambda _: self.reset())
             if settings.in_backward:
                 self._forwards[id(root)] = Forwards()
@@ -215,43 +229,86 @@ class Stepper(HookSet, GradientWatcher):
         if has_arguments and (self._on_host or self._forwards):
             raise StateError(
                 "step() was given arguments, which cannot reach an optimizer that is stepped in "
-                "parts. Remove them, or use stream_trainable alone, which steps it whole."
+                "parts. Remove them, or use stream_trainable alone: the CPU then steps it whole."
             )
-        args, kwargs = _with_closure_run(args, kwargs)
+        visiting = self._visiting if self._allows_visits(optimizer, has_arguments) else {}
+        # An optimizer that is stepped whole may call its closure many times, as L-BFGS does.
+        if visiting or self._on_host or self._forwards or self._is_rounding:
+            args, kwargs = _with_closure_run(args, kwargs)
         self.reset()
         self._forget_forwards()
         self.backward.finish()
-        with_gradients = [p for p in parameters_of(optimizer) if p.grad is not None]
-        visited = {p for p in with_gradients if self._on_host and not p.is_cpu}
-        due = [p for p in with_gradients if p in visited or self._rounding.applies_to(p)]
+        with plain_mode():
+            with_gradients = [p for p in parameters_of(optimizer) if p.grad is not None]
+            streamed = {p: None for p in with_gradients if id(p) in visiting and can_visit(p)}
+        others = [p for p in with_gradients if p not in streamed]
+        visited = {p for p in others if self._on_host and not p.is_cpu}
+        due = [p for p in others if p in visited or self._rounding.applies_to(p)]
         if visited:
             refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, due[0].device)
         if due and (has_arguments or refusals.why_not_in_parts(optimizer, due[0].device)):
             self._rounding.widen(optimizer, due)  # Its own step takes them all at once.
-        elif due:
-            self._step_in_parts(due)
+        elif due or streamed:
+            self._step_in_turns(optimizer, self._turns(due) + self._visits(optimizer, streamed))
         return args, kwargs
 
-    def _step_in_parts(self, due: list[torch.Tensor]) -> None:
-        outside, blocks = Part("what is in no block", []), self.backward.blocks
+    def _allows_visits(self, optimizer: torch.optim.Optimizer, has_arguments: bool) -> bool:
+        """Whether streamed weights can be stepped a piece at a time, and so on the card."""
+        if not self._visiting:
+            return False
+        card = next(iter(self._visiting.values())).card
+        cause = refusals.why_not_in_parts(optimizer, card)
+        if has_arguments:
+            cause = "was given arguments to step()"
+        if cause and not self._has_explained:
+            name, self._has_explained = type(optimizer).__name__, True
+            logger.info("The CPU steps the streamed weights, since %s %s.", name, cause)
+        return cause is None
+
+    def _turns(self, weights: Iterable[torch.Tensor]) -> list[_Turn]:
+        """For weights that are stepped where they lie."""
+        outside = Part("what is in no block", [])
         turns: dict[tuple[Part, torch.device], list[torch.Tensor]] = {}
-        for parameter in due:
-            part = self._part_of.get(id(parameter), outside)
-            turns.setdefault((part, parameter.device), []).append(parameter)
-        order = [(part, parameters) for (part, _), parameters in turns.items()]
-        for index, turn in enumerate(order):
-            try:
-                for upcoming in order[index : index + 2]:
-                    blocks.prefetch(*upcoming)
+        for weight in weights:
+            part = self._part_of.get(id(weight), outside)
+            turns.setdefault((part, weight.device), []).append(weight)
+        return [(part, parameters) for (part, _), parameters in turns.items()]
+
+    def _visits(
+        self, optimizer: torch.optim.Optimizer, weights: Iterable[torch.Tensor]
+    ) -> list[_Turn]:
+        """For streamed weights, which come to the card."""
+        by_block: dict[StreamedIn, list[torch.Tensor]] = {}
+        for weight in weights:
+            by_block.setdefault(self._visiting[id(weight)], []).append(weight)
+        turns: list[_Turn] = []
+        for place, own in by_block.items():
+            always_writes = refusals.writes_gradients_unseen(optimizer, place.card)
+            with plain_mode():
+                turns += [(each, each.parameters) for each in pieces_of(place, own, always_writes)]
+        return turns
+
+    def _step_in_turns(self, optimizer: torch.optim.Optimizer, turns: list[_Turn]) -> None:
+        """While one turn is stepped, what the next needs comes up, and the last one's goes down."""
+        blocks, done = self.backward.blocks, 0
+        try:
+            blocks.prefetch(*turns[0])
+            for turn in turns:
+                if done + 1 < len(turns):
+                    blocks.prefetch(*turns[done + 1])
                 blocks.step(*turn)
-            except BaseException as error:
-                blocks.drain()
-                error.add_note(
-                    f"Some blocks have been stepped ({index}, and the next perhaps in part), and "
-                    "the others have not. No weight or optimizer state is lost."
-                )
-                raise
-        blocks.drain()
+                done += 1
+            blocks.drain()
+        except BaseException as error:
+            blocks.drain()
+            if guard := StepGuard.on(optimizer):
+                guard.mark_again()
+            error.add_note(
+                f"Some blocks have been stepped ({done} of {len(turns)} parts, the next perhaps "
+                "in part), and the others have not. No weight or optimizer state is lost."
+            )
+            raise
+        due = [parameter for _, parameters in turns for parameter in parameters]
         self._hidden = [(p, p.grad) for p in due if p.grad is not None]
         for parameter in due:
             parameter.grad = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
@@ -16,6 +16,7 @@ from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_o
 from placement.runtime.stepping import refusals
 from placement.runtime.stepping.in_backward import Stage
 from placement.runtime.stepping.parts import find_parts
+from placement.runtime.stepping.pieces import StreamedIn
 from placement.runtime.stepping.rounding import compensates
 from placement.runtime.stepping.stepper import Stepper, StepSettings
 
@@ -39,6 +40,7 @@ def arrange(
     inventory: Inventory,
     intent: States,
     streamed: Collection[int],
+    visiting: Mapping[int, StreamedIn],
     rounded: Collection[int],
     host: HostMemory,
 ) -> None:
@@ -48,6 +50,8 @@ def arrange(
     """
     on_host = intent.get("optimizer", State()).place == Place.HOST
     in_backward = stepping.steps_in_backward(intent)
+    if intent.get("optimizer", State()).step_on_cpu:
+        visiting = {}
     taken: set[int] = set()
     for optimizer in reversed(attached.own_optimizers()):
         stepper = Stepper.on(optimizer)
@@ -62,7 +66,8 @@ def arrange(
                 "L-BFGS cannot step weights that are rounded stochastically. Set dtypes.trainable "
                 "to fp32, or stochastic_rounding to false."
             )
-        is_needed = on_host or in_backward or is_rounding
+        has_visitors = not stepped.isdisjoint(visiting)
+        is_needed = on_host or in_backward or is_rounding or has_visitors
         if not is_needed and (stepper is None or stepper.backward.stage is Stage.IDLE):
             if stepper is not None:
                 stepper.detach()
@@ -77,6 +82,7 @@ def arrange(
             in_backward=in_backward and not is_replaced,
             is_replaced=is_replaced,
             rounded=rounded if is_rounding else (),
+            visiting=visiting if has_visitors else {},
             parts=find_parts(components, stepped, streamed),
             roots=[root for component in owners for root in component.roots],
         )

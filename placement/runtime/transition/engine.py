@@ -235,7 +235,8 @@ class Engine:
         rounded = (
             self.rounded.among(inventory.components.values()) if self.attached.optimizers else ()
         )
-        steppers.arrange(self.attached, inventory, intent, streamed, rounded, self.host)
+        visiting = kinds.streamed_with_learners(inventory.components.values())
+        steppers.arrange(self.attached, inventory, intent, streamed, visiting, rounded, self.host)
         _link_steppers(inventory)
         for name, component in inventory.components.items():
             if streamer := Streamer.among(component.hook_sets):

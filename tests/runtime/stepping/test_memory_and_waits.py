@@ -38,10 +38,15 @@ def second_step(sim, way, optimizer):
 )
 def test_24_streamed_blocks_need_a_quarter_of_the_memory(sim, optimizer, state):
     resident = second_step(sim, None, optimizer)[0]
-    for way, travelling in (("S", 0), ("SB", state)):
+    # In `step()`, weights, gradients and state go up, and weights and state come down.
+    for way, step_up, step_down in (
+        ("S", 2 + state, 1 + state),
+        ("SC", 0, 0),
+        ("SB", state, state),
+    ):
         peak, up, down = second_step(sim, way, optimizer)
         assert peak < resident / 4, way
-        assert 1.5 < up - travelling <= 2 and 0.9 < down - travelling <= 1.05, way
+        assert 1.5 < up - step_up <= 2 and 0.85 < down - step_down <= 1.05, way
 
 
 @pytest.mark.slow
@@ -86,6 +91,8 @@ def without(wait, caller):
         ("S", "wait", "Shuttle.send_back"),
         ("S", "wait", "Parking.fetch"),
         ("S", "wait", "Parking._finish_downloads"),
+        ("S", "wait", "BlockOptimizer.step"),
+        ("S", "drain", "BlockOptimizer.drain"),
         ("H", "wait", "Shuttle.bring"),
         ("H", "drain", "BlockOptimizer.drain"),
     ],

@@ -284,7 +284,7 @@ def test_out_of_memory_at_any_allocation_of_a_step(sim, way):
             assert is_old_or_new(run.values(), old, new), nth
             run.optimizer.zero_grad()
             assert all(value.isfinite().all() for value in run.train(1).values()), nth
-    assert nth > 20 and (way == "S" or any("have been stepped" in note for note in notes))
+    assert nth > 20 and any("have been stepped" in note for note in notes)
 
 
 def allocated_once_autograd_lets_go(device, seconds):

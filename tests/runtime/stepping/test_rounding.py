@@ -133,7 +133,7 @@ def test_what_the_user_cast_or_turned_off_is_stepped_plainly(device, options, is
     assert torch.equal(Run(device, "adamw", **options).train(3), plain) == is_plain
 
 
-@pytest.mark.parametrize("way", ["", "H", "B", "SHB"])
+@pytest.mark.parametrize("way", ["", "S", "H", "B", "SHB"])
 def test_optimi_keeps_its_own_compensation(sim, way):
     optimizer = functools.partial(pytest.importorskip("optimi").AdamW, lr=1e-4)
     expected = Run(sim, optimizer, None, cast=torch.bfloat16).train(4)

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from diffusers.training_utils import EMAModel
-from fine_tuning import OPTIMIZERS, WAYS, Run, Stack, model_of, phases_for, stack
+from fine_tuning import OPTIMIZERS, WAYS, Run, Stack, clip_in_one_order, model_of, phases_for, stack
 from support import (
     add_lora,
     devices_of,
@@ -51,7 +51,7 @@ def agree(device, ways, train, make=lambda: model_of("flux"), compare=same_bits,
 
 @pytest.fixture
 def device(sim):
-    """A real accelerator rounds otherwise than the host, which does some of these steps."""
+    """A real accelerator rounds otherwise than the host, which steps under `step_on_cpu`."""
     return sim
 
 
@@ -66,11 +66,10 @@ def test_eight_bit_adamw(device):
     import bitsandbytes as bnb
 
     make = functools.partial(bnb.optim.AdamW8bit, lr=0.01, min_8bit_size=256)
-    on_the_device = [way for way in WAYS if "B" in way or "S" not in way]
+    on_the_device = [way for way in WAYS if "C" not in way]
     agree(device, on_the_device, lambda run: run.train(2), stack, optimizer=make)
     # bitsandbytes has another kernel for the host, which rounds otherwise.
-    for way in ("S", "SH"):
-        agree(device, [way], lambda run: run.train(2), stack, optimizer=make, compare=close)
+    agree(device, ["SC"], lambda run: run.train(2), stack, optimizer=make, compare=close)
 
 
 def test_fused_adamw_whose_counters_are_on_the_device(device):
@@ -129,16 +128,12 @@ def test_accumulation_and_global_clipping(device, clip):
             for share in (0.2, 0.3, 0.5):
                 (run.loss() * share).backward()
             if clip:
-                assert nn.utils.clip_grad_norm_(run.learners, 0.01) > 0.01
+                clip_in_one_order(run.learners, 0.01)
             run.optimizer.step()
             run.optimizer.zero_grad()
         return run.values()
 
-    if not clip:
-        return agree(device, ["S", "H", "SH"], train, blocks=3)
-    agree(device, ["H"], train, optimizer="sgd")
-    # Torch adds the norms up device by device, and so in another order.
-    agree(device, ["S", "SH"], train, optimizer="sgd", compare=close)
+    agree(device, ["S", "H", "SH"], train, blocks=3)
 
 
 def test_a_scheduler_an_ema_step_hooks_and_phases_between_the_steps(device):
