@@ -12,9 +12,8 @@ where the stack was empty is ours left behind. It changes no value there, and `r
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,21 +23,42 @@ Thunk = Callable[[], torch.Tensor]
 Claim = Callable[[torch.Tensor], Thunk | None]
 
 
+class _Claimed(NamedTuple):
+    fetch: Thunk
+
+
 class _Pack:
-    """Our `pack` hook. Once it is closed it has no `claim`, and passes everything on."""
+    """Our `pack` hook, and its `unpack`. Once closed it has no `claim`, and passes everything on.
+
+    What is passed on is not wrapped: a step saves thousands of tensors, and objects that live
+    until backward set off Python's collector.
+    """
 
     def __init__(self, claim: Claim) -> None:
         self.claim: Claim | None = claim
         self.outer = torch_private.innermost_saved_tensor_hooks()
+        outer: torch_private.SavedTensorHooks = self.outer or (_pack_in_place, _unpack_in_place)
+        self._outer_pack, self._outer_unpack = outer
 
-    def __call__(self, tensor: torch.Tensor) -> Thunk:
-        if self.claim is not None and (thunk := self.claim(tensor)) is not None:
-            return thunk
-        if self.outer is None:
-            alias = tensor.detach()  # Holding an output itself would make a cycle.
-            return unless_modified(alias, lambda: alias, "a tensor")
-        outer_pack, outer_unpack = self.outer
-        return functools.partial(outer_unpack, outer_pack(tensor))
+    def __call__(self, tensor: torch.Tensor) -> object:
+        if self.claim is not None and (fetch := self.claim(tensor)) is not None:
+            return _Claimed(fetch)
+        return self._outer_pack(tensor)
+
+    def unpack(self, packed: Any) -> torch.Tensor:
+        return packed.fetch() if type(packed) is _Claimed else self._outer_unpack(packed)
+
+
+def _pack_in_place(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """What autograd does without hooks. Holding an output itself would make a cycle."""
+    alias = tensor.detach()
+    return alias, torch_private.version(alias)
+
+
+def _unpack_in_place(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    alias, version = packed
+    _check_version(alias, version, "a tensor")
+    return alias
 
 
 class SavedTensors:
@@ -50,7 +70,7 @@ class SavedTensors:
     def open(self, claim: Claim) -> None:
         self.close()
         self._pack = _Pack(claim)
-        torch_private.replace_saved_tensor_hooks((self._pack, operator.call))
+        torch_private.replace_saved_tensor_hooks((self._pack, self._pack.unpack))
 
     def close(self) -> None:
         if self._pack is not None:
@@ -72,13 +92,18 @@ def _innermost() -> _Pack | None:
     return hooks[0] if hooks and isinstance(hooks[0], _Pack) else None
 
 
-def unless_modified(tensor: torch.Tensor, fetch: Thunk, what: str) -> Thunk:
-    """Make autograd's own check of a saved tensor, which hooks turn off, ahead of `fetch`."""
-    version = torch_private.version(tensor)
+def unless_modified(weight: torch.Tensor, fetch: Thunk) -> Thunk:
+    """Check a weight's version ahead of `fetch`."""
+    version = torch_private.version(weight)
 
     def checked() -> torch.Tensor:
-        if torch_private.version(tensor) != version:
-            raise RuntimeError(f"{what} needed for backward was modified by an inplace operation")
+        _check_version(weight, version, "a weight")
         return fetch()
 
     return checked
+
+
+def _check_version(tensor: torch.Tensor, version: int, what: str) -> None:
+    """Autograd's own check of a saved tensor, which hooks turn off."""
+    if torch_private.version(tensor) != version:
+        raise RuntimeError(f"{what} needed for backward was modified by an inplace operation")

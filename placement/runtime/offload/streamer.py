@@ -403,7 +403,7 @@ class Streamer(OffloadHooks[StreamSettings]):
             fetch = functools.partial(self._fetch_cast, block, weight, Layout.of(tensor))
         else:
             return None
-        return unless_modified(weight, fetch, "a weight") if weight.requires_grad else fetch
+        return unless_modified(weight, fetch) if weight.requires_grad else fetch
 
     def _fetch_wrapper(self, block: StreamedBlock, wrapper: torch.Tensor) -> torch.Tensor:
         self._pre_backward(block)
