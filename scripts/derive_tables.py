@@ -5,7 +5,7 @@
 Each component of placement/models/catalog.json gets its tensors, and a polynomial for each call
 that the plans in polynomials/calls.py make of it. A polynomial is stored only if direct traces
 confirm it, at the presets' sizes and at quite different ones. Otherwise the direct traces at the
-presets' sizes are stored. The calls' FLOPs get polynomials of their own, in the same way. Anything
+presets' sizes are stored. The calls' profiles get polynomials of their own, in the same way. Anything
 else is traced on the user's machine when first needed.
 
 With --missing, what is already stored is kept. That is right unless the tracer has changed.
@@ -18,8 +18,8 @@ import time
 
 import attrs
 from polynomials import derive
-from polynomials.arithmetic import FlopsFiller
 from polynomials.calls import wanted_calls
+from polynomials.profiles import ProfileFiller
 from polynomials.shortened import Tracer
 
 from placement.errors import first_line
@@ -39,7 +39,7 @@ class Filler:
         self.table, self.largest = table, 0
         self._direct = Tracer(table.spec, shorten)
         self._at_primes = Tracer(derive.with_room_for_primes(table.spec), shorten)
-        self.flops = FlopsFiller(table, self._direct, self._at_primes)
+        self.profiles = ProfileFiller(table, self._direct, self._at_primes)
         self._readings = {}  # The one that last worked, for a batch of one and for a larger one.
 
     def fill(self, calls):
@@ -55,8 +55,8 @@ class Filler:
                 for sizes in asked:
                     if trace_key(settings, sizes) not in self.table.traces:
                         found = self._direct.trace(settings, sizes)
-                        self.table.traces[trace_key(settings, sizes)] = found
-        self.flops.fill(calls)
+                        self.table.traces[trace_key(settings, sizes)] = found._replace(profile=None)
+        self.profiles.fill(calls)
 
     def _check_shortening(self, settings, sizes):
         whole = trace(self.table.spec, self.table.rows, settings, sizes)
@@ -102,7 +102,7 @@ def write(component, table):
 
     data = table.to_json()
     parts = ['"rows":[' + ",".join(f"\n{compact(row)}" for row in data.pop("rows")) + "\n]"]
-    for name in ("flops", "polynomials", "traces"):
+    for name in ("profiles", "polynomials", "traces"):
         parts.append(f'"{name}":{{{lines(data.pop(name))}\n}}')
     text = ",\n".join([compact(data).removesuffix("}"), *parts]) + "}\n"
     (TABLES / f"{component}.json").write_text(text)
@@ -133,7 +133,10 @@ def main():
         if arguments.missing and (TABLES / f"{component}.json").exists():
             stored = shipped_table(component)
             table = attrs.evolve(
-                table, polynomials=stored.polynomials, traces=stored.traces, flops=stored.flops
+                table,
+                polynomials=stored.polynomials,
+                traces=stored.traces,
+                profiles=stored.profiles,
             )
         filler = Filler(table, shorten=not arguments.whole)
         filler.fill(calls[component])
@@ -141,7 +144,7 @@ def main():
         print(
             f"{component}: {len(table.rows)} tensors, {len(table.polynomials)} polynomials within "
             f"{filler.largest:.2%}, {len(table.traces)} direct traces, "
-            f"{len(table.flops)} entries of FLOPs within {filler.flops.largest:.2%}, "
+            f"{len(table.profiles)} profiles within {filler.profiles.largest:.2%}, "
             f"{time.monotonic() - start:.0f} s",
             flush=True,
         )

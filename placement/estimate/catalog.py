@@ -11,11 +11,18 @@ from placement.checkpoints.model_folder import ModelFolder, ModelSpec
 from placement.errors import PlanError
 from placement.estimate import cache, stored
 from placement.estimate.result import FamilyResult
-from placement.models import flops, polynomials
+from placement.models import polynomials, profiles
 from placement.models.controlnet import controlnet_for
 from placement.models.families import EXTRA_ROLES, find_family, shipped_families, shipped_table
 from placement.models.table import BUFFER, Table
-from placement.models.trace_settings import NotTraced, Sizes, Trace, TraceSettings, trace_key
+from placement.models.trace_settings import (
+    NotTraced,
+    Profile,
+    Sizes,
+    Trace,
+    TraceSettings,
+    trace_key,
+)
 from placement.plan.config import PlanConfig
 from placement.plan.plan import Plan
 from placement.plan.roles import DENOISERS, Roles
@@ -64,18 +71,16 @@ class Model:
                 return known
         return self._direct(name, settings, sizes)
 
-    def flops(self, name: str, settings: TraceSettings, sizes: Sizes) -> int | None:
-        """The arithmetic of that call: as shipped, or else from the trace that gave its bytes.
+    def profile(self, name: str, settings: TraceSettings, sizes: Sizes) -> Profile | None:
+        """The work of that call: as shipped, or else from the trace that gave its bytes.
 
         Nothing is traced for this alone, so it never makes an estimate slow or in need of torch.
         """
         table = self.tables[name]
         if table is None:
             return None
-        if (stored := flops.look_up(table, settings, sizes)) is not None:
-            return stored
         known = table.traces.get(trace_key(settings, sizes))
-        return known.flops if known else None
+        return (known and known.profile) or profiles.look_up(table, settings, sizes)
 
     def _direct(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
         table, key = self.tables[name], trace_key(settings, sizes)

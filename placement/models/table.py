@@ -144,8 +144,8 @@ class Table:
     """Only shipped tables have these. See `polynomials.py`."""
     traces: dict[str, Trace] = attrs.field(factory=dict)
     """Direct traces, by their `trace_key`."""
-    flops: dict[str, Any] = attrs.field(factory=dict)
-    """Only shipped tables have these. See `flops.py`."""
+    profiles: dict[str, Any] = attrs.field(factory=dict)
+    """Only shipped tables have these. See `profiles.py`."""
     is_prepared: bool = False
     """Whether it is live, and already has its LoRA, its casts and its quantisation."""
     lora: tuple[str, ...] = ()
@@ -174,7 +174,7 @@ class Table:
             "rows": [[*key, members] for key, members in groups.items()],
             "polynomials": self.polynomials,
             "traces": self.traces,
-            "flops": self.flops,
+            "profiles": self.profiles,
         }
 
     @classmethod
@@ -191,5 +191,5 @@ class Table:
         traces = {key: Trace.from_json(trace) for key, trace in data["traces"].items()}
         geometry = Geometry(**data["geometry"])
         first = tuple(data["first"])
-        polynomials, flops = data["polynomials"], data.get("flops", {})
-        return cls(spec, rows, data["blocks"], geometry, first, polynomials, traces, flops)
+        polynomials, profiles = data["polynomials"], data["profiles"]
+        return cls(spec, rows, data["blocks"], geometry, first, polynomials, traces, profiles)

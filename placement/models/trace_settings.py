@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
+
+NO_BLOCK = -1
+"""In place of a block's index, for what is in none and so cannot be streamed."""
 
 
 @attrs.frozen(kw_only=True)
@@ -78,6 +81,35 @@ class Usage(NamedTuple):
     """What waits on the host between forward and backward."""
 
 
+class Work(NamedTuple):
+    """What the card is asked to do, apart from unpacking quantised weights."""
+
+    operators: int = 0
+    """Those of torch that launch a kernel, and so no view and no allocation."""
+    saved: int = 0
+    """How many activations autograd keeps for backward."""
+    products: int = 0
+    """The FLOPs of products of matrices, and of convolutions."""
+    attention: int = 0
+    """The FLOPs of fused attention."""
+    touched: int = 0
+    """The bytes that the operators read and write."""
+
+
+class Stretch(NamedTuple):
+    """The work from the start of one block to that of the next."""
+
+    block: int
+    work: Work
+
+
+class Profile(NamedTuple):
+    """One call's stretches, in the order in which they run. Backward includes recomputation."""
+
+    forward: tuple[Stretch, ...]
+    backward: tuple[Stretch, ...] = ()
+
+
 class Trace(NamedTuple):
     """One call's usage, with its activations on the device and with them offloaded."""
 
@@ -85,16 +117,18 @@ class Trace(NamedTuple):
     offloaded: Usage
     reads_values: bool = False
     """Whether the model asked for a tensor's value. A trace has none, and answers 0."""
-    flops: int | None = None
-    """The call's arithmetic. Shipped tables keep theirs apart: see `flops.py`."""
+    profile: Profile | None = None
+    """Shipped tables keep theirs apart: see `profiles.py`."""
 
     @classmethod
-    def from_json(cls, data: list[object]) -> Trace:
-        resident, offloaded, reads_values, *more = data
-        if not (isinstance(resident, list) and isinstance(offloaded, list)):
-            raise TypeError("not a trace")
-        flops = more[0] if more and isinstance(more[0], int) else None
-        return cls(Usage(*resident), Usage(*offloaded), bool(reads_values), flops)
+    def from_json(cls, data: list[Any]) -> Trace:
+        resident, offloaded, reads_values, passes = data
+        profile = passes and Profile(*map(_stretches_from_json, passes))
+        return cls(Usage(*resident), Usage(*offloaded), bool(reads_values), profile)
+
+
+def _stretches_from_json(data: list[Any]) -> tuple[Stretch, ...]:
+    return tuple(Stretch(block, Work(*work)) for block, work in data)
 
 
 def trace_key(settings: TraceSettings, sizes: Sizes) -> str:

@@ -76,11 +76,11 @@ def packed(parts, reads_values):
     terms = sorted({term for each in lists.values() for sizes in each for term in sizes})
     entry = {"terms": " ".join(term or "1" for term in terms)}
     for name, each in lists.items():
-        entry[name] = [[_short(sizes.get(t, 0)) for t in terms] if sizes else [] for sizes in each]
+        entry[name] = [[short(sizes.get(t, 0)) for t in terms] if sizes else [] for sizes in each]
     return entry | ({"reads_values": True} if reads_values else {})
 
 
-def _short(number):
+def short(number):
     return round(number) if abs(number) > 1000 or number == int(number) else round(number, 2)
 
 

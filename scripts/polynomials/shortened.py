@@ -34,7 +34,12 @@ class Tracer:
         with on_meta():
             self._model = build(spec)
         is_denoiser = table_of(self._model, spec).geometry.kind == DENOISER
+        whole = find_blocks([self._model])
         self.runs = _shorten(self._model) if shorten and is_denoiser else []
+        kept = [whole.index(block) for block in find_blocks([self._model])]
+        ranges = itertools.starmap(range, itertools.pairwise([*kept, len(whole)]))
+        self._stands_for = dict(enumerate(ranges))
+        """For each block that is kept: its index in the whole model, and those of any gap."""
         self._rows = table_of(self._model, spec).rows
 
     def timeline(self, settings, sizes):
@@ -52,8 +57,16 @@ class Tracer:
             lifetimes = getattr(timeline, key)
             copies = [each for watch in watches for each in watch.left_out(lifetimes, key)]
             grown[key] = [*lifetimes, *copies]
-        repeated = [each for watch in watches for each in watch.work_left_out(timeline.work)]
-        return attrs.evolve(timeline, work=[*timeline.work, *repeated], **grown)
+        return attrs.evolve(timeline, stretches=self._all_stretches(timeline.stretches), **grown)
+
+    def _all_stretches(self, stretches):
+        """Each missing block does what the one before the gap does, in both directions."""
+        found = []
+        for stretch in stretches:
+            blocks = self._stands_for.get(stretch.block, [stretch.block])
+            for block in reversed(blocks) if stretch.is_backward else blocks:
+                found.append(attrs.evolve(stretch, block=block))
+        return found
 
     def trace(self, settings, sizes):
         return self.timeline(settings, sizes).summary()
@@ -96,14 +109,6 @@ class _Watch:
         for leaf in tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                 leaf.grad_fn.register_prehook(lambda _: self._note(self._backward, index))
-
-    def work_left_out(self, work):
-        """Each missing block computes what the second does, in both directions."""
-        first_back, second_back = (self._backward.get(index, math.inf) for index in (0, 1))
-        second, third = self._forward[1], self._forward[2]
-        own = [w for w in work if second < w.tick < third or second_back < w.tick < first_back]
-        # Multiplied into their FLOPs, the count could be mistaken for one of the primes.
-        return own * self._count
 
     def left_out(self, lifetimes, key):
         """The storages of the missing blocks, which would run between the second and the third."""

@@ -67,10 +67,10 @@ class _Step:
         return self._batches * (always + turn)
 
     def _flops_of(self, call: Call) -> int:
-        counted = self._run.model.flops(call.component.name, call.settings, call.sizes)
+        counted = self._run.model.profile(call.component.name, call.settings, call.sizes)
         if counted is None:
             raise NotTraced(f"the arithmetic of {call.component.name!r} is not known")
-        return counted
+        return sum(s.work.products + s.work.attention for each in counted for s in each)
 
     def traffic(self) -> _Traffic:
         always, turns = _Traffic(), [_Traffic()]

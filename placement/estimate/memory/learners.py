@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 
 from placement.estimate.memory import allowance, optimizers
 from placement.estimate.memory.layout import PhaseLayout
-from placement.estimate.memory.weights import NO_BLOCK, WeightSet
+from placement.estimate.memory.weights import WeightSet
+from placement.models.trace_settings import NO_BLOCK
 from placement.plan.state import Place
 
 

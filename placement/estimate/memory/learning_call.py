@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
-from placement.estimate.memory.weights import NO_BLOCK
 from placement.estimate.run import Run
-from placement.models.trace_settings import Usage
+from placement.models.trace_settings import NO_BLOCK, Usage
 
 
 class LearningCall:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from placement.estimate.habits import HiddenStates, Network
 from placement.estimate.memory.calls import Call
-from placement.estimate.memory.weights import NO_BLOCK, ComponentWeights
+from placement.estimate.memory.weights import ComponentWeights
 from placement.estimate.run import Run
 from placement.models.table import Row
-from placement.models.trace_settings import Trace, Usage
+from placement.models.trace_settings import NO_BLOCK, Trace, Usage
 from placement.plan.roles import DENOISERS
 
 # One score of plain attention under autocast: in 16 bits, and again in fp32 out of the softmax.

@@ -26,8 +26,6 @@ from placement.units import DTYPE_BYTES
 
 # CUDA's allocator hands out multiples of this.
 GRANULE = 512
-NO_BLOCK = -1
-"""The block of a weight that cannot be streamed."""
 
 Keys = frozenset[Key]
 Trainability = tuple[tuple[str, State], ...]

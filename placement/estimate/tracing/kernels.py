@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -153,16 +154,19 @@ class QuantizedLinear(nn.Linear):
 
     method: str
     gpu: bool
+    unpacking: Callable[[], AbstractContextManager[None]]
+    """Leaves that work out of the trace's count, as each library has kernels of its own for it."""
 
     def unpacked(self, dtype: torch.dtype) -> torch.Tensor:
-        if self.method == NF4 and not self.gpu:
-            return _scaled(self.weight, dtype)
-        return self.weight.to(dtype, copy=True)
+        with self.unpacking():
+            if self.method == FP8 or (self.method == NF4 and not self.gpu):
+                return _scaled(self.weight, dtype)
+            return self.weight.to(dtype, copy=True)
 
     def forward(self, x: torch.Tensor) -> Any:
         if self.method == FP8:
             # torchao and optimum-quanto multiply by a scaled copy, which autograd then keeps.
-            return functional.linear(x, _scaled(self.weight, self.weight.dtype), self.bias)
+            return functional.linear(x, self.unpacked(self.weight.dtype), self.bias)
         if self.method == NF4:
             # It computes in the weights' dtype, and returns the input's: fp32, after a norm.
             output = _Packed.apply(x.to(self.weight.dtype), self)  # type: ignore[no-untyped-call]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import attrs
 import torch
-from torch.utils import flop_counter
 
 from placement.estimate.tracing.kernels import is_channels_last
+from placement.estimate.tracing.work import WorkCounter
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import Layout
 
@@ -53,13 +53,6 @@ class _Handle:
     buffer: torch.Tensor | None = None
 
 
-class OperatorFlops(NamedTuple):
-    """The arithmetic of one operator, and the tick at which it ran."""
-
-    tick: int
-    flops: int
-
-
 class _Result(NamedTuple):
     """What an operator returned, in enough detail to make its like again."""
 
@@ -88,7 +81,7 @@ class Recorder(torch_private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.lifetimes: list[Lifetime] = []
         self.saved: list[Saved] = []
-        self.work: list[OperatorFlops] = []
+        self.work = WorkCounter()
         self.reads_values = False
         self.tick = tick or itertools.count().__next__
         self._weights = {_storage_id(tensor) for tensor in weights}
@@ -107,8 +100,7 @@ class Recorder(torch_private.TorchDispatchMode):
             target, dim, index, source = args  # A GPU's autocast widens them to one dtype.
             args = (self._widened(target), dim, index, self._widened(source))
         result = self._call(func, _on_one_device(func, args), kwargs)
-        if flops := flops_of(func, args, kwargs, result):
-            self.work.append(OperatorFlops(self.tick(), flops))
+        self.work.count(func, args, kwargs, result)
         for output in result if isinstance(result, tuple | list) else (result,):
             if self._is_new(output):
                 self._begin_lifetime(output)
@@ -165,6 +157,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def _save(self, lifetime: Lifetime) -> _Handle:
         saved = Saved(lifetime)
         self.saved.append(saved)
+        self.work.count_saved()
         handle = self._handles[lifetime] = _Handle(saved)
         weakref.finalize(handle, lambda: setattr(saved, "released", self.tick()))
         return handle
@@ -222,22 +215,3 @@ def _keep_layout(func: Any, args: Any, result: Any) -> Any:
     if func is torch.ops.aten.native_group_norm.default and is_channels_last(args[0]):
         return result[0].contiguous(memory_format=torch.channels_last), *result[1:]
     return result
-
-
-def flops_of(func: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """Products of matrices, convolutions and attention count. Everything else is 0."""
-    operator = func.overloadpacket
-    # Torch has no formula for the attention that a trace runs, so it counts as a GPU's does.
-    if operator is torch_private.FUSED_ATTENTION:
-        return int(flop_counter.sdpa_flop_count(*_attention_shapes(*args[:3])))
-    if operator is torch_private.FUSED_ATTENTION_BACKWARD:
-        shapes = _attention_shapes(*args[1:4])
-        return int(flop_counter.sdpa_backward_flop_count(args[0].shape, *shapes))
-    formula = flop_counter.flop_registry.get(operator)
-    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
-
-
-def _attention_shapes(*tensors: torch.Tensor) -> list[tuple[int, ...]]:
-    """A key that several heads share is multiplied once for each of them."""
-    batch, heads = tensors[0].shape[:2]
-    return [(batch, heads, *tensor.shape[2:]) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""From what a recorder saw to the bytes and the arithmetic that a call takes."""
+"""From what a recorder saw to the bytes and the work that a call takes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from placement.estimate.tracing.recorder import Lifetime, OperatorFlops, Recorder
+from placement.estimate.tracing.recorder import Lifetime, Recorder
+from placement.estimate.tracing.work import CountedStretch, profile_of
 from placement.models.trace_settings import Trace, Usage
 
 
@@ -22,7 +23,7 @@ class Timeline:
     turn: int | None
     """The tick between forward and backward, if there is a backward."""
     reads_values: bool
-    work: Sequence[OperatorFlops]
+    stretches: Sequence[CountedStretch]
 
     @classmethod
     def of(cls, recorder: Recorder, turn: int | None) -> Timeline:
@@ -35,7 +36,8 @@ class Timeline:
             ends[saved.original] = max(ends[saved.original], saved.released, last_read)
         resident = [attrs.evolve(lifetime, died=end) for lifetime, end in ends.items()]
         originals = [saved.original for saved in recorder.saved]
-        return cls(resident, offloaded, originals, turn, recorder.reads_values, recorder.work)
+        stretches = recorder.work.stretches
+        return cls(resident, offloaded, originals, turn, recorder.reads_values, stretches)
 
     def held(self, lifetimes: Sequence[Lifetime]) -> list[Lifetime]:
         """Those that are alive between forward and backward."""
@@ -48,8 +50,7 @@ class Timeline:
         offloaded = Usage(
             _peak(self.offloaded), _total(self.held(self.offloaded)), _total(self.saved)
         )
-        flops = sum(each.flops for each in self.work)
-        return Trace(resident, offloaded, self.reads_values, flops)
+        return Trace(resident, offloaded, self.reads_values, profile_of(self.stretches))
 
 
 def _total(lifetimes: Sequence[Lifetime]) -> int:

@@ -106,6 +106,11 @@ def record(
     with _quietly():
         component = scan("", models)
         recorder = Recorder((ref.tensor for ref in component.refs), tick)
+        if settings.task in ("train", "infer"):  # A VAE is one stretch, whatever its frames.
+            recorder.work.watch(find_blocks(models[:1]))
+        for layer in component.modules:
+            if isinstance(layer, QuantizedLinear):
+                layer.unpacking = recorder.work.paused
         try:
             return _run(recorder, settings, make, *models)
         finally:
@@ -137,6 +142,7 @@ def _run(
         if settings.task == "train":
             turn = recorder.tick()
             if loss.requires_grad:
+                recorder.work.begin_backward()
                 loss.backward()
     return Timeline.of(recorder, turn)
 
