@@ -5,8 +5,8 @@
 Each component of placement/models/catalog.json gets its tensors, and a polynomial for each call
 that the plans in polynomials/calls.py make of it. A polynomial is stored only if direct traces
 confirm it, at the presets' sizes and at quite different ones. Otherwise the direct traces at the
-presets' sizes are stored. The calls' profiles get polynomials of their own, in the same way. Anything
-else is traced on the user's machine when first needed.
+presets' sizes are stored. The calls' profiles get polynomials of their own, in the same way.
+Anything else is traced on the user's machine when first needed.
 
 With --missing, what is already stored is kept. That is right unless the tracer has changed.
 """

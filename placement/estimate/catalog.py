@@ -80,7 +80,7 @@ class Model:
         if table is None:
             return None
         known = table.traces.get(trace_key(settings, sizes))
-        return (known and known.profile) or profiles.look_up(table, settings, sizes)
+        return (known and known.profile) or profiles.nearest(table, settings, sizes)
 
     def _direct(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
         table, key = self.tables[name], trace_key(settings, sizes)

@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 
 from placement.estimate import workloads
+from placement.estimate.cards import Card
 from placement.estimate.catalog import Model, missing_roles
 from placement.estimate.habits import Habits
 from placement.estimate.memory.allowance import allowance
-from placement.estimate.memory.cost import cost_of_step, streamed_uploads
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
 from placement.estimate.memory.tally import PhaseMemory, add_up_phase
@@ -28,6 +28,7 @@ from placement.estimate.result import (
     host_allowance,
 )
 from placement.estimate.run import PLACER, Run
+from placement.estimate.time.cost import Step
 from placement.estimate.workloads import FullWorkload
 from placement.models.families import is_edit_pipeline
 from placement.models.table import Table
@@ -36,15 +37,24 @@ from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
 from placement.plan.state import RUNNING, Place, States
 from placement.plan.stepping import check_stepping, learns, steps_in_backward
+from placement.runtime.memory.ram import pinnable
 from placement.units import GIB, format_size
 
 
 @attrs.frozen
 class Budgets:
-    """The card's memory and the machine's RAM, in bytes. `None` is no limit."""
+    """The card's memory and the machine's RAM, in bytes. `None` is no limit.
+
+    The `card` gives the speeds, without which a step's time is not known.
+    """
 
     device: int | None = None
     host: int | None = None
+    card: Card | None = None
+
+    @property
+    def are_given(self) -> bool:
+        return self.device is not None or self.host is not None
 
 
 def estimate(
@@ -73,14 +83,15 @@ def estimate(
         layouts["load"], tallies["load"] = loading
     if habits.ranks_share_ram:
         tallies = {name: _of_all_ranks(each, workload.processes) for name, each in tallies.items()}
-    results, gaps = {}, {}
+    results, gaps, steps = {}, {}, {}
     for name, layout in layouts.items():
         tally = tallies[name]
         memory = tally.memory
         notes += tally.notes
         gaps[name] = memory["allowance"] - allowance(0) if memory["allowance"] else 0
         over = list(_excesses(memory, budgets, tally.usage))
-        components = {n: _describe(run, layout, each) for n, each in layout.components.items()}
+        step = steps[name] = Step(run, layout, _is_pinned(plan, budgets, memory))
+        components = {n: _describe(each, step) for n, each in layout.components.items()}
         results[name] = PhaseResult(
             components=components,
             attached=dict(layout.attached),
@@ -90,7 +101,7 @@ def estimate(
             step_in_backward=steps_in_backward(phases.get(name, {})),
             step_on_cpu=layout.steps_on_cpu and name in phases and learns(phases[name]),
         )
-    results["train"]["cost"] = cost_of_step(run, layouts["train"])
+    results["train"]["cost"], timeline = steps["train"].cost(budgets.card)
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
     notes += _on_loading(results)
@@ -98,7 +109,7 @@ def estimate(
     for name, reasons in plan.train_reasons(model.tables).items():
         results["train"]["components"][name]["reasons"] = reasons
     verdicts = {phase["fits"] for phase in results.values()}
-    return Result(
+    result = Result(
         description=plan.description,
         model=plan.model,
         device=plan.device,
@@ -109,8 +120,20 @@ def estimate(
         budget=budgets.device,
         host_budget=budgets.host,
         host_allowance=budgets.host and host_allowance(budgets.host),
+        card=budgets.card.describe() if budgets.card else None,
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
+    if timeline:
+        result["timeline"] = timeline
+    return result
+
+
+def _is_pinned(plan: PlanConfig, budgets: Budgets, memory: Memory) -> bool:
+    """Whether most of what a phase has in RAM can be pinned. What is streamed has first claim."""
+    limit = plan.pinned_memory
+    if limit is None:
+        limit = budgets.host and pinnable(budgets.host)
+    return limit is None or 2 * limit >= (memory["host"] or 0)
 
 
 def _of_all_ranks(tally: PhaseMemory, ranks: int) -> PhaseMemory:
@@ -188,14 +211,14 @@ def _on_fragmentation(results: Mapping[str, PhaseResult], gaps: Mapping[str, int
 
 def _fits_if_known(memory: Memory, budgets: Budgets) -> bool | None:
     """For a phase that is not known to be over a budget."""
-    if budgets == Budgets() or memory["peak"] is None:
+    if not budgets.are_given or memory["peak"] is None:
         return None
     if budgets.host is not None and memory["host"] is None:
         return None
     return True
 
 
-def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> ComponentResult:
+def _describe(component: ComponentInPhase, step: Step) -> ComponentResult:
     state, weights, learners = component.state, component.weights, component.learners
     trainable: str | list[str] | None = None
     if len(state.selectors) > 1:
@@ -215,7 +238,7 @@ def _describe(run: Run, phase: PhaseLayout, component: ComponentInPhase) -> Comp
         stream_saved_bytes=sum(component.streamed.values()) - component.buffers
         if weights
         else None,
-        stream_bytes_per_step=streamed_uploads(run, phase, component) if weights else None,
+        stream_bytes_per_step=step.streamed_uploads.get(component.name, 0) if weights else None,
         offload_activations=bool(state.offload_activations),
         stream_trainable=bool(state.stream_trainable),
     )

@@ -39,10 +39,35 @@ class Moment:
     in_ram: Held = ()
 
 
+class Travel(enum.Enum):
+    """How a trainer's swapped blocks come to the card."""
+
+    AHEAD = enum.auto()
+    """Up only, one block ahead, as a Placer's do."""
+    RING = enum.auto()
+    """The same, and the blocks that end a backward always stay for the next forward."""
+    EXCHANGE = enum.auto()
+    """A block that has run goes down, and one that is yet to run then takes its memory."""
+    BY_LAYER = enum.auto()
+    """Each layer goes up whenever it is used."""
+
+
+class Unpacker(enum.Enum):
+    """How a trainer multiplies by a weight in 8 bits, if not as a Placer does."""
+
+    CAST = enum.auto()
+    """It casts the weight to 16 bits, and scales it."""
+    FP8_PRODUCTS = enum.auto()
+    """torchao's float8 training, which scales and casts both operands of every product."""
+
+
 @attrs.frozen(kw_only=True)
 class Swapping:
     """How a trainer keeps the streamed blocks of one component in RAM."""
 
+    travel: Travel = Travel.AHEAD
+    is_pageable: bool = False
+    """Whether their RAM is not pinned, which slows each copy."""
     blocks: tuple[int, ...] | None = None
     """Their indices. `None` is a Placer's choice."""
     buffers: tuple[int, ...] | None = None
@@ -132,6 +157,7 @@ class Habits:
     """That of a denoiser."""
     unpacked_copies: int | None = None
     """The 16-bit copies that it makes of an encoder's layer in fp8. `None` goes through fp32."""
+    unpacker: Unpacker | None = None
     adds_language_head: bool = False
     """Whether an encoder gets a head, which shares its token table until it is quantised."""
     unties_token_table: bool = False

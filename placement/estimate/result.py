@@ -6,7 +6,7 @@ Sizes are bytes, and what is not known is `None`.
 from __future__ import annotations
 
 import bisect
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from placement.units import GIB
 
@@ -56,15 +56,47 @@ class Excess(TypedDict):
     largest_bytes: int
 
 
+class Seconds(TypedDict):
+    low: float
+    expected: float
+    high: float
+
+
 class Cost(TypedDict):
     """One step of the optimizer, with all its batches, in one process."""
 
     flops: int | None
+    operators: int | None
+    """Those of torch that give the card work, with the optimizer's and the copies."""
     upload_bytes: int | None
     """From the host to the device."""
     download_bytes: int | None
     disk_bytes: int | None
     """What is read from checkpoints. The system's cache may serve some of it."""
+    seconds: Seconds | None
+    """Only for a card."""
+    bound_by: str | None
+    """What is busy longest: `compute`, `launches`, `link`, `disk` or `cpu`."""
+
+
+class CardResult(TypedDict):
+    """One entry of `placement cards --json`. Speeds are FLOPs or bytes a second."""
+
+    name: str
+    memory: int
+    flops: int
+    bandwidth: int
+    link_speed: int
+    disk_speed: int
+
+
+class Timeline(NamedTuple):
+    """What the page draws of a step, in seconds. A pass that repeats is there once."""
+
+    passes: list[tuple[str, int, float, float]]
+    """Each one's name, repeats, start and end."""
+    lanes: dict[str, list[tuple[float, float]]]
+    """When the `disk`, the link (`up`, `down`), the card (`compute`) and the `cpu` work."""
 
 
 class PhaseResult(TypedDict):
@@ -107,7 +139,14 @@ class Result(TypedDict):
     host_budget: int | None
     host_allowance: int | None
     """The part of `host_budget` that is kept for Python and the system."""
+    card: CardResult | None
     fits: bool | None
+    timeline: NotRequired[Timeline]
+    """This one key is not public. See `public`."""
+
+
+def public(result: Result) -> dict[str, Any]:
+    return {key: value for key, value in result.items() if key != "timeline"}
 
 
 class JobLine(TypedDict):
@@ -125,10 +164,11 @@ class JobLine(TypedDict):
 
 
 class QuantizedChoice(TypedDict):
-    """Other lines that fit too. They quantise the denoiser, and a step uploads far less."""
+    """Other lines that fit too. They quantise the denoiser, and a step is much faster."""
 
     lines: list[JobLine]
     upload_bytes: int
+    speedup: float
 
 
 class JobResult(TypedDict):

@@ -12,7 +12,7 @@ import attrs
 
 from placement.checkpoints.weight_names import is_checkpoint
 from placement.errors import PlanError, quote
-from placement.estimate.habits import Habits, Network, Swapping
+from placement.estimate.habits import Habits, Network, Swapping, Unpacker
 from placement.formats import files
 from placement.formats.position import KeyPath, Origins, Position
 from placement.jobs import checkpoints, models
@@ -320,7 +320,7 @@ class Job:
         self.adopt(images_cached_at_once=at_once)
 
     def cast_8_bits(self) -> None:
-        self.adopt(unpacked_copies=1)
+        self.adopt(unpacked_copies=1, unpacker=Unpacker.CAST)
 
     def leave_out_second_expert(self) -> None:
         """The run loads only one of Wan 2.2's two denoisers, which are the same size."""

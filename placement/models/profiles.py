@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -38,26 +39,35 @@ def essential(settings: TraceSettings) -> TraceSettings:
 @functools.lru_cache(maxsize=64)
 def look_up(table: Table, settings: TraceSettings, sizes: Sizes) -> Profile | None:
     settings, single = essential(settings), sizes._replace(batch=1)
-    if entry := table.profiles.get(trace_key(settings, single)):
-        per_call, per_sample = [0.0], [1.0]
-    elif runs_by_frame(settings) and sizes.frames > STEADY_FRAMES:
+    if counted := table.profiles.get(trace_key(settings, single)):
+        return _evaluate(counted, sizes.batch, [1], [0])
+    if runs_by_frame(settings) and sizes.frames > STEADY_FRAMES:
         return _extend(table, settings, sizes)
-    elif entry := table.profiles.get(polynomial_key(settings, single)):
-        names = entry["terms"].split()
-        if (per_sample_or_none := terms_at(table, single, names)) is None:
-            return None
-        per_sample = per_sample_or_none
-        # Bytes that do not grow with a sample are those of weights, which a batch reads once.
-        per_call = [0 if set(n) - set("1r") else v for n, v in zip(names, per_sample, strict=True)]
-    else:
+    entry = table.profiles.get(polynomial_key(settings, single))
+    names = entry["terms"].split() if entry else []
+    per_sample = terms_at(table, single, names)
+    if entry is None or per_sample is None:
         return None
+    # Bytes that do not grow with a sample are those of weights, which a batch reads once.
+    per_call = [0 if set(n) - set("1r") else v for n, v in zip(names, per_sample, strict=True)]
+    return _evaluate(entry, sizes.batch, per_sample, per_call)
+
+
+def nearest(table: Table, settings: TraceSettings, sizes: Sizes) -> Profile | None:
+    """Failing these dtypes, the usual ones. A trainer's own network is sized with no trace."""
+    usual = attrs.evolve(settings, half=True, learner_half=False, autocast=True, dropout=False)
+    return look_up(table, settings, sizes) or look_up(table, usual, sizes)
+
+
+def _evaluate(
+    entry: Mapping[str, Any], batch: int, per_sample: Sequence[float], per_call: Sequence[float]
+) -> Profile:
+    """The last two have the value of each term, for one sample and for what samples share."""
     kinds = []
     for operators, saved, products, attention, touched in entry["kinds"]:
-        flops = (sizes.batch * _value(each, per_sample) for each in (products, attention))
-        repeated = (sizes.batch - 1) * _value(touched, per_call)
-        kinds.append(
-            Work(operators, saved, *flops, sizes.batch * _value(touched, per_sample) - repeated)
-        )
+        counts = [batch * _value(each, per_sample) for each in (products, attention, touched)]
+        counts[-1] -= (batch - 1) * _value(touched, per_call)
+        kinds.append(Work(operators, saved, *counts))
     return Profile(_stretches(entry["forward"], kinds), _stretches(entry["backward"], kinds))
 
 

@@ -94,7 +94,7 @@ def _constant(shape, itemsize):
 
 
 def _entry(stretches, read):
-    """`read` gives the polynomial of a shape. A count of FLOPs is a product of sizes, as that is."""
+    """`read` gives the polynomial of a shape. A count of FLOPs is such a product too."""
 
     def polynomial(counts):
         terms = Counter()

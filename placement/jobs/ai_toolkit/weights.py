@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from placement.errors import quote
-from placement.estimate.habits import Swapping
+from placement.estimate.habits import Swapping, Travel, Unpacker
 from placement.jobs.job import Job
 from placement.jobs.settings import Settings
 from placement.plan.quantization import FP8, NF4
@@ -38,7 +38,9 @@ def read_quantization(job: Job, arch: str) -> None:
         job.list_unaccounted({"model.quantize": "ai-toolkit does not quantise this model"})
         return
     # optimum-quanto casts a layer, and then scales that copy.
-    job.adopt(unpacked_copies=2, adds_language_head=arch.startswith(_TIED_HEADS))
+    job.adopt(
+        unpacked_copies=2, unpacker=Unpacker.CAST, adds_language_head=arch.startswith(_TIED_HEADS)
+    )
     if quantize := settings.flag("model.quantize"):
         job.put("workload.quantize.unet", _method(job, "model.qtype"))
     if quantize if arch == "sd3" else settings.flag("model.quantize_te", quantize):
@@ -82,6 +84,7 @@ def read_offloading(job: Job, arch: str) -> None:
         ways = {
             name: Swapping(
                 blocks=_spread(name, share, job.facts.blocks[name]),
+                travel=Travel.BY_LAYER,
                 is_random=True,
                 pinned_from="load",
                 pins_unquantized=pins_first,

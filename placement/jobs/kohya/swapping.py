@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from placement.estimate.habits import Swapping
+from placement.estimate.habits import Swapping, Travel
 from placement.jobs.job import Job
 from placement.jobs.kohya.common import refuse
 from placement.jobs.settings import Edits
@@ -103,6 +103,8 @@ def _swapping(lists: Mapping[str, Sequence[int]], counts: Counts, copying: Copyi
         if not copying.is_pinned:
             staged += 2 * list(away[:1])
     return Swapping(
+        travel=Travel.RING if copying.ring else Travel.EXCHANGE,
+        is_pageable=not copying.is_pinned,
         blocks=tuple(sorted(blocks)),
         buffers=tuple(buffers),
         leaves_scales=True,

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
+from placement.estimate.habits import Swapping, Travel
 from placement.jobs import models
 from placement.jobs.choosing import choose_model
 from placement.jobs.job import Job, Trainer
@@ -313,6 +314,7 @@ def _offload(job: Job, config: Config, part: str) -> None:
         on_card += 1
     counts = {part: max(0, blocks - on_card) + BUFFERS} if blocks else {}
     job.stream(key, counts, with_learners=learns)
+    job.adopt(swapping={**job.habits.swapping, part: Swapping(travel=Travel.EXCHANGE)})
 
 
 def _ring_blocks(blocks: int, fraction: float) -> int:

@@ -7,7 +7,7 @@ import re
 from typing import NoReturn
 
 from placement.errors import quote
-from placement.estimate.habits import Form, Moment, Swapping
+from placement.estimate.habits import Form, Moment, Swapping, Travel, Unpacker
 from placement.jobs.job import Job
 from placement.jobs.settings import Edits, Settings
 from placement.jobs.simpletuner.sizes import family_of
@@ -96,6 +96,8 @@ def read_quantization(job: Job) -> None:
     _quantize_denoiser(job)
     _quantize_encoders(job)
     job.cast_8_bits()
+    if precision(job.settings) == "fp8-torchao":
+        job.adopt(unpacker=Unpacker.FP8_PRODUCTS)
     job.adopt(adds_language_head=family_of(job.settings) == "z_image")
 
 
@@ -199,6 +201,8 @@ def _ramtorch(job: Job) -> Swapping:
     """
     blocks = _in_ramtorch(job)
     return Swapping(
+        travel=Travel.BY_LAYER,
+        is_pageable=bool(precision(job.settings)),
         blocks=blocks,
         buffers=blocks[:1],
         stale_share=1 / 5 if family_of(job.settings) == "flux" else 1 / 3,
@@ -248,6 +252,7 @@ def _encoder_ramtorch(job: Job, name: str) -> Swapping:
     percent = _percent(job.settings, "text_encoder")
     moves_head = percent == 100 and family_of(job.settings) in _HAS_LANGUAGE_HEAD
     return Swapping(
+        travel=Travel.BY_LAYER,
         blocks=tuple(range(job.facts.blocks[name] * percent // 100)),
         head_copies=5 if moves_head else 0,
         pinned_from="load",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -11,17 +10,8 @@ import torch
 
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
-from placement.runtime.memory.ram import total_ram
-from placement.units import GIB, power_of_two
-
-
-def automatic_limit() -> int:
-    """Windows refuses to pin more than about half of RAM, and DataLoaders need some of that."""
-    total = total_ram()
-    is_wsl = "microsoft" in platform.release().lower()
-    if platform.system() == "Windows" or is_wsl:
-        return total * 2 // 5
-    return max(0, total - max(total // 8, 2 * GIB))
+from placement.runtime.memory.ram import pinnable, total_ram
+from placement.units import power_of_two
 
 
 def can_pin() -> bool:
@@ -51,7 +41,7 @@ class PinnedMemory:
 
     def __init__(self, limit: int | None = None) -> None:
         """With no `limit`, it is that of `pinned_memory: auto`."""
-        self.limit = automatic_limit() if limit is None else limit
+        self.limit = pinnable(total_ram()) if limit is None else limit
         self._in_use: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self._cached: Counter[int] = Counter()
         """How many blocks of each size have died."""

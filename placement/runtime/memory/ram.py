@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import psutil
 
-from placement.units import MIB
+from placement.units import GIB, MIB
 
 ROOT = Path("/")
 _LAST_RESERVE = 256 * MIB
@@ -21,6 +22,14 @@ _LIMITS = {
     "memory.limit_in_bytes": r"^(\d+)$",
     "memory.stat": r"^hierarchical_memory_limit (\d+)$",
 }
+
+
+def pinnable(total: int) -> int:
+    """Windows refuses to pin more than about half of RAM, and DataLoaders need some of that."""
+    is_wsl = "microsoft" in platform.release().lower()
+    if platform.system() == "Windows" or is_wsl:
+        return total * 2 // 5
+    return max(0, total - max(total // 8, 2 * GIB))
 
 
 def total_ram() -> int:

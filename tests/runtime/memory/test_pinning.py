@@ -19,7 +19,7 @@ from support import (
 )
 
 from placement import Placer, Plan, PlanError
-from placement.runtime.memory.pinning import automatic_limit
+from placement.runtime.memory.pinning import PinnedMemory
 
 KIB, GIB = 1 << 10, 1 << 30
 
@@ -67,7 +67,7 @@ def test_the_automatic_limit_for_40_gib_of_ram(monkeypatch, system, release, gib
     monkeypatch.setattr(platform, "system", lambda: system)
     monkeypatch.setattr(platform, "release", lambda: release)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=40 * GIB))
-    assert automatic_limit() == gib * GIB
+    assert PinnedMemory().limit == gib * GIB
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from placement import Plan, fit
 from placement.runtime.memory import ram
-from placement.runtime.memory.pinning import automatic_limit
+from placement.runtime.memory.pinning import PinnedMemory
 
 GIB = 1 << 30
 NO_LIMIT = 9223372036854771712
@@ -91,4 +91,4 @@ def test_fit_and_pinning_go_by_the_limit(machine, monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "6.8.0")
     given = Plan.load("flux-lora")
     assert fit(given, "12GB") == fit(given, "12GB", "16GB") != fit(given, "12GB", "512GB")
-    assert automatic_limit() == 14 * GIB
+    assert PinnedMemory().limit == 14 * GIB

@@ -1,0 +1,149 @@
+"""The shipped table of cards, and the speeds of a machine that has one."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import math
+import re
+from pathlib import Path
+
+import attrs
+
+from placement.errors import PlanError, nearest, quote
+from placement.estimate.result import CardResult
+from placement.units import GIB
+
+ASSUMED = "RTX 4090"
+"""What `fit` ranks plans for, when it knows of no card."""
+NVME = 3e9
+"""The bytes a second that a disk is taken to read."""
+_PCIE_4_LANE = 25e9 / 16
+"""The bytes a second that pinned copies get each way. On paper 16 lanes carry 31.5 billion."""
+
+# What a driver or a shop adds to a name. Only an H100's speed depends on its form.
+_FILLER = r"nvidia|geforce|tesla|rtx|generation|blackwell|workstation|server|edition|hbm\d\w?|gpu"
+_FORMS = r"sxm\d?|pcie"
+
+
+@attrs.frozen(kw_only=True)
+class Card:
+    """A card, with the link and the disk that feed it. Speeds are per second."""
+
+    name: str
+    memory: int
+    flops: float
+    """Its rating in bf16, dense and summed in fp32, as training runs."""
+    bandwidth: float
+    """The bytes of its own memory."""
+    link: float
+    """The bytes from or to pinned RAM, in each direction at once."""
+    disk: float = NVME
+    other_memory: int | None = None
+    """That of another card with the same name, if the name that was given could mean either."""
+
+    def describe(self) -> CardResult:
+        return CardResult(
+            name=self.name,
+            memory=self.memory,
+            flops=round(self.flops),
+            bandwidth=round(self.bandwidth),
+            link_speed=round(self.link),
+            disk_speed=round(self.disk),
+        )
+
+
+@functools.cache
+def shipped_cards() -> list[Card]:
+    cards = []
+    for row in csv.DictReader(Path(__file__).with_suffix(".csv").read_text().splitlines()):
+        card = Card(
+            name=row["name"],
+            memory=int(float(row["memory_gib"]) * GIB),
+            flops=float(row["bf16_tflops"]) * 1e12,
+            bandwidth=float(row["bandwidth_gbs"]) * 1e9,
+            link=_pcie(int(row["pcie_generation"]), int(row["pcie_lanes"])),
+            other_memory=int(row["other_gib"]) * GIB if row["other_gib"] else None,
+        )
+        cards.append(card)
+    return cards
+
+
+def _pcie(generation: int, lanes: int) -> float:
+    return _PCIE_4_LANE * 2.0 ** (generation - 4) * lanes
+
+
+def _model_and_gigabytes(name: str) -> tuple[str, int | None]:
+    """`NVIDIA GeForce RTX 4060 Ti 8GB` gives `4060ti` and 8."""
+    text = re.sub(r"[^a-z0-9]+", " ", name[:200].lower())
+    size = re.search(r"(?<!\d)([1-9]\d{0,2}) ?g(?:i?b)?\b", text)
+    if size:
+        text = text.replace(size[0], " ")
+    is_h100_pcie = "h100" in text and "pcie" in text
+    model = re.sub(rf"{_FILLER}|{_FORMS}| ", "", text)
+    model = re.sub(r"(?<=0)(ti)?s$", r"\1super", model) if model[:1].isdigit() else model
+    return model + "pcie" * is_h100_pcie, int(size[1]) if size else None
+
+
+def find_card(name: object, what: str) -> Card:
+    """A card by any usual spelling. `what` names the option, for an error."""
+    model, gigabytes = _model_and_gigabytes(str(name))
+    found = [card for card in shipped_cards() if _model_and_gigabytes(card.name)[0] == model]
+    if not found:
+        names = {_model_and_gigabytes(card.name)[0]: card.name for card in shipped_cards()}
+        like = nearest(model, names)
+        guess = f" The most like it is {names[like]!r}." if like else ""
+        raise PlanError(
+            f"{what}: unknown card {quote(name)}.{guess} `placement cards` lists them. For one "
+            "that is not there, name the nearest in speed, and give your own card's budget."
+        )
+    if len(found) > 1:
+        sized = [card for card in found if card.memory == (gigabytes or 0) * GIB]
+        if not sized:
+            either = " or ".join(repr(card.name) for card in found)
+            raise PlanError(f"{what}: {quote(name)} may be {either}. Say which.")
+        return sized[0]
+    (card,) = found
+    if gigabytes is None:
+        return card
+    # A card with ECC has a sixteenth less than it is sold with, and the table has that figure.
+    is_as_listed = 0 <= gigabytes * GIB - card.memory <= gigabytes * GIB / 16
+    memory = card.memory if is_as_listed else gigabytes * GIB
+    return attrs.evolve(card, memory=memory, other_memory=None)
+
+
+def installed_card(device_name: str | None) -> Card | None:
+    """The card that a driver calls so, if the table has it."""
+    try:
+        return find_card(device_name, "") if device_name else None
+    except PlanError:
+        return None
+
+
+def with_speeds(card: Card, link: object, disk: object, options: tuple[str, str]) -> Card:
+    """The card in a machine with this link and this disk, where they are given."""
+    if link is not None:
+        pcie = re.fullmatch(r"(?:pcie?|gen|\W)*([1-6])(?:\.0)?\W*x(1|2|4|8|16)", _typed(link))
+        speed = _pcie(int(pcie[1]), int(pcie[2])) if pcie else _speed(link, options[0], "3.0x16")
+        card = attrs.evolve(card, link=speed)
+    if disk is not None:
+        card = attrs.evolve(card, disk=_speed(disk, options[1], "500MB/s"))
+    return card
+
+
+def _typed(value: object) -> str:
+    return str(value)[:200].strip().lower()
+
+
+def _speed(value: object, what: str, example: str) -> float:
+    """Speeds are decimal, as drives are sold. A number is bytes a second."""
+    speed = math.nan
+    if isinstance(value, int | float):
+        speed = value
+    elif match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([mg])(i?)b?(?: */ *s(?:ec)?)?", _typed(value)):
+        speed = float(match[1]) * (1024 if match[3] else 1000) ** (2 if match[2] == "m" else 3)
+    if re.search(r"[MG]b", str(value)):
+        raise PlanError(f"{what}: {quote(value)} may mean bits. Give bytes, as in 3GB/s.")
+    if not 1e6 <= speed <= 1e13:
+        raise PlanError(f"{what}: {quote(value)} is not a speed. Write it as 3GB/s or {example}.")
+    return speed

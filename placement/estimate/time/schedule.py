@@ -1,0 +1,287 @@
+"""A step's schedule: each component's stretches in order, with the copies that they wait for.
+
+This is a step in a steady state, so the optimizer has its state and each streamer knows its order.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from placement.estimate.habits import Swapping, Travel
+from placement.estimate.memory.layout import ComponentInPhase, GroupInPhase, PhaseLayout
+from placement.estimate.memory.optimizers import cost_by_block
+from placement.estimate.run import Run
+from placement.estimate.time.clock import Copy, Pass, Task, Way
+from placement.estimate.time.loads import Load, optimizer_step, total, unpacking_by_block
+from placement.models.trace_settings import NO_BLOCK, Profile, Stretch
+from placement.plan.state import Place
+from placement.plan.streaming import BUFFERS
+
+# The CPU's time for a Placer's hooks, counted in operators. `benchmarks/hooks.py` measures them.
+_BINDING = 20
+"""For a streamed block, in one direction."""
+_PARKING = 3
+"""For an offloaded activation, in one direction."""
+
+
+class _BlockLearners(NamedTuple):
+    """The weights of one block that learn, or those of no block."""
+
+    step: Load
+    tensors: int
+    nbytes: int
+    state: int
+    """The bytes of their optimizer's state, if that lives in RAM."""
+    state_tensors: int
+    is_streamed: bool
+
+
+class ComponentSchedule:
+    """The passes of one component in a step of a phase that trains.
+
+    `visits` says that another's call sends it off the card, `offloaded` is the bytes of its
+    activations that wait in RAM, and `is_pinned` is whether those of RAM can all be pinned.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        phase: PhaseLayout,
+        component: ComponentInPhase,
+        profile: Profile,
+        *,
+        visits: bool,
+        offloaded: int,
+        is_pinned: bool,
+    ) -> None:
+        self._run, self._phase, self._component, self._profile = run, phase, component, profile
+        self._visits, self._offloaded, self._is_pinned = visits, offloaded, is_pinned
+        self._swapping = run.habits.swapping.get(component.name, Swapping())
+        self._groups = [group for group in phase.groups if group.holder is component]
+        self._learners = list(self._find_learners())
+        self._on_disk = _read_by_block(component)
+        self.streamed_uploads = 0
+        """The bytes that its streamed blocks upload in the step."""
+        self.passes = list(self._passes())
+
+    def _find_learners(self) -> Iterator[tuple[int, _BlockLearners]]:
+        phase, optimizer = self._phase, self._run.workload.optimizer
+        for group in self._groups:
+            for optimized, streamed in group.optimized_parts():
+                costs = cost_by_block(optimizer, optimized, phase.rounds)
+                for block, own in optimized.blocks.items():
+                    is_away = block in streamed or phase.state_visits
+                    in_parts = is_away or phase.steps_in_backward or block == NO_BLOCK
+                    learners = _BlockLearners(
+                        step=optimizer_step(optimizer, own, phase.rounds, in_parts),
+                        tensors=len(own.weights),
+                        nbytes=own.gradient_bytes,
+                        state=costs[block].state if is_away else 0,
+                        state_tensors=costs[block].tensors * len(own.weights) if is_away else 0,
+                        is_streamed=block in streamed,
+                    )
+                    yield block, learners
+
+    def _passes(self) -> Iterator[Pass]:
+        batches = self._run.workload.gradient_accumulation
+        yield from self._batch(is_first=True, repeats=1)
+        if batches > 1:
+            yield from self._batch(is_first=False, repeats=batches - 1)
+        if tasks := self._optimizer_tasks():
+            yield Pass("optimizer", tasks)
+
+    # A batch.
+
+    def _batch(self, is_first: bool, repeats: int) -> Iterator[Pass]:
+        name, (forward, backward) = self._component.name, self._profile
+        if self._visits:
+            yield Pass(f"{name} visits", self._visit(is_first), repeats)
+        in_buffers = deque[int](maxlen=BUFFERS)
+        if backward and (self._component.keeps_blocks or self._swapping.travel is Travel.RING):
+            in_buffers += (block for block, _ in backward if block in self._component.streamed)
+        for label, stretches in (("forward", forward), ("backward", backward)):
+            if not stretches:
+                continue
+            tasks = [Task(self._load_of(stretch, label == "backward")) for stretch in stretches]
+            fetched = self._fetch_blocks(tasks, stretches, in_buffers, label == "backward")
+            self.streamed_uploads += repeats * fetched
+            tasks.append(Task(Load()))  # For what comes down after the last stretch.
+            self._offload(tasks, label == "backward")
+            if label == "backward":
+                self._move_gradients(tasks, is_first)
+            yield Pass(label if backward else name, tasks, repeats)
+
+    def _load_of(self, stretch: Stretch, is_backward: bool) -> Load:
+        weights = self._component.weights
+        unpacking = unpacking_by_block(weights, self._run.habits.unpacker) if weights else {}
+        # What is in no block is unpacked at various moments, which are all taken for the first.
+        if stretch.block not in unpacking:
+            return Load.of(stretch.work)
+        in_forward, in_backward = unpacking[stretch.block]
+        loads = [Load.of(stretch.work), in_backward if is_backward else in_forward]
+        if is_backward and self._is_recomputed(stretch.block):
+            loads.append(in_forward)
+        return total(loads)
+
+    def _is_recomputed(self, block: int) -> bool:
+        return self._run.workload.gradient_checkpointing and block != NO_BLOCK
+
+    def _fetch_blocks(
+        self,
+        tasks: list[Task],
+        stretches: Sequence[Stretch],
+        in_buffers: deque[int],
+        is_backward: bool,
+    ) -> int:
+        """Start each streamed block's upload when the one before it begins. Return their bytes."""
+        streamed, travel = self._component.streamed, self._swapping.travel
+        if travel is Travel.EXCHANGE:
+            return self._exchange_blocks(tasks, stretches)
+        is_pinned = self._is_pinned and not self._swapping.is_pageable
+        fetched, previous = 0, None
+        for index, (block, _) in enumerate(stretches):
+            if block not in streamed:
+                continue
+            size, is_there = streamed[block], block in in_buffers
+            if travel is Travel.BY_LAYER:  # Each use of a layer fetches it, and so waits for it.
+                size *= 1 + (is_backward and self._is_recomputed(block))
+                previous, is_there = None, False
+            if is_there:
+                in_buffers.remove(block)
+            else:
+                copy = Copy(Way.UP, size, index, self._on_disk.get(block, 0), is_pinned)
+                tasks[index if previous is None else previous].copies.append(copy)
+                fetched += size
+            _add_launches(tasks[index], int(not is_there), _BINDING)
+            in_buffers.append(block)
+            previous = index
+        return fetched
+
+    def _exchange_blocks(self, tasks: list[Task], stretches: Sequence[Stretch]) -> int:
+        """The last blocks of a pass are away. Each takes the place of an early one that is done."""
+        blocks = [index for index, stretch in enumerate(stretches) if stretch.block != NO_BLOCK]
+        sizes = list(self._component.streamed.values())[: len(blocks)]
+        is_pinned = not self._swapping.is_pageable
+        for done, due, size in zip(blocks, blocks[-len(sizes) :], sizes, strict=False):
+            copy = Copy(Way.DOWN_THEN_UP, size, due, is_pinned=is_pinned)
+            tasks[min(done + 1, due)].copies.append(copy)
+        return sum(sizes)
+
+    def _offload(self, tasks: list[Task], is_backward: bool) -> None:
+        """Every stretch is taken to park an equal share, and to fetch it one stretch ahead."""
+        if not self._offloaded:
+            return
+        count = len(tasks) - 1
+        saved = sum(stretch.work.saved for stretch in self._profile.forward)
+        shares = zip(_shares(self._offloaded, count), _shares(saved, count), strict=True)
+        for index, (size, tensors) in enumerate(shares):
+            _add_launches(tasks[index], tensors, _PARKING * tensors)
+            if is_backward:
+                tasks[max(index - 1, 0)].copies.append(self._up(size, index))
+            else:
+                tasks[index + 1].copies.append(self._down(size))
+
+    def _move_gradients(self, tasks: list[Task], is_first: bool) -> None:
+        """Those of a streamed block come down as it leaves. Or else it is stepped first."""
+        stretches = {block: index for index, (block, _) in enumerate(self._profile.backward)}
+        for block, learners in self._learners:
+            if block == NO_BLOCK or block not in stretches:
+                continue
+            index = stretches[block]
+            task, up, down, copies = tasks[index], 0, 0, 0
+            if learners.is_streamed:  # Its new weights, if not its gradients.
+                down, copies = learners.nbytes, learners.tensors
+            if self._phase.steps_in_backward:
+                task.load = total([task.load, learners.step])
+                up, down = learners.state, down + learners.state
+                copies += 2 * learners.state_tensors
+            elif learners.is_streamed and not is_first:  # This batch adds to the last one's.
+                up, copies = learners.nbytes, 2 * copies
+            _add_launches(task, copies, copies)
+            if up and self._phase.steps_in_backward:
+                task.copies.append(self._up(up, index + 1))
+            elif up:
+                tasks[max(index - 1, 0)].copies.append(self._up(up, index))
+            if down:
+                tasks[index + 1].copies.append(self._down(down))
+
+    def _visit(self, is_first: bool) -> list[Task]:
+        """Nothing runs while a visitor comes, or while what it has learnt leaves."""
+        up = down = read = 0
+        for group in self._groups:
+            if not group.residency().visits:
+                continue
+            up += group.weights.nbytes - group.streamed
+            if group.residency().weights is Place.RELEASED:
+                in_file = group.weights.file_bytes_by_block
+                read += in_file.total() - sum(in_file[block] for block in self._component.on_disk)
+            size, state = self._visiting_learners(group)
+            gradients = 0 if is_first else size
+            up, down = up + state + gradients, down + size + state + gradients
+        arrival = Task(Load(), [Copy(Way.UP, up, 0, read, self._is_pinned)])
+        return [arrival, Task(Load(), [self._down(down)])] if down else [arrival]
+
+    def _visiting_learners(self, group: GroupInPhase) -> tuple[int, int]:
+        """The bytes of those that are not streamed, and of the state that comes with them."""
+        size = state = 0
+        for optimized, streamed in group.optimized_parts():
+            costs = cost_by_block(self._run.workload.optimizer, optimized, self._phase.rounds)
+            for block in optimized.blocks.keys() - streamed:
+                size += optimized.blocks[block].gradient_bytes
+                state += 0 if self._phase.state_visits else costs[block].state
+        return size, state
+
+    # The optimizer's `step()`.
+
+    def _optimizer_tasks(self) -> list[Task]:
+        """What lives in RAM comes up while the block before it is stepped, and goes down after."""
+        tasks: list[Task] = []
+        on_cpu, leaving = [], 0
+        for block, learners in self._learners:
+            if self._phase.steps_in_backward and block != NO_BLOCK:
+                continue
+            if learners.is_streamed and self._phase.steps_on_cpu:
+                on_cpu.append(learners.step)
+                continue
+            up, down, copies = learners.state, learners.state, 2 * learners.state_tensors
+            if learners.is_streamed:  # Its weights and gradients go up, and its weights down.
+                up, down = up + 2 * learners.nbytes, down + learners.nbytes
+                copies += 3 * learners.tensors
+            task = Task(learners.step, [self._down(leaving)] if leaving else [])
+            _add_launches(task, copies, copies)
+            if up:
+                (tasks[-1] if tasks else task).copies.append(self._up(up, len(tasks)))
+            tasks.append(task)
+            leaving = down
+        if leaving:
+            tasks.append(Task(Load(), [self._down(leaving)]))
+        if on_cpu:
+            tasks.append(Task(Load(touched=total(on_cpu).touched), on_cpu=True))
+        return tasks
+
+    def _up(self, nbytes: int, due: int) -> Copy:
+        return Copy(Way.UP, nbytes, due, is_pinned=self._is_pinned)
+
+    def _down(self, nbytes: int) -> Copy:
+        return Copy(Way.DOWN, nbytes, is_pinned=self._is_pinned)
+
+
+def _add_launches(task: Task, copies: int, launches: float) -> None:
+    load = task.load
+    task.load = Load(load.operators + copies, load.launches + launches, *load[2:])
+
+
+def _shares(whole: int, count: int) -> list[int]:
+    return [(whole + index) // count for index in range(count)]
+
+
+def _read_by_block(component: ComponentInPhase) -> Mapping[int, int]:
+    """What each block on disk reads. A weight that is cast is read as its file has it."""
+    if component.weights is None or not component.on_disk:
+        return {}
+    in_file = component.weights.file_bytes_by_block
+    if component.learners:
+        in_file = in_file - component.learners.file_bytes_by_block
+    return {block: in_file[block] for block in component.on_disk}
