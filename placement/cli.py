@@ -18,9 +18,9 @@ from rich.console import RenderableType
 
 from placement.audit import audit
 from placement.errors import PlacementError, PlanError, quote, unknown
-from placement.estimate import catalog
+from placement.estimate import cards, catalog
 from placement.estimate.dry_run import Budgets
-from placement.estimate.result import Result
+from placement.estimate.result import Result, public
 from placement.formats import files, output
 from placement.formats.shells import dialects
 from placement.jobs import copies
@@ -30,15 +30,16 @@ from placement.jobs.question import Question
 from placement.plan import schema, sources
 from placement.plan.config import PlanConfig
 from placement.plan.plan import Plan
-from placement.report import advice, page, preset, terminal, words
+from placement.report import advice, page, preset, speed, terminal, words
 from placement.search import plans
-from placement.search.search import Fit
+from placement.search.fit import Fit
 from placement.units import parse_size
 
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 
 _FLAGS = {f"--{name.replace('_', '-')}": name for name in schema.FLAGS.fields}
 _OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--json", "--html")
+_SPEEDS = ("--link-speed", "--disk-speed")
 _OF_FIT = ("--output", "--preset")
 
 
@@ -54,7 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments, extra = _parser().parse_known_args(argv)
         if extra and extra[0].startswith("-") and "file" in arguments:
-            valid = [*_FLAGS, *_OPTIONS, *(_OF_FIT if "output" in arguments else ())]
+            valid = [
+                *_FLAGS,
+                *_OPTIONS,
+                "--card",
+                *_SPEEDS,
+                *(_OF_FIT if "output" in arguments else ()),
+            ]
             raise PlanError(unknown("flag", extra[0].partition("=")[0], valid))
         if extra:
             raise PlanError(f"unexpected argument {quote(extra[0])}. See `placement --help`.")
@@ -83,12 +90,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="placement", description="Plan where each component of a training run lives."
     )
-    commands = parser.add_subparsers(required=True, metavar="{plan,fit,presets,models,audit}")
+    commands = parser.add_subparsers(required=True, metavar="{plan,fit,presets,models,cards,audit}")
     for name, run, summary in (
-        ("plan", _plan, "show each phase's states and memory, with no weight loaded"),
+        ("plan", _plan, "show each phase's states, memory and time, with no weight loaded"),
         ("fit", _fit, "say what to change in a job or a preset, so that it fits the budgets"),
         ("presets", _presets, "list the shipped presets"),
         ("models", _models, "list the shipped architectures, with their sizes"),
+        ("cards", _cards, "list the cards that --card knows, with their speeds"),
         ("audit", _audit, "find the leaks in a memory log"),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -113,6 +121,9 @@ def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="workload.batch_size=2")
     add("--budget", metavar="SIZE", help="the card's memory, such as 24GiB")
     add("--host-budget", metavar="SIZE", help="the machine's RAM, such as 32GiB")
+    add("--card", metavar="NAME", help="such as 4090. It gives the time, and the budget")
+    add("--link-speed", metavar="SPEED", help="if not the card's own, such as 3.0x16 or 12GB/s")
+    add("--disk-speed", metavar="SPEED", help="if not 3GB/s, such as 500MB/s")
     add("--html", metavar="FILE", help="also write the plan as a page")
 
 
@@ -227,12 +238,26 @@ def _may_hold_page(path: Path) -> bool:
         return file.read(len(page.DOCTYPE)).lower() in (b"", page.DOCTYPE.encode())
 
 
-def _budgets(arguments: argparse.Namespace) -> Budgets:
-    device, host = arguments.budget, arguments.host_budget
-    return Budgets(
-        None if device is None else parse_size(device, "--budget"),
-        None if host is None else parse_size(host, "--host-budget"),
-    )
+def _budgets(arguments: argparse.Namespace, assumed: cards.Card | None = None) -> Budgets:
+    """A card that is only `assumed` gives its speeds, and no budget."""
+    card, device, host = assumed, None, None
+    if arguments.card is not None:
+        card = cards.find_card(arguments.card, "--card")
+        device = card.memory
+    if arguments.budget is not None:
+        device = parse_size(arguments.budget, "--budget")
+    if arguments.host_budget is not None:
+        host = parse_size(arguments.host_budget, "--host-budget")
+    if card:
+        card = cards.with_speeds(card, arguments.link_speed, arguments.disk_speed, _SPEEDS)
+    return Budgets(device, host, card)
+
+
+def _note_the_card(result: Result, arguments: argparse.Namespace) -> None:
+    if arguments.card is None:
+        advice.as_for_no_card(result)
+    elif arguments.budget is None:
+        result["notes"] += cards.find_card(arguments.card, "--card").doubts()
 
 
 def _finish(result: Result, arguments: argparse.Namespace, answer: Sequence[str] = ()) -> None:
@@ -246,19 +271,22 @@ def _finish(result: Result, arguments: argparse.Namespace, answer: Sequence[str]
 
 def _plan(arguments: argparse.Namespace) -> int:
     budgets = _budgets(arguments)
+    if budgets.card is None and (arguments.link_speed, arguments.disk_speed) != (None, None):
+        raise PlanError(f"{' and '.join(_SPEEDS)} need --card, such as --card 4090.")
     result = _question(arguments).dry_run(budgets)
+    _note_the_card(result, arguments)
     _finish(result, arguments)
     if arguments.json:
-        _print(json.dumps(result, indent=2))
+        _print(json.dumps(public(result), indent=2))
     else:
-        _show(terminal.plan(result, shutil.get_terminal_size().columns))
+        _show(terminal.plan(result, shutil.get_terminal_size().columns, names_card=True))
     return NOT_FITTING if result["fits"] is False else OK
 
 
 def _fit(arguments: argparse.Namespace) -> int:
-    budgets = _budgets(arguments)
-    if budgets == Budgets():
-        raise PlanError("fit needs --budget or --host-budget, such as --budget 12GiB.")
+    budgets = _budgets(arguments, cards.find_card(cards.ASSUMED, "--card"))
+    if not budgets.are_given:
+        raise PlanError("fit needs --card, --budget or --host-budget, such as --budget 12GiB.")
     question = _question(arguments)
     target = _output_path(arguments, question)
     if question.job:
@@ -266,9 +294,10 @@ def _fit(arguments: argparse.Namespace) -> int:
     search = plans.search_for(question.plan, question.model, budgets)
     found = search.best()
     if not found.fits:
-        return _nothing_fits(found)
+        return _nothing_fits(found, plans.largest_sizes(question.plan, question.model, budgets))
     if other := search.quantized(found):
         found.result["notes"].insert(0, advice.quantized_preset(found, other))
+    _note_the_card(found.result, arguments)
     _finish(found.result, arguments)
     if target:
         with _writing(arguments.output):
@@ -287,9 +316,12 @@ def _fit_job(
     """What to change in another trainer's job. The status is the job's own."""
     found = advise(question, job, budgets)
     result = found.advised.result
+    _note_the_card(result, arguments)
     answer = list(advice.for_job(found.job, result, job.form.what_to_set))
     _finish(result, arguments, answer)
     fitted = fitted_preset(question, found, budgets) if arguments.preset else None
+    if fitted:
+        _note_the_card(fitted.result, arguments)
     remarks, status = [], OK if found.job["fits"] else NOT_FITTING
     if target and not found.job["fits"]:
         remarks.append(f"{target} was not written, since no copy of the job is known to fit.")
@@ -308,7 +340,7 @@ def _fit_job(
         if fitted:
             asked = {key: preset.as_json(fitted)[key] for key in asked}
         result["notes"] += remarks
-        _print(json.dumps({**result, **asked, "job": found.job}, indent=2))
+        _print(json.dumps({**public(result), **asked, "job": found.job}, indent=2))
     elif fitted:
         _print(preset.for_job(text, job.trainer.name, fitted))
     else:
@@ -316,10 +348,12 @@ def _fit_job(
     return status
 
 
-def _nothing_fits(nearest: Fit) -> int:
+def _nothing_fits(nearest: Fit, smaller: Sequence[dict[str, Any]]) -> int:
     _tell(f"Nothing fits. {plans.smallest_budgets(nearest)}")
     for line in words.verdict(nearest.result)[1:]:
         _tell(f"At best, {line}")
+    for line in speed.smaller_sizes(smaller):
+        _tell(line)
     return NOT_FITTING
 
 
@@ -335,6 +369,15 @@ def _models(arguments: argparse.Namespace) -> int:
         _print(json.dumps(families, indent=2))
     else:
         _show(terminal.models(families))
+    return OK
+
+
+def _cards(arguments: argparse.Namespace) -> int:
+    listed = [card.describe() for card in cards.shipped_cards()]
+    if arguments.json:
+        _print(json.dumps(listed, indent=2))
+    else:
+        _show(terminal.cards(listed))
     return OK
 
 

@@ -317,23 +317,24 @@ class Placer:
 
     @_seeing_as_stored()
     def explain(self) -> Explanation:
-        """Estimate the memory of these live modules, and say who holds the device's memory now.
+        """Estimate the memory and the time of these live modules, and say who holds memory now.
 
         Returns:
             The dry run of the plan's phases, or with no plan of the states in force. Print it.
         """
         # These bring in the tracer and rich, which a training run need not import.
-        from placement.estimate import dry_run, live
+        from placement.estimate import cards, dry_run, live
         from placement.report.explanation import Explanation
 
         inventory = self._engine.inventory()
         device = self._measured(inventory)
         homes = {name: kinds.home_of(component) for name, component in inventory.components.items()}
         model = live.live_model(inventory, device, homes, self._plan)
+        speeds = dry_run.Budgets(card=cards.installed_card(devices.product_name(device)))
         if self._plan.phases:
-            result = dry_run.estimate(self._plan, model)
+            result = dry_run.estimate(self._plan, model, speeds)
         else:
-            result = live.estimate_without_plan(model, device, self._engine.intent)
+            result = live.estimate_without_plan(model, device, self._engine.intent, speeds)
         return Explanation(result, self._note(inventory, self._engine.label, sys.exception()))
 
     @_seeing_as_stored()

@@ -42,6 +42,16 @@ class Card:
     other_memory: int | None = None
     """That of another card with the same name, if the name that was given could mean either."""
 
+    def doubts(self) -> list[str]:
+        """What to tell someone who takes its memory as their budget."""
+        if self.other_memory is None:
+            return []
+        own, other = self.memory // GIB, self.other_memory // GIB
+        return [
+            f"The {self.name} is taken to have {own} GB. For the one with {other} GB, name it "
+            f"'{self.name} {other}GB'."
+        ]
+
     def describe(self) -> CardResult:
         return CardResult(
             name=self.name,

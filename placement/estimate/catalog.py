@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -61,6 +61,8 @@ class Model:
     notes: Sequence[str] = ()
     """What a reader should know of how its checkpoints were read."""
     channels_last_norm: bool = attrs.field(factory=has_channels_last_norm)
+    reuses_tiled_traces: bool = False
+    """Whether a tiled VAE's trace stands in for smaller sizes, which would each be traced."""
     _failures: dict[tuple[str, str], str] = attrs.field(factory=dict, init=False)
 
     def trace(self, name: str, settings: TraceSettings, sizes: Sizes) -> Trace:
@@ -69,6 +71,9 @@ class Model:
             key = trace_key(settings, sizes)
             if known := table.traces.get(key) or polynomials.look_up(table, settings, sizes):
                 return known
+            may_reuse = settings.tiling and self.reuses_tiled_traces
+            if may_reuse and (larger := list(_traced_at_larger_sizes(table, settings, sizes))):
+                return min(larger, key=lambda trace: trace.resident.peak)
         return self._direct(name, settings, sizes)
 
     def profile(self, name: str, settings: TraceSettings, sizes: Sizes) -> Profile | None:
@@ -107,6 +112,14 @@ class Model:
 
         # A live table has rows, such as its LoRA's, that a model built afresh has not.
         return trace(spec, derive(spec, name).rows, settings, sizes)
+
+
+def _traced_at_larger_sizes(table: Table, settings: TraceSettings, sizes: Sizes) -> Iterator[Trace]:
+    for key, trace in table.traces.items():
+        own_settings, _, own_sizes = key.partition(" at ")
+        pairs = zip(map(int, own_sizes.split("x")), sizes, strict=True)
+        if own_settings == settings.key and all(own >= asked for own, asked in pairs):
+            yield trace
 
 
 def derive(spec: ModelSpec, name: str, progress: Progress = lambda message: None) -> Table:

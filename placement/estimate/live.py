@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from placement.estimate.catalog import Model, is_gpu
-from placement.estimate.dry_run import estimate
+from placement.estimate.dry_run import Budgets, estimate
 from placement.estimate.result import Result
 from placement.estimate.tracing.describe import describe_live
 from placement.models.families import pipeline_of
@@ -33,7 +33,7 @@ def live_model(
 
 
 def estimate_without_plan(
-    model: Model, device: torch.device, intent: Mapping[str, State]
+    model: Model, device: torch.device, intent: Mapping[str, State], speeds: Budgets
 ) -> Result:
     """The states that preset dicts have applied take the place of `train`."""
     plan = PlanConfig.from_dict({"device": device})
@@ -42,7 +42,7 @@ def estimate_without_plan(
     for phase in plan.phases[1:]:
         standard = phases.standard_states(plan.flags, phase, "lora" in names)
         states[phase] = phases.overlaid_states(roles.Roles(), standard, {}, names, intent)
-    result = estimate(plan, model, phases=states)
+    result = estimate(plan, model, speeds, states)
     for component in result["phases"]["train"]["components"].values():
         keys = ("device", "training", "trainable")
         component["reasons"] = {key: "as applied" for key in keys if component.get(key) is not None}

@@ -183,6 +183,8 @@ class JobResult(TypedDict):
     caching_flags: list[str]
     """A sentence for each flag that a separate caching script must be given."""
     quantised: QuantizedChoice | None
+    smaller: list[dict[str, Any]]
+    """If it does not fit: the keys of each largest workload that would."""
     overridden: list[str]
     """The keys of the plan that the answer takes from elsewhere than the job's file."""
 

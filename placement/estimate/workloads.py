@@ -40,6 +40,7 @@ class FullWorkload:
     autocast: str | None = None
     quantize: Mapping[str, str]
     processes: int = 1
+    steps: int | None = None
 
 
 # In pixels, for a denoiser whose config gives no size.

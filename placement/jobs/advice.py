@@ -16,9 +16,10 @@ from placement.jobs.job import Job
 from placement.jobs.question import PROCESSES, Question
 from placement.jobs.settings import Edits
 from placement.plan import sources
-from placement.search import plans
+from placement.search import plans, sizes
+from placement.search.fit import Fit
 from placement.search.levers import Change, Choice, Lever, Levers, Price
-from placement.search.search import Fit, Search
+from placement.search.search import Search
 from placement.units import MIB
 
 _NEGLIGIBLE = 100 * MIB
@@ -38,23 +39,42 @@ class Advice:
 
 
 def advise(question: Question, job: JobFile, budgets: Budgets) -> Advice:
-    """What fits at the least price, or else what comes nearest. No line, if that is not known."""
+    """The fastest of what fits at the least price, or else what comes nearest.
 
-    def evaluate(choice: Choice) -> Fit:
-        edited = question.edited(job.again(_edits(job, choice)))
-        return Fit(edited.plan, edited.dry_run(budgets), choice)
-
-    advised, other = evaluate({}), None
+    There is no line for a job that fits as it is, or whose memory is not known.
+    """
+    search = _search(question, job, budgets)
+    advised, other, smaller = search.evaluate({}), None, []
     if advised.is_known:
-        search = Search(_levers(job), evaluate, _distance)
         advised = search.best()
         if not advised.fits:
             advised = search.relaxed(advised, list(advised.choice), slack=_NEGLIGIBLE)
+            smaller = _largest_sizes(question, job, budgets)
         other = search.quantized(advised)
     edits = _edits(job, advised.choice)
     offered = job.again(edits).caching_flags
     flags = [flag for flag in offered if flag.advice in advised.result["notes"]]
-    return Advice(_describe(question, job, advised, other, flags), advised, edits, flags)
+    described = _describe(question, job, advised, other, flags, smaller)
+    return Advice(described, advised, edits, flags)
+
+
+def _search(question: Question, job: JobFile, budgets: Budgets) -> Search:
+    def evaluate(choice: Choice) -> Fit:
+        edited = question.edited(job.again(_edits(job, choice)))
+        return Fit(edited.plan, edited.dry_run(budgets), choice)
+
+    return Search(_levers(job), evaluate, _distance)
+
+
+def _largest_sizes(question: Question, job: JobFile, budgets: Budgets) -> list[sizes.Workload]:
+    model = attrs.evolve(question.model, reuses_tiled_traces=True)
+
+    def fits(workload: sizes.Workload) -> bool:
+        overrides: list[sources.Layer] = [*question.overrides, ({"workload": workload}, {})]
+        smaller = attrs.evolve(question, model=model, overrides=overrides)
+        return _search(smaller, job, budgets).can_fit()
+
+    return sizes.largest_that_fit(question.plan, model, fits)
 
 
 def fitted_preset(question: Question, answer: Advice, budgets: Budgets) -> Fit | None:
@@ -102,11 +122,20 @@ def _edits(job: Job, choice: Choice) -> Edits:
 
 
 def _describe(
-    question: Question, job: JobFile, advised: Fit, other: Fit | None, flags: list[CachingFlag]
+    question: Question,
+    job: JobFile,
+    advised: Fit,
+    other: Fit | None,
+    flags: list[CachingFlag],
+    smaller: list[sizes.Workload],
 ) -> JobResult:
     quantized = None
     if other:
-        quantized = QuantizedChoice(lines=_lines(job, other), upload_bytes=other.upload_bytes)
+        quantized = QuantizedChoice(
+            lines=_lines(job, other),
+            upload_bytes=other.upload_bytes,
+            speedup=advised.seconds / other.seconds,
+        )
     paths = [path for data, _ in question.overrides for path in sources.key_paths(data)]
     harmless = ("model", "roles", "description")  # Naming its model changes nothing of a job.
     overridden = [".".join(p) for p in paths if p[0] not in harmless and p != PROCESSES]
@@ -122,6 +151,7 @@ def _describe(
         lines=_lines(job, advised),
         caching_flags=[flag.advice for flag in flags],
         quantised=quantized,
+        smaller=smaller,
         overridden=list(dict.fromkeys(overridden)),
     )
 

@@ -273,6 +273,14 @@ class Job:
             self.unaccounted.append(f"{key} ({quote(spelling)} is counted as {optimizer})")
         self.put("workload.optimizer", optimizer)
 
+    def set_steps(self, key: str, epochs: str | None = None, per_update: int = 1) -> None:
+        """The run's length, unless a number of `epochs` decides it. It never stops a reading."""
+        with contextlib.suppress(PlanError):
+            if self.settings.is_on(key) and not (epochs and self.settings.is_on(epochs)):
+                self.put(
+                    "workload.steps", min(self.settings.count(key) // per_update, 10**12) or None
+                )
+
     def tile_vae(self, key: str) -> None:
         if self.facts.can_tile:
             self.put("workload.vae_tiling", True)

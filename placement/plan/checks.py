@@ -57,9 +57,9 @@ def why_not_on_disk(plan: PlanConfig, name: str, state: State) -> str | None:
 
 def mistyped_phases(plan: PlanConfig) -> Iterator[str]:
     """A warning for each phase of the user's own whose name is nearly a standard one's."""
-    for phase in plan.phases:
+    for phase in (name for name in plan.phases if name not in schema.PHASE_NAMES):
         match = nearest(phase.removesuffix("ing"), schema.PHASE_NAMES, cutoff=0.8)
-        if match and phase != match and not phase.startswith(f"{match}_"):
+        if match and not phase.startswith(f"{match}_"):
             yield f"{phase!r} is a new phase. Did you mean {match!r}?"
 
 

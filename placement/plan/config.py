@@ -177,6 +177,11 @@ class PlanConfig:
     def position(self, *path: str) -> Position:
         return Position(self.document.origins, path)
 
+    def is_shipped(self, setting: Position) -> bool:
+        """Whether a shipped preset has this setting, and no later layer sets it."""
+        file = self.document.origins.get(setting.path, "").rpartition(":")[0]
+        return Path(file) in sources.shipped_presets().values()
+
     def written_at(self, paths: Sequence[tuple[str, ...]]) -> Position:
         """The last of these keys that the plan's files have."""
         written = [path for path in paths if path in self.document.origins]

@@ -84,6 +84,7 @@ WORKLOAD = Section(
         "autocast": (_AUTOCAST, "The dtype of the trainer's autocast."),
         "quantize": (PerComponent(_QUANTIZER), "Components whose linear layers are quantised."),
         "processes": (Integer(1, 65536), "DDP ranks. Estimates are for one of them."),
+        "steps": (Integer(1, 10**12), "The optimizer's steps in the whole run, for its hours."),
     },
 )
 

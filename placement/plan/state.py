@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -45,7 +46,7 @@ def _as_proxy(value: Mapping[str, str]) -> Mapping[str, str]:
     return MappingProxyType(dict(value))
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)
 class State:
     """What one phase asks of one component. `None` means that it stays as it is."""
 
@@ -129,6 +130,7 @@ class State:
         """Whether anything learns or is in train mode."""
         return self.learns or any(each.training for each in self.elements or [self])
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  A search lays the same few over each other.
     def over(self, under: State) -> State:
         """This state's settings, and `under`'s where it has none."""
         if count := len(self.elements or under.elements):
@@ -150,7 +152,7 @@ _KEYS = tuple(key for key in attrs.fields_dict(State) if key != "elements")
 
 @attrs.frozen(kw_only=True)
 class Workload:
-    """The run, as far as its memory goes. `None` means that the plan does not say."""
+    """The run, as far as its memory and its time go. `None` means that the plan does not say."""
 
     apply: bool | None = None
     resolution: tuple[int, int] | None = attrs.field(default=None, converter=_as_pair)
@@ -171,3 +173,4 @@ class Workload:
     autocast: str | None = None
     quantize: Mapping[str, str] = attrs.field(factory=dict, converter=_as_proxy)
     processes: int | None = None
+    steps: int | None = None

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 from placement.estimate.result import JobLine, JobResult, Result
-from placement.report import words
-from placement.search.search import Fit
+from placement.report import speed, words
+from placement.search.fit import Fit
 from placement.units import format_size
 
 VERBATIM = "    "
@@ -40,15 +40,16 @@ def for_job(job: JobResult, result: Result, what_to_set: str) -> Iterator[str]:
             yield from _lines(job["lines"])
         yield f"The job then {needs}" if job["lines"] else f"The job {needs}"
         yield from words.verdict(result)[1:]
-        if any(over["budget"] == "device" for over in result["phases"]["train"]["over"]):
-            yield "To get train lower, use a smaller resolution, batch size or rank."
+        yield from speed.smaller_sizes(job["smaller"])
+    if job["fits"]:
+        yield from speed.time(result)
     yield from job["caching_flags"]
     if keys := ", ".join(job["overridden"]):
         yield f"That holds only if you also change the job as you have changed {keys} here."
     if other := job["quantised"]:
         how = "set these instead:" if job["lines"] else f"set {what_to_set}:"
         yield ""
-        yield _other_choice(how, job["upload_bytes"] or 0, other["upload_bytes"])
+        yield _other_choice(how, other["speedup"])
         yield from (f"{VERBATIM}{line['text']}" for line in other["lines"])
 
 
@@ -76,14 +77,24 @@ def quantized_preset(found: Fit, other: Fit) -> str:
     options = f"--set workload.quantize.unet={other.plan.quantization(denoiser)}"
     if found.plan.workload.apply:
         options += " --set workload.apply=true"
-    return _other_choice(f"add `{options}`.", found.upload_bytes, other.upload_bytes)
+    return _other_choice(f"add `{options}`.", found.seconds / other.seconds)
 
 
-def _other_choice(how: str, chosen_upload: int, other_upload: int) -> str:
-    """`how` is what to do to get from the plan that was chosen to one that uploads less."""
-    before = format_size(chosen_upload)
-    after = format_size(other_upload) if other_upload else "nothing"
+def _other_choice(how: str, speedup: float) -> str:
+    """`how` is what to do to get from the plan that was chosen to the faster one."""
     return (
-        "Another choice quantises the model, which changes the results a little. A step then sends "
-        f"{after} to the card, in place of {before}. For that, {how}"
+        "Another choice quantises the model, which changes the results a little. A step is then "
+        f"about {speed.number(speedup)} times as fast. For that, {how}"
     )
+
+
+def as_for_no_card(result: Result) -> None:
+    """Take the time out of a result for a card that was only assumed, and say which that was."""
+    cost, card = result["phases"]["train"]["cost"], result["card"]
+    if card and cost["seconds"]:
+        result["notes"].append(
+            f"No card was named, so speeds are those of the {card['name']}, where a step would "
+            f"take about {speed.number(cost['seconds']['expected'])} s. Give yours with --card."
+        )
+    cost["seconds"] = cost["bound_by"] = result["card"] = None
+    result.pop("timeline", None)

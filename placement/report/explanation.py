@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from placement.estimate.result import Result
+from placement.estimate.result import Result, public
 from placement.report import page, terminal
 from placement.report.words import printable
 
@@ -22,7 +22,7 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         """The data, in the shape of `placement plan --json`."""
-        return copy.deepcopy(dict(self._result))
+        return copy.deepcopy(public(self._result))
 
     def __str__(self) -> str:
         return f"{terminal.as_text(terminal.plan(self._result))}\n{self._held()}"

@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Sequence
 
 from placement.estimate.result import ComponentResult, Result, device_need
-from placement.report import advice, words
+from placement.report import advice, speed, timeline, words
 from placement.units import format_size
 
 DOCTYPE = "<!doctype html>"
@@ -70,12 +70,13 @@ def fragment(result: Result, answer: Sequence[str] = ()) -> str:
         parts.append(_advice(answer, kind))
     elif verdict := [*words.verdict(result), *words.why_not_sized(result)]:
         parts.append(f'<div class="verdict {kind}">{_paragraphs(verdict)}</div>')
-    parts += ["<h2>Memory</h2>", _memory(result), "<h2>Placement</h2>", _grid(result)]
+    parts += ["<h2>Memory</h2>", _memory(result), *_time(result, answer)]
+    parts += ["<h2>Placement</h2>", _grid(result)]
     parts += [_paragraphs(advice.details(answer or words.why_not_sized(result), result))]
     parts += ["<h2>Components</h2>", _components(result)]
     if result["largest_tensors"]:
         parts += ["<h2>Largest tensors</h2>", _largest(result)]
-    return f'<style>{_STYLE}</style><div class="placement">{"".join(parts)}</div>'
+    return f'<style>{_STYLE}{timeline.STYLE}</style><div class="placement">{"".join(parts)}</div>'
 
 
 def _advice(answer: Sequence[str], kind: str) -> str:
@@ -126,6 +127,15 @@ def _memory(result: Result) -> str:
         keys += '<span class="key" style="width:2px;background:#b91c1c"></span>budget'
     table = _table(["phase", "on the device", "peak", "with allowance", "host"], rows, (2, 3, 4))
     return f'{table}<p class="quiet">{keys}</p>'
+
+
+def _time(result: Result, answer: Sequence[str]) -> list[str]:
+    if not result["card"]:
+        return []
+    lines = [line for line in speed.time(result) if line not in answer]
+    drawing = timeline.draw(result["timeline"]) if "timeline" in result else ""
+    caveat = "This comes from a model of the step, fitted to times that others have published."
+    return ["<h2>Time</h2>", _paragraphs(lines), drawing, f'<p class="quiet">{caveat}</p>']
 
 
 def _grid(result: Result) -> str:

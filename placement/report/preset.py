@@ -8,16 +8,16 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from placement.estimate.result import largest_needs
+from placement.estimate.result import largest_needs, public
 from placement.formats.output import to_yaml
-from placement.report import advice, words
-from placement.search.search import Fit
+from placement.report import advice, speed, words
+from placement.search.fit import Fit
 from placement.units import format_size
 
 
 def as_json(found: Fit) -> dict[str, Any]:
     changes = [{"change": change.what, "trainer_must": change.duty} for change in found.changes]
-    return {**found.result, "preset": found.plan.document.to_dict(), "changes": changes}
+    return {**public(found.result), "preset": found.plan.document.to_dict(), "changes": changes}
 
 
 def as_yaml(found: Fit, said: Collection[str] = ()) -> str:
@@ -59,6 +59,7 @@ def _summary(found: Fit) -> Iterator[str]:
     device, host = map(format_size, largest_needs(found.result))
     yield f"Fits {words.budgets(found.result)}."
     yield f"Needs {device} on the device and {host} on the host, allowances included."
+    yield from speed.time(found.result)
     yield "Changes:" if found.changes else "No change was needed."
     for change in found.changes:
         yield f"- {change.what}." + (f" The trainer must {change.duty}." if change.duty else "")

@@ -10,9 +10,9 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from placement.estimate.result import FamilyResult, Memory, Result
+from placement.estimate.result import CardResult, FamilyResult, Memory, Result
 from placement.plan.roles import usual_role
-from placement.report import words
+from placement.report import speed, words
 from placement.report.words import printable
 from placement.units import GIB, KIB, MIB, format_size
 
@@ -51,7 +51,8 @@ def _table(headers: Sequence[str], right: Iterable[int] = (), gap: int = 2) -> T
     return table
 
 
-def plan(result: Result, width: int = 80) -> Iterator[RenderableType]:
+def plan(result: Result, width: int = 80, names_card: bool = False) -> Iterator[RenderableType]:
+    """`names_card` is whether the reader can name one, as on the command line."""
     if result["description"]:
         yield _text(result["description"], "bold")
     yield _text(words.subtitle(result))
@@ -60,7 +61,9 @@ def plan(result: Result, width: int = 80) -> Iterator[RenderableType]:
         yield section
     causes = words.why_not_sized(result)
     notes = [note for note in result["notes"] if note not in causes]
-    closing = [*words.streaming(result), *notes, *causes]
+    closing = [*words.streaming(result), *notes, *causes, *speed.time(result)]
+    if result["card"] is None and result["phases"]["train"]["cost"]["flops"] and names_card:
+        closing.append("For the time that a step takes, add --card, as in --card 4090.")
     if closing or words.verdict(result):
         yield ""
     yield from map(_text, closing)
@@ -177,6 +180,17 @@ def models(families: Mapping[str, FamilyResult]) -> Iterator[RenderableType]:
     yield ""
     yield _text("Parameters are in billions, and all of them in bf16 are in GiB.")
     yield _text("--json gives each component's parameters, and the hub ids.")
+
+
+def cards(listed: Sequence[CardResult]) -> Iterator[RenderableType]:
+    table = _table(["card", "GiB", "TFLOPS", "memory, GB/s", "link, GB/s"], range(1, 5))
+    for card in listed:
+        speeds = (card["flops"] / 1e12, card["bandwidth"] / 1e9, card["link_speed"] / 1e9)
+        table.add_row(card["name"], f"{card['memory'] / GIB:g}", *(f"{n:,.0f}" for n in speeds))
+    yield table
+    yield ""
+    yield _text("TFLOPS are in bf16. --card takes any usual spelling, such as 4090 or rtx4090.")
+    yield _text('For a card with other memory, add its size, as in --card "4060 Ti 8GB".')
 
 
 def audit(report: Mapping[str, Any]) -> Iterator[str]:

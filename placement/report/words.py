@@ -6,16 +6,11 @@ from typing import Final
 
 from placement.estimate.result import ComponentResult, Excess, Result
 from placement.plan.roles import Roles
+from placement.report import speed
 from placement.units import format_size
 
 STACK: Final = ("weights", "gradients", "optimizer", "activations", "allowance")
 """What a phase's bar is made of, from left to right."""
-PCIE_4: Final = 25 * 10**9
-"""The bytes per second that 16 lanes are taken to carry each way, of a nominal 31.5 billion."""
-NVME, SATA = 3 * 10**9, 5 * 10**8
-"""Bytes a second that such a drive reads."""
-# Their rated TFLOPS in bf16, dense and summed in fp32, as training runs.
-_CARDS = "an RTX 3090 has 71, a 4090 165, a 5090 210"
 _PLACES = {"accelerator": "GPU", "on_demand": "visits"}
 
 
@@ -119,11 +114,11 @@ def why_not_sized(result: Result) -> list[str]:
 def streaming(result: Result) -> list[str]:
     if why_not_sized(result):
         return []
-    return [*_streamed(result), *_moving(result), *reading(result), *_speed(result)]
+    return [*_streamed(result), *_moving(result), *speed.traffic(result)]
 
 
 def _streamed(result: Result) -> list[str]:
-    """A line for each count of each component. What `train` uploads is in the line on speed."""
+    """A line for each count of each component. What `train` uploads has a line of its own."""
     train = result["phases"]["train"]
     lines: dict[tuple[str, int], str] = {}
     for phase in (train, *result["phases"].values()):
@@ -141,55 +136,17 @@ def _streamed(result: Result) -> list[str]:
                 line += f" {c['disk_blocks']} of them stay on disk."
             if _streams_learners(c) and train["step_in_backward"]:
                 line += " Their new weights come down, and their state goes both ways."
-            elif _streams_learners(c):
+            elif _streams_learners(c) and train["step_on_cpu"]:
                 line += " Their gradients come down, and the CPU steps them."
+            elif _streams_learners(c):
+                line += " Their gradients come down, and they visit the card again to be stepped."
             lines.setdefault((name, c["stream_blocks"]), line)
     return list(lines.values())
-
-
-def reading(result: Result) -> list[str]:
-    read = result["phases"]["train"]["cost"]["disk_bytes"]
-    if not read:
-        return []
-    return [
-        f"A step reads up to {format_size(read)} from the disk. That takes {read / NVME:,.0f} s at "
-        f"an NVMe drive's 3 GB/s, and {read / SATA:,.0f} s at a SATA SSD's 0.5 GB/s. RAM that is "
-        "free caches some of it."
-    ]
 
 
 def _streams_learners(component: ComponentResult) -> bool:
     is_fine_tune = component["trainable"] not in ("none", "lora", "embedding")
     return bool(component["stream_blocks"]) and component["stream_trainable"] and is_fine_tune
-
-
-def _speed(result: Result) -> list[str]:
-    """The card that would do a step's arithmetic in just the time that its copies take."""
-    train = result["phases"]["train"]
-    components, cost = train["components"].values(), train["cost"]
-    up, down = cost["upload_bytes"], cost["download_bytes"] or 0
-    if not up or not any(component["stream_blocks"] for component in components):
-        return []
-    line = f"Will streaming slow training? It uploads at most {format_size(up)} per step"
-    line += f", and downloads {format_size(down)}." if down else "."
-    if cost["flops"] is None:
-        return [f"{line} Whether a card waits for that is not known for these settings."]
-    seconds = max(up, down) / PCIE_4  # The link carries both directions at once.
-    tflops = cost["flops"] / seconds / 10**12
-    line += (
-        f" At best, a PCIe 4 x16 slot keeps up with a card below {_rounded(tflops)} TFLOPS "
-        f"({_CARDS}). A faster card waits, unless you stream fewer blocks. This is a bound, not a "
-        "timing: halve it for PCIe 3 or an x8 slot."
-    )
-    if any(map(_streams_learners, components)):
-        line += " The optimizer's step takes time on top."
-    if "visits" in map(place, components):
-        line += " What visits is not uploaded ahead, so every card waits for that."
-    return [line]
-
-
-def _rounded(number: float) -> str:
-    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
 def _moving(result: Result) -> list[str]:

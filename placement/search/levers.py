@@ -38,7 +38,7 @@ class Change:
 
 @attrs.frozen(eq=False)
 class Lever:
-    """One way to save memory."""
+    """One way to save memory, or time."""
 
     steps: Sequence[Change]
     """Its positions, each saving more than the last. A switch has one, and a count has many."""
@@ -50,10 +50,16 @@ class Lever:
     """Which budget a count helps, `device` or `host`. One for the card may cost RAM."""
     is_welcome: Callable[[Result], bool] | None = None
     """Whether a plan that fits with this result is better off with the lever even so."""
+    spends_card: bool = False
+    """Whether it takes more of the card's memory, to be faster."""
 
     @property
     def is_free(self) -> bool:
         return self.price == Price.TIME
+
+    @property
+    def has_duty(self) -> bool:
+        return self.steps[-1].duty is not None
 
     @property
     def is_count(self) -> bool:
@@ -76,6 +82,8 @@ class Levers:
     """Sets that change no result, for when all the free ones are not enough. The first is empty."""
     quantizers: Sequence[Lever] = ()
     """Those that quantise the denoiser, to be shown as another choice."""
+    for_speed: Sequence[Lever] = ()
+    """Switches that save no memory, and may make a step faster."""
 
 
 def furthest(levers: Sequence[Lever]) -> Choice:

@@ -18,8 +18,8 @@ from placement.plan.quantization import FP8, LIBRARIES, NF4
 from placement.plan.roles import DENOISERS
 from placement.plan.state import RUNNING, Place
 from placement.plan.streaming import BUFFERS
+from placement.search import speed_levers
 from placement.search.levers import Change, Lever, Levers, Price
-from placement.version import installed
 
 _EXPERTS = ("transformer", "transformer_2")
 _STEP_ON_ONE_DEVICE = ("adamw8bit", "prodigy")
@@ -35,7 +35,7 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
     """`start` is the plan's dry run. A lever with a duty is left out unless `may_ask_trainer`."""
 
     def is_allowed(*levers: Lever) -> bool:
-        return may_ask_trainer or not any(lever.steps[-1].duty for lever in levers)
+        return may_ask_trainer or not any(lever.has_duty for lever in levers)
 
     last_resorts = []
     for residence, step in itertools.product(_residences(plan, start), _steppings(plan, start)):
@@ -50,6 +50,7 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
         costly=list(_costly(plan, model, start)),
         last_resorts=last_resorts,
         quantizers=quantizers,
+        for_speed=list(speed_levers.for_speed(plan, start)),
     )
 
 
@@ -70,12 +71,11 @@ class _Streaming:
     with_own_count: Sequence[str]
     """Those of them that do not stream as `train` does."""
     with_learners: bool
-    steps_in_backward: bool
-    """Whether the learners must be stepped on the device, since the host cannot do it."""
+    fewest: int
 
     def lever(self) -> Lever:
-        counts = _useful_counts(self.blocks)
-        finer = functools.partial(self._lever_for_train, counts)
+        counts = [count for count in _useful_counts(self.blocks) if count >= self.fewest]
+        finer = functools.cache(functools.partial(self._lever_for_train, counts))
         return Lever([self._change(count) for count in counts], finer=finer)
 
     def _lever_for_train(self, counts: Sequence[int], step: int) -> Lever:
@@ -91,17 +91,13 @@ class _Streaming:
             counts = dict.fromkeys(self.phases, count) | {"train": in_train}
             what += f", but {in_train} in train"
         phases = {phase: {self.name: {"stream_blocks": n}} for phase, n in counts.items()}
-        data, duty = {"phases": phases}, None
         if not count:
             what = f"Stop streaming {self.name}"
         elif self.with_learners:
             phases["train"][self.name]["stream_trainable"] = True
             what += ", with the weights that learn"
-            if self.steps_in_backward:
-                what += ", and step each block in backward"
-                data, duty = schema.merge(data, _IN_BACKWARD), _IN_BACKWARD_DUTY
         unchanged = {name: {"stream_blocks": n} for name, n in self.others.items()}
-        return Change(what, data, duty, beneath={"phases": {"train": unchanged}})
+        return Change(what, {"phases": phases}, beneath={"phases": {"train": unchanged}})
 
 
 def _useful_counts(blocks: int) -> list[int]:
@@ -224,22 +220,25 @@ def _parking_the_optimizer(plan: PlanConfig, start: Result) -> Iterator[Lever]:
 
 def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """Every block of each denoiser and encoder, the largest component first."""
-    # Older releases of bitsandbytes cannot step on the host.
-    in_backward = plan.workload.optimizer == "adamw8bit" and installed("bitsandbytes") < (0, 50)
-    why_not = (
-        stepping.why_not_step_in_backward if in_backward else stepping.why_not_stream_trainable
-    )
     train, roles = start["phases"]["train"]["components"], plan.roles
     for name in sorted(train, key=lambda name: -(train[name]["weight_bytes"] or 0)):
         blocks = train[name]["blocks"] or 0
         is_large = roles.of(name) in (*DENOISERS, "text_encoder")
         learns = train[name]["trainable"] not in _NOT_IN_BLOCKS
-        if not is_large or blocks <= BUFFERS or (learns and why_not(plan)):
+        if (
+            not is_large
+            or blocks <= BUFFERS
+            or (learns and stepping.why_not_stream_trainable(plan))
+        ):
             continue
         # A role's key would address its other members, which have other numbers of blocks.
         others = [other for other in roles.addressed(name, train) if other != name]
         there = [phase for phase in plan.phases[1:] if _device(start, phase, name) in RUNNING]
         own = [p for p in there if plan.written_state(p, name).stream_blocks is not None]
+        # A count that the user wrote is lowered only to fit, and never for speed.
+        is_kept = start["fits"] and not plan.is_shipped(
+            plan.setting_at("train", name, "stream_blocks")
+        )
         yield _Streaming(
             name=name,
             blocks=blocks,
@@ -247,7 +246,7 @@ def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
             phases=there,
             with_own_count=own,
             with_learners=learns,
-            steps_in_backward=in_backward,
+            fewest=train[name]["stream_blocks"] if is_kept else 0,
         ).lever()
 
 

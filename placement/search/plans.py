@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import attrs
+
 from placement.errors import PlanError
 from placement.estimate.catalog import Model
 from placement.estimate.dry_run import Budgets, estimate
 from placement.plan import schema
 from placement.plan.config import PlanConfig
 from placement.plan.stepping import why_not_stream_trainable
-from placement.search import plan_levers
+from placement.search import plan_levers, sizes
+from placement.search.fit import Fit
 from placement.search.levers import Choice
-from placement.search.search import Fit, Search
+from placement.search.search import Search
 from placement.units import format_size
+
+_SLOWER_FOR_DESKTOP = 1.02
 
 
 def search_for(
@@ -29,7 +34,21 @@ def search_for(
         notes = start.result["notes"]
         raise PlanError(" ".join(["cannot fit a plan whose memory is not known.", *notes]))
     levers = plan_levers.levers_for(plan, model, start.result, may_ask_trainer)
-    return Search(levers, functools.partial(_evaluate, plan, model, budgets), _distance)
+    evaluate = functools.partial(_evaluate, plan, model, budgets)
+    return Search(levers, evaluate, _distance, _SLOWER_FOR_DESKTOP)
+
+
+def largest_sizes(
+    plan: PlanConfig, model: Model, budgets: Budgets, may_ask_trainer: bool = True
+) -> list[sizes.Workload]:
+    """For a plan that nothing makes fit."""
+    model = attrs.evolve(model, reuses_tiled_traces=True)
+
+    def fits(workload: sizes.Workload) -> bool:
+        smaller = plan.amended({"workload": workload})
+        return search_for(smaller, model, budgets, may_ask_trainer).can_fit()
+
+    return sizes.largest_that_fit(plan, model, fits)
 
 
 def _evaluate(plan: PlanConfig, model: Model, budgets: Budgets, choice: Choice) -> Fit:

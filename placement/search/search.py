@@ -1,99 +1,27 @@
-"""The one search, which finds the levers that bring a plan or a job within its budgets."""
+"""The one search, which finds the fastest way to bring a plan or a job within its budgets."""
 
 from __future__ import annotations
 
 import bisect
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from placement.errors import PlanError
-from placement.estimate.result import Cost, Result, device_need, largest_needs
 from placement.log import logger
-from placement.plan.config import PlanConfig
-from placement.search.levers import Change, Choice, Lever, Levers, furthest
-from placement.units import GIB, MIB
+from placement.search.fit import Fit
+from placement.search.levers import Choice, Lever, Levers, furthest
+from placement.units import GIB
 
 DESKTOP = GIB // 2
 """What is left free on the card for a desktop, if a higher count of streamed blocks gives it."""
-SEVERALFOLD = 3
-
-Excesses = Mapping[tuple[str, str], int]
-"""The bytes by which a phase is over the `device` or the `host` budget, where it is."""
-
-
-@attrs.frozen
-class Fit:
-    """Some levers pulled, the plan that results, and its dry run."""
-
-    plan: PlanConfig
-    result: Result
-    choice: Choice = attrs.field(factory=dict)
-
-    @property
-    def changes(self) -> list[Change]:
-        return [lever.steps[step] for lever, step in self.choice.items()]
-
-    @property
-    def fits(self) -> bool:
-        return bool(self.result["fits"])
-
-    @property
-    def is_known(self) -> bool:
-        return not any(None in phase["memory"].values() for phase in self.result["phases"].values())
-
-    @property
-    def is_lossy(self) -> bool:
-        return not all(lever.is_free for lever in self.choice)
-
-    @property
-    def upload_bytes(self) -> int:
-        return self.cost["upload_bytes"] or 0
-
-    @property
-    def cost(self) -> Cost:
-        return self.result["phases"]["train"]["cost"]
-
-    @property
-    def host_in_train(self) -> int:
-        return self.result["phases"]["train"]["memory"]["host"] or 0
-
-    @property
-    def needs(self) -> tuple[int, int]:
-        """The smallest card and RAM that it fits, rounded up to how sizes are printed."""
-        device, host = largest_needs(self.result)
-        return _round_up(device), _round_up(host)
-
-    def excess(self, budget: str, spare: int = 0) -> int:
-        """The bytes by which the phases, taken together, are over one budget."""
-        return sum(by for (_, side), by in self.excesses(spare).items() if side == budget)
-
-    def excesses(self, spare: int = 0) -> Excesses:
-        """`spare` bytes of the card are to stay free."""
-        found, card = {}, self.result["budget"]
-        for name, phase in self.result["phases"].items():
-            for over in phase["over"]:
-                found[name, over["budget"]] = over["by"]
-            need = (device_need(phase["memory"]) or 0) + spare
-            if card and need > card:
-                found[name, "device"] = need - card
-        return found
-
-
-def _round_up(size: int) -> int:
-    unit = GIB / 100 if size >= GIB else MIB / 10
-    return math.ceil(math.ceil(size / unit) * unit)
-
-
-Objective = Callable[[Iterator[Fit]], Fit | None]
-"""Picks one of the plans that fit at the same price. They come with ever more levers pulled."""
-
-
-def least_change(fitting: Iterator[Fit]) -> Fit | None:
-    """The first. Each is worked out only when it is asked for, so this tries no others."""
-    return next(fitting, None)
+FASTER = 1.01
+"""A smaller gain in speed is not worth a change."""
+MUCH_FASTER = 1.5
+RAM_FOR_SPEED = 32 * GIB
+"""With no budget for the RAM, a plan does not need more than this just to be faster."""
 
 
 @attrs.define
@@ -104,39 +32,45 @@ class Search:
     evaluate: Callable[[Choice], Fit]
     distance: Callable[[Fit], Any]
     """Ranks the attempts, if none fits."""
-    objective: Objective = least_change
+    slower_for_desktop: float = float("inf")
+    """How many times as long a step may take, to leave a desktop its share."""
     _tried: dict[object, Fit | None] = attrs.field(factory=dict, init=False)
+    _last_steps: dict[Lever, int] = attrs.field(factory=dict, init=False)
+    """Where each count was last found to be enough. The next answer is often the same."""
 
     def best(self) -> Fit:
-        """What fits at the lowest price, or else the attempt that came nearest."""
+        """The fastest of what fits at the lowest price, or else the attempt that came nearest."""
         for costly in self.levers.costly:
-            if found := self.objective(self._fitting(costly)):
-                return self._with_welcome(found)
+            if found := self._first_to_fit(costly):
+                return self._with_welcome(self._leaving_room(self._fastest(found)))
         return min(filter(None, self._tried.values()), key=self.distance)
 
-    def _with_welcome(self, found: Fit) -> Fit:
-        """Free the RAM that training has no use for, if it is much and costs a step nothing."""
-        for lever in self.levers.free:
-            if lever in found.choice or not (lever.is_welcome and lever.is_welcome(found.result)):
-                continue
-            other = self._try({**found.choice, lever: 0})
-            if other and other.fits and other.cost == found.cost:
-                found = other if other.host_in_train + GIB <= found.host_in_train else found
-        return found
+    def can_fit(self) -> bool:
+        """A quick answer, from every lever at once. If it is yes, `best` finds a plan."""
+        ends = (self.levers.costly[-1], self.levers.costly[0])
+        for costly, last_resorts in itertools.product(ends, self.levers.last_resorts):
+            paid = self._accepted([*last_resorts, *costly])
+            if self._fitted(self._ordered(self._accepted([*paid, *self.levers.free]))):
+                return True
+        return False
 
     def quantized(self, found: Fit) -> Fit | None:
-        """Another choice beside `found`, if quantising the denoiser makes a step move far less."""
+        """Another choice beside `found`, if quantising the denoiser makes a step much faster."""
         paid = [lever for lever in found.choice if not lever.is_free]
-        is_quantized = any(lever.quantizes_denoiser for lever in paid)
-        if is_quantized or not (found.fits and found.upload_bytes):
+        if any(lever.quantizes_denoiser for lever in paid) or not (found.fits and found.seconds):
+            return None
+        if MUCH_FASTER * self._least_seconds(found.choice) > found.seconds:
             return None
         for lever in self.levers.quantizers:
-            other = self.objective(self._fitting([*paid, lever], kept=[lever]))
-            if other and SEVERALFOLD * other.upload_bytes <= found.upload_bytes:
-                return other
+            if other := self._first_to_fit([*paid, lever], kept=[lever]):
+                other = self._leaving_room(self._fastest(other))
+                if MUCH_FASTER * other.seconds <= found.seconds:
+                    return other
         return None
 
-    def _fitting(self, costly: Sequence[Lever], kept: Collection[Lever] = ()) -> Iterator[Fit]:
+    # Fitting.
+
+    def _first_to_fit(self, costly: Sequence[Lever], kept: Collection[Lever] = ()) -> Fit | None:
         for pulled in self._attempts(costly):
             if not self._fitted(pulled.choice):
                 continue
@@ -144,22 +78,8 @@ class Search:
             for lever in reversed(costly):  # More streamed blocks may make one of these needless.
                 if lever not in kept and self._fitted(_without(choice, lever)):
                     choice = _without(choice, lever)
-            if found := self._trimmed(choice, kept):
-                yield self._leaving_room(found, choice, kept)
-
-    def _fitted(self, choice: Choice, spare: int = 0) -> Fit | None:
-        """With these levers, and each count as low as the card allows, if that fits the RAM."""
-        if not (found := self._try(choice)) or found.excess("device", spare):
-            return None
-        counts = [lever for lever in reversed(list(choice)) if lever.is_count]
-        for lever in (lever for lever in counts if lever.saves == "device"):
-            found = self._lowest(found, lever, lambda other: not other.excess("device", spare))
-        return found if found.fits else None
-
-    def _trimmed(self, choice: Choice, kept: Collection[Lever], spare: int = 0) -> Fit | None:
-        """The same, less the levers that it can do without, unless they are to be `kept`."""
-        found = self._fitted(choice, spare)
-        return found and self.relaxed(found, [each for each in choice if each not in kept], spare)
+            return self._trimmed(choice, kept)
+        return None
 
     def _attempts(self, costly: Sequence[Lever]) -> Iterator[Fit]:
         """These levers with ever more of the free ones, each as far as it goes."""
@@ -184,10 +104,25 @@ class Search:
                 accepted.append(lever)
         return furthest(accepted)
 
+    def _fitted(self, choice: Choice, spare: int = 0) -> Fit | None:
+        """With these levers, and each count as low as the card allows, if that fits the RAM."""
+        if not (found := self._try(choice)) or found.excess("device", spare):
+            return None
+        counts = [lever for lever in reversed(list(choice)) if lever.is_count]
+        for lever in (lever for lever in counts if lever.saves == "device"):
+            found = self._lowest(found, lever, lambda other: not other.excess("device", spare))
+        return found if found.fits else None
+
+    def _trimmed(self, choice: Choice, kept: Collection[Lever], spare: int = 0) -> Fit | None:
+        """The same, less the levers that it can do without, unless they are to be `kept`."""
+        found = self._fitted(choice, spare)
+        return found and self.relaxed(found, [each for each in choice if each not in kept], spare)
+
     def relaxed(self, found: Fit, levers: Sequence[Lever], spare: int = 0, slack: int = 0) -> Fit:
         """Drop or lower each of these levers, the costliest first.
 
-        No phase may end further over a budget than it was, by more than `slack` bytes.
+        No phase may end further over a budget than it was, by more than `slack` bytes. A plan that
+        fits keeps a free lever that makes it faster.
         """
         limits = {where: by + slack for where, by in found.excesses(spare).items()}
 
@@ -196,6 +131,8 @@ class Search:
 
         for lever in reversed(levers):
             without = self._try(_without(found.choice, lever))
+            if without and found.fits and lever.is_free and _is_faster(found, without):
+                without = None
             if without and is_as_near(without):
                 found = without
             else:
@@ -209,20 +146,94 @@ class Search:
             other = self._try({**found.choice, lever: step})
             return other if other and is_enough(other) else None
 
-        lower = range(found.choice[lever])
-        return at_step(bisect.bisect(lower, False, key=lambda n: bool(at_step(n)))) or found
+        low, high = 0, found.choice[lever]
+        last = self._last_steps.get(lever)
+        for guess in (high - 1, 0) if last is None else (last, last - 1):
+            if low <= guess < high:
+                low, high = (low, guess) if at_step(guess) else (guess + 1, high)
+        step = bisect.bisect(range(high), False, low, key=lambda n: bool(at_step(n)))
+        self._last_steps[lever] = step
+        return at_step(step) or found
 
-    def _leaving_room(self, found: Fit, pulled: Choice, kept: Collection[Lever]) -> Fit:
+    # Speed.
+
+    def _fastest(self, found: Fit) -> Fit:
+        """Flip one switch or two, with the counts found anew, for as long as that is faster."""
+        levers = [*self.levers.free, *self.levers.for_speed]
+        # Speed alone is no reason to give the script a duty.
+        levers = [lever for lever in levers if lever in found.choice or not lever.has_duty]
+        if not found.seconds or not (found.choice or self.levers.for_speed):
+            return found
+        timed = [lever for lever in levers if self._bears_on_time(found, lever)]
+        counts = [lever for lever in timed if lever.is_count]
+        switches = [lever for lever in timed if not lever.is_count]
+        others = [lever for lever in levers if lever not in (*timed, *self.levers.for_speed)]
+        moves = [move for size in range(3) for move in itertools.combinations(switches, size)]
+        ram = found.result["host_budget"] or max(RAM_FOR_SPEED, found.needs[1])
+        last = None
+        while found is not last:
+            last = found
+            for move in moves:
+                choice = {**_flipped(found.choice, move), **furthest(counts)}
+                other = self._if_faster(choice, others, self._refined(found).seconds)
+                if other and (other.result["host_budget"] or other.needs[1] <= ram):
+                    found = other
+        return found
+
+    def _bears_on_time(self, found: Fit, lever: Lever) -> bool:
+        """Those that spend memory are taken to, though they may need another lever beside them."""
+        if lever in self.levers.for_speed:
+            return True
+        ends = [found.choice, _flipped(found.choice, [lever])]
+        if lever.is_count:
+            ends = [{**found.choice, lever: step} for step in (0, len(lever.steps) - 1)]
+        one, other = (self._try(self._ordered(choice)) for choice in ends)
+        return bool(one and other and one.cost != other.cost)
+
+    def _if_faster(self, choice: Choice, others: Sequence[Lever], seconds: float) -> Fit | None:
+        """These levers trimmed, if they beat `seconds`. The `others` may help them to fit."""
+        choice, spare = self._ordered(choice), self._spare_for(choice)
+        if FASTER * self._least_seconds(choice) >= seconds:
+            return None
+        switches = [lever for lever in choice if not lever.is_count]
+        for attempt in (choice, self._ordered({**furthest(others), **choice})):
+            if found := self._trimmed(attempt, switches, spare):
+                if FASTER * self._refined(found).seconds >= seconds:
+                    return None
+                return self.relaxed(found, [each for each in switches if each.is_free], spare)
+        return None
+
+    def _least_seconds(self, choice: Choice) -> float:
+        """What these switches would take with every count at its lowest, on a card of any size."""
+        lowest = {lever: 0 for lever in choice if not lever.is_count or lever.saves == "device"}
+        found = self._try({**lowest, **{n: step for n, step in choice.items() if not n.is_free}})
+        return found.seconds if found else float("inf")
+
+    def _spare_for(self, choice: Choice) -> int:
+        """A desktop's share of the card is never spent on speed."""
+        return DESKTOP if any(lever.spends_card for lever in choice) else 0
+
+    # Finishing.
+
+    def _leaving_room(self, found: Fit) -> Fit:
         """Leave a desktop its share, if blocks are streamed anyway. The script gets no new duty."""
-        usable = [lever for lever in pulled if lever in found.choice or not lever.steps[-1].duty]
-        if any(lever.is_count for lever in found.choice):
-            for levers in (list(found.choice), usable):
-                if roomy := self._trimmed(furthest(levers), kept, DESKTOP):
-                    return self._refined(roomy, DESKTOP)
-        return self._refined(found, 0)
+        tight = self._refined(found)
+        if not any(lever.is_count and lever.saves == "device" for lever in found.choice):
+            return tight
+        paid = [lever for lever in found.choice if not lever.is_free]
+        usable = [lever for lever in self.levers.free if not lever.has_duty]
+        helping = [lever for lever in usable if not self._bears_on_time(found, lever)]
+        for more in ([], helping):
+            choice = self._ordered(furthest([*found.choice, *more]))
+            if roomy := self._trimmed(choice, paid, DESKTOP):
+                roomy = self._refined(roomy, DESKTOP)
+                is_dear = roomy.seconds > self.slower_for_desktop * tight.seconds
+                return tight if is_dear else roomy
+        return tight
 
-    def _refined(self, found: Fit, spare: int) -> Fit:
+    def _refined(self, found: Fit, spare: int = 0) -> Fit:
         """Put each lever's finer one in its place, where a step then uploads less."""
+        spare = max(spare, self._spare_for(found.choice))
         for lever, step in found.choice.items():
             if lever.finer is None:
                 continue
@@ -232,6 +243,21 @@ class Search:
                 lighter = self.relaxed(same, [finer], spare)
                 found = min(found, lighter, key=lambda fit: fit.upload_bytes)
         return found
+
+    def _with_welcome(self, found: Fit) -> Fit:
+        """Free the RAM that training has no use for, if it is much and costs a step nothing."""
+        for lever in self.levers.free:
+            if lever in found.choice or not (lever.is_welcome and lever.is_welcome(found.result)):
+                continue
+            other = self._try({**found.choice, lever: 0})
+            if other and other.fits and other.cost == found.cost:
+                found = other if other.host_in_train + GIB <= found.host_in_train else found
+        return found
+
+    def _ordered(self, choice: Choice) -> Choice:
+        """With the cheapest lever first."""
+        free = [*self.levers.for_speed, *self.levers.free]
+        return {**{lever: choice[lever] for lever in free if lever in choice}, **choice}
 
     def _try(self, choice: Choice) -> Fit | None:
         key = tuple(choice.items())
@@ -248,5 +274,14 @@ class Search:
         return self._tried[key]
 
 
+def _is_faster(one: Fit, other: Fit) -> bool:
+    return FASTER * one.seconds < other.seconds
+
+
 def _without(choice: Choice, lever: Lever) -> Choice:
     return {other: step for other, step in choice.items() if other is not lever}
+
+
+def _flipped(choice: Choice, switches: Collection[Lever]) -> Choice:
+    kept = {lever: step for lever, step in choice.items() if lever not in switches}
+    return kept | {lever: 0 for lever in switches if lever not in choice}

@@ -208,7 +208,10 @@ def _read_training(job: Job) -> None:
     if str(settings.find("train.gradient_accumulation_steps")[0]).strip() == "-1":
         batches = 2  # A whole epoch. Any number above one takes the same memory.
     else:
-        batches = max(batches, settings.count("train.gradient_accumulation_steps", 1))
+        # Under that older key, each batch counts as one of `steps`.
+        older = settings.count("train.gradient_accumulation_steps", 1)
+        batches = max(batches, older)
+        job.set_steps("train.steps", per_update=max(older, 1))
     if batches > 1:
         job.put("workload.gradient_accumulation", batches)
     if flags["train_lora"]:

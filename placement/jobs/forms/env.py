@@ -38,6 +38,7 @@ _VARIABLES = {
     "data_backend_config": "DATALOADER_CONFIG",
     "gradient_checkpointing": "USE_GRADIENT_CHECKPOINTING",
     "validation_steps": "VALIDATION_STEPS",
+    "max_train_steps": "MAX_NUM_STEPS",
     "num_processes": "TRAINING_NUM_PROCESSES",
     "num_machines": "TRAINING_NUM_MACHINES",
     "accelerate_config": "ACCELERATE_CONFIG_PATH",

@@ -25,7 +25,7 @@ _SAME_NAME = """
     gradient_checkpointing gradient_accumulation_steps optimizer_args max_grad_norm max_token_length
     cache_latents cache_latents_to_disk color_aug random_crop shuffle_caption caption_dropout_rate
     enable_bucket max_bucket_reso sample_every_n_steps sample_every_n_epochs sample_prompts
-    network_dim network_dropout dim_from_weights token_string
+    network_dim network_dropout dim_from_weights token_string max_train_steps max_train_epochs
 """.split()
 _FOR_THE_LAUNCHER = ("num_processes", "num_machines", "multi_gpu", "gpu_ids")
 # The first box that is ticked chooses the model, and begins its script's name.

@@ -149,6 +149,7 @@ def read_step(job: Job, optimizer: str) -> None:
     job.put("workload.gradient_checkpointing", settings.flag("gradient_checkpointing"))
     if (batches := settings.count("gradient_accumulation_steps", 1)) > 1:
         job.put("workload.gradient_accumulation", batches)
+    job.set_steps("max_train_steps", epochs="max_train_epochs")
     job.list_unaccounted(_UNACCOUNTED)
 
 

@@ -286,6 +286,7 @@ def _read_training(job: Job) -> None:
     job.put("dtypes.vae", settings.get("vae_dtype", _VAE_DTYPE, "bf16"))
     job.put("workload.gradient_checkpointing", settings.flag("gradient_checkpointing", True))
     job.put("workload.gradient_accumulation", settings.count("gradient_accumulation_steps", 1))
+    job.set_steps("max_train_steps")
     job.put("workload.processes", settings.count("num_processes", 1))
     if job.data["flags"]["train_lora"]:
         _read_lora(job)

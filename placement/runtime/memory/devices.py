@@ -106,6 +106,11 @@ def total(device: torch.device) -> int | None:
     return None if known is None else known[1]
 
 
+def product_name(device: torch.device) -> str | None:
+    """What the driver calls a CUDA card."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
 def _free_and_total(device: torch.device) -> list[int] | None:
     """Some Intel GPUs cannot say. Before torch 2.10, the call is in the device's own module."""
     try:

@@ -1,0 +1,87 @@
+"""The wording on what a step moves, and on how long it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from placement.estimate.result import Result
+from placement.units import format_size
+
+_BOUNDS = {
+    "compute": "the card's own speed",
+    "launches": "the CPU, which cannot launch the card's kernels any faster",
+    "link": "the copies between RAM and the card",
+    "disk": "the disk",
+    "cpu": "the optimizer's step on the CPU",
+}
+
+
+def time(result: Result) -> list[str]:
+    """A step's seconds, and the run's hours if its steps are known."""
+    cost, card = result["phases"]["train"]["cost"], result["card"]
+    if card is None:
+        return []
+    if not (seconds := cost["seconds"]):
+        return [f"The time of a step on the {card['name']} is not known for these settings."]
+    low, expected, high = seconds["low"], seconds["expected"], seconds["high"]
+    batches = result["workload"]["gradient_accumulation"]
+    step = f"a step of {batches} batches" if batches > 1 else "a step"
+    lines = [
+        f"On the {card['name']}, {step} should take about {number(expected)} s ({number(low)} to "
+        f"{number(high)}). It is bound by {_BOUNDS[str(cost['bound_by'])]}."
+    ]
+    if steps := result["workload"]["steps"]:
+        unit, length = ("hours", 3600) if steps * expected >= 3600 else ("minutes", 60)
+        least, likely, most = (number(steps * each / length) for each in (low, expected, high))
+        lines.append(
+            f"The run's {steps:,} steps take about {likely} {unit} ({least} to {most}), without "
+            "loading, caching and samples."
+        )
+    if result["workload"]["processes"] > 1:
+        lines.append("That is one process, without the time that it waits for the others.")
+    return lines
+
+
+def traffic(result: Result) -> list[str]:
+    cost, card = result["phases"]["train"]["cost"], result["card"]
+    lines = []
+    if cost["upload_bytes"]:
+        line = f"A step uploads {format_size(cost['upload_bytes'])}"
+        if cost["download_bytes"]:
+            line += f" and downloads {format_size(cost['download_bytes'])}"
+        if card:
+            line += f", over a link that is taken to carry {per_second(card['link_speed'])}"
+        lines.append(f"{line}.")
+    if cost["disk_bytes"]:
+        line = f"A step reads up to {format_size(cost['disk_bytes'])} from the disk"
+        if card:
+            line += f", which is taken to give {per_second(card['disk_speed'])}"
+        lines.append(f"{line}. RAM that is free caches some of it.")
+    return lines
+
+
+def smaller_sizes(changes: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """`changes` has the keys of each workload that would fit."""
+    if changes:
+        yield "The largest sizes that would fit, each with the rest as it is:"
+    for change in changes:
+        parts = []
+        if "resolution" in change:
+            height, width = change["resolution"]
+            samples = ", for samples too" if "sample_resolution" in change else ""
+            parts.append(f"a resolution of {width}x{height}{samples}")
+        if "frames" in change:
+            parts.append(f"{change['frames']} frame{'s' * (change['frames'] > 1)}, for samples too")
+        if "batch_size" in change:
+            parts.append(f"a batch of {change['batch_size']}")
+        yield f"- {', with '.join(parts)}"
+
+
+def number(value: float) -> str:
+    """Two digits, since a model of time has no more."""
+    return f"{value:,.0f}" if value >= 10 else f"{value:#.2g}".rstrip(".")
+
+
+def per_second(speed: float) -> str:
+    return f"{speed / 1e9:.3g} GB/s"

@@ -1,0 +1,43 @@
+"""The switches of a plan that save no memory, and that `fit` flips where a step is then faster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from placement.estimate.result import Result
+from placement.plan.config import PlanConfig
+from placement.plan.state import Place
+from placement.search.levers import Change, Lever
+from placement.version import installed
+
+
+def for_speed(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+    if start["budget"]:  # With none, it is not known what room there is.
+        yield from _undoing_the_preset(plan)
+    train = start["phases"]["train"]
+    learners = [each["trainable"] for each in train["components"].values()]
+    # Older releases of bitsandbytes cannot step on the host.
+    needs_card = plan.workload.optimizer == "adamw8bit" and installed("bitsandbytes") < (0, 50)
+    is_decided = plan.written_state("train", "optimizer").step_on_cpu is not None
+    is_fine_tune = any(each not in (None, "none", "lora") for each in learners)
+    if is_fine_tune and not (needs_card or is_decided):
+        data = {"phases": {"train": {"optimizer": {"step_on_cpu": True}}}}
+        yield Lever([Change("Step the streamed blocks on the CPU", data)])
+
+
+def _undoing_the_preset(plan: PlanConfig) -> Iterator[Lever]:
+    """A shipped preset saves memory for a small card. What the user wrote stands."""
+
+    def undoing(what: str, data: Mapping[str, Any]) -> Lever:
+        return Lever([Change(what, data)], spends_card=True)
+
+    workload, optimizer = plan.workload, plan.written_state("train", "optimizer")
+    is_the_presets = plan.is_shipped(plan.position("workload", "gradient_checkpointing"))
+    if workload.gradient_checkpointing and workload.apply and is_the_presets:
+        what = "Turn gradient checkpointing off, as there is room without it"
+        yield undoing(what, {"workload": {"gradient_checkpointing": False}})
+    is_the_presets = plan.is_shipped(plan.setting_at("train", "optimizer", "device"))
+    if optimizer.place is Place.HOST and is_the_presets:
+        what = "Keep the optimizer's state on the device, as there is room for it"
+        yield undoing(what, {"phases": {"train": {"optimizer": {"device": None}}}})
