@@ -18,6 +18,8 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from pipeline_calls import calls_for
 from planning import amended, estimate, states_of
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import Adafactor
 
 from placement import Placer, Plan, fit
@@ -386,6 +388,35 @@ def watching_ram():
     finally:
         done.set()
         thread.join()
+
+
+class OperatorCounter(TorchDispatchMode):
+    """Counts the operators that give the card work: no views, and no bare allocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name, values = func.overloadpacket.__name__, tree_leaves((args, result))
+        is_idle = func.is_view or "empty" in name or name in ("_unsafe_view", "set_")
+        self.count += not is_idle and any(torch.is_tensor(v) and v.is_cuda for v in values)
+        return result
+
+
+def counts_of_step(run):
+    """What one more step of a run does on the null device, under the names of `cost`."""
+    run.optimizer.zero_grad()
+    read = psutil.Process().io_counters().read_chars
+    with nullcuda.counting() as seen, OperatorCounter() as operators:
+        run.step()
+    return {
+        "operators": operators.count,
+        "upload_bytes": seen.h2d_bytes,
+        "download_bytes": seen.d2h_bytes,
+        "disk_bytes": psutil.Process().io_counters().read_chars - read,
+    }
 
 
 def peak_of(work):

@@ -61,6 +61,7 @@ def test_options_presets_and_keys(capsys):
     flags = """train-unet train-text-encoder cached-latents train-lora train-adapter
         train-embedding train-refiner unload-text-encoder""".split()
     options = {"help", "model", "set", "budget", "host-budget", "json", "html"}
+    options |= {"card", "link-speed", "disk-speed"}
     found = set(re.findall(r"--([a-z-]+)", capsys.readouterr().out))
     assert found == {*options, *flags, *(f"no-{flag}" for flag in flags)}
     assert set(shipped_presets()) == set(
@@ -79,10 +80,10 @@ def test_options_presets_and_keys(capsys):
     levels = (result, train, train["memory"], train["cost"], train["components"]["unet"])
     assert [" ".join(level) for level in levels] == [
         "description model device workload phases largest_tensors notes budget host_budget "
-        "host_allowance fits",
+        "host_allowance card fits",
         "components attached memory fits over step_in_backward step_on_cpu cost",
         "weights gradients optimizer activations peak allowance host",
-        "flops upload_bytes download_bytes disk_bytes",
+        "flops operators upload_bytes download_bytes disk_bytes seconds bound_by",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "
         "disk_blocks "
         "blocks stream_saved_bytes stream_bytes_per_step offload_activations stream_trainable "

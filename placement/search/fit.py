@@ -12,6 +12,9 @@ from placement.plan.config import PlanConfig
 from placement.search.levers import Change, Choice
 from placement.units import GIB, MIB
 
+DESKTOP = GIB // 2
+"""What is left free on the card for a desktop, if a higher count of streamed blocks gives it."""
+
 Excesses = Mapping[tuple[str, str], int]
 """The bytes by which a phase is over the `device` or the `host` budget, where it is."""
 
@@ -68,12 +71,14 @@ class Fit:
         return sum(by for (_, side), by in self.excesses(spare).items() if side == budget)
 
     def excesses(self, spare: int = 0) -> Excesses:
-        """`spare` bytes of the card are to stay free."""
+        """`spare` bytes of the card are to stay free. A desktop's are never spent on speed."""
+        is_spending = any(lever.spends_card for lever in self.choice)
         found, card = {}, self.result["budget"]
         for name, phase in self.result["phases"].items():
             for over in phase["over"]:
                 found[name, over["budget"]] = over["by"]
-            need = (device_need(phase["memory"]) or 0) + spare
+            free = DESKTOP if is_spending and name == "train" else spare
+            need = (device_need(phase["memory"]) or 0) + free
             if card and need > card:
                 found[name, "device"] = need - card
         return found

@@ -11,12 +11,10 @@ import attrs
 
 from placement.errors import PlanError
 from placement.log import logger
-from placement.search.fit import Fit
+from placement.search.fit import DESKTOP, Fit
 from placement.search.levers import Choice, Lever, Levers, furthest
 from placement.units import GIB
 
-DESKTOP = GIB // 2
-"""What is left free on the card for a desktop, if a higher count of streamed blocks gives it."""
 FASTER = 1.01
 """A smaller gain in speed is not worth a change."""
 MUCH_FASTER = 1.5
@@ -192,15 +190,15 @@ class Search:
 
     def _if_faster(self, choice: Choice, others: Sequence[Lever], seconds: float) -> Fit | None:
         """These levers trimmed, if they beat `seconds`. The `others` may help them to fit."""
-        choice, spare = self._ordered(choice), self._spare_for(choice)
+        choice = self._ordered(choice)
         if FASTER * self._least_seconds(choice) >= seconds:
             return None
         switches = [lever for lever in choice if not lever.is_count]
         for attempt in (choice, self._ordered({**furthest(others), **choice})):
-            if found := self._trimmed(attempt, switches, spare):
+            if found := self._trimmed(attempt, switches):
                 if FASTER * self._refined(found).seconds >= seconds:
                     return None
-                return self.relaxed(found, [each for each in switches if each.is_free], spare)
+                return self.relaxed(found, [each for each in switches if each.is_free])
         return None
 
     def _least_seconds(self, choice: Choice) -> float:
@@ -208,10 +206,6 @@ class Search:
         lowest = {lever: 0 for lever in choice if not lever.is_count or lever.saves == "device"}
         found = self._try({**lowest, **{n: step for n, step in choice.items() if not n.is_free}})
         return found.seconds if found else float("inf")
-
-    def _spare_for(self, choice: Choice) -> int:
-        """A desktop's share of the card is never spent on speed."""
-        return DESKTOP if any(lever.spends_card for lever in choice) else 0
 
     # Finishing.
 
@@ -233,7 +227,6 @@ class Search:
 
     def _refined(self, found: Fit, spare: int = 0) -> Fit:
         """Put each lever's finer one in its place, where a step then uploads less."""
-        spare = max(spare, self._spare_for(found.choice))
         for lever, step in found.choice.items():
             if lever.finer is None:
                 continue

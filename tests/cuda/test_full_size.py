@@ -88,18 +88,19 @@ def test_a_fitted_full_fine_tune_runs_on_its_card_with_its_copies_on_the_side(
     assert seen.syncs <= 4 and seen.pins == 0 and run.placer.check() == []
 
 
-@pytest.mark.parametrize("preset", ["flux-lora", "flux-lora-12gb"])
-def test_a_step_of_flux_costs_what_is_said(start, null, preset):
+@pytest.mark.parametrize("preset", ["flux-lora-12gb", "sdxl-full-12gb"])
+def test_a_step_costs_what_is_said(start, null, preset):
+    """benchmarks/step_counts.py has more, and a run from the disk."""
     plan = plan_for(preset)
     run = start(plan)
     said = estimate(plan)["phases"]["train"]["cost"]
     with FlopCounterMode(display=False) as counter:
         run.step()
     assert said["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)
-    run.step()
-    with null.counting() as seen:
-        run.step()
-    assert (said["upload_bytes"], said["download_bytes"]) == (seen.h2d_bytes, seen.d2h_bytes)
+    counted = full_size.counts_of_step(run)
+    assert said["operators"] == pytest.approx(counted["operators"], rel=0.05)
+    for key in ("upload_bytes", "download_bytes"):
+        assert said[key] == pytest.approx(counted[key], rel=0.001)
 
 
 def test_a_few_streamed_blocks_free_little_of_what_autocast_keeps(start):

@@ -21,6 +21,9 @@ document.body.textContent = encodeURIComponent(JSON.stringify({
   fetched: performance.getEntriesByType('resource').length,
   over: over.map(bar => bar.closest('tr').firstChild.textContent),
   sections: [...document.querySelectorAll('h2')].map(h => h.textContent),
+  drawn: [...document.querySelectorAll('.lanes path')].filter(path => box(path).width > 100)
+    .map(path => path.getAttribute('class')),
+  lanes: document.querySelectorAll('.lanes svg').length,
   sideways: document.documentElement.scrollWidth > innerWidth,
 }));
 </script></body>"""
@@ -36,7 +39,8 @@ def test_the_page_in_a_browser(tmp_path, width):
         pytest.skip("needs chromium")
     page = tmp_path / "plan.html"
     description = f"description={json.dumps(MARKUP)}"
-    assert main(["plan", "sdxl-lora", "--budget=8GB", "--set", description, f"--html={page}"]) == 1
+    options = ["--card=3070", "--set=phases.train.unet.stream_blocks=9", "--set", description]
+    assert main(["plan", "sdxl-lora", *options, f"--html={page}"]) == 1
     page.write_text(page.read_text().replace("</body>", PROBE))
     flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom
         --disable-background-networking --disable-component-update""".split()
@@ -50,6 +54,8 @@ def test_the_page_in_a_browser(tmp_path, width):
         "injected": 0,
         "fetched": 0,
         "over": ["sample"],
-        "sections": ["Memory", "Placement", "Components", "Largest tensors"],
+        "sections": ["Memory", "Time", "Placement", "Components", "Largest tensors"],
+        "drawn": ["up", "compute"],
+        "lanes": 3,
         "sideways": False,
     }

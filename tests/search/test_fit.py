@@ -20,7 +20,7 @@ from placement.cli import main
 from placement.estimate import catalog, dry_run
 from placement.plan.plan import config_of
 from placement.plan.sources import shipped_presets
-from placement.search import plan_levers
+from placement.search import plan_levers, speed_levers
 from placement.units import GIB
 
 UNCACHED = {"cached_latents": False, "unload_text_encoder": False}
@@ -32,10 +32,49 @@ def fits(plan, device, host=None):
 
 
 def test_a_plan_that_fits_only_gains_apply():
-    given = Plan.load("sdxl-full", flags=UNCACHED)
+    own = {"gradient_checkpointing": True}
+    given = Plan.load("sdxl-full", flags=UNCACHED, workload=own)
     assert fit(given, "80 GB", 64 * GIB) == Plan.load(
-        "sdxl-full", flags=UNCACHED, workload={"apply": True}
+        "sdxl-full", flags=UNCACHED, workload=own | {"apply": True}
     )
+
+
+def test_a_presets_savings_are_undone_for_speed_and_the_users_own_stand():
+    def streamed(plan):
+        return plan.to_dict()["phases"]["train"]["transformer"]["stream_blocks"]
+
+    preset = Plan.load("flux-lora-12gb")
+    fitted = fit(preset, host_budget="64GB", card="h100")
+    assert not fitted.workload.gradient_checkpointing and streamed(fitted) == 0
+    kept = fit(Plan.from_dict(preset.to_dict()), host_budget="64GB", card="h100")
+    assert kept.workload.gradient_checkpointing and streamed(kept) == streamed(preset)
+
+
+def test_checkpointing_is_turned_on_only_where_it_beats_streaming_more():
+    given = Plan.load("sdxl-lora", workload={"gradient_checkpointing": False})
+    assert not fits(given, 12)
+    quick, slow = (fit(given, None, "32GB", "3060", link_speed=s) for s in ("4.0x16", "3.0x1"))
+    assert not quick.workload.gradient_checkpointing and "stream_blocks" in str(quick.to_dict())
+    assert slow.workload.gradient_checkpointing and "stream_blocks" not in str(slow.to_dict())
+
+
+def test_speed_takes_neither_a_desktops_share_nor_ram_that_may_not_be_there(capsys):
+    unchecked = estimate(Plan.load("sd15-lora", workload={"gradient_checkpointing": False}))
+    memory = unchecked["phases"]["train"]["memory"]
+    budget = memory["peak"] + memory["allowance"] + GIB // 4
+    memory = estimate(fit(Plan.load("sd15-lora"), budget, "32GB"))["phases"]["train"]["memory"]
+    assert memory["peak"] + memory["allowance"] <= budget - GIB // 2
+    options = ["fit", "flux-lora", "--card=4060"]
+    assert dry_run_of(capsys, *options)[2] < 32 * GIB
+    assert dry_run_of(capsys, *options, "--host-budget=128GB")[2] > 32 * GIB
+
+
+def test_the_cpu_steps_streamed_blocks_only_where_that_is_faster():
+    def is_on_cpu(link):
+        plan = fit(Plan.load("sdxl-full"), None, "64GB", "3060", link_speed=link)
+        return estimate(plan)["phases"]["train"]["step_on_cpu"]
+
+    assert is_on_cpu("3.0x4") and not is_on_cpu("4.0x16")
 
 
 def test_what_would_only_sit_in_ram_is_released(capsys):
@@ -182,25 +221,20 @@ def test_a_full_fine_tune_gets_the_switches_that_leave_its_loop_unchanged(
     assert switches_in(plan) == expected and fits(plan, device, 64) and not plan.workload.quantize
 
 
-@pytest.mark.parametrize(
-    ("preset", "optimizer", "host"),
-    [("flux-full", "adafactor", 32), ("sdxl-full", "adamw8bit", 64)],
-)
-def test_only_the_command_steps_in_backward(capsys, monkeypatch, preset, optimizer, host):
-    monkeypatch.setattr(plan_levers, "installed", lambda _: (0, 49))  # No 8-bit step on the host.
+def test_only_the_command_steps_in_backward(capsys):
     with pytest.raises(PlanError, match="neither accumulate gradients nor clip"):
-        fit(Plan.load(preset, workload={"optimizer": optimizer}), "12GB", host * GIB)
-    arguments = ["fit", preset, "--budget", "12GB", "--host-budget", f"{host}GB"]
-    arguments += ["--set", f"workload.optimizer={optimizer}"]
+        fit(Plan.load("flux-full"), "12GB", "32GB")
+    arguments = ["fit", "flux-full", "--budget", "12GB", "--host-budget", "32GB"]
     assert main(arguments) == 0
     assert {"S", "B"} <= set(switches_in(Plan.from_dict(yaml.safe_load(capsys.readouterr().out))))
     assert main([*arguments, "--set", "workload.gradient_accumulation=2"]) == 1
 
 
-def test_8_bit_adamw_is_stepped_on_the_host_where_bitsandbytes_can(monkeypatch):
-    monkeypatch.setattr(plan_levers, "installed", lambda _: (0, 50))
+def test_8_bit_adamw_is_stepped_on_the_card_where_the_cpu_cannot(monkeypatch):
+    monkeypatch.setattr(speed_levers, "installed", lambda _: (0, 49))
     plan = Plan.load("sdxl-full", workload={"optimizer": "adamw8bit", "gradient_accumulation": 4})
-    assert switches_in(fit(plan, "12GB", "64GB")) in ("S", "SH")
+    fitted = fit(plan, "12GB", "64GB", link_speed="3.0x1")
+    assert switches_in(fitted) in ("S", "SH") and "step_on_cpu" not in str(fitted.to_dict())
 
 
 def test_it_says_when_fp16_is_what_keeps_a_full_fine_tune_from_fitting():
@@ -224,6 +258,25 @@ def test_when_nothing_fits_the_error_gives_budgets_that_do_and_what_the_trainer_
     assert fit(given, device, host).workload.apply
     assert str(caught.value).count("over on the device") == 1
     assert "Cache the latents: compute them once" in str(caught.value)
+
+
+def test_when_nothing_fits_the_largest_sizes_that_would_are_named():
+    def attempt(**sizes):
+        workload = {"resolution": 1024, "frames": 49, "batch_size": 4, "vae_tiling": False} | sizes
+        return fit(Plan.load("wan-lora", workload=workload), "24GB", "64GB")
+
+    with mock.patch.object(plan_levers, "_tiling", return_value=None):  # It would be traced.
+        with pytest.raises(PlanError, match="largest sizes") as caught:
+            attempt()
+        for key, pattern, step in (
+            ("resolution", r"resolution of (\d+)x", 64),
+            ("frames", r"(\d+) frames", 4),
+            ("batch_size", r"batch of (\d+)", 1),
+        ):
+            largest = int(re.search(pattern, str(caught.value))[1])
+            assert fits(attempt(**{key: largest}), 24, 64)
+            with pytest.raises(PlanError, match="nothing fits"):
+                attempt(**{key: largest + step})
 
 
 @pytest.mark.parametrize("budget", [12, 0, -GIB, True, float("nan"), "12", "12 parsecs", [GIB]])
@@ -269,17 +322,17 @@ def test_the_least_ram_that_is_named_has_fewer_blocks_streamed_than_the_preset()
     assert fits(fit(plan, "24GB", f"{ram}GB"), 24, ram)
 
 
-def test_the_quantised_choice_is_shown_where_it_cuts_the_traffic_severalfold(capsys):
-    def fitted(card, *options):
-        assert main(["fit", "flux-lora", "--budget", card, "--json", *options]) == 0
+def test_the_quantised_choice_is_shown_where_it_is_much_faster(capsys):
+    def fitted(*options):
+        assert main(["fit", "qwen-image-lora", "--card=4080", "--json", *options]) == 0
         result = json.loads(capsys.readouterr().out)
         choices = [note for note in result["notes"] if note.startswith("Another choice")]
-        return result["phases"]["train"]["cost"]["upload_bytes"], choices
+        return result["phases"]["train"]["cost"]["seconds"]["expected"], choices
 
-    lossless, [choice] = fitted("16GB")
-    quantised, choices = fitted("16GB", *re.search("add `(.*?)`", choice)[1].split())
-    assert 3 * quantised <= lossless and choices == []
-    assert fitted("80GB") == (0, [])
+    lossless, [choice] = fitted("--host-budget=16GB")
+    quantised, choices = fitted("--host-budget=16GB", *re.search("add `(.*?)`", choice)[1].split())
+    assert 1.5 * quantised <= lossless and choices == []
+    assert fitted("--host-budget=64GB")[1] == []
 
 
 def test_a_jobs_own_model_is_sized_by_fit_and_the_command_and_not_by_load(tmp_path, capsys):

@@ -4,19 +4,23 @@ import itertools
 
 import attrs
 import pytest
+import sweeps
 from planning import model_of
 
-from placement import Plan
+from placement import Plan, fit
+from placement.estimate.cards import find_card
 from placement.estimate.dry_run import Budgets
 from placement.plan.plan import config_of
 from placement.search import plans
 from placement.search.levers import Change, Lever
 from placement.units import GIB
 
+CARD = find_card("4090", "card")
+
 
 def search_for(preset, device, host=None):
     plan = Plan.load(preset)
-    return plans.search_for(config_of(plan), model_of(plan), Budgets(device * GIB, host))
+    return plans.search_for(config_of(plan), model_of(plan), Budgets(device * GIB, host, CARD))
 
 
 @pytest.mark.parametrize(("device", "host"), [(8, None), (12, 32 * GIB), (12, 16 * GIB)])
@@ -29,17 +33,19 @@ def test_no_lever_of_the_answer_can_be_left_out(device, host):
         assert other.excesses(spare=GIB // 2) or other.host_in_train > found.host_in_train + GIB
 
 
-def test_an_objective_chooses_among_the_plans_that_change_no_result():
-    def least_ram(fitting):
-        return min(fitting, key=lambda found: found.needs[1], default=None)
-
-    # Blocks that are streamed take RAM. A last lever makes that needless, but is not the first fit.
-    search = search_for("flux-lora", 24)
-    data = {"workload": {"quantize": {"transformer": "fp8"}}}
-    levers = attrs.evolve(search.levers, last_resorts=[[], [Lever([Change("Shrink it", data)])]])
-    first = attrs.evolve(search, levers=levers).best()
-    chosen = attrs.evolve(search, levers=levers, objective=least_ram).best()
-    assert first.fits and chosen.fits and chosen.needs[1] < first.needs[1]
+@pytest.mark.parametrize(
+    ("preset", "card", "ram"),
+    [
+        ("flux-lora", "RTX 4060", 64),  # Offloading every activation beats checkpointing.
+        pytest.param("sdxl-lora", "RTX 3060", 32, marks=pytest.mark.slow),
+        pytest.param("qwen-image-lora", "RTX 4090", 24, marks=pytest.mark.slow),
+        pytest.param("sdxl-full", "RTX 4090", 64, marks=pytest.mark.slow),
+    ],
+)
+def test_no_plan_of_a_sweep_is_much_faster(preset, card, ram):
+    """benchmarks/fastest.py has more of these."""
+    plan = fit(Plan.load(preset), host_budget=ram * GIB, card=card)
+    assert sweeps.seconds_of(plan, card, ram) <= 1.03 * sweeps.fastest(preset, card, ram)
 
 
 def test_a_lever_that_is_refused_is_passed_over():

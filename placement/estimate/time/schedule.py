@@ -20,9 +20,9 @@ from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
 
 # The CPU's time for a Placer's hooks, counted in operators. `benchmarks/hooks.py` measures them.
-_BINDING = 20
-"""For a streamed block, in one direction."""
-_PARKING = 3
+_BINDING, _WATCHING = 15, 0.2
+"""For a streamed block in one direction, and for each of its operators."""
+_PARKING = 9
 """For an offloaded activation, in one direction."""
 
 
@@ -154,7 +154,8 @@ class ComponentSchedule:
                 copy = Copy(Way.UP, size, index, self._on_disk.get(block, 0), is_pinned)
                 tasks[index if previous is None else previous].copies.append(copy)
                 fetched += size
-            _add_launches(tasks[index], int(not is_there), _BINDING)
+            hooks = _BINDING + _WATCHING * tasks[index].load.operators
+            _add_launches(tasks[index], int(not is_there), hooks)
             in_buffers.append(block)
             previous = index
         return fetched
