@@ -13,7 +13,7 @@ from published_times import ROWS, PublishedRun, is_well_described, kind_of
 
 from placement.estimate.time.clock import FITTED, HIGH, LOW
 
-NAMES = ("operator_seconds", "product_share", "attention_share")
+NAMES = ("operator_seconds", "product_share", "attention_flops")
 
 
 def error(runs, constants):
@@ -24,7 +24,7 @@ def error(runs, constants):
 
 def fit(runs):
     """Move one constant at a time, in ever smaller steps, from values that no row chose."""
-    best = FITTED._replace(operator_seconds=50e-6, product_share=0.5, attention_share=0.5)
+    best = FITTED._replace(operator_seconds=50e-6, product_share=0.5, attention_flops=500e12)
     least = error(runs, best)
     for factor in (1.25, 1.1, 1.03):
         last = None

@@ -19,7 +19,8 @@ def check_names(plan: PlanConfig, names: Collection[str]) -> None:
     present = ", ".join(names) or "none"
     for phase, overlay in plan.overlays.items():
         standard = plan.flagged_states(phase, names)
-        by_key = phases.overlaid_states(plan.roles, standard, overlay, [*standard, *overlay], {})
+        learners = [key for key, state in (*standard.items(), *overlay.items()) if state.learns]
+        by_key = phases.overlaid_states(plan.roles, standard, overlay, learners, {})
         for key, state in by_key.items():
             asked = key in standard or overlay[key].learns
             if state.learns and asked and not plan.roles.addressed(key, names):

@@ -120,7 +120,7 @@ class Search:
         """Drop or lower each of these levers, the costliest first.
 
         No phase may end further over a budget than it was, by more than `slack` bytes. A plan that
-        fits keeps a free lever that makes it faster.
+        fits keeps a lever that makes it faster, unless that alters results or has a duty.
         """
         limits = {where: by + slack for where, by in found.excesses(spare).items()}
 
@@ -129,9 +129,8 @@ class Search:
 
         for lever in reversed(levers):
             without = self._try(_without(found.choice, lever))
-            if without and found.fits and lever.is_free and _is_faster(found, without):
-                without = None
-            if without and is_as_near(without):
+            may_stay = found.fits and lever.is_free and not lever.has_duty
+            if without and is_as_near(without) and not (may_stay and _is_faster(found, without)):
                 found = without
             else:
                 found = self._lowest(found, lever, is_as_near)
@@ -151,7 +150,7 @@ class Search:
                 low, high = (low, guess) if at_step(guess) else (guess + 1, high)
         step = bisect.bisect(range(high), False, low, key=lambda n: bool(at_step(n)))
         self._last_steps[lever] = step
-        return at_step(step) or found
+        return found if step == found.choice[lever] else at_step(step) or found
 
     # Speed.
 
@@ -172,8 +171,7 @@ class Search:
         while found is not last:
             last = found
             for move in moves:
-                choice = {**_flipped(found.choice, move), **furthest(counts)}
-                other = self._if_faster(choice, others, self._refined(found).seconds)
+                other = self._if_faster(found, move, counts, others)
                 if other and (other.result["host_budget"] or other.needs[1] <= ram):
                     found = other
         return found
@@ -188,18 +186,28 @@ class Search:
         one, other = (self._try(self._ordered(choice)) for choice in ends)
         return bool(one and other and one.cost != other.cost)
 
-    def _if_faster(self, choice: Choice, others: Sequence[Lever], seconds: float) -> Fit | None:
-        """These levers trimmed, if they beat `seconds`. The `others` may help them to fit."""
-        choice = self._ordered(choice)
-        if FASTER * self._least_seconds(choice) >= seconds:
+    def _if_faster(
+        self, found: Fit, move: Sequence[Lever], counts: Sequence[Lever], others: Sequence[Lever]
+    ) -> Fit | None:
+        """`found` with these switches flipped, if that is faster. The `others` may help it fit."""
+        to_beat = self._refined(found).seconds / FASTER
+        flipped = self._ordered(_flipped(found.choice, move))
+        as_it_is = self._try(flipped)
+        if as_it_is is None:
+            return None
+        # If `train` is too large already, it has to stream more, which is no faster.
+        if ("train", "device") in as_it_is.excesses() and as_it_is.seconds >= to_beat:
+            return None
+        choice = self._ordered({**flipped, **furthest(counts)})
+        if self._least_seconds(choice) >= to_beat:
             return None
         switches = [lever for lever in choice if not lever.is_count]
-        for attempt in (choice, self._ordered({**furthest(others), **choice})):
-            if found := self._trimmed(attempt, switches):
-                if FASTER * self._refined(found).seconds >= seconds:
-                    return None
-                return self.relaxed(found, [each for each in switches if each.is_free])
-        return None
+        other = self._trimmed(choice, switches)
+        if other is None or other.cost["disk_bytes"]:
+            other = self._trimmed(self._ordered({**furthest(others), **choice}), switches) or other
+        if other is None or self._refined(other).seconds >= to_beat:
+            return None
+        return self.relaxed(other, [lever for lever in switches if lever.is_free])
 
     def _least_seconds(self, choice: Choice) -> float:
         """What these switches would take with every count at its lowest, on a card of any size."""
@@ -232,9 +240,9 @@ class Search:
                 continue
             finer = lever.finer(step)
             swapped = {finer if each is lever else each: n for each, n in found.choice.items()}
-            if same := self._try({**swapped, **furthest([finer])}):
-                lighter = self.relaxed(same, [finer], spare)
-                found = min(found, lighter, key=lambda fit: fit.upload_bytes)
+            same = attrs.evolve(found, choice={**swapped, **furthest([finer])})
+            lighter = self._lowest(same, finer, lambda fit: not fit.excesses(spare))
+            found = min(found, lighter, key=lambda fit: fit.upload_bytes)
         return found
 
     def _with_welcome(self, found: Fit) -> Fit:

@@ -82,7 +82,7 @@ def test_what_would_only_sit_in_ram_is_released(capsys):
     _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=80GB", "--host-budget=256GB")
     assert host < GIB and result["phases"]["train"]["cost"]["disk_bytes"] == 0
     # A denoiser that makes way for each sample keeps its copy, which spares it the disk.
-    _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=24GB", "--host-budget=256GB")
+    _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=24GB", "--host-budget=48GB")
     assert 22 * GIB < host < 23 * GIB
 
 
@@ -112,7 +112,7 @@ def test_it_keeps_every_phase_and_asks_nothing_of_the_trainer(device, host):
     plan = fit(given, device * GIB, host * GIB)
     assert not fits(given, device, host) and fits(plan, device, host)
     assert plan.phases == given.phases and plan.flags == given.flags
-    assert plan.workload.apply and plan.workload.gradient_checkpointing
+    assert plan.workload.apply
     assert not any("optimizer" in states for states in plan.to_dict()["phases"].values())
 
 
@@ -121,7 +121,11 @@ def test_it_logs_its_changes_and_warns_of_those_that_alter_results(caplog):
     fit(Plan.load("flux-lora"), "12GB", "32GB")
     assert "Stream" in caplog.text and "WARNING" not in caplog.text
     fit(Plan.load("sdxl-lora", workload={"resolution": 2048}), "8GB", "32GB")
-    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    warnings = [
+        r.getMessage()
+        for r in caplog.records
+        if r.levelno == logging.WARNING and r.name == "placement"
+    ]
     assert warnings == ["fit: Tile the VAE, which changes the results"]
 
 

@@ -44,6 +44,8 @@ from placement.plan.streaming import (
     keeps_first_blocks,
 )
 
+_PLACES = {place.value: place for place in Place}
+
 
 @attrs.frozen(kw_only=True)
 class ComponentInPhase:
@@ -141,8 +143,8 @@ class PhaseLayout:
 
 
 def place_of(plan: PlanConfig, device: str) -> Place:
-    if device in tuple(Place):
-        return Place(device)
+    if device in _PLACES:
+        return _PLACES[device]
     index, own_index = (name.partition(":")[2] or "0" for name in (device, plan.device))
     return Place.ACCELERATOR if index == own_index else Place.ELSEWHERE
 

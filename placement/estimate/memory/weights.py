@@ -74,6 +74,7 @@ class WeightSet:
         self.adapter_bytes = sum(weight.nbytes for weight in self.weights if weight.is_adapter)
         self.base_bytes = self.nbytes - self.adapter_bytes
         self._subsets: dict[Keys, WeightSet] = {}
+        self._remainders: dict[Keys, WeightSet] = {}
 
     def among(self, keys: Keys) -> WeightSet:
         if keys not in self._subsets:
@@ -81,9 +82,9 @@ class WeightSet:
         return self._subsets[keys]
 
     def without(self, keys: Keys) -> WeightSet:
-        if not keys:
-            return self
-        return self.among(Keys(weight.key for weight in self.weights) - keys)
+        if keys and keys not in self._remainders:
+            self._remainders[keys] = WeightSet(w for w in self.weights if w.key not in keys)
+        return self._remainders.get(keys, self)
 
     @functools.cached_property
     def slack(self) -> int:
@@ -226,8 +227,10 @@ class ModelWeights:
             name: ComponentWeights(own, wanted, trainable) for name, own in parameters.items()
         }
         self.by_holders = _group_by_holders(self.components)
-        self.requiring_grad = functools.cache(self._requiring_grad)
-        self.optimized = functools.cache(self._optimized)
+        # Equal sets are one object, since comparing two takes long, and they are keys of caches.
+        shared = functools.cache(Keys)
+        self.requiring_grad = functools.cache(lambda *phases: shared(self._requiring_grad(*phases)))
+        self.optimized = functools.cache(lambda *phases: shared(self._optimized(*phases)))
 
     def _requiring_grad(self, *phases: Trainability) -> Keys:
         """What requires grad once these phases have been applied, in turn."""

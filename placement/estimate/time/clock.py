@@ -22,8 +22,12 @@ class Constants(NamedTuple):
     """What the CPU takes for one of a model's operators, with Python and autograd around it."""
     product_share: float = 0.8
     """The share of its rating that a card reaches in products of matrices."""
-    attention_share: float = 0.32
-    """The same in fused attention. The bytes that operators touch move at the full bandwidth."""
+    attention_flops: float = 300e12
+    """Fused attention takes a second more than that for this many FLOPs, on any card.
+
+    Its kernels do not keep up with faster tensor cores. The bytes that operators touch move at the
+    full bandwidth.
+    """
     pageable_speed: float = 10e9
     """The most bytes a second that go from or to RAM that is not pinned."""
     cpu_bandwidth: float = 25e9
@@ -115,12 +119,13 @@ class Clock:
             seconds = load.touched / constants.cpu_bandwidth
             free["launches"] = self._use("cpu", max(free.values(), default=arrival), seconds)
             return
-        flops = load.products / constants.product_share + load.attention / constants.attention_share
-        computing = flops / card.flops + load.touched / card.bandwidth
+        computing = (load.products + load.attention) / (constants.product_share * card.flops)
+        computing += load.attention / constants.attention_flops + load.touched / card.bandwidth
         launching = load.launches * constants.operator_seconds
         self.busy["launches"] += self._repeats * launching
+        first_launch = free["launches"]
         free["launches"] += launching
-        self._use("compute", max(arrival, free["launches"] - computing), computing)
+        self._use("compute", max(arrival, first_launch, free["launches"] - computing), computing)
 
     def _upload(self, copy: Copy) -> float:
         """Return when it has arrived."""

@@ -243,7 +243,7 @@ class ComponentSchedule:
         for block, learners in self._learners:
             if self._phase.steps_in_backward and block != NO_BLOCK:
                 continue
-            if learners.is_streamed and self._phase.steps_on_cpu:
+            if learners.is_streamed and not self._phase.learners_visit:
                 on_cpu.append(learners.step)
                 continue
             up, down, copies = learners.state, learners.state, 2 * learners.state_tensors

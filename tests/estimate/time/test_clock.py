@@ -8,7 +8,7 @@ from placement.estimate.time.loads import Load
 
 # Every count is then a number of seconds, and a byte that is not pinned takes two.
 CARD = Card(name="", memory=0, flops=1, bandwidth=1, link=1, disk=1)
-ONES = Constants(1, 1, 1, pageable_speed=0.5, cpu_bandwidth=1)
+ONES = Constants(1, 1, 3, pageable_speed=0.5, cpu_bandwidth=1)
 
 
 def played(tasks, repeats=1):
@@ -34,7 +34,7 @@ def streamed(compute, upload, read=0, **options):
         (streamed(3, 2, read=10), (4 * 10 + 2 * 3, "disk")),
         (streamed(10, 3, is_pinned=False), (4 * 6 + 4 * 10, "compute")),
         ([Task(Load(launches=5, products=1))] * 4, (20, "launches")),
-        ([Task(Load(products=2, attention=3, touched=4))], (9, "compute")),
+        ([Task(Load(products=2, attention=3, touched=4))], (2 + 3 + 1 + 4, "compute")),
         ([Task(Load(products=2)), Task(Load(touched=7), on_cpu=True)], (9, "cpu")),
     ],
 )

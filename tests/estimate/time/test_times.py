@@ -72,13 +72,15 @@ def test_a_job_swaps_as_its_trainer_does(capsys, tmp_path):
     """musubi-tuner's ring uploads 3.11 GiB for this job, as counted on the null CUDA device."""
     job = tmp_path / "train.sh"
 
+    small = ["--set=workload.resolution=256", "--set=workload.frames=1"]
+
     def cost(flags):
         job.write_text(
             "accelerate launch wan_train_network.py --task t2v-1.3B --dit wan.safetensors --sdpa "
             "--mixed_precision bf16 --network_module networks.lora_wan --gradient_checkpointing "
             f"--blocks_to_swap 20 {flags}"
         )
-        return cost_of(capsys, job, "--card=5090", "--link-speed=4.0x8")
+        return cost_of(capsys, job, "--card=5090", "--link-speed=4.0x8", *small)
 
     ring = cost("--block_swap_h2d_only --use_pinned_memory_for_block_swap")
     pinned, pageable = cost("--use_pinned_memory_for_block_swap"), cost("")
