@@ -266,21 +266,21 @@ def test_when_nothing_fits_the_error_gives_budgets_that_do_and_what_the_trainer_
 
 def test_when_nothing_fits_the_largest_sizes_that_would_are_named():
     def attempt(**sizes):
-        workload = {"resolution": 1024, "frames": 49, "batch_size": 4, "vae_tiling": False} | sizes
-        return fit(Plan.load("wan-lora", workload=workload), "24GB", "64GB")
+        workload = {"resolution": 1024, "frames": 49, "batch_size": 4} | sizes
+        no_vae = dict.fromkeys(("sample", "decode", "cache_latents"))  # Tiles would be traced.
+        return fit(Plan.load("wan-lora", workload=workload, phases=no_vae), "24GB", "64GB")
 
-    with mock.patch.object(plan_levers, "_tiling", return_value=None):  # It would be traced.
-        with pytest.raises(PlanError, match="largest sizes") as caught:
-            attempt()
-        for key, pattern, step in (
-            ("resolution", r"resolution of (\d+)x", 64),
-            ("frames", r"(\d+) frames", 4),
-            ("batch_size", r"batch of (\d+)", 1),
-        ):
-            largest = int(re.search(pattern, str(caught.value))[1])
-            assert fits(attempt(**{key: largest}), 24, 64)
-            with pytest.raises(PlanError, match="nothing fits"):
-                attempt(**{key: largest + step})
+    with pytest.raises(PlanError, match="largest sizes") as caught:
+        attempt()
+    for key, pattern, step in (
+        ("resolution", r"resolution of (\d+)x", 64),
+        ("frames", r"(\d+) frames", 4),
+        ("batch_size", r"batch of (\d+)", 1),
+    ):
+        largest = int(re.search(pattern, str(caught.value))[1])
+        assert fits(attempt(**{key: largest}), 24, 64)
+        with pytest.raises(PlanError, match="nothing fits"):
+            attempt(**{key: largest + step})
 
 
 @pytest.mark.parametrize("budget", [12, 0, -GIB, True, float("nan"), "12", "12 parsecs", [GIB]])

@@ -18,11 +18,11 @@ from placement.estimate.time.loads import Load
 
 
 class Constants(NamedTuple):
-    operator_seconds: float = 36e-6
+    operator_seconds: float = 24e-6
     """What the CPU takes for one of a model's operators, with Python and autograd around it."""
-    product_share: float = 0.8
+    product_share: float = 0.69
     """The share of its rating that a card reaches in products of matrices."""
-    attention_flops: float = 300e12
+    attention_flops: float = 680e12
     """Fused attention takes a second more than that for this many FLOPs, on any card.
 
     Its kernels do not keep up with faster tensor cores. The bytes that operators touch move at the

@@ -14,6 +14,10 @@ from placement.models.trace_settings import Work
 from placement.plan.quantization import FP8, INT8, NF4, UNPACKED_AT_ONCE
 from placement.plan.stepping import ROUNDED_AT_ONCE
 
+# The CPU's time for other operators, beside that for one of a model's, on the null CUDA device.
+_CHECKPOINTED = 1.4
+_IN_OPTIMIZER = 0.35
+
 
 class Load(NamedTuple):
     """Some work for the card, and for the CPU that launches it. See `Work` for the counts."""
@@ -26,8 +30,9 @@ class Load(NamedTuple):
     touched: float = 0
 
     @classmethod
-    def of(cls, work: Work) -> Load:
-        return cls(work.operators, work.operators, work.products, work.attention, work.touched)
+    def of(cls, work: Work, is_checkpointed: bool) -> Load:
+        launches = work.operators * (_CHECKPOINTED if is_checkpointed else 1)
+        return cls(work.operators, launches, work.products, work.attention, work.touched)
 
 
 def total(loads: Iterable[Load]) -> Load:
@@ -47,18 +52,18 @@ class _Unpacking(NamedTuple):
 
 
 _LIBRARIES = {
-    FP8: _Unpacking(4, 3.5, 19, False),
-    NF4: _Unpacking(1, 3.5, 2.6, True),
-    INT8: _Unpacking(3, 5, 3.5, True),
+    FP8: _Unpacking(4, 5, 19, False),
+    NF4: _Unpacking(1, 5, 2.6, True),
+    INT8: _Unpacking(3, 7, 3.5, True),
 }
 _TRAINERS = {
     Unpacker.CAST: _Unpacking(2, 2, 7, False),
-    Unpacker.FP8_PRODUCTS: _Unpacking(22, 22, 19, True),
+    Unpacker.FP8_PRODUCTS: _Unpacking(22, 45, 19, True),  # From published times alone.
 }
 # A Placer's own packed weights. These go a piece at a time, and are counted for each piece.
-_FROM_FP8 = _Unpacking(1, 3.5, 3, True)
-_FROM_SCALED_FP8 = _Unpacking(3, 3.5, 19, True)
-_FROM_GGUF = _Unpacking(10, 6, 30, True)
+_FROM_FP8 = _Unpacking(1, 5, 3, True)
+_FROM_SCALED_FP8 = _Unpacking(3, 5, 19, True)
+_FROM_GGUF = _Unpacking(10, 8, 30, True)
 
 
 @functools.lru_cache(maxsize=64)
@@ -116,8 +121,6 @@ _OPTIMIZERS = {
     "prodigy": _Kernels(0, 20, 20, 40, 4),
     "adamw_bf16": _Kernels(0, 30, 30, 100),
 }
-_WITHOUT_AUTOGRAD = 0.35
-"""The CPU's time for an optimizer's operator, beside that for one of a model's."""
 _WIDENING_BYTES, _ROUNDING_BYTES, _ROUNDING_OPERATORS = 6, 50, 6
 """For each value of a tensor that is stepped in fp32, and for each `ROUNDED_AT_ONCE` of them."""
 
@@ -127,7 +130,8 @@ def optimizer_step(optimizer: str, learners: WeightSet, rounds: bool, is_own_cal
     """The step of one block's learners. Blocks that are stepped together share a call."""
     kernels = _OPTIMIZERS[optimizer]
     rounds = rounds and optimizer != "adamw_bf16"  # It keeps the lost bits by itself.
-    operators, touched, calls, in_call = 0, 0, int(is_own_call), 0
+    operators = rounding = touched = in_call = 0
+    calls = int(is_own_call)
     for weight in learners.weights:
         operators += kernels.per_matrix if len(weight.row.shape) > 1 else kernels.per_vector
         is_rounded = rounds and weight.itemsize == 2
@@ -136,7 +140,7 @@ def optimizer_step(optimizer: str, learners: WeightSet, rounds: bool, is_own_cal
         if is_rounded:
             widened, rounded = 2 + kernels.rounded_states, 1 + kernels.rounded_states
             chunks = -(-weight.numel // ROUNDED_AT_ONCE)
-            operators += widened + rounded * chunks * _ROUNDING_OPERATORS
+            rounding += widened + rounded * chunks * _ROUNDING_OPERATORS
             touched += weight.numel * (widened * _WIDENING_BYTES + rounded * _ROUNDING_BYTES)
             if not calls or (in_call and in_call + weight.numel > ROUNDED_AT_ONCE):
                 calls, in_call = calls + 1, 0
@@ -144,5 +148,5 @@ def optimizer_step(optimizer: str, learners: WeightSet, rounds: bool, is_own_cal
         elif is_widened and weight.itemsize == 2:
             operators += 3  # It casts the weight and its gradient, and copies the result back.
     operators += calls * kernels.per_call
-    launches = _WITHOUT_AUTOGRAD * operators + len(learners.weights)
-    return Load(operators, launches, touched=touched)
+    launches = _IN_OPTIMIZER * operators + rounding + len(learners.weights)
+    return Load(operators + rounding, launches, touched=touched)

@@ -20,10 +20,12 @@ from placement.plan.state import Place
 from placement.plan.streaming import BUFFERS
 
 # The CPU's time for a Placer's hooks, counted in operators. `benchmarks/hooks.py` measures them.
-_BINDING, _WATCHING = 15, 0.2
+_BINDING, _WATCHING = 20, 0.3
 """For a streamed block in one direction, and for each of its operators."""
 _PARKING = 9
 """For an offloaded activation, in one direction."""
+_COPYING = 2
+"""For one gradient, weight or tensor of the optimizer's state, in one direction."""
 
 
 class _BlockLearners(NamedTuple):
@@ -61,6 +63,8 @@ class ComponentSchedule:
         self._swapping = run.habits.swapping.get(component.name, Swapping())
         self._groups = [group for group in phase.groups if group.holder is component]
         self._learners = list(self._find_learners())
+        weights = component.weights
+        self._unpacking = unpacking_by_block(weights, run.habits.unpacker) if weights else {}
         self._on_disk = _read_by_block(component)
         self.streamed_uploads = 0
         """The bytes that its streamed blocks upload in the step."""
@@ -114,19 +118,19 @@ class ComponentSchedule:
             yield Pass(label if backward else name, tasks, repeats)
 
     def _load_of(self, stretch: Stretch, is_backward: bool) -> Load:
-        weights = self._component.weights
-        unpacking = unpacking_by_block(weights, self._run.habits.unpacker) if weights else {}
-        # What is in no block is unpacked at various moments, which are all taken for the first.
-        if stretch.block not in unpacking:
-            return Load.of(stretch.work)
-        in_forward, in_backward = unpacking[stretch.block]
-        loads = [Load.of(stretch.work), in_backward if is_backward else in_forward]
-        if is_backward and self._is_recomputed(stretch.block):
-            loads.append(in_forward)
-        return total(loads)
+        is_recomputed = self._is_recomputed(stretch.block)
+        load = Load.of(stretch.work, is_recomputed)
+        if stretch.block not in self._unpacking:
+            return load
+        # What is in no block is all taken to be unpacked in the first stretch.
+        in_forward, in_backward = self._unpacking[stretch.block]
+        if not is_backward:
+            return total([load, in_forward])
+        return total([load, in_backward, in_forward] if is_recomputed else [load, in_backward])
 
     def _is_recomputed(self, block: int) -> bool:
-        return self._run.workload.gradient_checkpointing and block != NO_BLOCK
+        has_backward = bool(self._profile.backward)
+        return self._run.workload.gradient_checkpointing and has_backward and block != NO_BLOCK
 
     def _fetch_blocks(
         self,
@@ -200,7 +204,7 @@ class ComponentSchedule:
                 copies += 2 * learners.state_tensors
             elif learners.is_streamed and not is_first:  # This batch adds to the last one's.
                 up, copies = learners.nbytes, 2 * copies
-            _add_launches(task, copies, copies)
+            _add_launches(task, copies, _COPYING * copies)
             if up and self._phase.steps_in_backward:
                 task.copies.append(self._up(up, index + 1))
             elif up:
@@ -251,7 +255,7 @@ class ComponentSchedule:
                 up, down = up + 2 * learners.nbytes, down + learners.nbytes
                 copies += 3 * learners.tensors
             task = Task(learners.step, [self._down(leaving)] if leaving else [])
-            _add_launches(task, copies, copies)
+            _add_launches(task, copies, _COPYING * copies)
             if up:
                 (tasks[-1] if tasks else task).copies.append(self._up(up, len(tasks)))
             tasks.append(task)
