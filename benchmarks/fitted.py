@@ -23,7 +23,9 @@ def row(preset, gib):
     full_size.flush()
     plan = full_size.fitted_plan(preset, gib)
     phases = estimate(plan)["phases"]
-    sampling = phases["sample"]["components"]
+    sampling, train = phases["sample"]["components"], phases["train"]["components"]
+    offloads = any(state["offload_activations"] for state in train.values())
+    activations = ["checkpointed"] * plan.workload.gradient_checkpointing + ["offloaded"] * offloads
     streamed = [
         f"{state['stream_blocks']} of {state['blocks']} in `{name}`"
         for name, state in sampling.items()
@@ -36,12 +38,14 @@ def row(preset, gib):
         f"`{preset}`",
         f"{gib} GB",
         "on demand" if sampling["vae"]["device"] == "on_demand" else "resident",
+        ", ".join(activations) or "kept",
         ", ".join(streamed) or "none",
         *(f"{size / GIB:.2f}" for size in (said[0], peak, said[1])),
     ]
 
 
 if __name__ == "__main__":
-    headers = ["Preset", "Card", "Sampling", "Streamed blocks", "Predicted peak", "Peak", "`host`"]
+    headers = ["Preset", "Card", "Sampling", "Activations", "Streamed blocks"]
+    headers += ["Predicted peak", "Peak", "`host`"]
     title = f"Fitted plans, in GiB ({torch.cuda.get_device_name()}, torch {torch.__version__})"
     harness.table(title, headers, (row(*case) for case in CASES))

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import harness
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = ("transitions", "streaming", "full_fine_tunes", "loading", "accuracy", "startup")
+BENCHMARKS = "timed_steps transitions streaming full_fine_tunes loading accuracy startup".split()
 # These are the same on every machine, and only the device is in question here.
 DEVICE_FREE = (
     "tests/plan",

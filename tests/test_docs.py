@@ -251,7 +251,7 @@ def test_porting(device, follow, flux_trainer, monkeypatch, fit):
 
 
 @pytest.mark.parametrize(
-    "page", ["full-fine-tunes", "presets", "architecture", "estimates", "will-my-job-fit"]
+    "page", ["full-fine-tunes", "presets", "architecture", "estimates", "time", "will-my-job-fit"]
 )
 def test_the_pages_with_presets_and_commands_alone(follow, page):
     assert blocks(f"{page}.md", "yaml|sh|console") and list(follow(f"{page}.md")) == []
@@ -289,7 +289,7 @@ def test_the_measurements_page_has_a_section_for_each_benchmark():
     scripts = {ROOT / section.script.split()[0] for section in sections.values()}
     assert all(script.is_file() for script in scripts)
     others = {file.stem for file in set(ROOT.glob("benchmarks/*.py")) - scripts}
-    assert others == {"harness", "report", "write_page"}
+    assert others == {"harness", "report", "timed_steps", "write_page"}  # That one needs a GPU.
 
 
 def test_a_benchmark_rewrites_only_its_own_section():

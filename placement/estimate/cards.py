@@ -34,6 +34,7 @@ class Card:
     memory: int
     flops: float
     """Its rating in bf16, dense and summed in fp32, as training runs."""
+    fp32_flops: float
     bandwidth: float
     """The bytes of its own memory."""
     link: float
@@ -71,6 +72,7 @@ def shipped_cards() -> list[Card]:
             name=row["name"],
             memory=int(float(row["memory_gib"]) * GIB),
             flops=float(row["bf16_tflops"]) * 1e12,
+            fp32_flops=float(row["fp32_tflops"]) * 1e12,
             bandwidth=float(row["bandwidth_gbs"]) * 1e9,
             link=_pcie(int(row["pcie_generation"]), int(row["pcie_lanes"])),
             other_memory=int(row["other_gib"]) * GIB if row["other_gib"] else None,

@@ -33,7 +33,9 @@ border:0;border-bottom:1px solid #e3e7ee;white-space:nowrap}
 .placement .track{width:100%;min-width:220px}
 .placement .bar{position:relative;display:flex;height:16px}
 .placement .budget{position:absolute;top:-5px;bottom:-5px;border-left:2px solid #b91c1c}
-.placement .key{display:inline-block;width:10px;height:10px;margin:0 4px 0 12px}
+.placement .key{display:inline-block;width:10px;height:10px;margin-right:4px}
+.placement .legend{white-space:nowrap;margin-right:8px}
+.placement .limit{width:2px;background:#b91c1c}
 .placement .weights{background:#0072b2}
 .placement .gradients{background:#e69f00}
 .placement .optimizer{background:#cc79a7}
@@ -122,9 +124,9 @@ def _memory(result: Result) -> str:
         need = device_need(memory)
         sizes = [_cell(format_size(n), "number") for n in (memory["peak"], need, memory["host"])]
         rows.append([_cell(name), f'<td class="track"><div class="bar">{bar}</div></td>', *sizes])
-    keys = "".join(f'<span class="key {key}"></span>{key}' for key in words.STACK)
+    keys = " ".join(timeline.legend(key, key) for key in words.STACK)
     if result["budget"]:
-        keys += '<span class="key" style="width:2px;background:#b91c1c"></span>budget'
+        keys += " " + timeline.legend("limit", "budget")
     table = _table(["phase", "on the device", "peak", "with allowance", "host"], rows, (2, 3, 4))
     return f'{table}<p class="quiet">{keys}</p>'
 

@@ -40,17 +40,24 @@ def draw(timeline: Timeline) -> str:
         for row, resource in enumerate(resources):
             spans = timeline.lanes.get(resource, [])
             paths.append(f'<path class="{resource}" d="{_outline(spans, row, seconds)}"/>')
-            busy = max(busy, sum(end - start for start, end in spans) / seconds)
+            busy = max(busy, sum(stop - start for start, stop in spans) / seconds)
         cells += [
             f"<span>{label}</span>",
             f'<svg viewBox="0 0 {_WIDTH} {len(resources)}" preserveAspectRatio="none" role="img" '
             f'aria-label="the {label} is busy {busy:.0%} of the time">{"".join(paths)}</svg>',
             f'<span class="number">{busy:.0%}</span>',
         ]
-    ticks = "".join(f"<span>{tick}</span>" for tick in (0, f"{number(seconds)} s"))
+    has_repeats = any(repeats > 1 for _, repeats, _, _ in timeline.passes)
+    end = f"{number(seconds)} s" + (", with repeats drawn once" if has_repeats else "")
+    ticks = f"<span>0</span><span>{end}</span>"
     cells += ["<span></span>", f'<div class="axis">{ticks}</div>']
-    keys = "".join(f'<span class="key {kind}"></span>{name}' for kind, name in _KEYS.items())
+    keys = " ".join(legend(kind, name) for kind, name in _KEYS.items())
     return f'<div class="lanes">{"".join(cells)}</div><p class="quiet">{keys}</p>'
+
+
+def legend(kind: str, name: str) -> str:
+    """A colour and its name, which no line breaks between."""
+    return f'<span class="legend"><span class="key {kind}"></span>{name}</span>'
 
 
 def _passes(timeline: Timeline, seconds: float) -> str:

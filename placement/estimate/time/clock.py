@@ -72,6 +72,8 @@ class Pass(NamedTuple):
     name: str
     tasks: Sequence[Task]
     repeats: int = 1
+    in_fp32: bool = False
+    """Whether its products are, which no tensor core then multiplies."""
 
 
 class Clock:
@@ -90,7 +92,7 @@ class Clock:
         self._free: defaultdict[str, float] = defaultdict(float)
         self._stages = [0.0, 0.0]
         """When the last two blocks from the disk had gone up, and left their buffers in RAM."""
-        self._repeats = 1
+        self._repeats, self._flops = 1, card.flops
 
     @property
     def bound_by(self) -> str:
@@ -101,6 +103,7 @@ class Clock:
     def play(self, one: Pass) -> None:
         start = max(self._free.values(), default=0.0)
         self._free, self._repeats = defaultdict(lambda: start), one.repeats
+        self._flops = self._card.fp32_flops if one.in_fp32 else self._card.flops
         arrivals: dict[int, float] = {}
         for index, task in enumerate(one.tasks):
             for copy in task.copies:
@@ -119,7 +122,7 @@ class Clock:
             seconds = load.touched / constants.cpu_bandwidth
             free["launches"] = self._use("cpu", max(free.values(), default=arrival), seconds)
             return
-        computing = (load.products + load.attention) / (constants.product_share * card.flops)
+        computing = (load.products + load.attention) / (constants.product_share * self._flops)
         computing += load.attention / constants.attention_flops + load.touched / card.bandwidth
         launching = load.launches * constants.operator_seconds
         self.busy["launches"] += self._repeats * launching

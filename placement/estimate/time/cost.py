@@ -42,10 +42,12 @@ class Step:
         for component in self._calls.running:
             schedule = self._schedule_of(component, calls.get(component.name))
             self.streamed_uploads[component.name] = schedule.streamed_uploads
+            in_fp32 = _is_in_fp32(calls.get(component.name))
+            passes = [each._replace(in_fp32=in_fp32) for each in schedule.passes]
             if self._calls.is_stepped(component):
-                turns.append(schedule.passes)
+                turns.append(passes)
             else:
-                always += schedule.passes
+                always += passes
         if len(turns) > 2:
             turns.sort(key=lambda turn: (_traffic(turn).total(), len(turn)))
         return sorted([*always, *turns[-1]], key=lambda each: each.name == "optimizer")
@@ -126,6 +128,13 @@ class Step:
         return cost, clock.timeline
 
 
+def _is_in_fp32(call: Call | None) -> bool:
+    """A VAE is all convolutions, for which torch uses tensor cores even in fp32."""
+    if call is None or call.component.role == "vae":
+        return False
+    return not (call.settings.half or call.settings.autocast)
+
+
 def _in_order(component: ComponentInPhase, has_backward: bool, traced: Profile | None) -> Profile:
     """For a call whose blocks were not watched: they run as they are defined, and take no time.
 
@@ -139,7 +148,7 @@ def _in_order(component: ComponentInPhase, has_backward: bool, traced: Profile |
 
 def _traffic(passes: Iterable[Pass]) -> Counter[str]:
     moved: Counter[str] = Counter()
-    for _, tasks, repeats in passes:
+    for _, tasks, repeats, _ in passes:
         for copy in (copy for task in tasks for copy in task.copies):
             moved["up"] += repeats * copy.nbytes * (copy.way is not Way.DOWN)
             moved["down"] += repeats * copy.nbytes * (copy.way is not Way.UP)

@@ -7,7 +7,7 @@ from placement.estimate.time.clock import Clock, Constants, Copy, Pass, Task, Wa
 from placement.estimate.time.loads import Load
 
 # Every count is then a number of seconds, and a byte that is not pinned takes two.
-CARD = Card(name="", memory=0, flops=1, bandwidth=1, link=1, disk=1)
+CARD = Card(name="", memory=0, flops=1, fp32_flops=1, bandwidth=1, link=1, disk=1)
 ONES = Constants(1, 1, 3, pageable_speed=0.5, cpu_bandwidth=1)
 
 

@@ -68,6 +68,11 @@ def test_each_batch_of_a_step_and_unpacking_take_time(capsys):
     assert plain < nf4 < fp8
 
 
+def test_a_model_in_fp32_is_no_faster_than_the_cards_fp32_rating(capsys):
+    cost = cost_of(capsys, "--model=flux1-dev", "--train-unet", "--train-lora", "--card=h100")
+    assert cost["seconds"]["expected"] > cost["flops"] / 67e12
+
+
 def test_a_job_swaps_as_its_trainer_does(capsys, tmp_path):
     """musubi-tuner's ring uploads 3.11 GiB for this job, as counted on the null CUDA device."""
     job = tmp_path / "train.sh"
