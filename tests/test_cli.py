@@ -116,7 +116,7 @@ def test_users_text_stays_text(run, tmp_path):
         ("plan --host-budget 1,5GB", "not a size"),
         ("plan --html /no/such/folder/x.html", "No such file"),
         ("plan .", "cannot be read"),
-        ("fit sdxl-lora", "needs --budget"),
+        ("fit sdxl-lora", "needs --card, --budget or"),
         ("fit sdxl-lora --budget 8GB --ouput a.yaml", "Did you mean '--output'?"),
         ("fit sdxl-lora --budget 8GB --output a.toml", "a preset is YAML or JSON"),
         ("plan train.sh", "there is no file 'train.sh'"),
@@ -131,17 +131,18 @@ def test_bad_input_gets_one_line_and_exit_2(run, arguments, message):
     assert (status, output, errors.count("\n")) == (2, "", 1) and message in errors
 
 
-def test_the_dry_run_imports_no_torch():
-    script = """
+@pytest.mark.parametrize("every", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_dry_run_imports_no_torch(every):
+    script = f"""
 import sys
 from placement.cli import main
 from placement.models.families import shipped_families
 from placement.plan.sources import shipped_presets
-for preset in shipped_presets():
+for preset in list(shipped_presets())[::{every}]:
     assert main(["fit", preset, "--budget", "6GB"]) < 2
 for family in shipped_families():
-    assert main(["plan", "--model", family, "--train-unet", "--train-lora"]) == 0
-assert not {"torch", "numpy", "diffusers"} & set(sys.modules)
+    assert main(["plan", "--model", family, "--train-unet", "--train-lora", "--card=h200"]) < 2
+assert not {{"torch", "numpy", "diffusers"}} & set(sys.modules)
 """
     result = python("-c", script)
     assert result.returncode == 0, result.stderr

@@ -40,6 +40,7 @@ def test_a_lora_from_a_folder_of_images_loads_in_diffusers(device, tmp_path, pip
     assert sum("lora_" in name for name, _ in pipe.unet.named_parameters()) == len(lora)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd35-medium", "qwen-image", "two experts"])
 def test_the_one_script_trains_the_other_families(device, tmp_path, capsys, family):
     needs("diffusers", 0, 36)
@@ -100,6 +101,7 @@ FITTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FITTED)
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(sim, tmp_path, monkeypatch, kind):
     options, phases, workload = FITTED[kind]
@@ -116,6 +118,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(sim, tmp_path, monkeypatc
     assert not all(map(torch.equal, halfway, expected))
 
 
+@pytest.mark.slow
 def test_the_lora_example_runs_with_no_accelerator_and_no_warning_of_ours(tmp_path):
     needs("diffusers", 0, 36)
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
@@ -155,6 +158,7 @@ def test_controlnet(device, tmp_path):
     assert 1e-5 < (controlnet.conv_in.weight - unet.conv_in.weight).abs().max() < 2e-4
 
 
+@pytest.mark.slow
 def test_streamed_flux_under_accelerate_launch_resumes_to_the_same_bits(device, tmp_path):
     import train_flux_streamed
     from accelerate.state import AcceleratorState

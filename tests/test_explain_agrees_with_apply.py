@@ -325,6 +325,7 @@ STREAMED = {"stream_blocks": BLOCKS["unet"]}
 IN_BACKWARD = {"optimizer": {"step_in_backward": True}}
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(run=runs())
 @run_of(LORA, {"unet": STREAMED, "text_encoder": RELEASED}, {"vae": ON_DEMAND}, ranks=2)

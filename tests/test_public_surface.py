@@ -39,7 +39,9 @@ def test_names_and_signatures():
         "train_lora=False, train_adapter=False, train_embedding=False, train_refiner=False, *, "
         "train_decorator=False, unload_text_encoder=False, require_grads=True)"
     )
-    assert described(placement.fit) == "(plan, budget=None, host_budget=None)"
+    assert described(placement.fit) == (
+        "(plan, budget=None, host_budget=None, card=None, *, link_speed=None, disk_speed=None)"
+    )
     assert surface(Plan) == {
         *("from_flags(device='auto', **flags)", "load(name_or_path, **overrides)"),
         *("from_dict(mapping)", "to_dict()", "save(path)"),

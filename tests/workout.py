@@ -265,16 +265,20 @@ def run_example(name, folder, device):
             if hasattr(self, "applied"):
                 stays.enter_context(peak_of(peaks, self.applied, floor))
 
-    def load_plan(*arguments, load=common.load_plan, **overrides):
-        plans.append(load(*arguments, **overrides))
-        return plans[-1]
+    def noting(make_plan):
+        def make(*arguments, **options):
+            plans.append(make_plan(*arguments, **options))
+            return plans[-1]
+
+        return make
 
     arguments = ["--model", folder / "model", "--output", folder / "output", "--device", device]
     arguments += ["--steps", 4, "--sample-steps", 2, "--resolution", 64, "--precision", "fp32"]
     with stays, pytest.MonkeyPatch.context() as patch:
         patch.setattr(example if hasattr(example, "Placer") else placement, "Placer", Watched)
-        patch.setattr(common, "load_plan", load_plan)
+        patch.setattr(common, "load_plan", noting(common.load_plan))
+        patch.setattr(placement, "fit", noting(placement.fit), raising=False)
         example.main([*map(str, arguments), *more])
     AcceleratorState._reset_state(True)
     peaks.pop("unload", None)  # What is there is the example's last batch.
-    return amended(plans[0], {"workload": {"text_tokens": narrow.TOKENS}}), peaks
+    return amended(plans[-1], {"workload": {"text_tokens": narrow.TOKENS}}), peaks

@@ -69,6 +69,7 @@ def test_every_phase_is_within_3_percent(sim, tmp_path, monkeypatch, case):
     assert host == pytest.approx({p: found.taken for p, found in measured.host.items()}, rel=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", workout.EXAMPLES)
 def test_the_examples_own_loops_are_within_3_percent(sim, tmp_path, example):
     plan, peaks = workout.run_example(example, tmp_path, sim)

@@ -79,14 +79,23 @@ def test_the_advice_gives_a_job_that_fits(ask, folder, trainer, card):
     assert ask("fit", file, "--budget", card, "--json")[1]["job"]["lines"] == []
 
 
-def test_the_quantised_choice_fits_too_and_sends_far_less(ask, folder):
-    file = folder / JOBS["OneTrainer"]
-    job = ask("fit", file, "--budget", "12GB", "--json")[1]["job"]
-    type_in(file, [line["text"] for line in job["quantised"]["lines"]])
-    status, planned = ask("plan", file, "--budget", "12GB", "--json")
-    sent = planned["phases"]["train"]["cost"]["upload_bytes"]
-    assert (status, sent) == (0, job["quantised"]["upload_bytes"])
-    assert 3 * sent <= job["upload_bytes"]
+def test_the_quantised_choice_fits_too_and_is_much_faster(ask, folder):
+    file, machine = folder / JOBS["OneTrainer"], ["--card=5070", "--link-speed=3.0x8", "--json"]
+    fitted = ask("fit", file, *machine)[1]
+    other = fitted["job"]["quantised"]
+    type_in(file, [line["text"] for line in other["lines"]])
+    status, planned = ask("plan", file, *machine)
+    before, after = (result["phases"]["train"]["cost"] for result in (fitted, planned))
+    assert (status, after["upload_bytes"]) == (0, other["upload_bytes"])
+    assert before["seconds"]["expected"] / after["seconds"]["expected"] == other["speedup"] >= 1.5
+
+
+def test_a_job_that_cannot_fit_is_told_the_largest_size_that_can(ask, folder):
+    file, card = folder / JOBS["sd-scripts"], ["--budget=12GB", "--json"]
+    status, fitted = ask("fit", file, *card, "--set=workload.batch_size=16")
+    (batch,) = [change for change in fitted["job"]["smaller"] if list(change) == ["batch_size"]]
+    sizes = [f"--set=workload.batch_size={batch['batch_size'] + more}" for more in (0, 1)]
+    assert [status, *(ask("fit", file, *card, size)[0] for size in sizes)] == [1, 0, 1]
 
 
 def test_the_preset_streams_where_the_trainer_can_only_quantise(ask, folder):

@@ -12,6 +12,7 @@ from polynomials.shortened import Tracer
 
 from placement.estimate.tracing.describe import describe
 from placement.estimate.tracing.trace import trace
+from placement.models import profiles
 from placement.models.polynomials import look_up, polynomial_key
 from placement.models.trace_settings import Sizes, TraceSettings, trace_key
 
@@ -57,6 +58,7 @@ def test_a_confirmed_polynomial_holds_at_a_third_size(case):
     assert table.traces == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "change"), [(DECODE, with_tiles), (DENOISE, with_a_reference_image)]
 )
@@ -83,6 +85,20 @@ def test_a_model_with_blocks_left_out_traces_as_the_whole_one(settings):
     tracer, sizes = Tracer(spec), Sizes(height=8, width=8, tokens=5, rank=4)
     assert [count for _, count in tracer.runs] == [4, 7]
     assert tracer.trace(settings, sizes) == trace(spec, describe(spec).rows, settings, sizes)
+
+
+def test_a_stored_profile_holds_at_another_size_and_batch():
+    settings = TraceSettings(task="train", half=True, autocast=True, checkpointing=True, **LORA)
+    sizes = Sizes(height=64, width=64, tokens=24, rank=4)
+    table = filled("flux1-dev", "transformer", settings, sizes)
+    third = sizes._replace(batch=3, height=40, width=120)
+    direct = trace(table.spec, table.rows, settings, third).profile
+    for found, traced in zip(profiles.look_up(table, settings, third), direct, strict=True):
+        assert [stretch.block for stretch in found] == [stretch.block for stretch in traced]
+        ours, theirs = (
+            [*map(sum, zip(*(s.work for s in each), strict=True))] for each in (found, traced)
+        )
+        assert ours == pytest.approx(theirs, rel=0.1)
 
 
 def test_a_model_that_pads_its_sequences_and_takes_lists_gets_a_polynomial():

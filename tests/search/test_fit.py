@@ -82,7 +82,8 @@ def test_what_would_only_sit_in_ram_is_released(capsys):
     _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=80GB", "--host-budget=256GB")
     assert host < GIB and result["phases"]["train"]["cost"]["disk_bytes"] == 0
     # A denoiser that makes way for each sample keeps its copy, which spares it the disk.
-    _, result, host = dry_run_of(capsys, "fit", "flux-lora", "--budget=24GB", "--host-budget=48GB")
+    options = ["--budget=24GB", "--host-budget=256GB", "--set=workload.gradient_checkpointing=true"]
+    _, result, host = dry_run_of(capsys, "fit", "flux-lora", *options)
     assert 22 * GIB < host < 23 * GIB
 
 
@@ -132,7 +133,7 @@ def test_it_logs_its_changes_and_warns_of_those_that_alter_results(caplog):
 def test_the_defaults_are_the_total_memories_whatever_is_in_use(sim, monkeypatch):
     ram = types.SimpleNamespace(total=32 * GIB, available=GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
-    given = Plan.load("flux-lora")
+    given = Plan.load("flux-lora", workload={"gradient_checkpointing": True})
     with simdev.capacity(12 * GIB):
         assert fit(given) == fit(given, "12GB", "32GB") != fit(given, "12GB", "16GB")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
@@ -225,6 +226,7 @@ def test_a_full_fine_tune_gets_the_switches_that_leave_its_loop_unchanged(
     assert switches_in(plan) == expected and fits(plan, device, 64) and not plan.workload.quantize
 
 
+@pytest.mark.slow
 def test_only_the_command_steps_in_backward(capsys):
     with pytest.raises(PlanError, match="neither accumulate gradients nor clip"):
         fit(Plan.load("flux-full"), "12GB", "32GB")

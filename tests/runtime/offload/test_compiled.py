@@ -36,6 +36,7 @@ def wrapped(model):
         blocks[index] = torch.compile(block, **OPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compile_blocks", "when", "checkpointed"),
     [(in_place, "before", False), (in_place, "after", True), (wrapped, "before", False)],

@@ -254,6 +254,7 @@ def moved(model, device):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method"), [("z-image", "fp8"), ("krea2", "int8"), ("ltx-2.3", "nf4")]
 )

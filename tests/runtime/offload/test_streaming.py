@@ -117,6 +117,7 @@ def checkpointed(reentrant, kind="plain"):
     return model, forward
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("forwards", [1, 3])
 @pytest.mark.parametrize(
