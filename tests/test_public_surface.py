@@ -85,7 +85,7 @@ def test_options_presets_and_keys(capsys):
         "host_allowance card fits",
         "components attached memory fits over step_in_backward step_on_cpu cost",
         "weights gradients optimizer activations peak allowance host",
-        "flops operators upload_bytes download_bytes disk_bytes seconds bound_by",
+        "flops operators upload_bytes download_bytes disk_bytes seconds hours bound_by",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "
         "disk_blocks "
         "blocks stream_saved_bytes stream_bytes_per_step offload_activations stream_trainable "

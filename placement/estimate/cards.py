@@ -88,6 +88,8 @@ def _pcie(generation: int, lanes: int) -> float:
 def _model_and_gigabytes(name: str) -> tuple[str, int | None]:
     """`NVIDIA GeForce RTX 4060 Ti 8GB` gives `4060ti` and 8."""
     text = re.sub(r"[^a-z0-9]+", " ", name[:200].lower())
+    text = re.sub(r"(\d{4})(\d\d?g)", r"\1 \2", text)  # As in `306012gb`.
+    text = re.sub(r"(\d{4}\D* \d\d?) ?$", r"\1gb", text)  # As in `4060ti 16`.
     size = re.search(r"(?<!\d)([1-9]\d{0,2}) ?g(?:i?b)?\b", text)
     if size:
         text = text.replace(size[0], " ")

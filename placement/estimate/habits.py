@@ -176,6 +176,9 @@ class Habits:
     learners_visit: bool = True
     """Whether `step()` brings streamed learners to the card, a piece at a time."""
 
+    smaller_sides: tuple[int, ...] = ()
+    """The resolutions below the workload's at which it trains, each for as many steps."""
+
     caches_first: bool = False
     """Whether it fills its caches before there is an optimizer."""
     images_cached_at_once: int | None = None

@@ -56,7 +56,7 @@ class Excess(TypedDict):
     largest_bytes: int
 
 
-class Seconds(TypedDict):
+class Range(TypedDict):
     low: float
     expected: float
     high: float
@@ -73,8 +73,10 @@ class Cost(TypedDict):
     download_bytes: int | None
     disk_bytes: int | None
     """What is read from checkpoints. The system's cache may serve some of it."""
-    seconds: Seconds | None
+    seconds: Range | None
     """Only for a card."""
+    hours: Range | None
+    """For the whole run, if its steps are known too."""
     bound_by: str | None
     """What is busy longest: `compute`, `launches`, `link`, `disk` or `cpu`."""
 

@@ -96,5 +96,5 @@ def as_for_no_card(result: Result) -> None:
             f"No card was named, so speeds are those of the {card['name']}, where a step would "
             f"take about {speed.number(cost['seconds']['expected'])} s. Give yours with --card."
         )
-    cost["seconds"] = cost["bound_by"] = result["card"] = None
+    cost["seconds"] = cost["hours"] = cost["bound_by"] = result["card"] = None
     result.pop("timeline", None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from placement.estimate.result import Result
 from placement.units import format_size
@@ -15,6 +15,8 @@ _BOUNDS = {
     "disk": "the disk",
     "cpu": "the optimizer's step on the CPU",
 }
+_UNITS = (("hours", 1), ("minutes", 60), ("seconds", 3600))
+_RANGE: Final = ("low", "expected", "high")
 
 
 def time(result: Result) -> list[str]:
@@ -31,12 +33,14 @@ def time(result: Result) -> list[str]:
         f"On the {card['name']}, {step} should take about {number(expected)} s ({number(low)} to "
         f"{number(high)}). It is bound by {_BOUNDS[str(cost['bound_by'])]}."
     ]
-    if steps := result["workload"]["steps"]:
-        unit, length = ("hours", 3600) if steps * expected >= 3600 else ("minutes", 60)
-        least, likely, most = (number(steps * each / length) for each in (low, expected, high))
+    if hours := cost["hours"]:
+        unit, count = next(
+            (pair for pair in _UNITS if hours["expected"] * pair[1] >= 1), _UNITS[-1]
+        )
+        least, likely, most = (number(count * hours[key]) for key in _RANGE)
         lines.append(
-            f"The run's {steps:,} steps take about {likely} {unit} ({least} to {most}), without "
-            "loading, caching and samples."
+            f"The run's {result['workload']['steps']:,} steps take about {likely} {unit} ({least} "
+            f"to {most}), without loading, caching and samples."
         )
     if result["workload"]["processes"] > 1:
         lines.append("That is one process, without the time that it waits for the others.")
@@ -65,6 +69,8 @@ def smaller_sizes(changes: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """`changes` has the keys of each workload that would fit."""
     if changes:
         yield "The largest sizes that would fit, each with the rest as it is:"
+    else:
+        yield "A smaller resolution, clip or batch would not be enough."
     for change in changes:
         parts = []
         if "resolution" in change:

@@ -49,8 +49,8 @@ class Fit:
 
     @property
     def seconds(self) -> float:
-        """What a step is expected to take. Plans whose time is not known all count as equal."""
-        return self.cost["seconds"]["expected"] if self.cost["seconds"] else 0
+        """What a step is expected to take. If that is not known, it counts as the slowest."""
+        return self.cost["seconds"]["expected"] if self.cost["seconds"] else math.inf
 
     @property
     def cost(self) -> Cost:
@@ -72,12 +72,12 @@ class Fit:
 
     def excesses(self, spare: int = 0) -> Excesses:
         """`spare` bytes of the card are to stay free. A desktop's are never spent on speed."""
-        is_spending = any(lever.spends_card for lever in self.choice)
+        is_undone = any(lever.undoes_preset for lever in self.choice)
         found, card = {}, self.result["budget"]
         for name, phase in self.result["phases"].items():
             for over in phase["over"]:
                 found[name, over["budget"]] = over["by"]
-            free = DESKTOP if is_spending and name == "train" else spare
+            free = DESKTOP if is_undone and name == "train" else spare
             need = (device_need(phase["memory"]) or 0) + free
             if card and need > card:
                 found[name, "device"] = need - card

@@ -50,8 +50,8 @@ class Lever:
     """Which budget a count helps, `device` or `host`. One for the card may cost RAM."""
     is_welcome: Callable[[Result], bool] | None = None
     """Whether a plan that fits with this result is better off with the lever even so."""
-    spends_card: bool = False
-    """Whether it takes more of the card's memory, to be faster."""
+    undoes_preset: bool = False
+    """Whether it takes back a saving of the plan's own, to be faster. Other levers lie over it."""
 
     @property
     def is_free(self) -> bool:

@@ -52,7 +52,12 @@ def largest_sizes(
 
 
 def _evaluate(plan: PlanConfig, model: Model, budgets: Budgets, choice: Choice) -> Fit:
-    changes = [lever.steps[step] for lever, step in choice.items()]
+    changes = []
+    for lever, step in choice.items():
+        if lever.undoes_preset:
+            plan = plan.amended(lever.steps[step].data)
+        else:
+            changes.append(lever.steps[step])
     data: dict[str, Any] = {}
     for change in changes:
         data = schema.merge(data, change.beneath)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ class Search:
     evaluate: Callable[[Choice], Fit]
     distance: Callable[[Fit], Any]
     """Ranks the attempts, if none fits."""
-    slower_for_desktop: float = float("inf")
+    slower_for_desktop: float = math.inf
     """How many times as long a step may take, to leave a desktop its share."""
     _tried: dict[object, Fit | None] = attrs.field(factory=dict, init=False)
     _last_steps: dict[Lever, int] = attrs.field(factory=dict, init=False)
@@ -55,7 +56,8 @@ class Search:
     def quantized(self, found: Fit) -> Fit | None:
         """Another choice beside `found`, if quantising the denoiser makes a step much faster."""
         paid = [lever for lever in found.choice if not lever.is_free]
-        if any(lever.quantizes_denoiser for lever in paid) or not (found.fits and found.seconds):
+        is_quantized = any(lever.quantizes_denoiser for lever in paid)
+        if is_quantized or not found.fits or math.isinf(found.seconds):
             return None
         if MUCH_FASTER * self._least_seconds(found.choice) > found.seconds:
             return None
@@ -119,8 +121,7 @@ class Search:
     def relaxed(self, found: Fit, levers: Sequence[Lever], spare: int = 0, slack: int = 0) -> Fit:
         """Drop or lower each of these levers, the costliest first.
 
-        No phase may end further over a budget than it was, by more than `slack` bytes. A plan that
-        fits keeps a lever that makes it faster, unless that alters results or has a duty.
+        No phase may end further over a budget than it was, by more than `slack` bytes.
         """
         limits = {where: by + slack for where, by in found.excesses(spare).items()}
 
@@ -129,8 +130,7 @@ class Search:
 
         for lever in reversed(levers):
             without = self._try(_without(found.choice, lever))
-            may_stay = found.fits and lever.is_free and not lever.has_duty
-            if without and is_as_near(without) and not (may_stay and _is_faster(found, without)):
+            if without and is_as_near(without) and not _is_worth_keeping(lever, found, without):
                 found = without
             else:
                 found = self._lowest(found, lever, is_as_near)
@@ -159,7 +159,7 @@ class Search:
         levers = [*self.levers.free, *self.levers.for_speed]
         # Speed alone is no reason to give the script a duty.
         levers = [lever for lever in levers if lever in found.choice or not lever.has_duty]
-        if not found.seconds or not (found.choice or self.levers.for_speed):
+        if math.isinf(found.seconds) or not (found.choice or self.levers.for_speed):
             return found
         timed = [lever for lever in levers if self._bears_on_time(found, lever)]
         counts = [lever for lever in timed if lever.is_count]
@@ -177,7 +177,7 @@ class Search:
         return found
 
     def _bears_on_time(self, found: Fit, lever: Lever) -> bool:
-        """Those that spend memory are taken to, though they may need another lever beside them."""
+        """Those for speed are taken to, though they may need another lever beside them."""
         if lever in self.levers.for_speed:
             return True
         ends = [found.choice, _flipped(found.choice, [lever])]
@@ -213,7 +213,7 @@ class Search:
         """What these switches would take with every count at its lowest, on a card of any size."""
         lowest = {lever: 0 for lever in choice if not lever.is_count or lever.saves == "device"}
         found = self._try({**lowest, **{n: step for n, step in choice.items() if not n.is_free}})
-        return found.seconds if found else float("inf")
+        return found.seconds if found else math.inf
 
     # Finishing.
 
@@ -275,8 +275,12 @@ class Search:
         return self._tried[key]
 
 
-def _is_faster(one: Fit, other: Fit) -> bool:
-    return FASTER * one.seconds < other.seconds
+def _is_worth_keeping(lever: Lever, found: Fit, without: Fit) -> bool:
+    """Whether `found` is better off with a lever that it does not need in order to fit."""
+    if not (found.fits and lever.is_free) or lever.has_duty:
+        return False
+    saves_ram = lever.undoes_preset and found.needs[1] + GIB < without.needs[1]
+    return saves_ram or FASTER * found.seconds < without.seconds
 
 
 def _without(choice: Choice, lever: Lever) -> Choice:

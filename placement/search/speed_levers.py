@@ -14,7 +14,7 @@ from placement.version import installed
 
 def for_speed(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     if start["budget"]:  # With none, it is not known what room there is.
-        yield from _undoing_the_preset(plan)
+        yield from _undoing_the_preset(plan, start)
     train = start["phases"]["train"]
     learners = [each["trainable"] for each in train["components"].values()]
     # Older releases of bitsandbytes cannot step on the host.
@@ -26,11 +26,11 @@ def for_speed(plan: PlanConfig, start: Result) -> Iterator[Lever]:
         yield Lever([Change("Step the streamed blocks on the CPU", data)])
 
 
-def _undoing_the_preset(plan: PlanConfig) -> Iterator[Lever]:
+def _undoing_the_preset(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """A shipped preset saves memory for a small card. What the user wrote stands."""
 
     def undoing(what: str, data: Mapping[str, Any]) -> Lever:
-        return Lever([Change(what, data)], spends_card=True)
+        return Lever([Change(what, data)], undoes_preset=True)
 
     workload, optimizer = plan.workload, plan.written_state("train", "optimizer")
     is_the_presets = plan.is_shipped(plan.position("workload", "gradient_checkpointing"))
@@ -41,3 +41,9 @@ def _undoing_the_preset(plan: PlanConfig) -> Iterator[Lever]:
     if optimizer.place is Place.HOST and is_the_presets:
         what = "Keep the optimizer's state on the device, as there is room for it"
         yield undoing(what, {"phases": {"train": {"optimizer": {"device": None}}}})
+    for name, component in start["phases"]["train"]["components"].items():
+        is_the_presets = plan.is_shipped(plan.setting_at("train", name, "disk_blocks"))
+        if component["disk_blocks"] and is_the_presets:
+            state = {"disk_blocks": 0, "waits": Place.RELEASED}
+            what = f"Take the streamed blocks of {name} off the disk, as far as the RAM allows"
+            yield undoing(what, {"phases": {"train": {name: state}}})

@@ -25,6 +25,8 @@ def planned(capsys, *options):
         ("4070 Ti", "RTX 4070 Ti", 12),
         ("4060ti 8 GB", "RTX 4060 Ti", 8),
         ("4060ti-8g", "RTX 4060 Ti", 8),
+        ("4060ti-8", "RTX 4060 Ti", 8),
+        ("rtx30608gb", "RTX 3060", 8),
         ("a6000", "RTX A6000", 48),
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada", 48),
         ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000 Max-Q", 96),

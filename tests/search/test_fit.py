@@ -50,6 +50,25 @@ def test_a_presets_savings_are_undone_for_speed_and_the_users_own_stand():
     assert kept.workload.gradient_checkpointing and streamed(kept) == streamed(preset)
 
 
+@pytest.mark.parametrize(
+    ("small", "plain", "options"),
+    [
+        ("sdxl-full-12gb", "sdxl-full", ["--card=h200", "--host-budget=256GB"]),
+        ("qwen-image-lora-12gb", "qwen-image-lora", ["--card=4070", "--host-budget=64GB"]),
+        ("qwen-image-lora-12gb", "qwen-image-lora", ["--card=h200"]),
+    ],
+)
+def test_a_preset_for_a_small_machine_is_as_fast_on_a_large_one(capsys, small, plain, options):
+    results = [dry_run_of(capsys, "fit", name, *options)[1] for name in (small, plain)]
+    ours, least = (r["phases"]["train"]["cost"]["seconds"]["expected"] for r in results)
+    assert ours <= 1.03 * least
+
+
+def test_a_plan_whose_time_is_not_known_is_not_taken_for_the_fastest(capsys):
+    result = dry_run_of(capsys, "fit", "sdxl-controlnet", "--card=h200")[1]
+    assert "offload" not in str(result["preset"]) and result["phases"]["train"]["cost"]["seconds"]
+
+
 def test_checkpointing_is_turned_on_only_where_it_beats_streaming_more():
     given = Plan.load("sdxl-lora", workload={"gradient_checkpointing": False})
     assert not fits(given, 12)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable
+
+import attrs
 
 from placement.estimate.cards import Card
 from placement.estimate.memory.calls import Call, PhaseCalls, is_controlnet
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.other_code import own_trace
-from placement.estimate.result import Cost, Seconds, Timeline
+from placement.estimate.result import Cost, Range, Timeline
 from placement.estimate.run import Run
 from placement.estimate.time.clock import FITTED, HIGH, LOW, Clock, Constants, Pass, Way
 from placement.estimate.time.loads import total
@@ -106,6 +109,7 @@ class Step:
             download_bytes=None,
             disk_bytes=None,
             seconds=None,
+            hours=None,
             bound_by=None,
         )
         on_cpu = self._run.plan.device == Place.HOST
@@ -122,10 +126,24 @@ class Step:
         clock = Clock(card, constants)
         for each in self.passes:
             clock.play(each)
-        seconds = clock.seconds
-        cost["seconds"] = Seconds(low=LOW * seconds, expected=seconds, high=HIGH * seconds)
-        cost["bound_by"] = clock.bound_by
+        cost["seconds"], cost["bound_by"] = _around(clock.seconds), clock.bound_by
+        if steps := self._run.workload.steps:
+            others = [self._seconds_at(side, card) for side in self._run.habits.smaller_sides]
+            mean = statistics.mean([clock.seconds, *(each or clock.seconds for each in others)])
+            cost["hours"] = _around(steps * mean / 3600)
         return cost, clock.timeline
+
+    def _seconds_at(self, side: int, card: Card) -> float | None:
+        if side >= max(self._run.workload.resolution or (0,)):  # The user has set a smaller one.
+            return None
+        workload = attrs.evolve(self._run.workload, resolution=(side, side), steps=None)
+        step = Step(attrs.evolve(self._run, workload=workload), self._phase, self._is_pinned)
+        seconds = step.cost(card)[0]["seconds"]
+        return seconds["expected"] if seconds else None
+
+
+def _around(expected: float) -> Range:
+    return Range(low=LOW * expected, expected=expected, high=HIGH * expected)
 
 
 def _is_in_fp32(call: Call | None) -> bool:

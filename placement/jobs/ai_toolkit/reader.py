@@ -257,6 +257,8 @@ def _read_datasets(job: Job, arch: str) -> None:
     if own_batch != batch:
         job.put("workload.batch_size", own_batch)
     job.set_size(side, side, frames)
+    if len(datasets := settings.items("datasets")) == 1:
+        job.adopt(smaller_sides=tuple(sorted(_sides_of(settings, datasets[0]))[:-1]))
     controls = max((_controls_of(settings, d) for d in settings.items("datasets")), default=0)
     if arch.startswith(_TAKES_CONTROL_IMAGES):
         job.set_control_images(controls, "datasets.control_path")
@@ -267,7 +269,6 @@ def _read_datasets(job: Job, arch: str) -> None:
 def _load_of(job: Job, dataset: str, batch: int) -> tuple[int, int, int]:
     """Its batch size, its longest side and its frames."""
     settings = job.settings
-    sides = [settings.count(item, 512) for item in settings.one_or_more(f"{dataset}.resolution")]
     frames = settings.count(f"{dataset}.num_frames", 1)
     if settings.flag(f"{dataset}.auto_frame_count") and job.facts.frame_step:
         frames = frames if frames > 1 else ASSUMED_FRAMES
@@ -275,7 +276,13 @@ def _load_of(job: Job, dataset: str, batch: int) -> tuple[int, int, int]:
             f"clips of {frames} frames, since auto_frame_count takes each at its own length. Give "
             "the longest with --set workload.frames=N"
         )
-    return settings.count(f"{dataset}.batch_size", batch), max(sides, default=512), frames
+    return settings.count(f"{dataset}.batch_size", batch), max(_sides_of(settings, dataset)), frames
+
+
+def _sides_of(settings: Settings, dataset: str) -> list[int]:
+    """It trains on the whole dataset at each of these."""
+    items = settings.one_or_more(f"{dataset}.resolution")
+    return [settings.count(item, 512) for item in items] or [512]
 
 
 def _controls_of(settings: Settings, dataset: str) -> int:

@@ -140,16 +140,17 @@ def bare_step(optimizer: torch.optim.Optimizer) -> None:
     step(optimizer)
 
 
-def make_step_hooks_innermost(
-    optimizer: torch.optim.Optimizer, before: RemovableHandle, after: RemovableHandle
-) -> None:
-    """Let these two run closest to the step. Inside a step, their order cannot change."""
-    pre: Any = optimizer._optimizer_step_pre_hooks
-    post: Any = optimizer._optimizer_step_post_hooks
-    is_so = next(reversed(pre)) == before.id and next(iter(post)) == after.id
-    if not (is_so or steps_under_way(optimizer)):
-        pre.move_to_end(before.id)
-        post.move_to_end(after.id, last=False)
+def make_step_pre_hook_last(optimizer: torch.optim.Optimizer, handle: RemovableHandle) -> None:
+    """Inside a step, their order cannot change."""
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    if not steps_under_way(optimizer):
+        hooks.move_to_end(handle.id)
+
+
+def make_step_post_hook_first(optimizer: torch.optim.Optimizer, handle: RemovableHandle) -> None:
+    """Call this from a pre-hook, when none of them is running."""
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(handle.id, last=False)
 
 
 def has_scaled(scaler: torch.amp.GradScaler) -> bool:

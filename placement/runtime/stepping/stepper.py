@@ -100,7 +100,7 @@ class Stepper(HookSet, GradientWatcher):
         self._size = len(parameters_of(optimizer))
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
         self._visiting = settings.visiting
-        torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
+        torch_private.make_step_pre_hook_last(optimizer, self._on_optimizer[0])
         self._rounding = StochasticRounding(settings.rounded)
         self._is_rounding = bool(settings.rounded)
         self.backward.blocks = BlockOptimizer(optimizer, host, settings.on_host, self._rounding)
@@ -165,7 +165,7 @@ class Stepper(HookSet, GradientWatcher):
         if id(root) in self._forwards:
             self.backward.refuse_forward()
         # The trainer's own hooks are to see the gradients, whenever they were registered.
-        torch_private.make_step_hooks_innermost(optimizer, *self._on_optimizer[:2])
+        torch_private.make_step_pre_hook_last(optimizer, self._on_optimizer[0])
         for handle in self._on_parameters.values():
             torch_private.make_post_accumulate_hook_last(handle)
         if (self._on_host or self._forwards) and len(parameters_of(optimizer)) > self._size:
@@ -220,6 +220,8 @@ class Stepper(HookSet, GradientWatcher):
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if torch_private.steps_under_way(optimizer) > 1:
             return None
+        # The gradients that are hidden below must be back before any hook of the trainer's.
+        torch_private.make_step_post_hook_first(optimizer, self._on_optimizer[1])
         if self._is_replaced:
             raise StateError(
                 "an optimizer that was attached later steps this one's parameters in backward. "

@@ -115,3 +115,13 @@ def test_a_job_that_says_its_steps_gets_its_hours(capsys, tmp_path, lines, steps
     hours = 2 * result["phases"]["train"]["cost"]["seconds"]["expected"]
     said = " ".join(capsys.readouterr().out.split())
     assert (f"about {hours:.2g}" in said and " hours (" in said) == bool(steps)
+
+
+def test_the_hours_of_several_resolutions_are_their_mean(capsys, tmp_path):
+    def hours(*sides):
+        process = {"model": {"name_or_path": "flux1-dev", "is_flux": True}, "network": {}}
+        process |= {"train": {"steps": 2000, "dtype": "bf16"}, "datasets": [{"resolution": sides}]}
+        (job := tmp_path / "job.json").write_text(json.dumps(process))
+        return cost_of(capsys, job, "--card=4090")["hours"]["expected"]
+
+    assert hours(512, 1024, 768) == pytest.approx(statistics.mean(map(hours, (512, 768, 1024))))

@@ -283,7 +283,8 @@ def test_two_step_hooks_become_the_innermost():
     optimizer.register_step_pre_hook(lambda *_: calls.append(1))
     optimizer.register_step_post_hook(lambda *_: calls.append(4))
     after = optimizer.register_step_post_hook(lambda *_: calls.append(3))
-    private.make_step_hooks_innermost(optimizer, before, after)
+    private.make_step_pre_hook_last(optimizer, before)
+    private.make_step_post_hook_first(optimizer, after)
     optimizer.step()
     assert calls == [1, 2, 3, 4]
 

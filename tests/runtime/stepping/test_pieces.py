@@ -280,3 +280,16 @@ def test_other_phases_take_step_on_cpu_from_train_unless_they_step_in_backward()
     assert {name for name in found if found[name]["step_on_cpu"]} == {"train", "again"}
     with pytest.raises(PlanError, match=r"step_on_cpu has the CPU step .* Set one of the two"):
         estimate(Plan.load("sdxl-full", phases=phases_for("SBC", 4)))
+
+
+def test_a_post_hook_clears_the_gradients_of_an_optimizer_that_was_never_attached(sim):
+    def trained(way):
+        run = seeded(sim, way)
+        run.optimizer = torch.optim.AdamW(run.learners, lr=0.01)
+        run.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+        for _ in range(3):
+            run.loss().backward()
+            run.optimizer.step()
+        return run.values()
+
+    assert same_bits(trained("S"), trained(None))
