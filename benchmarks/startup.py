@@ -11,6 +11,7 @@ from placement.plan.sources import shipped_presets
 PLANS = [f"plan {preset}" for preset in shipped_presets()]
 COMMANDS = [*PLANS, "fit flux-lora --budget 12GB --host-budget 32GB"]
 COMMANDS.append("fit qwen-image-lora --budget 8GB --host-budget 24GB")
+COMMANDS.append("fit sdxl-full --card 3060 --host-budget 64GB")
 IMPORTS = """
 import accelerate, peft, psutil, torch, transformers
 from diffusers import FluxPipeline, StableDiffusionXLPipeline
