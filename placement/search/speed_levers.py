@@ -35,11 +35,11 @@ def _undoing_the_preset(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     workload, optimizer = plan.workload, plan.written_state("train", "optimizer")
     is_the_presets = plan.is_shipped(plan.position("workload", "gradient_checkpointing"))
     if workload.gradient_checkpointing and workload.apply and is_the_presets:
-        what = "Turn gradient checkpointing off, as there is room without it"
+        what = "Turn gradient checkpointing off, which is faster"
         yield undoing(what, {"workload": {"gradient_checkpointing": False}})
     is_the_presets = plan.is_shipped(plan.setting_at("train", "optimizer", "device"))
     if optimizer.place is Place.HOST and is_the_presets:
-        what = "Keep the optimizer's state on the device, as there is room for it"
+        what = "Keep the optimizer's state on the device, which is faster"
         yield undoing(what, {"phases": {"train": {"optimizer": {"device": None}}}})
     for name, component in start["phases"]["train"]["components"].items():
         is_the_presets = plan.is_shipped(plan.setting_at("train", name, "disk_blocks"))
