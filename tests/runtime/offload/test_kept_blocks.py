@@ -8,10 +8,19 @@ import simdev
 import tiny
 import torch
 from accelerate.checkpointing import load_model
-from diffusers.hooks import apply_layerwise_casting_hook
 from diffusers.training_utils import EMAModel
 from safetensors.torch import save_file
-from support import add_adapter, add_lora, allocated, gradients_of, on, plan, same_bits, streamed
+from support import (
+    add_adapter,
+    add_lora,
+    allocated,
+    gradients_of,
+    needs,
+    on,
+    plan,
+    same_bits,
+    streamed,
+)
 from torch import nn
 
 from placement import Placer
@@ -125,6 +134,9 @@ def test_only_a_model_that_has_the_card_to_itself_keeps_blocks(sim, own, other, 
 
 
 def test_weights_in_eight_bits_are_not_kept(sim):
+    needs("diffusers", 0, 33)
+    from diffusers.hooks import apply_layerwise_casting_hook
+
     model, run = tiny.build(tiny.flux, lora=True)
     apply_layerwise_casting_hook(
         model.single_transformer_blocks[-1].proj_out, torch.float8_e4m3fn, torch.float32, False
