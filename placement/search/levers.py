@@ -83,7 +83,7 @@ class Levers:
     quantizers: Sequence[Lever] = ()
     """Those that quantise the denoiser, to be shown as another choice."""
     for_speed: Sequence[Lever] = ()
-    """Switches that save no memory, and may make a step faster."""
+    """Switches that may make a step faster, and that a first fit does without if it can."""
 
 
 def furthest(levers: Sequence[Lever]) -> Choice:

@@ -37,8 +37,10 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
     def is_allowed(*levers: Lever) -> bool:
         return may_ask_trainer or not any(lever.has_duty for lever in levers)
 
+    on_cpu = list(speed_levers.stepping_on_cpu(plan, start))
+    steppings = list(_steppings(plan, start, on_cpu))
     last_resorts = []
-    for residence, step in itertools.product(_residences(plan, start), _steppings(plan, start)):
+    for residence, step in itertools.product(_residences(plan, start), steppings):
         if is_allowed(*step, *residence):
             last_resorts.append([*step, *residence])
     quantizers = []
@@ -50,7 +52,7 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
         costly=list(_costly(plan, model, start)),
         last_resorts=last_resorts,
         quantizers=quantizers,
-        for_speed=list(speed_levers.for_speed(plan, start)),
+        for_speed=[*speed_levers.undoing_the_preset(plan, start), *on_cpu],
     )
 
 
@@ -127,9 +129,11 @@ def _free(plan: PlanConfig, start: Result) -> Iterator[Lever]:
         yield _switch("Offload activations", {"phases": {"train": training}})
 
 
-def _steppings(plan: PlanConfig, start: Result) -> Iterator[list[Lever]]:
-    """The training loop as it is, and then with a step in backward."""
+def _steppings(plan: PlanConfig, start: Result, on_cpu: list[Lever]) -> Iterator[list[Lever]]:
+    """The loop as it is, with the card's step or the CPU's, and then a step in backward."""
     yield []
+    if on_cpu:
+        yield on_cpu
     if is_fine_tune(start) and not stepping.why_not_step_in_backward(plan):
         yield [_switch("Step each block in backward", _IN_BACKWARD, _IN_BACKWARD_DUTY)]
 

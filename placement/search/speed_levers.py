@@ -1,4 +1,4 @@
-"""The switches of a plan that save no memory, and that `fit` flips where a step is then faster."""
+"""The switches of a plan that `fit` flips where a step is then faster."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from placement.search.levers import Change, Lever
 from placement.version import installed
 
 
-def for_speed(plan: PlanConfig, start: Result) -> Iterator[Lever]:
-    if start["budget"]:  # With none, it is not known what room there is.
-        yield from _undoing_the_preset(plan, start)
+def stepping_on_cpu(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+    """It is faster over a slow link, and spares the card the visit of those blocks."""
     train = start["phases"]["train"]
     learners = [each["trainable"] for each in train["components"].values()]
     # Older releases of bitsandbytes cannot step on the host.
@@ -26,8 +25,10 @@ def for_speed(plan: PlanConfig, start: Result) -> Iterator[Lever]:
         yield Lever([Change("Step the streamed blocks on the CPU", data)])
 
 
-def _undoing_the_preset(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+def undoing_the_preset(plan: PlanConfig, start: Result) -> Iterator[Lever]:
     """A shipped preset saves memory for a small card. What the user wrote stands."""
+    if not start["budget"]:  # It is then not known what room there is.
+        return
 
     def undoing(what: str, data: Mapping[str, Any]) -> Lever:
         return Lever([Change(what, data)], undoes_preset=True)
