@@ -56,8 +56,7 @@ def test_pieces_take_each_weight_once_and_are_bounded(sizes):
 
 
 def test_flux_fitted_to_8_gb_has_the_resident_bits_with_accumulation_and_clipping(sim):
-    options = {"device": str(sim), "workload": {"gradient_accumulation": 2}}
-    resident = Plan.load("flux-full", **options)
+    resident = Plan.load("flux-full", workload={"gradient_accumulation": 2})
     fitted = fit(resident, "8GB", "64GB")
     train = estimate(fitted)["phases"]["train"]
     assert train["components"]["transformer"]["stream_blocks"] > 40 and not train["step_on_cpu"]
