@@ -38,7 +38,7 @@ from placement.units import parse_size
 OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 
 _FLAGS = {f"--{name.replace('_', '-')}": name for name in schema.FLAGS.fields}
-_OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--json", "--html")
+_OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--card", "--json", "--html")
 _SPEEDS = ("--link-speed", "--disk-speed")
 _OF_FIT = ("--output", "--preset")
 
@@ -55,13 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments, extra = _parser().parse_known_args(argv)
         if extra and extra[0].startswith("-") and "file" in arguments:
-            valid = [
-                *_FLAGS,
-                *_OPTIONS,
-                "--card",
-                *_SPEEDS,
-                *(_OF_FIT if "output" in arguments else ()),
-            ]
+            valid = [*_FLAGS, *_OPTIONS, *_SPEEDS, *(_OF_FIT if "output" in arguments else ())]
             raise PlanError(unknown("flag", extra[0].partition("=")[0], valid))
         if extra:
             raise PlanError(f"unexpected argument {quote(extra[0])}. See `placement --help`.")

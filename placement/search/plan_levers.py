@@ -37,7 +37,7 @@ def levers_for(plan: PlanConfig, model: Model, start: Result, may_ask_trainer: b
     def is_allowed(*levers: Lever) -> bool:
         return may_ask_trainer or not any(lever.has_duty for lever in levers)
 
-    on_cpu = list(speed_levers.stepping_on_cpu(plan, start))
+    on_cpu = list(speed_levers.stepping_on_cpu(plan)) if is_fine_tune(start) else []
     steppings = list(_steppings(plan, start, on_cpu))
     last_resorts = []
     for residence, step in itertools.product(_residences(plan, start), steppings):

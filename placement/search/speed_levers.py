@@ -12,15 +12,12 @@ from placement.search.levers import Change, Lever
 from placement.version import installed
 
 
-def stepping_on_cpu(plan: PlanConfig, start: Result) -> Iterator[Lever]:
+def stepping_on_cpu(plan: PlanConfig) -> Iterator[Lever]:
     """It is faster over a slow link, and spares the card the visit of those blocks."""
-    train = start["phases"]["train"]
-    learners = [each["trainable"] for each in train["components"].values()]
     # Older releases of bitsandbytes cannot step on the host.
     needs_card = plan.workload.optimizer == "adamw8bit" and installed("bitsandbytes") < (0, 50)
     is_decided = plan.written_state("train", "optimizer").step_on_cpu is not None
-    is_fine_tune = any(each not in (None, "none", "lora") for each in learners)
-    if is_fine_tune and not (needs_card or is_decided):
+    if not (needs_card or is_decided):
         data = {"phases": {"train": {"optimizer": {"step_on_cpu": True}}}}
         yield Lever([Change("Step the streamed blocks on the CPU", data)])
 

@@ -29,7 +29,7 @@ class Step:
     """
 
     def __init__(self, run: Run, phase: PhaseLayout, is_pinned: bool = True) -> None:
-        """`is_pinned` is whether all that the phase has in RAM can be."""
+        """`is_pinned` is whether most of what the phase has in RAM can be."""
         self._run, self._phase, self._is_pinned = run, phase, is_pinned
         self._calls = PhaseCalls(run, phase)
         self._visitors = {each.name for each in self._calls.running if phase.takes_turns(each)}

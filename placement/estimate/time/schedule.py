@@ -44,7 +44,7 @@ class ComponentSchedule:
     """The passes of one component in a step of a phase that trains.
 
     `visits` says that another's call sends it off the card, `offloaded` is the bytes of its
-    activations that wait in RAM, and `is_pinned` is whether those of RAM can all be pinned.
+    activations that wait in RAM, and `is_pinned` is whether its copies count as pinned.
     """
 
     def __init__(
