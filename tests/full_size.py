@@ -95,8 +95,8 @@ def build(spec, dtype=BF16):
             setattr(model.get_submodule(path), key, model.get_parameter(first))
     if spec.library == "transformers" and hasattr(model, "shared"):
         model.encoder.embed_tokens.weight = model.shared.weight
-    for parameter in model.parameters():
-        parameter.zero_()
+    for tensor in (*model.parameters(), *model.buffers()):  # A buffer may hold indices.
+        tensor.zero_()
     return model
 
 
