@@ -45,7 +45,8 @@ def test_names_and_signatures():
     assert surface(Plan) == {
         *("from_flags(device='auto', **flags)", "load(name_or_path, **overrides)"),
         *("from_dict(mapping)", "to_dict()", "save(path)"),
-        *("description", "model", "files", "device", "flags", "dtypes", "workload", "phases"),
+        *("description", "model", "files", "device",
+        "parallel", "flags", "dtypes", "workload", "phases"),
     }
     assert described(Placer) == "(components, plan=None, *, loaders=None, token_ids=None, log=None)"
     assert surface(Placer) == {

@@ -35,6 +35,7 @@ from placement.models.table import Table
 from placement.plan import streaming
 from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
+from placement.plan.parallel import check_parallel
 from placement.plan.state import RUNNING, Place, States
 from placement.plan.stepping import check_stepping, learns, steps_in_backward
 from placement.runtime.memory.ram import pinnable
@@ -70,6 +71,7 @@ def estimate(
         own = {name: states for name, states in habits.phases.items() if name in plan.phases}
         plan = plan.amended({"phases": own})
     check_names(plan, model.tables)
+    check_parallel(plan, model.tables)
     check_stepping(plan, model.tables)
     workload = workloads.complete(plan, model)
     phases = phases or {name: plan.states(name, model.tables) for name in plan.phases}

@@ -40,6 +40,7 @@ class FullWorkload:
     autocast: str | None = None
     quantize: Mapping[str, str]
     processes: int = 1
+    processes_per_machine: int | None = None
     steps: int | None = None
 
 

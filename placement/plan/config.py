@@ -14,10 +14,10 @@ from placement.checkpoints import model_folder
 from placement.errors import PlanError, quote, unknown
 from placement.formats.position import Position
 from placement.plan import phases, quantization, schema, sources
-from placement.plan.roles import ATTACHED, MEMBERS, Roles
+from placement.plan.roles import ATTACHED, DENOISERS, MEMBERS, Roles
 from placement.plan.rules import Flags
 from placement.plan.sources import Document
-from placement.plan.state import Place, State, States, Workload
+from placement.plan.state import Parallel, Place, State, States, Workload
 from placement.plan.values import component_context
 from placement.units import parse_size
 
@@ -32,6 +32,8 @@ class PlanConfig:
     files: Mapping[str, str]
     """The absolute path of each checkpoint, by a component's name or role."""
     device: str
+    parallel: Parallel | None
+    """As it is written. `across_ranks` says whether it applies."""
     flags: Flags
     roles: Roles
     dtypes: Mapping[str, str]
@@ -57,6 +59,7 @@ class PlanConfig:
             model=data.get("model"),
             files=MappingProxyType(data.get("files", {})),
             device=data.get("device", "auto"),
+            parallel=Parallel(data["parallel"]) if data.get("parallel") else None,
             flags=flags,
             roles=Roles(tuple(data.get("roles", {}).items())),
             dtypes=MappingProxyType(data.get("dtypes", {})),
@@ -84,6 +87,21 @@ class PlanConfig:
     @property
     def phases(self) -> tuple[str, ...]:
         return tuple(self.overlays)
+
+    @property
+    def across_ranks(self) -> Parallel | None:
+        """`parallel`, which does nothing in one process."""
+        return self.parallel if (self.workload.processes or 1) > 1 else None
+
+    def would_shard(self, name: str, train: State) -> bool:
+        """Whether `shard` is for a component with this state in `train`."""
+        role = self.roles.of(name)
+        if train.place is Place.EXTERNAL or role in ("lora", *ATTACHED):
+            return False
+        return role in DENOISERS or bool(train.requires_grad or "all" in train.selectors)
+
+    def shards(self, name: str, train: State) -> bool:
+        return self.across_ranks is Parallel.SHARD and self.would_shard(name, train)
 
     def quantization(self, name: str) -> str | None:
         """How `workload.quantize` has a component quantised, if it has."""
@@ -116,9 +134,10 @@ class PlanConfig:
                 parked = dict.fromkeys(self._placed_by_name(names), State(place=Place.HOST))
                 standard = parked | standard
             train = {} if phase == "train" else self.train_states(names)
-            self._resolved[key] = phases.overlaid_states(
+            states = phases.overlaid_states(
                 self.roles, standard, self.overlays[phase], [*names, *ATTACHED], train
             )
+            self._resolved[key] = self._as_sharded(states, train or states)
         return dict(self._resolved[key])
 
     def train_states(self, names: Collection[str]) -> dict[str, State]:
@@ -129,9 +148,21 @@ class PlanConfig:
         parsed = schema.parse_phase(phase_dict, Position())
         for key in parsed:
             self.require_known(Position() / key, names)
-        return phases.overlaid_states(
-            self.roles, {}, _states_in(parsed), [*names, *ATTACHED], self.train_states(names)
+        train = self.train_states(names)
+        states = phases.overlaid_states(
+            self.roles, {}, _states_in(parsed), [*names, *ATTACHED], train
         )
+        return self._as_sharded(states, train)
+
+    def _as_sharded(self, states: dict[str, State], train: States) -> dict[str, State]:
+        if self.across_ranks is not Parallel.SHARD:
+            return states
+        for name, state in states.items():
+            if name == "optimizer":  # Each rank has only its share of the gradients as it is.
+                states[name] = attrs.evolve(state, step_in_backward=None)
+            elif name in train and self.shards(name, train[name]):
+                states[name] = phases.sharded_state(state, train[name])
+        return states
 
     def flagged_states(self, phase: str, names: Collection[str]) -> dict[str, State]:
         """Each role's state in a phase, from the flags alone."""

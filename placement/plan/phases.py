@@ -130,6 +130,23 @@ def overlaid_states(
     return states
 
 
+def sharded_state(state: State, train: State) -> State:
+    """What FSDP2 makes of a state.
+
+    No checkpoint has a rank's shards, so they are parked and never released. Its offload is set
+    once for each block, and takes the weights that learn too.
+    """
+    if state.place is Place.EXTERNAL:
+        return state
+    return attrs.evolve(
+        state,
+        place=Place.HOST if state.place is Place.RELEASED else state.place,
+        waits=state.waits and Place.HOST,
+        stream_blocks=train.stream_blocks or 0,
+        stream_trainable=bool(train.stream_blocks and train.base_learns),
+    )
+
+
 def _is_released_off_card(given: State, trained: State) -> bool:
     """What the phase itself says of a component comes before what `train` does."""
     if given.waits is not None or given.disk_blocks:

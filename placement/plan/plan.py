@@ -14,6 +14,7 @@ from placement.formats import output
 from placement.formats.position import Position
 from placement.plan import sources
 from placement.plan.config import PlanConfig
+from placement.plan.parallel import check_parallel
 from placement.plan.rules import Flags
 from placement.plan.sources import Document
 from placement.plan.state import Workload
@@ -25,6 +26,9 @@ class Plan:
     """Immutable data about a run. Build one with `from_flags`, `load` or `from_dict`."""
 
     _config: PlanConfig = attrs.field(factory=lambda: PlanConfig.of(Document()))
+
+    def __attrs_post_init__(self) -> None:
+        check_parallel(self._config)
 
     @classmethod
     def from_flags(cls, device: Any = "auto", **flags: bool) -> Plan:
@@ -109,6 +113,11 @@ class Plan:
     def device(self) -> str:
         """The device that `accelerator` stands for."""
         return self._config.device
+
+    @property
+    def parallel(self) -> str | None:
+        """How several ranks train: "replicate", "shard" or "auto". `fit` replaces the last."""
+        return self._config.parallel and self._config.parallel.value
 
     @property
     def flags(self) -> Flags:

@@ -8,7 +8,7 @@ from typing import Any
 from placement.formats.position import Position
 from placement.plan import quantization
 from placement.plan.roles import KNOWN_NAMES, MEMBERS, MODULE_ROLES
-from placement.plan.state import SELECTORS
+from placement.plan.state import SELECTORS, Parallel
 from placement.plan.values import (
     Boolean,
     Choice,
@@ -38,6 +38,11 @@ _AUTOCAST = Choice(
 )
 _QUANTIZER = Choice(
     "quantisation", (*quantization.LIBRARIES, quantization.NONE), {"float8": quantization.FP8}
+)
+_PARALLEL = Choice(
+    "way to use several cards",
+    tuple(way.value for way in Parallel),
+    {"ddp": "replicate", "fsdp": "shard", "fsdp2": "shard", **_OFF},
 )
 _ROLE = Choice(
     "role",
@@ -83,7 +88,8 @@ WORKLOAD = Section(
         "vae_tiling": (Boolean(), "The VAE works on a large image tile by tile."),
         "autocast": (_AUTOCAST, "The dtype of the trainer's autocast."),
         "quantize": (PerComponent(_QUANTIZER), "Components whose linear layers are quantised."),
-        "processes": (Integer(1, 65536), "DDP ranks. Estimates are for one of them."),
+        "processes": (Integer(1, 65536), "The ranks of the run, each with a card of its own."),
+        "processes_per_machine": (Integer(1, 65536), "The ranks that share a machine's RAM."),
         "steps": (Integer(1, 10**12), "The optimizer's steps in the whole run, for its hours."),
     },
 )
@@ -132,6 +138,7 @@ DOCUMENT = Section(
         "model_hint": (Text(), "The architecture of a checkpoint whose shapes fit several."),
         "files": (PerComponent(Text()), "Checkpoints that replace the model's own weights."),
         "device": (Device(("auto",)), "The device that `accelerator` stands for."),
+        "parallel": (_PARALLEL, "How several ranks train: replicate, shard or auto."),
         "pinned_memory": (PinnedMemory(), "The most RAM that is pinned: auto, a size or false."),
         "roles": (Named(_ROLE, KNOWN_NAMES), "The role of each component with a name of its own."),
         "flags": (FLAGS, "What is trained and cached. They give the seven standard phases."),

@@ -34,6 +34,14 @@ RUNNING = (Place.ACCELERATOR, Place.ON_DEMAND)
 """The places of the components that a phase runs."""
 
 
+class Parallel(enum.StrEnum):
+    """How several ranks train one model. Each value is the word that a preset has for it."""
+
+    REPLICATE = "replicate"
+    SHARD = "shard"
+    AUTO = "auto"
+
+
 def _as_tuple(value: Any) -> tuple[str, ...] | None:
     return None if value is None else (value,) if isinstance(value, str) else tuple(value)
 
@@ -126,6 +134,11 @@ class State:
         return any(each.requires_grad or each.selectors for each in self.elements or [self])
 
     @property
+    def base_learns(self) -> bool:
+        """Whether more may learn than adapters and token embeddings, which are in no block."""
+        return bool(self.requires_grad or set(self.selectors) - {"lora", "embedding"})
+
+    @property
     def trains(self) -> bool:
         """Whether anything learns or is in train mode."""
         return self.learns or any(each.training for each in self.elements or [self])
@@ -173,4 +186,5 @@ class Workload:
     autocast: str | None = None
     quantize: Mapping[str, str] = attrs.field(factory=dict, converter=_as_proxy)
     processes: int | None = None
+    processes_per_machine: int | None = None
     steps: int | None = None

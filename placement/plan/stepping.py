@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from placement.plan.config import PlanConfig
+from placement.plan.parallel import COUPLED_OPTIMIZERS
 from placement.plan.state import Place, State, States
-
-COUPLED_OPTIMIZERS = ("prodigy",)
-"""Those of `workload.optimizer` whose step for one parameter depends on the others."""
 
 ROUNDED_AT_ONCE = 1 << 22
 """How many values of 16-bit weights are stepped together in fp32, unless one weight has more."""
@@ -21,7 +19,14 @@ NEEDS_SCALER = (
     "cannot be used with fp16, whose GradScaler needs every gradient on the device before any "
     "weight is stepped. Use bf16"
 )
-HIDDEN_FROM_DDP = "cannot be used with DDP, which would not see the gradients. Train in one process"
+HIDDEN_FROM_DDP = (
+    "cannot be used with DDP, which would not see the gradients. Set `parallel: auto` and wrap "
+    "nothing, or train in one process"
+)
+NOT_YET_AVERAGED = (
+    "would step each replica by its own gradients. Use `parallel: shard`, under which a rank has "
+    "only its share of them, or stream_trainable"
+)
 NO_ACCUMULATION = (
     "cannot accumulate gradients, since it frees them in each backward. Use stream_trainable or "
     f"{ON_HOST} instead"
@@ -70,7 +75,8 @@ def why_not_stream_trainable(plan: PlanConfig) -> str | None:
     """What in the plan's workload rules this switch out, if anything. So do the next two."""
     if "fp16" in (plan.workload.autocast, plan.dtypes.get("trainable")):
         return NEEDS_SCALER
-    return HIDDEN_FROM_DDP if (plan.workload.processes or 1) > 1 else None
+    is_the_trainers_ddp = (plan.workload.processes or 1) > 1 and plan.parallel is None
+    return HIDDEN_FROM_DDP if is_the_trainers_ddp else None
 
 
 def why_not_state_on_host(plan: PlanConfig) -> str | None:
@@ -85,6 +91,8 @@ def why_not_state_on_host(plan: PlanConfig) -> str | None:
 def why_not_step_in_backward(plan: PlanConfig) -> str | None:
     if (plan.workload.gradient_accumulation or 1) > 1:
         return NO_ACCUMULATION
+    if plan.across_ranks:
+        return NOT_YET_AVERAGED
     return why_not_stream_trainable(plan) or why_not_state_on_host(plan)
 
 
@@ -111,6 +119,4 @@ def check_stepping(plan: PlanConfig, names: Collection[str]) -> None:
 
 
 def _streams_learners(state: State) -> bool:
-    """Adapters and token embeddings are in no streamed block."""
-    base_learns = state.requires_grad or set(state.selectors) - {"lora", "embedding"}
-    return bool(state.stream_blocks and state.stream_trainable and base_learns)
+    return bool(state.stream_blocks and state.stream_trainable and state.base_learns)

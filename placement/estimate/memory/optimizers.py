@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from placement.estimate.memory.weights import Weight, WeightSet
-from placement.plan.stepping import COUPLED_OPTIMIZERS, ROUNDED_AT_ONCE, cut_into_pieces
+from placement.plan.parallel import COUPLED_OPTIMIZERS
+from placement.plan.stepping import ROUNDED_AT_ONCE, cut_into_pieces
 
 
 class Cost(NamedTuple):
