@@ -45,8 +45,17 @@ def test_names_and_signatures():
     assert surface(Plan) == {
         *("from_flags(device='auto', **flags)", "load(name_or_path, **overrides)"),
         *("from_dict(mapping)", "to_dict()", "save(path)"),
-        *("description", "model", "files", "device",
-        "parallel", "flags", "dtypes", "workload", "phases"),
+        *(
+            "description",
+            "model",
+            "files",
+            "device",
+            "parallel",
+            "flags",
+            "dtypes",
+            "workload",
+            "phases",
+        ),
     }
     assert described(Placer) == "(components, plan=None, *, loaders=None, token_ids=None, log=None)"
     assert surface(Placer) == {
@@ -82,8 +91,8 @@ def test_options_presets_and_keys(capsys):
     train = result["phases"]["train"]
     levels = (result, train, train["memory"], train["cost"], train["components"]["unet"])
     assert [" ".join(level) for level in levels] == [
-        "description model device workload phases largest_tensors notes budget host_budget "
-        "host_allowance card fits",
+        "description model device parallel workload phases largest_tensors notes budget "
+        "host_budget host_allowance card fits",
         "components attached memory fits over step_in_backward step_on_cpu cost",
         "weights gradients optimizer activations peak allowance host",
         "flops operators upload_bytes download_bytes disk_bytes seconds hours bound_by",

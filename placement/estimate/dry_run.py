@@ -15,8 +15,9 @@ from placement.estimate.habits import Habits
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
-from placement.estimate.memory.tally import PhaseMemory, add_up_phase
+from placement.estimate.memory.tally import add_up_phase
 from placement.estimate.memory.weights import SharedWeights, Weight
+from placement.estimate.ranks import notes_on_ranks
 from placement.estimate.result import (
     ComponentResult,
     Excess,
@@ -35,8 +36,8 @@ from placement.models.table import Table
 from placement.plan import streaming
 from placement.plan.checks import check_names, mistyped_phases
 from placement.plan.config import PlanConfig
-from placement.plan.parallel import check_parallel
-from placement.plan.state import RUNNING, Place, States
+from placement.plan.parallel import can_shard, check_parallel
+from placement.plan.state import RUNNING, Parallel, Place, States
 from placement.plan.stepping import check_stepping, learns, steps_in_backward
 from placement.runtime.memory.ram import pinnable
 from placement.units import GIB, format_size
@@ -58,6 +59,30 @@ class Budgets:
         return self.device is not None or self.host is not None
 
 
+def with_parallel_chosen(plan: PlanConfig, model: Model, budgets: Budgets | None) -> PlanConfig:
+    """The plan with `auto` replaced: by `replicate` unless that is known not to fit."""
+    if plan.across_ranks is not Parallel.AUTO:
+        return plan
+    ways = possible_ways(plan, model)
+    if len(ways) == 1 or budgets is None or not budgets.are_given:
+        return ways[0]
+    replicated, sharded = ways
+    return sharded if estimate(replicated, model, budgets)["fits"] is False else replicated
+
+
+def possible_ways(plan: PlanConfig, model: Model) -> list[PlanConfig]:
+    """The plan under each way that its `auto` may stand for, with `replicate` first."""
+    if plan.across_ranks is not Parallel.AUTO:
+        return [plan]
+    replicated = plan.amended({"parallel": Parallel.REPLICATE.value})
+    if not can_shard(plan, model.tables):
+        return [replicated]
+    sharded = plan.amended({"parallel": Parallel.SHARD.value})
+    if any(steps_in_backward(plan.states(phase, model.tables)) for phase in plan.phases):
+        return [sharded]
+    return [replicated, sharded]
+
+
 def estimate(
     plan: PlanConfig,
     model: Model,
@@ -70,7 +95,10 @@ def estimate(
     if habits.phases:
         own = {name: states for name, states in habits.phases.items() if name in plan.phases}
         plan = plan.amended({"phases": own})
+    if plan.parallel and model.processes and plan.workload.processes is None:
+        plan = plan.amended({"workload": {"processes": model.processes}})
     check_names(plan, model.tables)
+    plan = with_parallel_chosen(plan, model, budgets)
     check_parallel(plan, model.tables)
     check_stepping(plan, model.tables)
     workload = workloads.complete(plan, model)
@@ -83,15 +111,17 @@ def estimate(
     tallies = {name: add_up_phase(run, layout, parked) for name, layout in layouts.items()}
     if not habits.not_sized and (loading := loading_phase(run, layouts["train"])):
         layouts["load"], tallies["load"] = loading
-    if habits.ranks_share_ram:
-        tallies = {name: _of_all_ranks(each, workload.processes) for name, each in tallies.items()}
+    notes += notes_on_ranks(run, layouts)
+    pythons = run.ranks_in_ram if plan.across_ranks else 1
+    kept = budgets.host and host_allowance(budgets.host, pythons)
+    least = allowance(0, bool(plan.across_ranks))
     results, gaps, steps = {}, {}, {}
     for name, layout in layouts.items():
         tally = tallies[name]
         memory = tally.memory
         notes += tally.notes
-        gaps[name] = memory["allowance"] - allowance(0) if memory["allowance"] else 0
-        over = list(_excesses(memory, budgets, tally.usage))
+        gaps[name] = memory["allowance"] - least if memory["allowance"] else 0
+        over = list(_excesses(memory, budgets, kept or 0, tally.usage))
         step = steps[name] = Step(run, layout, _is_pinned(plan, budgets, memory))
         components = {n: _describe(each, step) for n, each in layout.components.items()}
         results[name] = PhaseResult(
@@ -107,7 +137,7 @@ def estimate(
     if model.gpu:
         notes += _on_fragmentation(results, gaps)
     notes += _on_loading(results)
-    notes += _on_host_allowance(budgets, run)
+    notes += _on_host_allowance(budgets, kept or 0, run)
     for name, reasons in plan.train_reasons(model.tables).items():
         results["train"]["components"][name]["reasons"] = reasons
     verdicts = {phase["fits"] for phase in results.values()}
@@ -115,13 +145,14 @@ def estimate(
         description=plan.description,
         model=plan.model,
         device=plan.device,
+        parallel=plan.across_ranks and plan.across_ranks.value,
         workload=_describe_workload(workload),
         phases=results,
         largest_tensors=_largest(layouts["train"]),
         notes=list(dict.fromkeys(notes)),
         budget=budgets.device,
         host_budget=budgets.host,
-        host_allowance=budgets.host and host_allowance(budgets.host),
+        host_allowance=kept,
         card=budgets.card.describe() if budgets.card else None,
         fits=next(verdict for verdict in (False, None, True) if verdict in verdicts),
     )
@@ -136,15 +167,6 @@ def _is_pinned(plan: PlanConfig, budgets: Budgets, memory: Memory) -> bool:
     if limit is None:
         limit = budgets.host and pinnable(budgets.host)
     return limit is None or 2 * limit >= (memory["host"] or 0)
-
-
-def _of_all_ranks(tally: PhaseMemory, ranks: int) -> PhaseMemory:
-    memory = tally.memory.copy()
-    if memory["host"] is not None:
-        memory["host"] *= ranks
-    in_ram = Counter({label: size * ranks for label, size in tally.usage[Place.HOST].items()})
-    usage = {Place.ACCELERATOR: tally.usage[Place.ACCELERATOR], Place.HOST: in_ram}
-    return PhaseMemory(memory, usage, tally.notes)
 
 
 def _parked_in(layout: PhaseLayout) -> Iterator[SharedWeights]:
@@ -163,10 +185,10 @@ def _on_tiling(model: Model, workload: FullWorkload) -> Iterator[str]:
 
 
 def _excesses(
-    memory: Memory, budgets: Budgets, usage: Mapping[Place, Counter[str]]
+    memory: Memory, budgets: Budgets, kept: int, usage: Mapping[Place, Counter[str]]
 ) -> Iterator[Excess]:
     """A phase whose known part is already over a budget does not fit, whatever the rest is."""
-    host_room = None if budgets.host is None else budgets.host - host_allowance(budgets.host)
+    host_room = None if budgets.host is None else budgets.host - kept
     for side, budget, need, holders in (
         ("device", budgets.device, device_need(memory), usage[Place.ACCELERATOR]),
         ("host", host_room, memory["host"], usage[Place.HOST]),
@@ -186,11 +208,11 @@ def _on_loading(results: Mapping[str, PhaseResult]) -> Iterator[str]:
         )
 
 
-def _on_host_allowance(budgets: Budgets, run: Run) -> Iterator[str]:
+def _on_host_allowance(budgets: Budgets, kept: int, run: Run) -> Iterator[str]:
     if budgets.host is None:
         return
-    ram, kept = format_size(budgets.host), format_size(host_allowance(budgets.host))
-    yield f"Of the host's {ram}, the allowance for Python and the system is {kept}."
+    ram = format_size(budgets.host)
+    yield f"Of the host's {ram}, the allowance for Python and the system is {format_size(kept)}."
     if run.under_ddp and not run.habits.ranks_share_ram:
         yield "The host's figures are for one process. Give its share of the RAM as the budget."
 
@@ -233,7 +255,7 @@ def _describe(component: ComponentInPhase, step: Step) -> ComponentResult:
         trainable=trainable,
         parameters=weights.base_count if weights else None,
         trainable_parameters=learners.count if learners else None,
-        weight_bytes=weights.nbytes if weights else None,
+        weight_bytes=weights.whole_bytes if weights else None,
         stream_blocks=(state.stream_blocks or 0) if component.place in RUNNING else 0,
         disk_blocks=(state.disk_blocks or 0) if component.place in RUNNING else 0,
         blocks=weights.table.blocks if weights else None,

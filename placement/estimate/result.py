@@ -132,6 +132,8 @@ class Result(TypedDict):
     description: str | None
     model: str | None
     device: str
+    parallel: str | None
+    """`replicate` or `shard`. The figures are then for one rank's card and one machine's RAM."""
     workload: dict[str, Any]
     """The fields of `workloads.FullWorkload`."""
     phases: dict[str, PhaseResult]
@@ -198,20 +200,23 @@ def device_need(memory: Memory) -> int | None:
     return memory["peak"] + memory["allowance"]
 
 
-def host_allowance(ram: int) -> int:
-    """What Python and the system keep of this much RAM."""
+def host_allowance(ram: int, ranks: int = 1) -> int:
+    """What the system, and the Python of each of these ranks, keep of this much RAM."""
     least = LEAST_ALLOWANCE
     share = min(ram // 8, least + ram // 16)  # The two meet at 32 GiB.
-    return min(max(least, share), ram // 2)  # A tiny budget still holds a tiny model.
+    kept = max(least, share) + (ranks - 1) * _PYTHON
+    return min(kept, ram // 2)  # A tiny budget still holds a tiny model.
 
 
-def host_need(host: int) -> int:
+def host_need(host: int, ranks: int = 1) -> int:
     """The least RAM that leaves this many bytes beside its `host_allowance`."""
-    return bisect.bisect_left(range(2 * host), host, key=lambda ram: ram - host_allowance(ram))
+    sizes = range(2 * host)
+    return bisect.bisect_left(sizes, host, key=lambda ram: ram - host_allowance(ram, ranks))
 
 
 def largest_needs(result: Result) -> tuple[int, int]:
     """The card and the RAM that the phases are known to need, with their allowances."""
     memories = [phase["memory"] for phase in result["phases"].values()]
     device = max(device_need(memory) or 0 for memory in memories)
-    return device, host_need(max(memory["host"] or 0 for memory in memories))
+    ranks = result["workload"]["processes_per_machine"] if result["parallel"] else 1
+    return device, host_need(max(memory["host"] or 0 for memory in memories), ranks)

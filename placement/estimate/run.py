@@ -8,6 +8,7 @@ from placement.estimate.catalog import Model
 from placement.estimate.habits import Habits
 from placement.estimate.workloads import FullWorkload
 from placement.plan.config import PlanConfig
+from placement.plan.parallel import ranks_per_machine
 
 PLACER = Habits()
 
@@ -27,4 +28,12 @@ class Run:
 
     @property
     def under_ddp(self) -> bool:
-        return self.workload.processes > 1
+        """Whether the trainer wraps a DDP of its own."""
+        return self.workload.processes > 1 and self.plan.across_ranks is None
+
+    @property
+    def ranks_in_ram(self) -> int:
+        """How many ranks the host's figures are for."""
+        if self.plan.across_ranks:
+            return ranks_per_machine(self.plan)
+        return self.workload.processes if self.habits.ranks_share_ram else 1

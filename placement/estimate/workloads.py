@@ -12,6 +12,7 @@ from placement.models.families import CONTROL_TOKENS, is_edit_pipeline
 from placement.models.table import AUDIO_FRAMES_PER_SECOND, DENOISER, USUAL_TOKENS, VAE, Geometry
 from placement.models.trace_settings import NotTraced, Sizes
 from placement.plan.config import PlanConfig
+from placement.plan.parallel import ranks_per_machine
 
 
 @attrs.frozen(kw_only=True)
@@ -99,6 +100,8 @@ def complete(plan: PlanConfig, model: Model) -> FullWorkload:
         given["lora_rank"] = max(ranks)
     if model.processes:
         given.setdefault("processes", model.processes)
+    if plan.across_ranks:
+        given["processes_per_machine"] = ranks_per_machine(plan)
     if denoiser := denoiser_of(model):
         given.setdefault("text_tokens", denoiser.tokens)
         if is_edit_pipeline(model.pipeline) and denoiser.control_tokens is not None:

@@ -60,7 +60,10 @@ class Question:
     def dry_run(self, budgets: Budgets) -> Result:
         """That of a job counts its trainer's habits, and any flags that its caching needs."""
         habits = self.job.habits if self.job else PLACER
-        result = estimate(self.plan, self.model, budgets, habits=habits)
+        plan = self.plan
+        if self.job and plan.parallel:  # It is a Placer's, and so only for a job's preset.
+            plan = plan.amended({"parallel": None})
+        result = estimate(plan, self.model, budgets, habits=habits)
         flags = (
             [flag for flag in self.job.caching_flags if flag.is_needed(result)] if self.job else []
         )
@@ -68,7 +71,7 @@ class Question:
             return result
         for flag in flags:
             habits = flag.effect(habits)
-        result = estimate(self.plan, self.model, budgets, habits=habits)
+        result = estimate(plan, self.model, budgets, habits=habits)
         result["notes"][:0] = [flag.advice for flag in flags]
         return result
 

@@ -48,6 +48,14 @@ def why_not_sharded(plan: PlanConfig, name: str, train: State) -> tuple[str, str
     return None
 
 
+def can_shard(plan: PlanConfig, names: Collection[str]) -> bool:
+    """Whether nothing rules out `parallel: shard` for these components."""
+    for name, train in plan.train_states(names).items():
+        if plan.would_shard(name, train) and why_not_sharded(plan, name, train):
+            return False
+    return True
+
+
 def check_parallel(plan: PlanConfig, names: Collection[str] | None = None) -> None:
     """Refuse what `parallel: shard` rules out. With no `names`, any usual component may be there.
 

@@ -11,6 +11,7 @@ from placement.estimate.memory import allowance, other_code
 from placement.estimate.memory.calls import CACHING, Call, PhaseCalls, is_controlnet, with_role
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learning_call import LearningCall
+from placement.estimate.memory.sharded_call import ShardedCall
 from placement.estimate.run import Run
 from placement.models.trace_settings import NotTraced, Sizes, TraceSettings, Usage
 from placement.plan.quantization import FP8
@@ -106,9 +107,18 @@ class PhaseActivations:
         learning = sum(c.learners.gradient_bytes for c in self._on_device if c.learners)
         own = [component, *filter(is_controlnet, self._running if settings.controlnet else ())]
         call = LearningCall(own, self._run, self._phase)
+        gathered = 0
         freeing = attrs.evolve(settings, frees_gradients=True)
         trace_freeing = functools.partial(self._traced, component, freeing, sizes)
-        if settings.task == "train":
+        if any(each.is_sharded for each in own):
+            sharded = ShardedCall(own, self._workload.gradient_accumulation > 1)
+            gathered, learning = sharded.largest, learning - call.leaving
+            if settings.task == "train":
+                usage = sharded.training(usage, trace_freeing)
+            else:
+                uncached = settings.autocast and call.has_casts
+                usage = sharded.inference(trace_freeing() if uncached else usage)
+        elif settings.task == "train":
             usage, learning = call.training(usage, trace_freeing), learning - call.leaving
         elif settings.autocast and call.casts_streamed_learners:
             usage, learning = call.inference(trace_freeing()), learning - call.leaving
@@ -123,7 +133,7 @@ class PhaseActivations:
             gaps = allowance.gaps_in_one_block(usage)
         else:
             gaps = allowance.gaps_in_network(usage, learning + call.lasting_casts)
-        self.gaps = max(self.gaps, gaps)
+        self.gaps = max(self.gaps, gaps + allowance.gaps_beside_collectives(gathered))
         buffers = cast + component.buffers
         if not own_trace:  # Such a network waits for each copy.
             buffers += activations_in_flight(usage.host)

@@ -13,14 +13,16 @@ CONTEXT = 512 * MIB
 """For the CUDA context and the kernels that it loads, which no counter of torch's shows."""
 WORKSPACE = 256 * MIB
 """For cuDNN's convolutions, which take a slower way if there is less."""
+NCCL = 512 * MIB
+"""For NCCL's own buffers under `parallel`, which no counter of torch's shows. It is assumed."""
 
 _LEAST_GAPS = 512 * MIB
 _SMALL, _SMALL_SEGMENT = MIB, 2 * MIB
 _MEDIUM, _MEDIUM_SEGMENT = 10 * MIB, 20 * MIB
 
 
-def allowance(gaps: int) -> int:
-    return CONTEXT + WORKSPACE + _LEAST_GAPS + gaps
+def allowance(gaps: int, has_collectives: bool = False) -> int:
+    return CONTEXT + WORKSPACE + NCCL * has_collectives + _LEAST_GAPS + gaps
 
 
 def gap_beside(nbytes: int) -> int:
@@ -47,6 +49,11 @@ def gaps_beside_streamed_gradients(staying: int) -> int:
 def gaps_beside_visiting_state(in_flight: int) -> int:
     """Each block's state comes up in one piece, for which backward's small leavings are no use."""
     return in_flight // 4
+
+
+def gaps_beside_collectives(largest_block: int) -> int:
+    """FSDP2 gathers on a stream of its own, whose freed memory no activation can use."""
+    return largest_block
 
 
 def gaps_in_vae(usage: Usage, sizes: Sizes) -> int:

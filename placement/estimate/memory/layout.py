@@ -25,6 +25,7 @@ from placement.models.parameters import WeightSettings, parameters_of
 from placement.models.table import Table
 from placement.plan.config import PlanConfig
 from placement.plan.intent import updated
+from placement.plan.parallel import can_share
 from placement.plan.parameters import most_demanding, select, unmatched_globs
 from placement.plan.quantization import FP8
 from placement.plan.residency import (
@@ -70,6 +71,12 @@ class ComponentInPhase:
     """What those blocks leave on the device."""
     trains: bool
     """Whether this phase runs it with gradients."""
+    is_cached: bool = False
+    """Whether a machine's ranks read its frozen weights from one copy, in the system's cache."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.weights and self.weights.gathered_bytes)
 
     @property
     def blocks_on_host(self) -> Collection[int]:
@@ -159,13 +166,24 @@ def lay_out(run: Run, phases: Mapping[str, States]) -> dict[str, PhaseLayout]:
                 settings = _weight_settings(run, name, table, phases)
             parameters[name] = parameters_of(name, table, settings)
     learning = frozenset(map(trainability_of, phases.values()))
-    weights = weigh(model.roles, tuple(parameters.items()), tuple(plan.dtypes.items()), learning)
+    sharded = [name for name in parameters if plan.shards(name, phases["train"].get(name, State()))]
+    ranks = tuple((name, run.workload.processes) for name in sharded)
+    dtypes = tuple(plan.dtypes.items())
+    weights = weigh(model.roles, tuple(parameters.items()), dtypes, learning, ranks)
+    cached = [name for name in parameters if _is_cached(plan, name, phases)]
     refusals.check_tiling(plan, model)
     refusals.check_learning(plan, model, weights, phases)
     return {
-        name: _Phase(run, weights, name, phases["train"], states).lay_out()
+        name: _Phase(run, weights, name, phases["train"], states, cached).lay_out()
         for name, states in phases.items()
     }
+
+
+def _is_cached(plan: PlanConfig, name: str, phases: Mapping[str, States]) -> bool:
+    """Every component is taken to have a checkpoint that can be read a tensor at a time."""
+    if name not in phases["train"] or not can_share(plan, name, phases["train"][name]):
+        return False
+    return not any(states.get(name, State()).base_learns for states in phases.values())
 
 
 def _weight_settings(
@@ -217,10 +235,16 @@ class _Phase:
     """Lays out one phase, by applying `train` and then the phase's own states, as a Placer does."""
 
     def __init__(
-        self, run: Run, weights: ModelWeights, name: str, train: States, own: States
+        self,
+        run: Run,
+        weights: ModelWeights,
+        name: str,
+        train: States,
+        own: States,
+        cached: Collection[str],
     ) -> None:
         self._plan, self._model, self._weights = run.plan, run.model, weights
-        self._run = run
+        self._run, self._cached = run, cached
         self._name, self._train, self._own = name, train, own
         steps = (trainability_of(train), trainability_of(own))
         self._requiring_grad: Keys = weights.requiring_grad(*steps)
@@ -251,12 +275,14 @@ class _Phase:
             rounds=self._run.rounds_stochastically,
         )
 
-    def _staying(self, state: State) -> Keys:
+    def _staying(self, state: State, weights: ComponentWeights | None) -> Keys:
         """What streamed blocks leave on the device."""
+        if weights and weights.gathered_bytes:
+            return weights.unsharded
         return Keys() if state.stream_trainable else self._requiring_grad
 
     def _synced(self) -> Keys:
-        """Under DDP, what has learnt on the card in `train`."""
+        """Under a trainer's own DDP, what has learnt on the card in `train`."""
         if not self._run.under_ddp:
             return Keys()
         running = {name: state for name, state in self._train.items() if state.place in RUNNING}
@@ -281,7 +307,8 @@ class _Phase:
     def _groups(
         self, shared: SharedWeights, holder: ComponentInPhase, conditions: Conditions
     ) -> Iterator[GroupInPhase]:
-        first = self._weights.components[holder.name].table.first
+        # A first parameter that waits in its checkpoint shows the card without being there.
+        first = () if holder.is_cached else self._weights.components[holder.name].table.first
         place = self._place_of_shared(shared)
         for facts, weights in split(shared, place, first, self._learning, conditions):
             yield GroupInPhase(
@@ -334,8 +361,9 @@ class _Phase:
             on_disk=self._on_disk(name, state, weights, list(streamed)),
             buffers=self._buffers(name, streamed, weights),
             keeps_blocks=self._keeps_blocks(name, streamed, weights),
-            not_streamed=self._staying(state),
+            not_streamed=self._staying(state, weights),
             trains=learns and bool(state.training or own.learns or self._name == "train"),
+            is_cached=name in self._cached,
         )
 
     def _what_still_learns(self, name: str, learners: WeightSet | None) -> str:
@@ -352,7 +380,7 @@ class _Phase:
     ) -> dict[int, int]:
         if weights is None or not state.stream_blocks:
             return {}
-        sizes = weights.streamable_in(range(weights.table.blocks), self._staying(state))
+        sizes = weights.streamable_in(range(weights.table.blocks), self._staying(state, weights))
         swapping = self._run.habits.swapping.get(name, Swapping())
         if swapping.blocks and len(swapping.blocks) == state.stream_blocks:
             return {index: sizes[index] for index in swapping.blocks}
@@ -381,6 +409,8 @@ class _Phase:
         # No other trainer has a frozen weight both in RAM and on the card.
         if weights is None or not streamed or not self._run.habits.keeps_host_copies:
             return False
+        if weights.gathered_bytes or name in self._cached:
+            return False
         if not all(weights.blocks[block].is_unpacked for block in streamed):
             return False
         return keeps_first_blocks(name, updated(self._train, self._own))
@@ -388,6 +418,8 @@ class _Phase:
     def _buffers(
         self, name: str, streamed: Mapping[int, int], weights: ComponentWeights | None
     ) -> int:
+        if weights and weights.gathered_bytes:  # FSDP2 has its own, which `ShardedCall` counts.
+            return 0
         swapping = self._run.habits.swapping.get(name, Swapping())
         if swapping.buffers is None or weights is None:
             return buffer_bytes(list(streamed.values()))

@@ -117,6 +117,12 @@ class Learners:
         costs = [self._costs[block] for block in self.with_gradients]
         if not self._phase.state_visits:
             return optimizers.step_of_all(costs)
+        if self._weights.gathered_bytes:
+            by_block = optimizers.pieces_by_block(
+                self._optimizer, self._weights, self._phase.rounds
+            )
+            pieces = [piece for block in self.with_gradients for piece in by_block[block]]
+            return max((piece.cost.state + piece.cost.step for piece in pieces), default=0)
         return optimizers.most_in_turns([c.state for c in costs], [c.step for c in costs])
 
     def in_early_step(self) -> int:

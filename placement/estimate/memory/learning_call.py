@@ -12,6 +12,7 @@ from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout
 from placement.estimate.memory.learners import Learners
 from placement.estimate.run import Run
 from placement.models.trace_settings import NO_BLOCK, Usage
+from placement.plan.state import Parallel, Place
 
 
 class LearningCall:
@@ -23,7 +24,11 @@ class LearningCall:
         self._workload = workload = run.workload
         self._empties_cache = run.habits.empties_autocast_cache
         firsts = [c.learners.weights[0] for c in components if c.learners and c.learners.weights]
-        self._has_casts = bool(workload.autocast) and any(each.itemsize > 2 for each in firsts)
+        self.has_casts = bool(workload.autocast) and any(each.itemsize > 2 for each in firsts)
+        """Whether autocast makes 16-bit copies of them."""
+        is_replicated = run.plan.across_ranks is Parallel.REPLICATE
+        self._has_buckets = is_replicated and components[0].place is Place.ACCELERATOR
+        """Whether DDP's buckets, which hold the gradients that stay, are there all the time."""
         self._all = [
             Learners(c.learners, c.blocks_on_host, workload.optimizer, phase)
             for c in components
@@ -36,15 +41,18 @@ class LearningCall:
     def training(self, keeping: Usage, trace_freeing: Callable[[], Usage]) -> Usage:
         """The call's usage, gradients included, given that of the ordinary trace."""
         accumulates = self._workload.gradient_accumulation > 1
+        are_there = accumulates or (self._has_buckets and self.staying > 0)
         has_blocks = any({*each.resident, *each.streamed} - {NO_BLOCK} for each in self._all)
-        if not has_blocks or not (accumulates or self.leaving):
+        if not has_blocks or not (are_there or self.leaving):
             # A LoRA's gradients are too few to be worth a trace of their own.
-            return keeping._replace(peak=keeping.peak + self.staying * accumulates)
+            return keeping._replace(peak=keeping.peak + self.staying * are_there)
         alone = self._with_casts(trace_freeing())
         streamed = [size for each in self._all for size in each.sizes(each.streamed)]
         if accumulates:
             # A streamed block's earlier gradients come up ahead of it.
             peak = alone.peak + self.staying + max(streamed, default=0)
+        elif are_there:
+            peak = alone.peak + self.staying
         else:
             # Backward ends in the first blocks, with every gradient that stays.
             in_flight = sum(streamed[:2])
@@ -61,7 +69,7 @@ class LearningCall:
 
     @property
     def casts_streamed_learners(self) -> bool:
-        return self._has_casts and any(each.streamed for each in self._all)
+        return self.has_casts and any(each.streamed for each in self._all)
 
     @property
     def lasting_casts(self) -> int:
@@ -85,7 +93,7 @@ class LearningCall:
 
     def _with_casts(self, usage: Usage) -> Usage:
         """That trace caches none of autocast's copies of fp32 learners, and saves all of them."""
-        if not self._has_casts:
+        if not self.has_casts:
             return usage
         streamed = sum(each.size(each.streamed) for each in self._all) // 2
         is_checkpointed = self._workload.gradient_checkpointing

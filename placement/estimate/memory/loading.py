@@ -28,6 +28,7 @@ def loading_phase(run: Run, train: PhaseLayout) -> tuple[PhaseLayout, PhaseMemor
     on_card = _bytes(run, train, fullest.on_card)
     in_ram = max((_bytes(run, train, moment.in_ram) for moment in moments), key=Counter.total)
     in_ram += pinned_beyond_weights(run, "load", train.components)
+    in_ram = Counter({label: size * run.ranks_in_ram for label, size in in_ram.items()})
     memory = Memory(
         weights=on_card.total(),
         gradients=0,

@@ -71,7 +71,11 @@ def _idle_in(run: Run, phase: str) -> list[str]:
 
 
 class _Tally:
-    """The running totals of a phase while these `visitors` are on the device. It is used once."""
+    """The running totals of a phase while these `visitors` are on the device. It is used once.
+
+    The device's are those of one rank. The host's are those of the run's `ranks_in_ram`, which have
+    one copy between them of what is in the system's cache.
+    """
 
     def __init__(
         self,
@@ -87,18 +91,22 @@ class _Tally:
         self._slack = 0
         self._gaps = 0
         self._optimizer_step = 0
+        self._averaging = 0
+        """The bucket in which gradients are averaged after backward."""
+        self._ranks = run.ranks_in_ram
 
     def add_up(self, activations: PhaseActivations) -> Memory:
         memory = _unknown()
         # Even if the total is not known, this part of it may be over a budget.
         for group in self._phase.groups:
             self._add_group(group)
-        self.usage[Place.HOST] += pinned_beyond_weights(
-            self._run, self._phase.name, self._phase.components
-        )
+        pinned = pinned_beyond_weights(self._run, self._phase.name, self._phase.components)
+        for label, size in pinned.items():
+            self._count(Place.HOST, label, size)
         for name, component in self._phase.components.items():
-            if component.on_disk and (component.place != Place.ON_DEMAND or name in self._visitors):
-                staging = staging_bytes(list(component.on_disk.values()))
+            read = component.streamed if component.is_cached else component.on_disk
+            if read and (component.place != Place.ON_DEMAND or name in self._visitors):
+                staging = staging_bytes(list(read.values()))
                 self._count(Place.HOST, "buffers for the disk", staging)
         unsized = [c for c in self._phase.components.values() if c.weights is None]
         if any(component.place != Place.HOST for component in unsized):
@@ -123,7 +131,7 @@ class _Tally:
         if activations.is_training:
             # The trace counts gradients as they appear, and the optimizer's step needs them all.
             kept = sum(c.buffers for c in self._phase.components.values() if c.keeps_blocks)
-            in_step = self._optimizer_step + kept
+            in_step = max(self._optimizer_step, self._averaging) + kept
             extra = max(usage.peak - self._on_device["fresh gradients"], in_step)
         self._count(Place.ACCELERATOR, "activations", extra + self._slack)
         self._count(Place.HOST, "offloaded activations", usage.host)
@@ -132,16 +140,24 @@ class _Tally:
         memory["peak"] = peak
         running = [each for each in self._phase.components.values() if each.streamed]
         self._gaps += activations.gaps + sum(spread_of_choice(self._run, c) for c in running)
-        memory["allowance"] = allowance(self._gaps)
+        memory["allowance"] = allowance(self._gaps, bool(self._run.plan.across_ranks))
 
     def _add_group(self, group: GroupInPhase) -> None:
         weights, label = group.weights, f"{group.holder.name} weights"
         is_called = group.holder.name in self._visitors
         resident = group.residency(is_called)
         streamed = group.residency(is_called, is_streamed=True)
-        self._count(resident.weights, label, weights.nbytes - group.streamed, "weights")
+        own = weights.nbytes - group.streamed
+        if group.holder.is_cached and resident.weights is Place.HOST:
+            cached = weights.base_bytes - group.optimized.base_bytes - group.streamed
+            self.usage[Place.HOST][label] += cached
+            own -= cached
+        self._count(resident.weights, label, own, "weights")
         on_disk = group.residency(is_called, is_streamed=True, is_on_disk=True)
-        self._count(streamed.weights, label, group.streamed - group.on_disk, "weights")
+        if group.holder.is_cached and streamed.weights is Place.HOST:
+            self.usage[Place.HOST][label] += group.streamed - group.on_disk
+        else:
+            self._count(streamed.weights, label, group.streamed - group.on_disk, "weights")
         self._count(on_disk.weights, label, group.on_disk, "weights")
         copies = weights.nbytes - group.streamed
         has_optimizer = not (self._run.habits.caches_first and self._phase.name in CACHING)
@@ -153,7 +169,8 @@ class _Tally:
             if optimized.weights and resident.weights is Place.ACCELERATOR:
                 self._add_step(group, optimized, learners)
         is_on_a_card = resident.weights in (Place.ACCELERATOR, Place.ELSEWHERE)
-        if is_on_a_card and group.shared in self._parked and self._run.habits.keeps_host_copies:
+        keeps_copies = self._run.habits.keeps_host_copies and not group.holder.is_cached
+        if is_on_a_card and group.shared in self._parked and keeps_copies:
             self._count(Place.HOST, label, copies)
         if resident.weights is Place.ACCELERATOR:
             self._slack += weights.slack
@@ -183,6 +200,8 @@ class _Tally:
         if holder.place != Place.ON_DEMAND or holder.name in self._visitors:
             self._on_device["fresh gradients"] += learners.size(learners.with_gradients)
         self._optimizer_step += learners.in_step()
+        if self._run.plan.across_ranks:
+            self._averaging = max(self._averaging, optimized.largest_bucket)
         states = [self._phase.components[name].state for name in group.shared.holders]
         if any("embedding" in state.selectors for state in states):
             # Other tokens' rows are copied aside for the length of the step.
@@ -190,7 +209,8 @@ class _Tally:
             self._optimizer_step += sum(table.nbytes for table in tables)
 
     def _count(self, place: Place, label: str, size: int, figure: str | None = None) -> None:
-        self.usage[place][label] += size
+        """`size` is one rank's."""
+        self.usage[place][label] += size * self._ranks if place is Place.HOST else size
         if place == Place.ACCELERATOR and figure:
             self._on_device[figure] += size
 

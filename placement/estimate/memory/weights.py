@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import glob
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import NamedTuple
 
@@ -17,9 +17,11 @@ from placement.estimate.memory.allowance import gap_beside
 from placement.models.lora import as_default_adapter
 from placement.models.parameters import TableParameters
 from placement.models.table import ADAPTER, BUFFER, INACTIVE_ADAPTER, LINEAR, TOKENS, Row
+from placement.models.trace_settings import NO_BLOCK
 from placement.plan import parameters as rules
+from placement.plan.parallel import BUCKET_BYTES
 from placement.plan.parameters import Key
-from placement.plan.quantization import unpacking_bytes
+from placement.plan.quantization import NF4, quantized_bytes, unpacking_bytes
 from placement.plan.roles import Roles
 from placement.plan.state import SELECTORS, Place, State
 from placement.units import DTYPE_BYTES
@@ -41,6 +43,16 @@ class Weight(NamedTuple):
     """The memory that it accounts for. That is none if it is an alias of an earlier weight."""
     unpacking: int = 0
     """What one use of it takes, if it stays packed."""
+    ranks: int = 1
+    """How many ranks it is sharded across. `nbytes` is then one rank's, and `numel` the whole's."""
+
+    @property
+    def own_numel(self) -> int:
+        """A rank's values. FSDP2 pads the rows, so that each rank has as many."""
+        if self.ranks == 1:
+            return self.numel
+        rows = self.row.shape[0]
+        return -(-rows // self.ranks) * (self.numel // rows)
 
     @property
     def file_bytes(self) -> int:
@@ -49,7 +61,7 @@ class Weight(NamedTuple):
 
     @property
     def gradient_bytes(self) -> int:
-        return self.numel * self.itemsize
+        return self.own_numel * self.itemsize
 
     @property
     def payload_bytes(self) -> int:
@@ -73,6 +85,9 @@ class WeightSet:
         self.gradient_bytes = sum(weight.gradient_bytes for weight in self.weights)
         self.adapter_bytes = sum(weight.nbytes for weight in self.weights if weight.is_adapter)
         self.base_bytes = self.nbytes - self.adapter_bytes
+        self.gathered_bytes = sum(w.nbytes * w.ranks for w in self.weights if w.ranks > 1)
+        """Those that are sharded, when they are whole."""
+        self.whole_bytes = sum(weight.nbytes * weight.ranks for weight in self.weights)
         self._subsets: dict[Keys, WeightSet] = {}
         self._remainders: dict[Keys, WeightSet] = {}
 
@@ -100,6 +115,12 @@ class WeightSet:
     def is_unpacked(self) -> bool:
         """Whether all of them are parameters of 16 bits or more."""
         return all(weight.itemsize > 1 and weight.row.kind != BUFFER for weight in self.weights)
+
+    @functools.cached_property
+    def largest_bucket(self) -> int:
+        """The most of their gradients that one all-reduce takes, of those that are not sharded."""
+        sizes = [weight.gradient_bytes for weight in self.weights if weight.ranks == 1]
+        return max([min(BUCKET_BYTES, sum(sizes)), *sizes])
 
     @functools.cached_property
     def scale_bytes(self) -> int:
@@ -139,12 +160,21 @@ class WeightSet:
 
 
 class ComponentWeights(WeightSet):
-    """All the weights of one component, whether it shares them or not."""
+    """All the weights of one component, whether it shares them or not.
+
+    With several `ranks`, they are those of one rank under FSDP2.
+    """
 
     def __init__(
-        self, parameters: TableParameters, dtypes: Mapping[Key, str], trainable: Set[Key]
+        self,
+        parameters: TableParameters,
+        dtypes: Mapping[Key, str],
+        trainable: Set[Key],
+        ranks: int,
     ) -> None:
-        super().__init__(_weigh_component(parameters, dtypes, trainable))
+        whole = list(_weigh_component(parameters, dtypes, trainable))
+        super().__init__(_of_one_rank(whole, parameters, ranks) if ranks > 1 else whole)
+        self.unsharded = Keys(weight.key for weight in self.weights if weight.ranks == 1)
         self.unpacking = max((weight.unpacking for weight in self.weights), default=0)
         """Packed weights are unpacked one at a time."""
         self.parameters = parameters
@@ -154,7 +184,7 @@ class ComponentWeights(WeightSet):
         itemsizes = Counter(w.itemsize for w in base if not w.row.kept and w.itemsize > 1)
         self.base_itemsize = max(itemsizes, key=itemsizes.__getitem__, default=4)
         self.first_adapter = next((w for w in self.weights if w.row.kind == ADAPTER), None)
-        self.largest = sorted(self.weights, key=lambda w: (-w.nbytes, w.row.name))[:10]
+        self.largest = sorted(whole, key=lambda w: (-w.nbytes, w.row.name))[:10]
         self.selectors_for = functools.cache(self._selectors_for)
 
     def _selectors_for(self, learners: WeightSet | None, asked: tuple[str, ...]) -> tuple[str, ...]:
@@ -198,6 +228,35 @@ def _weigh_component(
             yield Weight(key, row, numel, itemsize, nbytes)
 
 
+def _of_one_rank(weights: list[Weight], parameters: TableParameters, ranks: int) -> list[Weight]:
+    """FSDP2 takes one dtype for a block, which is the one that has most of its bytes."""
+    is_nf4 = NF4 in (parameters.settings.quantize, parameters.table.quantize)
+
+    def may_shard(weight: Weight) -> bool:
+        row = weight.row
+        if row.block == NO_BLOCK or row.kind == BUFFER or row.name in parameters.table.first:
+            return False
+        is_plain = weight.itemsize > 1 or is_nf4
+        return is_plain and bool(row.shape and weight.nbytes) and not weight.is_adapter
+
+    by_itemsize: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    for weight in filter(may_shard, weights):
+        by_itemsize[weight.row.block][weight.itemsize] += weight.numel * weight.itemsize
+    dominant = {block: sizes.most_common(1)[0][0] for block, sizes in by_itemsize.items()}
+    found = []
+    for weight in weights:
+        shard = weight._replace(ranks=ranks)
+        if not may_shard(weight) or weight.itemsize != dominant[weight.row.block]:
+            found.append(weight)
+        elif weight.itemsize > 1:
+            found.append(shard._replace(nbytes=shard.gradient_bytes))
+        else:  # Its scales stay whole, so they count as a buffer with a key of its own.
+            packed, row = weight.numel // 2, weight.row._replace(kind=BUFFER)
+            found.append(shard._replace(nbytes=-(-packed // ranks)))
+            found.append(Weight(~weight.key, row, 0, 4, quantized_bytes(NF4, row.shape) - packed))
+    return found
+
+
 class SharedWeights(NamedTuple):
     """The weights that the same components hold, and that are now in the same place.
 
@@ -210,7 +269,10 @@ class SharedWeights(NamedTuple):
 
 
 class ModelWeights:
-    """The weights of every component whose size is known, cast as the plan says."""
+    """The weights of every component whose size is known, cast as the plan says.
+
+    `ranks` has the components that are sharded, each with the number of its shards.
+    """
 
     def __init__(
         self,
@@ -218,13 +280,15 @@ class ModelWeights:
         parameters: Mapping[str, TableParameters],
         dtypes: Mapping[str, str],
         phases: Collection[Trainability],
+        ranks: Mapping[str, int],
     ) -> None:
         self.roles = roles
         self.parameters = parameters
         trainable = rules.ever_trainable(parameters, map(dict, phases))
         wanted = rules.wanted_dtypes(roles, dtypes, parameters, trainable)
         self.components = {
-            name: ComponentWeights(own, wanted, trainable) for name, own in parameters.items()
+            name: ComponentWeights(own, wanted, trainable, ranks.get(name, 1))
+            for name, own in parameters.items()
         }
         self.by_holders = _group_by_holders(self.components)
         # Equal sets are one object, since comparing two takes long, and they are keys of caches.
@@ -290,6 +354,7 @@ def weigh(
     parameters: tuple[tuple[str, TableParameters], ...],
     dtypes: tuple[tuple[str, str], ...],
     phases: frozenset[Trainability],
+    ranks: tuple[tuple[str, int], ...],
 ) -> ModelWeights:
     """A search weighs the same model hundreds of times, so each mapping comes as its items."""
-    return ModelWeights(roles, dict(parameters), dict(dtypes), phases)
+    return ModelWeights(roles, dict(parameters), dict(dtypes), phases, dict(ranks))
