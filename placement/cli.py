@@ -40,6 +40,7 @@ OK, NOT_FITTING, BAD_INPUT = 0, 1, 2
 _FLAGS = {f"--{name.replace('_', '-')}": name for name in schema.FLAGS.fields}
 _OPTIONS = ("--model", "--set", "--budget", "--host-budget", "--card", "--json", "--html")
 _SPEEDS = ("--link-speed", "--disk-speed")
+_NETWORK = "--network-speed"
 _OF_FIT = ("--output", "--preset")
 
 
@@ -55,7 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments, extra = _parser().parse_known_args(argv)
         if extra and extra[0].startswith("-") and "file" in arguments:
-            valid = [*_FLAGS, *_OPTIONS, *_SPEEDS, *(_OF_FIT if "output" in arguments else ())]
+            valid = [
+                *_FLAGS,
+                *_OPTIONS,
+                *_SPEEDS,
+                _NETWORK,
+                *(_OF_FIT if "output" in arguments else ()),
+            ]
             raise PlanError(unknown("flag", extra[0].partition("=")[0], valid))
         if extra:
             raise PlanError(f"unexpected argument {quote(extra[0])}. See `placement --help`.")
@@ -118,6 +125,7 @@ def _add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add("--card", metavar="NAME", help="such as 4090. It gives the time, and the budget")
     add("--link-speed", metavar="SPEED", help="if not the card's own, such as 3.0x16 or 12GB/s")
     add("--disk-speed", metavar="SPEED", help="if not 3GB/s, such as 500MB/s")
+    add(_NETWORK, metavar="SPEED", help="between machines, if not 100Gbit, such as 25Gbit")
     add("--html", metavar="FILE", help="also write the plan as a page")
 
 
@@ -244,6 +252,7 @@ def _budgets(arguments: argparse.Namespace, assumed: cards.Card | None = None) -
         host = parse_size(arguments.host_budget, "--host-budget")
     if card:
         card = cards.with_speeds(card, arguments.link_speed, arguments.disk_speed, _SPEEDS)
+        card = cards.with_network(card, arguments.network_speed, _NETWORK)
     return Budgets(device, host, card)
 
 
@@ -267,6 +276,8 @@ def _plan(arguments: argparse.Namespace) -> int:
     budgets = _budgets(arguments)
     if budgets.card is None and (arguments.link_speed, arguments.disk_speed) != (None, None):
         raise PlanError(f"{' and '.join(_SPEEDS)} need --card, such as --card 4090.")
+    if budgets.card is None and arguments.network_speed is not None:
+        raise PlanError(f"{_NETWORK} needs --card, such as --card 4090.")
     result = _question(arguments).dry_run(budgets)
     _note_the_card(result, arguments)
     _finish(result, arguments)

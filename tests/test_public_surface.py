@@ -73,7 +73,7 @@ def test_options_presets_and_keys(capsys):
     flags = """train-unet train-text-encoder cached-latents train-lora train-adapter
         train-embedding train-refiner unload-text-encoder""".split()
     options = {"help", "model", "set", "budget", "host-budget", "json", "html"}
-    options |= {"card", "link-speed", "disk-speed"}
+    options |= {"card", "link-speed", "disk-speed", "network-speed"}
     found = set(re.findall(r"--([a-z-]+)", capsys.readouterr().out))
     assert found == {*options, *flags, *(f"no-{flag}" for flag in flags)}
     assert set(shipped_presets()) == set(
@@ -95,7 +95,8 @@ def test_options_presets_and_keys(capsys):
         "host_budget host_allowance card fits",
         "components attached memory fits over step_in_backward step_on_cpu cost",
         "weights gradients optimizer activations peak allowance host",
-        "flops operators upload_bytes download_bytes disk_bytes seconds hours bound_by",
+        "flops operators upload_bytes download_bytes disk_bytes communication_bytes seconds hours "
+        "bound_by",
         "device training trainable parameters trainable_parameters weight_bytes stream_blocks "
         "disk_blocks "
         "blocks stream_saved_bytes stream_bytes_per_step offload_activations stream_trainable "

@@ -18,6 +18,10 @@ ASSUMED = "RTX 4090"
 """What `fit` ranks plans for, when it knows of no card."""
 NVME = 3e9
 """The bytes a second that a disk is taken to read."""
+NETWORK = 12.5e9
+"""The bytes a second that a machine is taken to send to the next one, which is 100 Gbit."""
+_NVLINK_SHARE, _PCIE_SHARE = 0.75, 0.5
+"""What a collective is taken to reach: of NVLink's rating, or else of the link to RAM."""
 _PCIE_4_LANE = 25e9 / 16
 """The bytes a second that pinned copies get each way. On paper 16 lanes carry 31.5 billion."""
 
@@ -28,7 +32,7 @@ _FORMS = r"sxm\d?|pcie"
 
 @attrs.frozen(kw_only=True)
 class Card:
-    """A card, with the link and the disk that feed it. Speeds are per second."""
+    """A card, with the link, the disk and the network that feed it. Speeds are per second."""
 
     name: str
     memory: int
@@ -40,8 +44,22 @@ class Card:
     link: float
     """The bytes from or to pinned RAM, in each direction at once."""
     disk: float = NVME
+    nvlink: float | None = None
+    """Its rating in each direction, if such cards are usually joined by it."""
+    network: float = NETWORK
     other_memory: int | None = None
     """That of another card with the same name, if the name that was given could mean either."""
+
+    @property
+    def peer_speed(self) -> float:
+        """The bytes that it sends to another card of its machine. PCIe goes by way of RAM."""
+        return _NVLINK_SHARE * self.nvlink if self.nvlink else _PCIE_SHARE * self.link
+
+    def ring_speed(self, ranks: int, per_machine: int) -> float:
+        """That of the slowest hop in a ring of these ranks."""
+        if ranks <= per_machine:
+            return self.peer_speed
+        return min(self.network, self.peer_speed if per_machine > 1 else self.link)
 
     def doubts(self) -> list[str]:
         """What to tell someone who takes its memory as their budget."""
@@ -61,6 +79,8 @@ class Card:
             bandwidth=round(self.bandwidth),
             link_speed=round(self.link),
             disk_speed=round(self.disk),
+            peer_speed=round(self.peer_speed),
+            network_speed=round(self.network),
         )
 
 
@@ -75,6 +95,7 @@ def shipped_cards() -> list[Card]:
             fp32_flops=float(row["fp32_tflops"]) * 1e12,
             bandwidth=float(row["bandwidth_gbs"]) * 1e9,
             link=_pcie(int(row["pcie_generation"]), int(row["pcie_lanes"])),
+            nvlink=float(row["nvlink_gbs"]) * 1e9 if row["nvlink_gbs"] else None,
             other_memory=int(row["other_gib"]) * GIB if row["other_gib"] else None,
         )
         cards.append(card)
@@ -143,6 +164,16 @@ def with_speeds(card: Card, link: object, disk: object, options: tuple[str, str]
     if disk is not None:
         card = attrs.evolve(card, disk=_speed(disk, options[1], "500MB/s"))
     return card
+
+
+def with_network(card: Card, speed: object, option: str) -> Card:
+    """The card in machines that this network joins. Its speed may be in bits, as it is sold."""
+    if speed is None:
+        return card
+    bits = re.fullmatch(r"(\d+\.?\d*) *([mg]) *(?:bit(?: */ *s)?|bps|be)", _typed(speed))
+    if bits and "Bps" not in str(speed):
+        speed = float(bits[1]) * (1e6 if bits[2] == "m" else 1e9) / 8
+    return attrs.evolve(card, network=_speed(speed, option, "25Gbit"))
 
 
 def _typed(value: object) -> str:

@@ -15,6 +15,7 @@ from placement.estimate.habits import Habits
 from placement.estimate.memory.allowance import allowance
 from placement.estimate.memory.layout import ComponentInPhase, PhaseLayout, lay_out
 from placement.estimate.memory.loading import loading_phase
+from placement.estimate.memory.refusals import packed_among_sharded
 from placement.estimate.memory.tally import add_up_phase
 from placement.estimate.memory.weights import SharedWeights, Weight
 from placement.estimate.ranks import notes_on_ranks
@@ -75,7 +76,7 @@ def possible_ways(plan: PlanConfig, model: Model) -> list[PlanConfig]:
     if plan.across_ranks is not Parallel.AUTO:
         return [plan]
     replicated = plan.amended({"parallel": Parallel.REPLICATE.value})
-    if not can_shard(plan, model.tables):
+    if not can_shard(plan, model.tables) or packed_among_sharded(plan, model):
         return [replicated]
     sharded = plan.amended({"parallel": Parallel.SHARD.value})
     if any(steps_in_backward(plan.states(phase, model.tables)) for phase in plan.phases):

@@ -73,12 +73,14 @@ class Cost(TypedDict):
     download_bytes: int | None
     disk_bytes: int | None
     """What is read from checkpoints. The system's cache may serve some of it."""
+    communication_bytes: int | None
+    """What a rank sends to the others under `parallel`. It receives as many."""
     seconds: Range | None
     """Only for a card."""
     hours: Range | None
     """For the whole run, if its steps are known too."""
     bound_by: str | None
-    """What is busy longest: `compute`, `launches`, `link`, `disk` or `cpu`."""
+    """What is busy longest: `compute`, `launches`, `link`, `disk`, `cpu`, `cache` or `network`."""
 
 
 class CardResult(TypedDict):
@@ -90,6 +92,9 @@ class CardResult(TypedDict):
     bandwidth: int
     link_speed: int
     disk_speed: int
+    peer_speed: int
+    """To another card of the same machine."""
+    network_speed: int
 
 
 class Timeline(NamedTuple):
@@ -98,7 +103,10 @@ class Timeline(NamedTuple):
     passes: list[tuple[str, int, float, float]]
     """Each one's name, repeats, start and end."""
     lanes: dict[str, list[tuple[float, float]]]
-    """When the `disk`, the link (`up`, `down`), the card (`compute`) and the `cpu` work."""
+    """When the `disk`, the link (`up`, `down`), the card (`compute`) and the `cpu` work.
+
+    Several ranks also have the system's `cache` and the `network`.
+    """
 
 
 class PhaseResult(TypedDict):

@@ -58,7 +58,8 @@ def wrapped(lines: Iterable[str]) -> Iterator[str]:
 def _summary(found: Fit) -> Iterator[str]:
     device, host = map(format_size, largest_needs(found.result))
     yield f"Fits {words.budgets(found.result)}."
-    yield f"Needs {device} on the device and {host} on the host, allowances included."
+    card, machine = words.sides(found.result)
+    yield f"Needs {device} on {card} and {host} on {machine}, allowances included."
     yield from speed.time(found.result)
     yield "Changes:" if found.changes else "No change was needed."
     for change in found.changes:

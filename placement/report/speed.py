@@ -14,6 +14,8 @@ _BOUNDS = {
     "link": "the copies between RAM and the card",
     "disk": "the disk",
     "cpu": "the optimizer's step on the CPU",
+    "cache": "the copies of shared weights from the system's cache",
+    "network": "the communication between the cards",
 }
 _UNITS = (("hours", 1), ("minutes", 60), ("seconds", 3600))
 _RANGE: Final = ("low", "expected", "high")
@@ -42,7 +44,11 @@ def time(result: Result) -> list[str]:
             f"The run's {result['workload']['steps']:,} steps take about {likely} {unit} ({least} "
             f"to {most}), without loading, caching and samples."
         )
-    if result["workload"]["processes"] > 1:
+    ranks = result["workload"]["processes"]
+    if result["parallel"]:
+        samples = ranks * batches * result["workload"]["batch_size"]
+        lines.append(f"In that step, the {ranks} ranks train on {samples} samples between them.")
+    elif ranks > 1:
         lines.append("That is one process, without the time that it waits for the others.")
     return lines
 
@@ -62,6 +68,13 @@ def traffic(result: Result) -> list[str]:
         if card:
             line += f", which is taken to give {per_second(card['disk_speed'])}"
         lines.append(f"{line}. RAM that is free caches some of it.")
+    if sent := cost["communication_bytes"]:
+        line = f"In a step, each rank sends {format_size(sent)} to the others"
+        if card:
+            line += f", at an assumed {per_second(card['peer_speed'])} between cards"
+            if result["workload"]["processes"] > result["workload"]["processes_per_machine"]:
+                line += f" and {per_second(card['network_speed'])} between machines"
+        lines.append(f"{line}.")
     return lines
 
 

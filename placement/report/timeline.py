@@ -23,8 +23,12 @@ text-overflow:ellipsis;text-indent:3px;box-shadow:inset 1px 0 #9aa3b2}
 .placement .down{fill:#56b4e9;background:#56b4e9}
 .placement .compute{fill:#009e73;background:#009e73}
 .placement .cpu{fill:#e69f00;background:#e69f00}
+.placement .cache{fill:#cc79a7}
+.placement .network{fill:#d55e00}
 """
 _LANES = {"disk": ("disk",), "link": ("up", "down"), "card": ("compute",), "CPU": ("cpu",)}
+_LANES |= {"cache": ("cache",), "network": ("network",)}
+_IF_USED = ("CPU", "cache", "network")
 _KEYS = {"disk": "reading", "up": "to the card", "down": "from the card", "compute": "computing"}
 _WIDTH = 2000
 """The drawing's units across. Spans that are nearer than a tenth of one are joined."""
@@ -34,7 +38,7 @@ def draw(timeline: Timeline) -> str:
     seconds = timeline.passes[-1][-1]
     cells = ["<span></span>", _passes(timeline, seconds), '<span class="quiet">busy</span>']
     for label, resources in _LANES.items():
-        if label == "CPU" and not timeline.lanes.get("cpu"):
+        if label in _IF_USED and not timeline.lanes.get(resources[0]):
             continue
         paths, busy = [], 0.0
         for row, resource in enumerate(resources):

@@ -82,6 +82,8 @@ def subtitle(result: Result) -> str:
             parts.append(f"{key} in {method}")
     if workload["processes"] > 1:
         parts.append(f"{workload['processes']} processes")
+    if result["parallel"]:
+        parts.append(f"parallel: {result['parallel']}")
     return ", ".join(parts)
 
 
@@ -172,9 +174,15 @@ def _moving(result: Result) -> list[str]:
     return lines
 
 
+def sides(result: Result) -> tuple[str, str]:
+    """What the two budgets are of."""
+    return ("each card", "each machine") if result["parallel"] else ("the device", "the host")
+
+
 def budgets(result: Result) -> str:
-    sides = (("the device", result["budget"]), ("the host", result["host_budget"]))
-    return " and ".join(f"{format_size(size)} on {side}" for side, size in sides if size)
+    device, host = sides(result)
+    sizes = ((device, result["budget"]), (host, result["host_budget"]))
+    return " and ".join(f"{format_size(size)} on {side}" for side, size in sizes if size)
 
 
 def verdict(result: Result) -> list[str]:

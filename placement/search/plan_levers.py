@@ -74,8 +74,12 @@ class _Streaming:
     """Those of them that do not stream as `train` does."""
     with_learners: bool
     fewest: int
+    is_sharded: bool
+    """FSDP2 offloads the same blocks in every phase."""
 
     def lever(self) -> Lever:
+        if self.is_sharded:  # It has no buffers of ours, so each block saves its bytes.
+            return Lever([self._change(count) for count in range(self.fewest, self.blocks + 1)])
         counts = [count for count in _useful_counts(self.blocks) if count >= self.fewest]
         finer = functools.cache(functools.partial(self._lever_for_train, counts))
         return Lever([self._change(count) for count in counts], finer=finer)
@@ -134,7 +138,9 @@ def _steppings(plan: PlanConfig, start: Result, on_cpu: list[Lever]) -> Iterator
     yield []
     if on_cpu:
         yield on_cpu
-    if is_fine_tune(start) and not stepping.why_not_step_in_backward(plan):
+    # A plan that does not say how many processes it has may be run by several.
+    may_have_ranks = plan.parallel is not None and plan.workload.processes != 1
+    if is_fine_tune(start) and not (may_have_ranks or stepping.why_not_step_in_backward(plan)):
         yield [_switch("Step each block in backward", _IN_BACKWARD, _IN_BACKWARD_DUTY)]
 
 
@@ -251,13 +257,20 @@ def _streaming(plan: PlanConfig, start: Result) -> Iterator[Lever]:
             with_own_count=own,
             with_learners=learns,
             fewest=train[name]["stream_blocks"] if is_kept else 0,
+            is_sharded=_is_sharded(plan, start, name),
         ).lever()
+
+
+def _is_sharded(plan: PlanConfig, start: Result, name: str) -> bool:
+    train = plan.train_states(start["phases"]["train"]["components"])
+    return name in train and plan.shards(name, train[name])
 
 
 def _frozen_and_large(plan: PlanConfig, start: Result, *roles: str) -> list[str]:
     """Those in these roles whose blocks are their checkpoint's, the largest first."""
     train = start["phases"]["train"]["components"]
     names = [name for name in train if plan.roles.of(name) in roles]
+    names = [name for name in names if not _is_sharded(plan, start, name)]
     frozen = [name for name in names if train[name]["trainable"] in ("none", "lora")]
     return sorted(frozen, key=lambda name: -(train[name]["weight_bytes"] or 0))
 

@@ -9,7 +9,7 @@ import attrs
 
 from placement.errors import PlanError
 from placement.estimate.catalog import Model
-from placement.estimate.dry_run import Budgets, estimate
+from placement.estimate.dry_run import Budgets, estimate, possible_ways
 from placement.plan import schema
 from placement.plan.config import PlanConfig
 from placement.plan.stepping import why_not_stream_trainable
@@ -17,6 +17,7 @@ from placement.search import plan_levers, sizes
 from placement.search.fit import Fit
 from placement.search.levers import Choice
 from placement.search.search import Search
+from placement.search.ways import EitherWay
 from placement.units import format_size
 
 _SLOWER_FOR_DESKTOP = 1.02
@@ -24,11 +25,21 @@ _SLOWER_FOR_DESKTOP = 1.02
 
 def search_for(
     plan: PlanConfig, model: Model, budgets: Budgets, may_ask_trainer: bool = True
-) -> Search:
-    """The search over a plan's levers. Those with a duty need `may_ask_trainer`."""
+) -> Search | EitherWay:
+    """The search over a plan's levers. Those with a duty need `may_ask_trainer`.
+
+    For several processes, what it finds has `replicate` or `shard` in place of `parallel: auto`.
+    """
     # A plan that says `quantize` without `apply` is of a trainer that quantises in its own way.
     if plan.workload.apply is None and not plan.workload.quantize:
         plan = plan.amended({"workload": {"apply": True}})
+    searches = [
+        _search(each, model, budgets, may_ask_trainer) for each in possible_ways(plan, model)
+    ]
+    return EitherWay(*searches) if len(searches) > 1 else searches[0]
+
+
+def _search(plan: PlanConfig, model: Model, budgets: Budgets, may_ask_trainer: bool) -> Search:
     start = Fit(plan, estimate(plan, model, budgets))
     if not start.is_known:
         notes = start.result["notes"]
@@ -91,6 +102,8 @@ def smallest_budgets(nearest: Fit) -> str:
     ending = ", after changes that alter the results." if nearest.is_lossy else "."
     if plan_levers.is_fine_tune(nearest.result) and (why := why_not_stream_trainable(nearest.plan)):
         ending += f" stream_trainable would need less, but it {why}."
-    return (
-        f"The smallest budgets that would: {device} on the device, with {host} on the host{ending}"
-    )
+    if way := nearest.result["parallel"]:
+        sizes = f"{device} on each card, with {host} on each machine, under `parallel: {way}`"
+    else:
+        sizes = f"{device} on the device, with {host} on the host"
+    return f"The smallest budgets that would: {sizes}{ending}"

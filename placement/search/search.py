@@ -40,8 +40,17 @@ class Search:
     def best(self) -> Fit:
         """The fastest of what fits at the lowest price, or else the attempt that came nearest."""
         for costly in self.levers.costly:
-            if found := self._first_to_fit(costly):
-                return self._with_welcome(self._leaving_room(self._fastest(found)))
+            if found := self.best_with(costly):
+                return found
+        return self.nearest()
+
+    def best_with(self, costly: Sequence[Lever]) -> Fit | None:
+        """The fastest of what fits with no other levers that change the results than these."""
+        found = self._first_to_fit(costly)
+        return found and self._with_welcome(self._leaving_room(self._fastest(found)))
+
+    def nearest(self) -> Fit:
+        """The best of the attempts so far, if none fits."""
         return min(filter(None, self._tried.values()), key=self.distance)
 
     def can_fit(self) -> bool:

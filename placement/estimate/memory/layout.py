@@ -172,6 +172,7 @@ def lay_out(run: Run, phases: Mapping[str, States]) -> dict[str, PhaseLayout]:
     weights = weigh(model.roles, tuple(parameters.items()), dtypes, learning, ranks)
     cached = [name for name in parameters if _is_cached(plan, name, phases)]
     refusals.check_tiling(plan, model)
+    refusals.check_sharding(plan, model)
     refusals.check_learning(plan, model, weights, phases)
     return {
         name: _Phase(run, weights, name, phases["train"], states, cached).lay_out()

@@ -12,7 +12,8 @@ from placement.models.lora import NAMED_TARGETS, lora_layers
 from placement.plan import parameters as rules
 from placement.plan.checks import cannot_tile
 from placement.plan.config import PlanConfig
-from placement.plan.state import State
+from placement.plan.quantization import FP8, INT8
+from placement.plan.state import Parallel, State
 
 
 def check_learning(
@@ -38,6 +39,28 @@ def check_learning(
                 raise _no_layer(plan, f"lora_targets matches no layer of {name!r}")
             message = rules.describe_empty_selector(name, weights.parameters[name], selector)
             raise plan.setting_at(phase, name, "trainable").error(message)
+
+
+def packed_among_sharded(plan: PlanConfig, model: Model) -> tuple[str, str] | None:
+    """A component that `shard` is for, and the type that FSDP2 cannot shard its weights in."""
+    for name, train in plan.train_states(model.tables).items():
+        table = model.tables.get(name)
+        if table is None or not plan.would_shard(name, train):
+            continue
+        if table.quantize in (FP8, INT8):
+            return name, str(table.quantize)
+        if table.packings and not (train.requires_grad or "all" in train.selectors):
+            return name, ", ".join(table.packings)
+    return None
+
+
+def check_sharding(plan: PlanConfig, model: Model) -> None:
+    if plan.across_ranks is Parallel.SHARD and (found := packed_among_sharded(plan, model)):
+        name, kind = found
+        raise plan.position("parallel").error(
+            f"`parallel: shard` cannot be used: {name!r} has weights in {kind}, which FSDP2 cannot "
+            "shard. Use `parallel: replicate`, or a checkpoint in 16 or 32 bits."
+        )
 
 
 def check_tiling(plan: PlanConfig, model: Model) -> None:

@@ -31,7 +31,11 @@ class Constants(NamedTuple):
     pageable_speed: float = 10e9
     """The most bytes a second that go from or to RAM that is not pinned."""
     cpu_bandwidth: float = 25e9
-    """The bytes a second that an optimizer's operators touch on the CPU."""
+    """The bytes a second that an optimizer's operators touch on the CPU. Ranks share them."""
+    cache_speed: float = 5e9
+    """The bytes a second that a rank copies from the system's cache of files to pinned RAM."""
+    hop_seconds: float = 10e-6
+    """What a collective takes for each rank of its ring, however small it is."""
 
 
 FITTED = Constants()
@@ -45,16 +49,26 @@ class Way(enum.Enum):
     """The card first waits for the download before this one, whose memory is then freed."""
     DOWN_THEN_UP = enum.auto()
     """As many bytes leave to make room, on the same stream."""
+    ACROSS = enum.auto()
+    """A collective, in which each rank sends as many bytes to the next one in a ring."""
+
+
+UNAWAITED = -1
+"""In place of a task's index, for a collective that only the end of its pass waits for."""
 
 
 class Copy(NamedTuple):
     way: Way
     nbytes: int
     due: int = 0
-    """For an upload, the index of the task that waits for it."""
+    """For an upload or a collective, the index of the task that waits for it."""
     read: int = 0
     """The bytes that must first come from the disk."""
     is_pinned: bool = True
+    is_cached: bool = False
+    """Whether what is `read` comes from the system's cache instead."""
+    follows: bool = False
+    """Whether it starts only when the task's copy before it has ended."""
 
 
 @attrs.define
@@ -80,11 +94,14 @@ class Clock:
     """Follows a step's passes in turn. Each resource is free again at a moment of its own.
 
     The CPU launches ahead of the card, so a task ends when both have done their part. A pass that
-    repeats is played once.
+    repeats is played once. It is the clock of one of the `ranks`, which all keep the same pace.
     """
 
-    def __init__(self, card: Card, constants: Constants = FITTED) -> None:
+    def __init__(
+        self, card: Card, constants: Constants = FITTED, ranks: int = 1, per_machine: int = 1
+    ) -> None:
         self._card, self._constants = card, constants
+        self._ranks, self._per_machine = ranks, per_machine
         self.seconds = 0.0
         self.busy: defaultdict[str, float] = defaultdict(float)
         """The seconds for which each resource works."""
@@ -97,7 +114,7 @@ class Clock:
     @property
     def bound_by(self) -> str:
         busy = self.busy | {"link": max(self.busy["up"], self.busy["down"])}
-        bounds = ("compute", "launches", "link", "disk", "cpu")
+        bounds = ("compute", "launches", "link", "disk", "cpu", "cache", "network")
         return max(bounds, key=lambda bound: busy[bound])
 
     def play(self, one: Pass) -> None:
@@ -106,11 +123,15 @@ class Clock:
         self._flops = self._card.fp32_flops if one.in_fp32 else self._card.flops
         arrivals: dict[int, float] = {}
         for index, task in enumerate(one.tasks):
+            ended = start
             for copy in task.copies:
+                earliest = ended if copy.follows else start
                 if copy.way is Way.DOWN:
-                    self._download(copy)
-                else:
-                    arrivals[copy.due] = self._upload(copy)
+                    ended = self._download(copy, earliest)
+                    continue
+                move = self._communicate if copy.way is Way.ACROSS else self._upload
+                ended = move(copy, earliest)
+                arrivals[copy.due] = max(ended, arrivals.get(copy.due, start))
             self._run(task, arrivals.get(index, start))
         end = max(self._free.values(), default=start)
         self.seconds += one.repeats * (end - start)
@@ -119,7 +140,7 @@ class Clock:
     def _run(self, task: Task, arrival: float) -> None:
         card, constants, load, free = self._card, self._constants, task.load, self._free
         if task.on_cpu:
-            seconds = load.touched / constants.cpu_bandwidth
+            seconds = self._per_machine * load.touched / constants.cpu_bandwidth
             free["launches"] = self._use("cpu", max(free.values(), default=arrival), seconds)
             return
         computing = (load.products + load.attention) / (constants.product_share * self._flops)
@@ -130,13 +151,23 @@ class Clock:
         free["launches"] += launching
         self._use("compute", max(arrival, first_launch, free["launches"] - computing), computing)
 
-    def _upload(self, copy: Copy) -> float:
+    def _communicate(self, copy: Copy, earliest: float) -> float:
+        """A ring is as fast as its slowest hop."""
+        speed = self._card.ring_speed(self._ranks, self._per_machine)
+        seconds = copy.nbytes / speed + (self._ranks - 1) * self._constants.hop_seconds
+        start = max(earliest, self._free["compute"], self._free["launches"])
+        return self._use("network", start, seconds)
+
+    def _upload(self, copy: Copy, earliest: float) -> float:
         """Return when it has arrived."""
         free = self._free
         if copy.read:  # The reader is one block ahead, and the CPU waits for it.
-            was_read = self._use("disk", self._stages[0], copy.read / self._card.disk)
+            source, speed = "disk", self._card.disk
+            if copy.is_cached:
+                source, speed = "cache", self._constants.cache_speed
+            was_read = self._use(source, self._stages[0], copy.read / speed)
             free["launches"] = max(free["launches"], was_read)
-        start = max(free["compute"], free["launches"], free["up"])
+        start = max(earliest, free["compute"], free["launches"], free["up"])
         if copy.way is Way.DOWN_THEN_UP:
             start = self._use("down", start, self._copying(copy))
             self.busy["up"] += self._repeats * self._copying(copy)
@@ -147,12 +178,14 @@ class Clock:
             free["launches"] = end
         return end
 
-    def _download(self, copy: Copy) -> None:
+    def _download(self, copy: Copy, earliest: float) -> float:
         free = self._free
         free["compute"] = max(free["compute"], free["down"])
-        end = self._use("down", max(free["compute"], free["launches"]), self._copying(copy))
+        start = max(earliest, free["compute"], free["launches"])
+        end = self._use("down", start, self._copying(copy))
         if not copy.is_pinned:
             free["launches"] = end
+        return end
 
     def _copying(self, copy: Copy) -> float:
         link = self._card.link

@@ -108,15 +108,19 @@ class Step:
             upload_bytes=None,
             download_bytes=None,
             disk_bytes=None,
+            communication_bytes=None,
             seconds=None,
             hours=None,
             bound_by=None,
         )
         on_cpu = self._run.plan.device == Place.HOST
         if self._knows_bytes or (on_cpu and self._calls.is_training):
-            moved = Counter[str]() if on_cpu else _traffic(self.passes)
+            traffic = _traffic(self.passes)
+            moved = Counter[str]() if on_cpu else traffic
             cost["upload_bytes"], cost["download_bytes"] = moved["up"], moved["down"]
             cost["disk_bytes"] = moved["read"]
+            if all(component.weights for component in self._calls.running):
+                cost["communication_bytes"] = traffic["across"]
         if self._knows_work:
             loads = [(each.repeats, total(t.load for t in each.tasks)) for each in self.passes]
             cost["flops"] = sum(n * (load.products + load.attention) for n, load in loads)
@@ -124,6 +128,8 @@ class Step:
         if card is None or on_cpu or not (self._knows_work and self._knows_bytes):
             return cost, None
         clock = Clock(card, constants)
+        if self._run.plan.across_ranks:
+            clock = Clock(card, constants, self._run.workload.processes, self._run.ranks_in_ram)
         for each in self.passes:
             clock.play(each)
         cost["seconds"], cost["bound_by"] = _around(clock.seconds), clock.bound_by
@@ -168,7 +174,10 @@ def _traffic(passes: Iterable[Pass]) -> Counter[str]:
     moved: Counter[str] = Counter()
     for _, tasks, repeats, _ in passes:
         for copy in (copy for task in tasks for copy in task.copies):
+            if copy.way is Way.ACROSS:
+                moved["across"] += repeats * copy.nbytes
+                continue
             moved["up"] += repeats * copy.nbytes * (copy.way is not Way.DOWN)
             moved["down"] += repeats * copy.nbytes * (copy.way is not Way.UP)
-            moved["read"] += repeats * copy.read
+            moved["read"] += repeats * copy.read * (not copy.is_cached)
     return moved

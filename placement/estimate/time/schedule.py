@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from placement.estimate.habits import Swapping, Travel
 from placement.estimate.memory.layout import ComponentInPhase, GroupInPhase, PhaseLayout
-from placement.estimate.memory.optimizers import cost_by_block
+from placement.estimate.memory.optimizers import as_stepped, cost_by_block, gathered_for_step
 from placement.estimate.run import Run
-from placement.estimate.time.clock import Copy, Pass, Task, Way
+from placement.estimate.time.clock import UNAWAITED, Copy, Pass, Task, Way
 from placement.estimate.time.loads import Load, optimizer_step, total, unpacking_by_block
 from placement.models.trace_settings import NO_BLOCK, Profile, Stretch
-from placement.plan.state import Place
+from placement.plan.state import Parallel, Place
 from placement.plan.streaming import BUFFERS
 
 # The CPU's time for a Placer's hooks, counted in operators. `benchmarks/hooks.py` measures them.
@@ -26,6 +26,8 @@ _PARKING = 9
 """For an offloaded activation, in one direction."""
 _COPYING = 2
 """For one gradient, weight or tensor of the optimizer's state, in one direction."""
+_GATHERING = 3
+"""For one weight of a block that FSDP2 gathers. This one is assumed."""
 
 
 class _BlockLearners(NamedTuple):
@@ -38,6 +40,10 @@ class _BlockLearners(NamedTuple):
     """The bytes of their optimizer's state, if that lives in RAM."""
     state_tensors: int
     is_streamed: bool
+    scattered: int
+    """If they are sharded, the bytes of their whole gradients."""
+    gathered: int
+    """The bytes that their step needs whole."""
 
 
 class ComponentSchedule:
@@ -65,7 +71,7 @@ class ComponentSchedule:
         self._learners = list(self._find_learners())
         weights = component.weights
         self._unpacking = unpacking_by_block(weights, run.habits.unpacker) if weights else {}
-        self._on_disk = _read_by_block(component)
+        self._read = _read_by_block(component)
         self.streamed_uploads = 0
         """The bytes that its streamed blocks upload in the step."""
         self.passes = list(self._passes())
@@ -79,12 +85,16 @@ class ComponentSchedule:
                     is_away = block in streamed or phase.state_visits
                     in_parts = is_away or phase.steps_in_backward or block == NO_BLOCK
                     learners = _BlockLearners(
-                        step=optimizer_step(optimizer, own, phase.rounds, in_parts),
+                        step=optimizer_step(
+                            optimizer, as_stepped(optimizer, own), phase.rounds, in_parts
+                        ),
                         tensors=len(own.weights),
                         nbytes=own.gradient_bytes,
                         state=costs[block].state if is_away else 0,
                         state_tensors=costs[block].tensors * len(own.weights) if is_away else 0,
                         is_streamed=block in streamed,
+                        scattered=own.whole_bytes if own.gathered_bytes else 0,
+                        gathered=gathered_for_step(optimizer, own),
                     )
                     yield block, learners
 
@@ -116,6 +126,8 @@ class ComponentSchedule:
             if label == "backward":
                 self._move_gradients(tasks, is_first)
             yield Pass(label if backward else name, tasks, repeats)
+        if backward and (copies := self._averaging()):
+            yield Pass("averaging", [Task(Load(), copies)], repeats)
 
     def _load_of(self, stretch: Stretch, is_backward: bool) -> Load:
         is_recomputed = self._is_recomputed(stretch.block)
@@ -141,6 +153,8 @@ class ComponentSchedule:
     ) -> int:
         """Start each streamed block's upload when the one before it begins. Return their bytes."""
         streamed, travel = self._component.streamed, self._swapping.travel
+        if self._component.is_sharded:
+            return self._gather_blocks(tasks, stretches)
         if travel is Travel.EXCHANGE:
             return self._exchange_blocks(tasks, stretches)
         is_pinned = self._is_pinned and not self._swapping.is_pageable
@@ -155,13 +169,30 @@ class ComponentSchedule:
             if is_there:
                 in_buffers.remove(block)
             else:
-                copy = Copy(Way.UP, size, index, self._on_disk.get(block, 0), is_pinned)
+                is_cached = self._component.is_cached and block not in self._component.on_disk
+                copy = Copy(Way.UP, size, index, self._read.get(block, 0), is_pinned, is_cached)
                 tasks[index if previous is None else previous].copies.append(copy)
                 fetched += size
             hooks = _BINDING + _WATCHING * tasks[index].load.operators
             _add_launches(tasks[index], int(not is_there), hooks)
             in_buffers.append(block)
             previous = index
+        return fetched
+
+    def _gather_blocks(self, tasks: list[Task], stretches: Sequence[Stretch]) -> int:
+        """FSDP2 gathers a block while the one before it runs. A shard in RAM goes up first."""
+        blocks = self._component.weights.blocks if self._component.weights else {}
+        fetched, previous = 0, None
+        for index, (block, _) in enumerate(stretches):
+            if block not in blocks or not blocks[block].gathered_bytes:
+                continue
+            copies = tasks[index if previous is None else previous].copies
+            if shard := self._component.streamed.get(block, 0):
+                copies.append(self._up(shard, index))
+            gather = self._across(blocks[block].gathered_bytes, index)
+            copies.append(gather._replace(follows=bool(shard)))
+            _add_launches(tasks[index], 2, _GATHERING * len(blocks[block].weights))
+            fetched, previous = fetched + shard, index
         return fetched
 
     def _exchange_blocks(self, tasks: list[Task], stretches: Sequence[Stretch]) -> int:
@@ -195,6 +226,11 @@ class ComponentSchedule:
             if block == NO_BLOCK or block not in stretches:
                 continue
             index = stretches[block]
+            if learners.scattered:
+                tasks[index + 1].copies += self._scatter(learners)
+                continue
+            if self._has_buckets(learners):
+                tasks[index + 1].copies.append(self._all_reduce(learners.nbytes))
             task, up, down, copies = tasks[index], 0, 0, 0
             if learners.is_streamed:  # Its new weights, if not its gradients.
                 down, copies = learners.nbytes, learners.tensors
@@ -212,9 +248,38 @@ class ComponentSchedule:
             if down:
                 tasks[index + 1].copies.append(self._down(down))
 
+    def _scatter(self, learners: _BlockLearners) -> list[Copy]:
+        """The CPU waits while FSDP2 takes an offloaded block's share of the gradients down."""
+        copies = [self._across(learners.scattered, UNAWAITED)]
+        if learners.is_streamed:
+            copies.append(Copy(Way.DOWN, learners.nbytes, is_pinned=False, follows=True))
+        return copies
+
+    def _has_buckets(self, learners: _BlockLearners) -> bool:
+        """Whether DDP averages their gradients while backward goes on."""
+        is_resident = self._component.place is Place.ACCELERATOR and not learners.is_streamed
+        return is_resident and self._run.plan.across_ranks is Parallel.REPLICATE
+
+    def _averaging(self) -> list[Copy]:
+        """The other gradients are averaged after backward, with nothing beside that.
+
+        So, in effect, are those of no block, since some are made last.
+        """
+        copies: list[Copy] = []
+        for block, learners in self._learners if self._run.plan.across_ranks else ():
+            if learners.scattered or (block != NO_BLOCK and self._has_buckets(learners)):
+                continue
+            size = learners.nbytes
+            if learners.is_streamed:
+                copies += [self._up(size, UNAWAITED), self._all_reduce(size), self._down(size)]
+            else:
+                copies.append(self._all_reduce(size))
+        return [copy._replace(follows=True) for copy in copies]
+
     def _visit(self, is_first: bool) -> list[Task]:
         """Nothing runs while a visitor comes, or while what it has learnt leaves."""
         up = down = read = 0
+        is_cached = self._component.is_cached and self._component.state.waits is not Place.RELEASED
         for group in self._groups:
             if not group.residency().visits:
                 continue
@@ -222,10 +287,12 @@ class ComponentSchedule:
             if group.residency().weights is Place.RELEASED:
                 in_file = group.weights.file_bytes_by_block
                 read += in_file.total() - sum(in_file[block] for block in self._component.on_disk)
+            elif is_cached:
+                read += group.weights.nbytes - group.streamed
             size, state = self._visiting_learners(group)
             gradients = 0 if is_first else size
             up, down = up + state + gradients, down + size + state + gradients
-        arrival = Task(Load(), [Copy(Way.UP, up, 0, read, self._is_pinned)])
+        arrival = Task(Load(), [Copy(Way.UP, up, 0, read, self._is_pinned, is_cached)])
         return [arrival, Task(Load(), [self._down(down)])] if down else [arrival]
 
     def _visiting_learners(self, group: GroupInPhase) -> tuple[int, int]:
@@ -256,7 +323,9 @@ class ComponentSchedule:
                 copies += 3 * learners.tensors
             task = Task(learners.step, [self._down(leaving)] if leaving else [])
             _add_launches(task, copies, _COPYING * copies)
-            if up:
+            if learners.scattered:
+                task.copies += self._before_shards_step(learners, up, len(tasks))
+            elif up:
                 (tasks[-1] if tasks else task).copies.append(self._up(up, len(tasks)))
             tasks.append(task)
             leaving = down
@@ -265,6 +334,22 @@ class ComponentSchedule:
         if on_cpu:
             tasks.append(Task(Load(touched=total(on_cpu).touched), on_cpu=True))
         return tasks
+
+    def _before_shards_step(self, learners: _BlockLearners, up: int, due: int) -> list[Copy]:
+        """Nothing overlaps these. FSDP2 has left the gradients in RAM that is not pinned."""
+        copies = [Copy(Way.UP, up, due, is_pinned=False)] if up else []
+        if learners.gathered:
+            copies.append(self._across(learners.gathered, due))
+        return [copy._replace(follows=True) for copy in copies]
+
+    def _across(self, whole: int, due: int) -> Copy:
+        """An all-gather or a reduce-scatter, in which a rank passes on every share but one."""
+        ranks = self._run.workload.processes
+        return Copy(Way.ACROSS, whole * (ranks - 1) // ranks, due)
+
+    def _all_reduce(self, nbytes: int) -> Copy:
+        """A reduce-scatter, and then an all-gather."""
+        return self._across(2 * nbytes, UNAWAITED)
 
     def _up(self, nbytes: int, due: int) -> Copy:
         return Copy(Way.UP, nbytes, due, is_pinned=self._is_pinned)
@@ -283,10 +368,11 @@ def _shares(whole: int, count: int) -> list[int]:
 
 
 def _read_by_block(component: ComponentInPhase) -> Mapping[int, int]:
-    """What each block on disk reads. A weight that is cast is read as its file has it."""
-    if component.weights is None or not component.on_disk:
+    """What each block reads from its file. A weight that is cast is read as the file has it."""
+    blocks = component.streamed if component.is_cached else component.on_disk
+    if component.weights is None or not blocks:
         return {}
     in_file = component.weights.file_bytes_by_block
     if component.learners:
         in_file = in_file - component.learners.file_bytes_by_block
-    return {block: in_file[block] for block in component.on_disk}
+    return {block: in_file[block] for block in blocks}
