@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from placement import launch
 from placement.checkpoints.model_folder import Hub
 from placement.errors import PlacementError, PlanError, quote, unknown
 from placement.plan import intent
@@ -37,6 +38,7 @@ from placement.runtime.modules.state_lists import by_element, states_in_dict
 from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.modules.token_rows import TokenIds
 from placement.runtime.offload import kinds
+from placement.runtime.parallel.data_parallel import DataParallel
 from placement.runtime.prepare import pretrained
 from placement.runtime.prepare.lazy import LazyComponents, Prepare
 from placement.runtime.prepare.preparer import Preparer
@@ -157,20 +159,22 @@ class Placer:
         prepare: Mapping[str, Prepare],
     ) -> None:
         """`lazy` has the loader of each component that was built empty."""
-        self._plan = _config_of(plan)
+        self._plan, ranks = launch.for_this_launch(_config_of(plan))
         for warning in mistyped_phases(self._plan):
             warnings.warn(warning, stacklevel=3)
         self._components = Components(components, self._plan.roles, self._take_in)
         sources = sources_of(self._plan, loaders, self._components, lazy)
-        verifier = ReleaseVerifier(
-            sources, devices.by_name(self._plan.device), is_lenient=bool(self._plan.workload.apply)
-        )
+        is_lenient = bool(self._plan.workload.apply or ranks)
+        verifier = ReleaseVerifier(sources, devices.by_name(self._plan.device), is_lenient)
+        if ranks:
+            self._plan = launch.sharing_ram(self._plan, self._components, verifier)
         self._tokens = TokenIds(token_ids, self._components)
         self._engine = Engine(self._plan, self._components, verifier, self._annotate)
         self._preparer = Preparer(self._plan, self._engine, verifier, self._tokens)
         self._lazy = LazyComponents(self._plan, self._engine, self._components, lazy, prepare)
+        self._parallel = ranks and DataParallel(self._plan, ranks, self._engine, self._components)
         self._with_prepare = frozenset(prepare)
-        self._watch = StepWatch(self._notice, self._engine.release_what_was_read)
+        self._watch = StepWatch(self._notice, self._before_step)
         self._log = None if log is None else records.MemoryLog(log)
         self._take_in()
 
@@ -252,7 +256,8 @@ class Placer:
         """
         if not isinstance(saved, Snapshot):
             raise PlanError(f"restore() takes what save() returned, not {type(saved).__name__}.")
-        self._engine.restore(saved)
+        with self._transition():
+            self._engine.restore(saved)
         self._write_log(f"back to {saved.label}")
 
     @_seeing_as_stored()
@@ -296,14 +301,18 @@ class Placer:
                 optimizer cannot be stepped as the phase says.
             StateError: The phase steps in backward, and a process group is active.
         """
-        engine = self._engine
+        engine, parameters = self._engine, None if parameters is None else list(parameters)
+        if self._parallel:
+            self._parallel.before_attach(optimizer, parameters or ())
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)
         try:
-            steppers.check(engine.attached, engine.intent, engine.accelerator)
+            sharded = engine.inventory().sharded if self._parallel else ()
+            steppers.check(engine.attached, engine.intent, engine.accelerator, sharded)
         except PlacementError:
             engine.attached.remove(optimizer)
             raise
-        engine.enter({}, engine.intent, engine.label, "attach")
+        with self._transition():
+            engine.enter({}, engine.intent, engine.label, "attach")
 
     def close(self) -> None:
         """Park what streams or is on demand, take off this Placer's hooks, and free its copies.
@@ -311,6 +320,8 @@ class Placer:
         One that has blocks on disk is released, and a released component keeps the hooks that
         refuse its use. Closing twice does no harm.
         """
+        if self._parallel:
+            self._parallel.close()
         self._engine.close()
         self._watch.close()
         self._write_log()
@@ -380,8 +391,20 @@ class Placer:
 
     @_seeing_as_stored()
     def _take_in(self) -> None:
+        if self._parallel:
+            self._parallel.refuse_wrapped(self._engine.inventory())
         self._preparer.take_in(self._engine.inventory(), self._lazy.watched)
+        if self._parallel:
+            self._parallel.take_in(self._engine.inventory())
         self._watch.renew()
+
+    def _transition(self) -> contextlib.AbstractContextManager[None]:
+        return self._parallel.around_transition() if self._parallel else contextlib.nullcontext()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._engine.release_what_was_read()
+        if self._parallel:
+            self._parallel.before_step(optimizer)
 
     @_seeing_as_stored()
     def _notice(self, optimizer: torch.optim.Optimizer) -> None:
@@ -400,7 +423,8 @@ class Placer:
         if StepGuard.on(wrappers.inner_optimizer(optimizer) or optimizer) is None:
             unattached.refuse_rival(engine.attached, stepped)
             is_rounded = not stepped.isdisjoint(engine.rounded.among(owners.values()))
-            if is_rounded or unattached.needs_attaching(owners, engine.intent):
+            is_sharded = any(owner.is_sharded for owner in owners.values())
+            if is_rounded or is_sharded or unattached.needs_attaching(owners, engine.intent):
                 self.attach(optimizer)
 
     def _states(self, phase: Phase) -> dict[str, State]:
@@ -415,13 +439,17 @@ class Placer:
         engine, lazy = self._engine, self._lazy
         label = phase if isinstance(phase, str) else "preset"
         overlay = self._plan.overlays[phase] if isinstance(phase, str) else {}
-        with lazy.prepared_for(asked, overlay, label) as has_prepared:
+        if self._parallel:
+            self._parallel.before_phase(label)
+        with self._transition(), lazy.prepared_for(asked, overlay, label) as has_prepared:
             if has_prepared:  # That may have added a component, such as a LoRA network.
                 asked = self._states(phase)
             states = intent.frozen_for_streaming(self._plan, engine.intent, asked)
             new_intent = intent.updated(engine.intent, states)
             self._preparer.check_states(states)
             not_needed = lazy.not_needed(states, overlay)
+            if self._parallel:
+                self._parallel.shard_for(states, not_needed)
             engine.enter(states, new_intent, label, not_needed=not_needed)
         self._watch.renew()
         return asked

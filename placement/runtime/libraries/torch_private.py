@@ -203,6 +203,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_of_a_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+
+
 def is_making_a_parameter() -> bool:
     """Whether `nn.Parameter` has called `detach`, which must then give its argument's class."""
     frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 3)
@@ -282,6 +287,24 @@ def is_profiling() -> bool:
 def is_in_nested_backward() -> bool:
     """Asked as a pass ends: whether it ran inside another, as a reentrant checkpoint's does."""
     return torch._C._current_autograd_node() is not None
+
+
+def nodes_after_nested_backward() -> list[Any]:
+    """Asked as such a pass ends: nodes that the outer one is yet to run. Else there are none."""
+    node: Any = torch._C._current_autograd_node()
+    following = [] if node is None else [each for each, _ in node.next_functions]
+    return [each for each in following if each is not None]
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass reaches this node."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def is_only_asking_for_gradients() -> bool:
+    """Whether the running pass is one of `autograd.grad`, which adds to no `.grad`."""
+    code = torch.autograd.grad.__code__
+    return any(frame.f_code is code for frame in _frames())
 
 
 def running_losses() -> list[torch.Tensor]:

@@ -15,6 +15,8 @@ from placement.runtime.libraries import torch_private
 _INSERTED = re.compile(
     rf"(?<![^.])({torch_private.COMPILED_MODULE}|{torch_private.CHECKPOINTED_MODULE})\."
 )
+SHARDED_BY_US = "is_sharded_by_placement"
+"""An attribute of the class of each module that `parallel: shard` has given to FSDP2."""
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 

@@ -13,7 +13,14 @@ from torch import nn
 from placement.plan.roles import Roles
 from placement.plan.state import Place
 from placement.runtime.away.classes import plain_class
-from placement.runtime.libraries import huggingface, peft, subclasses, torch_private, wrappers
+from placement.runtime.libraries import (
+    huggingface,
+    peft,
+    subclasses,
+    torch_parallel,
+    torch_private,
+    wrappers,
+)
 from placement.runtime.libraries.overrides import Override
 from placement.runtime.libraries.quantizers.registry import is_quantization_state
 from placement.runtime.libraries.torch_private import MODULE_FIELDS
@@ -76,12 +83,25 @@ class ComponentInventory:
     manager: str | None = None
     """The other library that places it, if one does."""
     under_ddp: bool = False
+    is_parallel: bool = False
+    """Whether its Placer has `parallel` in force."""
+    shards: list[torch_parallel.Shard] = attrs.field(factory=list)
+    """The weights that `parallel: shard` has sharded."""
     follows: dict[int, list[torch.Tensor]] = attrs.field(factory=dict)
     """By the id of an optimizer or an EMA: the parameters that its ownerless tensors follow."""
 
     @property
     def is_prepared(self) -> bool:
         return self.stage is not LifeStage.UNPREPARED
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.shards)
+
+    @property
+    def may_be_under_ddp(self) -> bool:
+        """We may never be shown a trainer's own wrapper."""
+        return not self.is_parallel and wrappers.process_group_is_active()
 
     @functools.cached_property
     def refs(self) -> list[TensorRef]:
@@ -144,7 +164,7 @@ def scan(name: str, given: Sequence[nn.Module]) -> ComponentInventory:
         _scan_module(found, module)
     for cls in {type(module) for module in found.modules}:
         found.memos += huggingface.memo_clearers(cls)
-        if wrappers.is_sharded(cls):
+        if wrappers.is_sharded(cls) and not hasattr(cls, wrappers.SHARDED_BY_US):
             found.manager = "FSDP"
     return found
 
@@ -170,6 +190,11 @@ def _scan_module(found: ComponentInventory, module: nn.Module) -> None:
     for key, value in vars(module).items():
         if key not in MODULE_FIELDS and type(value) not in HOLDS_NO_TENSOR:
             _scan_attribute(found, module, key, value)
+    if hasattr(type(module), wrappers.SHARDED_BY_US):
+        for shard in torch_parallel.shards_of(module):
+            found.shards.append(shard)
+            key = f"{shard.key}.padded"
+            found.others.append(TensorRef(shard.holder, key, shard.padded, "weight", shard.weight))
     found.hook_sets.update(hook.owner for hook in own_pre_hooks(module))
 
 
@@ -179,7 +204,7 @@ def _scan_parameter(
     found.parameters.append(TensorRef(module, key, tensor, "weight"))
     if plain_class(tensor) is not nn.Parameter:
         kind: TensorKind = "weight" if subclasses.is_wrapper(tensor) else "quantization"
-        for field, value in vars(tensor).items():
+        for field, value in subclasses.fields(tensor).items():
             found.others += tensors_in(module, f"{key}.{field}", value, kind, tensor)
     if tensor.is_leaf and tensor.grad is not None:
         found.others += tensors_in(module, f"{key}.grad", tensor.grad, "gradient", tensor)
@@ -210,7 +235,7 @@ def tensors_in(
     if isinstance(value, torch.Tensor):
         yield TensorRef(holder, key, value, kind, owner)
         if subclasses.is_wrapper(value):
-            items = vars(value).items()
+            items = subclasses.fields(value).items()
     elif isinstance(value, dict):
         items = value.items()
     elif isinstance(value, list | tuple):
@@ -238,6 +263,11 @@ class Inventory:
     def everything(self) -> Iterator[ComponentInventory]:
         yield from self.components.values()
         yield from self.attached.values()
+
+    @property
+    def sharded(self) -> set[int]:
+        """The ids of the weights that `parallel: shard` has sharded."""
+        return {id(each.weight) for found in self.components.values() for each in found.shards}
 
     def roots_in_role(self, role: str) -> list[nn.Module]:
         found = [each for name, each in self.components.items() if self.roles.of(name) == role]

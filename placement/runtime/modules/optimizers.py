@@ -191,7 +191,7 @@ def _tensors_held(
         # bitsandbytes' paged state is managed memory, which the driver moves.
         if not getattr(value, "is_paged", False):
             yield TensorRef(holder, key, value, "optimizer", owner)
-        items = vars(value).items() if subclasses.is_wrapper(value) else ()
+        items = subclasses.fields(value).items() if subclasses.is_wrapper(value) else ()
     elif isinstance(value, Mapping):
         items = value.items()
     elif isinstance(value, list | tuple | deque | set):

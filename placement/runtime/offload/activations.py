@@ -81,6 +81,7 @@ class ActivationOffload(OffloadHooks[OffloadSettings]):
             return None
         storage, version = tensor.untyped_storage(), torch_private.version(tensor)
         is_weight = torch_private.storage_id(storage) in self._weights
+        is_weight |= torch_private.is_of_a_parameter(tensor)  # One that FSDP2 has gathered.
         if is_weight or storage.nbytes() > _SLICE_RATIO * tensor.nbytes:
             return None
         if tensor.device not in self._parkings:

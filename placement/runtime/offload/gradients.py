@@ -66,7 +66,9 @@ class StreamedLearners(GradientWatcher):
         steppers: Iterable[Stepper],
         bind_for_backward: Callable[[StreamedBlock], None],
         reset_failed_backward: Callable[[], None],
+        is_parallel: bool,
     ) -> None:
+        self._is_parallel = is_parallel
         self._device, self._steppers = device, steppers
         self._bind_for_backward = WeakCallback(bind_for_backward)
         self._reset_failed_backward = WeakCallback(reset_failed_backward)
@@ -125,7 +127,7 @@ class StreamedLearners(GradientWatcher):
         has_backward = torch.is_grad_enabled() or self._forwards.running is not None
         if block not in self._learners or not has_backward:
             return
-        if wrappers.process_group_is_active():
+        if not self._is_parallel and wrappers.process_group_is_active():
             raise StateError(f"{block}: stream_trainable {stepping.HIDDEN_FROM_DDP}.")
         if is_under_fp16(self._device):
             raise StateError(f"{block}: stream_trainable {stepping.NEEDS_SCALER}.")

@@ -15,12 +15,13 @@ from placement.runtime.modules.step_guard import StepGuard
 from placement.runtime.offload.activations import ActivationOffload
 from placement.runtime.offload.base import OffloadHooks
 from placement.runtime.offload.on_demand import OnDemand
+from placement.runtime.offload.shards import OffloadedShards
 from placement.runtime.offload.streamer import Streamer
 from placement.runtime.stepping.pieces import StreamedIn
 
 Kind = type[OffloadHooks[Any]]
 
-KINDS: tuple[Kind, ...] = (Streamer, ActivationOffload, OnDemand)
+KINDS: tuple[Kind, ...] = (Streamer, OffloadedShards, ActivationOffload, OnDemand)
 """In the order in which they are opened. The last one's pre-hooks run first."""
 
 

@@ -115,6 +115,8 @@ class OnDemand(OffloadHooks[OnDemandSettings]):
         cls, component: ComponentInventory, state: State, place: Location | None
     ) -> OnDemandSettings | None:
         hooks = cls.among(component.hook_sets)
+        if component.is_sharded:  # FSDP2 streams its blocks.
+            state = attrs.evolve(state, stream_blocks=0)
         if state.place is None and hooks is not None:
             return attrs.evolve(
                 hooks.settings,

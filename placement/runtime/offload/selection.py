@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from placement.errors import StateError
 from placement.plan.stepping import HIDDEN_FROM_DDP
 from placement.plan.streaming import choose_blocks, choose_disk_blocks
-from placement.runtime.libraries import wrappers
 from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.libraries.quantizers.registry import quantizer_of
 from placement.runtime.modules.blocks import streamable_by_block
@@ -27,7 +26,7 @@ def select_streamed(
     chosen = choose_blocks(component.name, count, [len(tensors) for _, tensors in blocks])
     selection = [blocks[index] for index in chosen]
     has_learners = any(id(t) in learning for _, tensors in selection for t in tensors)
-    if has_learners and wrappers.process_group_is_active():
+    if has_learners and component.may_be_under_ddp:
         raise StateError(f"{component.name!r}: stream_trainable {HIDDEN_FROM_DDP}.")
     return selection
 

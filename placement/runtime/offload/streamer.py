@@ -108,7 +108,12 @@ class Streamer(OffloadHooks[StreamSettings]):
         self.steppers = weakref.WeakSet(Stepper.all_among(component.hook_sets))
         """Those of the component's optimizers. The engine adds any that come later."""
         self._learners = StreamedLearners(
-            settings.home, host, self.steppers, self._pre_backward, self._reset_failed_backward
+            settings.home,
+            host,
+            self.steppers,
+            self._pre_backward,
+            self._reset_failed_backward,
+            component.is_parallel,
         )
         self._order = BlockOrder[StreamedBlock]()
         self._bound: StreamedBlock | None = None
@@ -123,7 +128,7 @@ class Streamer(OffloadHooks[StreamSettings]):
     def settings_for(
         cls, component: ComponentInventory, state: State, place: Location | None
     ) -> StreamSettings | None:
-        if not state.stream_blocks:
+        if not state.stream_blocks or component.is_sharded:
             return None
         if place is None and (streamer := cls.among(component.hook_sets)):
             place = streamer.settings.home

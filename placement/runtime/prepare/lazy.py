@@ -100,7 +100,8 @@ class LazyComponents:
 
     def _load_and_prepare(self, name: str, label: str) -> None:
         first = State(place=Place.HOST)
-        if self._plan.train_states(self._components).get(name, State()).waits_on_disk:
+        train = self._plan.train_states(self._components).get(name, State())
+        if train.waits_on_disk or self._plan.shards(name, train):
             # RAM may have no room for it. A frozen weight that `prepare` reads is not kept.
             first = State(place=Place.RELEASED, requires_grad=False)
         self._apply(name, first, label, f"load {name!r}")

@@ -19,6 +19,7 @@ from placement.runtime.away.absent import AbsentValue
 from placement.runtime.away.on_host import results_for
 from placement.runtime.libraries import torch_private
 from placement.runtime.libraries.quantizers.registry import is_quantized, quantizer_of
+from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.loading.read_back import released_weight
 from placement.runtime.memory import devices
 from placement.runtime.memory.devices import CPU
@@ -43,7 +44,8 @@ class PlainState:
         for key in list(itertools.takewhile(lambda key: key.startswith(prefix), reversed(state))):
             if key.removeprefix(prefix).startswith(("weight.", "weight_format", "SCB")):
                 del state[key]
-        state[f"{prefix}weight"] = _Unpacked(layer, self).alias(self.dtype)
+        if not is_dtensor(layer.weight):  # No rank could unpack it alone.
+            state[f"{prefix}weight"] = _Unpacked(layer, self).alias(self.dtype)
 
     def _before_loading(
         self, layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any

@@ -13,6 +13,7 @@ from torch import nn
 from placement.errors import PlanError
 from placement.plan.checks import check_names, why_not_on_disk
 from placement.plan.config import PlanConfig
+from placement.plan.parallel import check_parallel
 from placement.plan.state import Place, State
 from placement.plan.stepping import check_stepping
 from placement.runtime.libraries.quantizers.registry import quantizer_of
@@ -172,6 +173,7 @@ class Preparer:
         """Raise now what any phase would raise later. Return the ids of what learns in any."""
         plan, components = self._plan, inventory.components
         check_names(plan, components)
+        check_parallel(plan, components)
         check_stepping(plan, components)
         phases = {phase: plan.states(phase, components) for phase in plan.phases}
         learning = {
@@ -183,7 +185,7 @@ class Preparer:
                 state = states.get(name, State())
                 if place_of(state, self._engine.accelerator) is not None:
                     refuse_managed(component)
-                if state.stream_blocks and component.is_prepared:
+                if state.stream_blocks and component.is_prepared and not component.is_sharded:
                     learns = learning["train"] | learning[phase]
                     count, with_learners = state.stream_blocks, bool(state.stream_trainable)
                     selection = select_streamed(inventory, component, count, learns, with_learners)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from placement.runtime.away.classes import plain_class
+from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.optimizers import parameters_of
@@ -38,7 +39,7 @@ def load_state_as_saved(
         state[number] = dict(state[number])
         for key, value in state[number].items():
             # An empty tensor in its place shows where the optimizer would put it.
-            is_plain = plain_class(value) is torch.Tensor
+            is_plain = plain_class(value) is torch.Tensor or is_dtensor(value)
             if is_plain and (value.ndim or is_rounded(parameter)) and key != "step":
                 withheld.append((parameter, key, value))
                 state[number][key] = torch.empty(0, dtype=value.dtype, device=CPU)

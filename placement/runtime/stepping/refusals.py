@@ -57,6 +57,14 @@ def refuse_unless_separable(
         )
 
 
+def refuse_for_shards(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    if cause := why_not_in_parts(optimizer, device):
+        raise PlanError(
+            f"`parallel: shard` steps the optimizer in parts, but {type(optimizer).__name__} "
+            f"{cause}. Use another optimizer, or `parallel: replicate`."
+        )
+
+
 def why_not_in_parts(optimizer: torch.optim.Optimizer, device: torch.device) -> str | None:
     if _has_settings_by_position(optimizer):  # These may be registered at any time.
         return "has settings that bitsandbytes looks up by a parameter's position"

@@ -18,6 +18,7 @@ import torch
 from placement.plan.stepping import ROUNDED_AT_ONCE
 from placement.runtime.away.classes import plain_class
 from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.inventory import ComponentInventory
 
@@ -81,6 +82,7 @@ class RoundedWeights:
                 dtype = ref.tensor.dtype
                 given = self._given.get(ref.holder, {}).get(ref.key, dtype if is_ours else None)
                 is_plain = plain_class(ref.tensor) is torch.nn.Parameter
+                is_plain |= component.is_sharded and is_dtensor(ref.tensor)
                 if is_plain and dtype in _DROPPED_BITS and (self._setting or given == dtype):
                     found.add(id(ref.tensor))
         return found

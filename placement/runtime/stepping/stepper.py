@@ -17,6 +17,7 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.plan import stepping
 from placement.runtime.libraries import overrides, torch_private
+from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.forwards import Forwards
@@ -30,6 +31,7 @@ from placement.runtime.stepping.loading import load_state_as_saved
 from placement.runtime.stepping.parts import Part
 from placement.runtime.stepping.pieces import Piece, StreamedIn, can_visit, pieces_of
 from placement.runtime.stepping.rounding import StochasticRounding
+from placement.runtime.stepping.shards import ShardStep
 
 _Turn = tuple[Part | Piece, list[torch.Tensor]]
 """Weights that are stepped together, after the part or the piece that they are of."""
@@ -48,6 +50,10 @@ class StepSettings:
     """The ids of the weights whose updates are rounded stochastically."""
     visiting: Mapping[int, StreamedIn]
     """The streamed weights that `step()` is to bring to the card, by their ids."""
+    sharded: Collection[int]
+    """The ids of its weights that `parallel: shard` has sharded."""
+    card: torch.device
+    """Where those of them are stepped that are in RAM."""
     parts: Sequence[Part]
     roots: Sequence[nn.Module]
     """The models that the optimizer has parameters of."""
@@ -77,6 +83,8 @@ class Stepper(HookSet, GradientWatcher):
         """How many parameters the optimizer had when the parts were found."""
         self._part_of: dict[int, Part] = {}
         self._visiting: Mapping[int, StreamedIn] = {}
+        self._sharded: Collection[int] = ()
+        self._shard_step = ShardStep(host, CPU, False)
         self._has_explained = False
         """Whether the log has said why the CPU steps weights that were to visit the card."""
         self._forwards: dict[int, Forwards] = {}
@@ -99,7 +107,8 @@ class Stepper(HookSet, GradientWatcher):
         self._on_host, self._is_replaced = settings.on_host, settings.is_replaced
         self._size = len(parameters_of(optimizer))
         self._part_of = {id(p): part for part in settings.parts for p in part.parameters}
-        self._visiting = settings.visiting
+        self._visiting, self._sharded = settings.visiting, settings.sharded
+        self._shard_step = ShardStep(host, settings.card, settings.on_host)
         torch_private.make_step_pre_hook_last(optimizer, self._on_optimizer[0])
         self._rounding = StochasticRounding(settings.rounded)
         self._is_rounding = bool(settings.rounded)
@@ -228,14 +237,14 @@ class Stepper(HookSet, GradientWatcher):
                 "To go back to this one, attach it again before the forward."
             )
         has_arguments = len(args) > 2 or bool(kwargs.keys() - {"closure"})
-        if has_arguments and (self._on_host or self._forwards):
+        if has_arguments and (self._on_host or self._forwards or self._sharded):
             raise StateError(
                 "step() was given arguments, which cannot reach an optimizer that is stepped in "
                 "parts. Remove them, or use stream_trainable alone: the CPU then steps it whole."
             )
         visiting = self._visiting if self._allows_visits(optimizer, has_arguments) else {}
         # An optimizer that is stepped whole may call its closure many times, as L-BFGS does.
-        if visiting or self._on_host or self._forwards or self._is_rounding:
+        if visiting or self._on_host or self._forwards or self._is_rounding or self._sharded:
             args, kwargs = _with_closure_run(args, kwargs)
         self.reset()
         self._forget_forwards()
@@ -243,7 +252,10 @@ class Stepper(HookSet, GradientWatcher):
         with plain_mode():
             with_gradients = [p for p in parameters_of(optimizer) if p.grad is not None]
             streamed = {p: None for p in with_gradients if id(p) in visiting and can_visit(p)}
-        others = [p for p in with_gradients if p not in streamed]
+        if shards := [p for p in with_gradients if id(p) in self._sharded]:
+            self._shard_step.step(optimizer, shards, self._rounding)
+            self._hide(shards)
+        others = [p for p in with_gradients if p not in streamed and id(p) not in self._sharded]
         visited = {p for p in others if self._on_host and not p.is_cpu}
         due = [p for p in others if p in visited or self._rounding.applies_to(p)]
         if visited:
@@ -310,9 +322,11 @@ class Stepper(HookSet, GradientWatcher):
                 "in part), and the others have not. No weight or optimizer state is lost."
             )
             raise
-        due = [parameter for _, parameters in turns for parameter in parameters]
-        self._hidden = [(p, p.grad) for p in due if p.grad is not None]
-        for parameter in due:
+        self._hide([parameter for _, parameters in turns for parameter in parameters])
+
+    def _hide(self, stepped: list[torch.Tensor]) -> None:
+        self._hidden += [(p, p.grad) for p in stepped if p.grad is not None]
+        for parameter in stepped:
             parameter.grad = None
 
     @never_compiled

@@ -25,9 +25,13 @@ def running(attached: TrackedOptimizers) -> Iterator[Stepper]:
     return filter(None, map(Stepper.on, attached.own_optimizers()))
 
 
-def check(attached: TrackedOptimizers, intent: States, accelerator: torch.device) -> None:
+def check(
+    attached: TrackedOptimizers, intent: States, accelerator: torch.device, sharded: Collection[int]
+) -> None:
     """Refuse, before anything moves, an optimizer that cannot be stepped as these states say."""
     for optimizer in attached.own_optimizers():
+        if any(id(parameter) in sharded for parameter in parameters_of(optimizer)):
+            refusals.refuse_for_shards(optimizer, accelerator)
         if stepping.steps_in_backward(intent):
             refusals.refuse_step_in_backward(optimizer, attached.wrappers_of(optimizer))
             refusals.refuse_unless_separable(optimizer, "step_in_backward", accelerator)
@@ -43,6 +47,7 @@ def arrange(
     visiting: Mapping[int, StreamedIn],
     rounded: Collection[int],
     host: HostMemory,
+    accelerator: torch.device,
 ) -> None:
     """Give each optimizer the hooks that these states need, and no others.
 
@@ -50,8 +55,9 @@ def arrange(
     """
     on_host = intent.get("optimizer", State()).place == Place.HOST
     in_backward = stepping.steps_in_backward(intent)
+    sharded, card = inventory.sharded, accelerator
     if intent.get("optimizer", State()).step_on_cpu:
-        visiting = {}
+        visiting, card = {}, CPU
     taken: set[int] = set()
     for optimizer in reversed(attached.own_optimizers()):
         stepper = Stepper.on(optimizer)
@@ -67,7 +73,7 @@ def arrange(
                 "to fp32, or stochastic_rounding to false."
             )
         has_visitors = not stepped.isdisjoint(visiting)
-        is_needed = on_host or in_backward or is_rounding or has_visitors
+        is_needed = on_host or in_backward or is_rounding or has_visitors or stepped & sharded
         if not is_needed and (stepper is None or stepper.backward.stage is Stage.IDLE):
             if stepper is not None:
                 stepper.detach()
@@ -83,6 +89,8 @@ def arrange(
             is_replaced=is_replaced,
             rounded=rounded if is_rounding else (),
             visiting=visiting if has_visitors else {},
+            sharded=stepped & sharded,
+            card=card,
             parts=find_parts(components, stepped, streamed),
             roots=[root for component in owners for root in component.roots],
         )

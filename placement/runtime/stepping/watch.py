@@ -27,7 +27,9 @@ class StepWatch:
     """
 
     def __init__(
-        self, notice: Callable[[torch.optim.Optimizer], None], tidy: Callable[[], None]
+        self,
+        notice: Callable[[torch.optim.Optimizer], None],
+        tidy: Callable[[torch.optim.Optimizer], None],
     ) -> None:
         self._notice, self._tidy = notice, tidy
         self._noticed = weakref.WeakSet[torch.optim.Optimizer]()
@@ -41,7 +43,7 @@ class StepWatch:
             _hooks.append(register_optimizer_step_pre_hook(_before_step))
 
     def see(self, optimizer: torch.optim.Optimizer) -> None:
-        self._tidy()
+        self._tidy(optimizer)
         if optimizer not in self._noticed:
             self._notice(optimizer)
             self._noticed.add(optimizer)

@@ -27,10 +27,9 @@ class SyncedParameters:
 
         `requires_grad` is on by default, so it counts only where a state set it or DDP saw it.
         """
-        if not wrappers.process_group_is_active():
-            return
         for name, component in inventory.components.items():
-            if component.under_ddp or intent.get(name, State()).sets_trainability:
+            is_spoken_of = component.under_ddp or intent.get(name, State()).sets_trainability
+            if is_spoken_of and component.may_be_under_ddp:
                 for ref in component.parameters:
                     if ref.tensor.requires_grad and not ref.tensor.is_cpu:
                         self._keys.setdefault(ref.holder, set()).add(ref.key)

@@ -37,7 +37,13 @@ from placement.runtime.transition import away_marks
 from placement.runtime.transition.ddp import SyncedParameters
 from placement.runtime.transition.diff import misplaced
 from placement.runtime.transition.mover import Mover
-from placement.runtime.transition.request import Request, from_states, keep_loaded, keep_released
+from placement.runtime.transition.request import (
+    Request,
+    from_states,
+    keep_loaded,
+    keep_released,
+    keep_shards,
+)
 from placement.runtime.transition.snapshot import Snapshot
 from placement.runtime.transition.target import Target
 from placement.runtime.transition.targeting import find_target
@@ -91,11 +97,13 @@ class Engine:
             components = {name: scan(name, modules_in(item)) for name, item in given}
             for component in components.values():
                 component.stage = self._components.stages.get(component.name, LifeStage.GIVEN)
+                component.is_parallel = self._plan.across_ranks is not None
                 component.held_frozen = self._frozen.find(component)
             attached = self.attached.scan(components.values())
             return kinds.with_residence(Inventory(components, attached, {}, self._components.roles))
 
     def target_for(self, inventory: Inventory, request: Request) -> Target:
+        keep_shards(inventory, request)
         return find_target(inventory, request, self._synced.among(inventory), self.accelerator)
 
     def save(self) -> Snapshot:
@@ -179,7 +187,7 @@ class Engine:
         request = build(inventory)
         if self._pending_rollback:
             request = request.over(self._pending_rollback.request(inventory, self._plan))
-        steppers.check(self.attached, request.intent, self.accelerator)
+        steppers.check(self.attached, request.intent, self.accelerator, inventory.sharded)
         self._synced.note(inventory, self.intent)
         transition = self._transition_to(inventory, request)
         if not (transition or request.own_modes or self._pending_rollback):
@@ -236,7 +244,16 @@ class Engine:
             self.rounded.among(inventory.components.values()) if self.attached.optimizers else ()
         )
         visiting = kinds.streamed_with_learners(inventory.components.values())
-        steppers.arrange(self.attached, inventory, intent, streamed, visiting, rounded, self.host)
+        steppers.arrange(
+            self.attached,
+            inventory,
+            intent,
+            streamed,
+            visiting,
+            rounded,
+            self.host,
+            self.accelerator,
+        )
         _link_steppers(inventory)
         for name, component in inventory.components.items():
             if streamer := Streamer.among(component.hook_sets):
@@ -264,11 +281,11 @@ class Engine:
         inventory = self.inventory()
         for component in inventory.components.values():
             kinds.reset(component)
-            if component.manager:
+            if component.manager or component.is_sharded:
                 wrappers.reshard(component.modules)
         # Autocast's cached casts hold device memory too, and lose their graph under `no_grad`.
         torch.clear_autocast_cache()
-        if any(component.manager for component in inventory.components.values()):
+        if any(each.manager or each.is_sharded for each in inventory.components.values()):
             return self.inventory()  # Resharding replaces parameters.
         return kinds.with_residence(inventory)
 

@@ -163,6 +163,15 @@ def keep_loaded(inventory: Inventory, request: Request) -> None:
                 request.places[key] = CPU
 
 
+def keep_shards(inventory: Inventory, request: Request) -> None:
+    """Edit a request: a sharded component that has been read is parked, and never released."""
+    for component in inventory.components.values():
+        for ref in component.refs if component.is_sharded else ():
+            key = id(ref.tensor)
+            if request.places.get(key) == Place.RELEASED and key not in inventory.released:
+                request.places[key] = CPU
+
+
 def refuse_managed(component: ComponentInventory) -> None:
     if component.manager:
         raise StateError(

@@ -12,7 +12,8 @@ import torch
 
 from placement.plan.residency import Conditions, Residency, WeightGroup, residency_of
 from placement.plan.state import Place, State
-from placement.plan.stepping import state_visits
+from placement.plan.stepping import learns, state_visits
+from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.memory.devices import CPU, Location, is_accelerator
 from placement.runtime.modules.inventory import ComponentInventory, Inventory
 from placement.runtime.modules.optimizers import is_state
@@ -202,13 +203,17 @@ def _places_of_state(
     places: Places = {}
     state, is_optimizer = request.intent.get(attached.name, State()), attached.name == "optimizer"
     named = place_of(state, accelerator)
+    sharded = residencies.inventory.sharded
     comes_for_step = is_optimizer and state_visits(request.intent)
     for ref in attached.refs:
         owners = attached.follows.get(id(ref.holder), []) if ref.owner is None else [ref.owner]
-        if not owners or hasattr(owners[0], "device_mesh"):  # FSDP places its own.
+        is_sharded = bool(owners) and id(owners[0]) in sharded
+        if not owners or (is_dtensor(owners[0]) and not is_sharded):  # FSDP places its own.
             continue
         # Only what is in `state`, under a parameter, is brought back for a step. The rest stays.
         said = None if comes_for_step and not is_state(ref) else state.place
+        if is_sharded and not is_optimizer and learns(request.intent):
+            said = None  # An average must be beside its shard to be stepped.
         going, is_tied = [], False
         for facts in map(residencies.facts_of, owners):
             residency = facts.residency(said)

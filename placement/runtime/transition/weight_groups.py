@@ -9,7 +9,7 @@ import torch
 from placement.plan import residency
 from placement.plan.residency import WeightGroup
 from placement.plan.state import Place, State
-from placement.runtime.libraries import torch_private, wrappers
+from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import has_bytes
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, TensorRef
 
@@ -50,7 +50,7 @@ def keeps_learners(
         if id(ref.tensor) not in component.adapters:
             sizes[id(ref.tensor)] = _nbytes(inventory, ref.tensor)
     # `requires_grad` is on by default, and says nothing until a state has spoken of it.
-    under_ddp = intent.sets_trainability and wrappers.process_group_is_active()
+    under_ddp = intent.sets_trainability and component.may_be_under_ddp
     learning_bytes = sum(sizes[key] for key in learning)
     return residency.keeps_learners(learning_bytes, sum(sizes.values()), under_ddp)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from placement.runtime.libraries import torch_private
+from placement.runtime.libraries import torch_parallel, torch_private
 from placement.runtime.libraries.quantizers.base import Quantizer
 from placement.runtime.libraries.quantizers.bitsandbytes import Bitsandbytes
 from placement.runtime.libraries.quantizers.packed import AsStored
@@ -20,6 +20,8 @@ _SMALLEST_PAYLOAD = 256
 
 def quantizer_of(weight: torch.Tensor | None) -> Quantizer | None:
     if weight is None or type(weight) in (nn.Parameter, torch.Tensor):
+        return None
+    if torch_parallel.is_dtensor(weight):
         return None
     return next((quantizer for quantizer in QUANTIZERS if quantizer.owns(weight)), None)
 

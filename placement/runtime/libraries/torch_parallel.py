@@ -1,0 +1,86 @@
+"""The private names of torch.distributed that the package uses, as in `torch_private.py`.
+
+It imports neither DTensor nor FSDP2, which a run on one card never needs.
+"""
+
+from __future__ import annotations
+
+import datetime
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+LOCAL = "_local_tensor"
+"""The attribute of a DTensor that has this rank's rows."""
+
+
+def store_under(prefix: str) -> Any:
+    """Keys of our own in the store through which the ranks found each other."""
+    distributed: Any = torch.distributed
+    return distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+
+
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def timeout_of(group: Any) -> datetime.timedelta:
+    """How long its collectives wait, as whoever made it has chosen."""
+    timeout: datetime.timedelta = max(backend.options._timeout for backend in _backends(group))
+    return timeout
+
+
+def collectives_started(group: Any) -> int:
+    """It is the same on ranks that are in step. Any thread may ask."""
+    return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def local_rows(tensor: Any) -> torch.Tensor:
+    """The very tensor that a DTensor holds. `to_local` may give a view of it."""
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
+def own_rows(tensor: Any) -> slice:
+    """Which rows of the whole those are. The last ranks may have fewer, or none."""
+    mesh, count = tensor.device_mesh, len(tensor)
+    each, rank = -(-count // mesh.size()), mesh.get_local_rank()
+    return slice(min(count, rank * each), min(count, (rank + 1) * each))
+
+
+def sharded_like(like: Any, rows: torch.Tensor) -> Any:
+    """A DTensor of these rows. `from_local` would move them to the card."""
+    spec = like._spec
+    meta = spec.tensor_meta._replace(dtype=rows.dtype)
+    new_spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
+    return type(like)(rows, new_spec, requires_grad=False)
+
+
+class Shard(NamedTuple):
+    """One weight that FSDP2 has sharded."""
+
+    holder: nn.Module
+    key: str
+    weight: torch.Tensor
+    padded: torch.Tensor
+    """What FSDP2 sends: the memory of this rank's rows, flat, and as long on every rank."""
+    is_offloaded: bool
+
+
+def shards_of(module: Any) -> Iterator[Shard]:
+    """Those that `fully_shard` of this very module took."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        for each in group.fsdp_params:
+            place = each._module_info
+            weight, padded = each.sharded_param, each._sharded_param_data
+            yield Shard(place.module, place.param_name, weight, padded, each.offload_to_cpu)

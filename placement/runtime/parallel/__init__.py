@@ -1,0 +1,1 @@
+"""Several ranks under `parallel`: their process group, their replicas and their shards."""

@@ -1,0 +1,213 @@
+"""What a Placer does under `parallel`, around its transitions and its optimizers' steps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from placement.errors import StateError
+from placement.log import logger
+from placement.plan.config import PlanConfig
+from placement.plan.state import RUNNING, Parallel, Place, State, States
+from placement.runtime.libraries import overrides, wrappers
+from placement.runtime.libraries.torch_parallel import is_dtensor
+from placement.runtime.libraries.torch_private import as_stored
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.components import Components, LifeStage, modules_in
+from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
+from placement.runtime.modules.optimizers import parameters_of
+from placement.runtime.offload import kinds
+from placement.runtime.offload.on_demand import OnDemand
+from placement.runtime.parallel import saving, sharding
+from placement.runtime.parallel.guards import ShardGuards, refuse_shards_of_others
+from placement.runtime.parallel.ranks import Ranks
+from placement.runtime.parallel.replicas import Replicas
+from placement.runtime.transition import away_marks
+from placement.runtime.transition.engine import Engine
+
+
+class DataParallel:
+    """Shards one Placer's components as phases first need them, and keeps the rest alike.
+
+    A sharded component stays so, also after `close`: no rank has room for it whole.
+    """
+
+    def __init__(
+        self, plan: PlanConfig, ranks: Ranks, engine: Engine, components: Components
+    ) -> None:
+        self._plan, self._ranks, self._engine, self._components = plan, ranks, engine, components
+        self._shards = plan.across_ranks is Parallel.SHARD
+        self._replicas = Replicas(
+            ranks, engine.accelerator, self._meet, self._whole_weights, overlaps=not self._shards
+        )
+        self._steps = 0
+        self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
+        """By id, the whole weights that shards have taken the place of."""
+        self._optimizers = weakref.WeakSet[torch.optim.Optimizer]()
+        self._managed: Collection[str] = ()
+        """The components that another library places."""
+        self._undo = contextlib.ExitStack()
+
+    def _meet(self, action: str, fact: Any = None) -> list[Any]:
+        """A rank that has skipped a step has other weights, so that is part of every meeting."""
+        return self._ranks.meet(f"{action} after {self._steps} steps", fact)
+
+    # Transitions.
+
+    def before_phase(self, label: str) -> None:
+        if self._shards:
+            self._meet(f"enter the phase {label!r}")
+
+    @contextlib.contextmanager
+    def around_transition(self) -> Iterator[None]:
+        self._replicas.let_go_of_buckets()
+        try:
+            yield
+        finally:
+            with as_stored():
+                inventory = self._engine.inventory()
+                self._managed = [n for n, c in inventory.components.items() if c.manager]
+                self._replicas.arrange(_travelling(inventory))
+        with as_stored():
+            self._replicas.make_alike(self._set_to_learn(inventory))
+
+    def _set_to_learn(self, inventory: Inventory) -> list[torch.Tensor]:
+        """`requires_grad` is on by default, and says nothing until a state has spoken of it."""
+        unspoken: set[int] = set()
+        for name, component in inventory.components.items():
+            if not self._engine.intent.get(name, State()).sets_trainability:
+                unspoken.update(id(ref.tensor) for ref in component.parameters)
+        weights = self._whole_weights()
+        return [weight for weight in weights if weight.requires_grad and id(weight) not in unspoken]
+
+    def _weights(self) -> dict[torch.Tensor, None]:
+        """Those of the components and of the attached optimizers, less what others manage."""
+        found: dict[torch.Tensor, None] = {}
+        left_out: set[torch.Tensor] = set()
+        for name, item in self._components.items():
+            for module in modules_in(item):
+                if name in self._managed:
+                    left_out.update(module.parameters())
+                found.update(dict.fromkeys(module.parameters()))
+        for optimizer in self._engine.attached.own_optimizers():
+            found.update(dict.fromkeys(parameters_of(optimizer)))
+        return {weight: None for weight in found if weight not in left_out}
+
+    def _whole_weights(self) -> list[torch.Tensor]:
+        return [weight for weight in self._weights() if not is_dtensor(weight)]
+
+    # Components.
+
+    def refuse_wrapped(self, inventory: Inventory) -> None:
+        for name, component in inventory.components.items():
+            if component.under_ddp:
+                raise StateError(
+                    f"{name!r} is wrapped in DDP, and the plan's `parallel` already averages its "
+                    "gradients. Remove one of the two."
+                )
+
+    def take_in(self, inventory: Inventory) -> None:
+        """Refuse now what sharding would refuse later, and see to the saving of replicas."""
+        for component in inventory.components.values():
+            if self._is_to_be_sharded(component):
+                sharding.weights_to_shard(inventory, component)
+            if not component.is_sharded:
+                self._set_saver(component, functools.partial(saving.save_replica, self._ranks))
+
+    def _set_saver(self, component: ComponentInventory, save: Callable[..., Any] | None) -> None:
+        """It goes beneath the marks' own, which come off at each transition."""
+        away_marks.lift([component])
+        for root in component.roots:
+            overrides.remove(root, self)
+            if save and hasattr(type(root), "save_pretrained"):
+                overrides.add(root, "save_pretrained", save, self)
+        away_marks.put_on([component], self._engine.accelerator)
+
+    def _is_to_be_sharded(self, component: ComponentInventory) -> bool:
+        train = self._plan.train_states(self._components).get(component.name, State())
+        return self._plan.shards(component.name, train) and not component.is_sharded
+
+    def shard_for(self, states: States, not_needed: Collection[str]) -> None:
+        """Shard what these states run or load for the first time. A transition must follow."""
+        for name in self._components if self._shards else ():
+            place = states.get(name, State()).place
+            is_lazy = self._components.stages.get(name) is LifeStage.LAZY
+            if place in RUNNING or (is_lazy and place is Place.HOST and name not in not_needed):
+                with plain_mode():
+                    if self._is_to_be_sharded(scan(name, modules_in(self._components[name]))):
+                        self._shard(name)
+
+    def _shard(self, name: str) -> None:
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        inventory, card = self._engine.inventory(), self._engine.accelerator
+        component = inventory.components[name]
+        train = self._plan.train_states(self._components)[name]
+        blocks = sharding.weights_to_shard(inventory, component)
+        wholes = [weight for _, weights in blocks for weight in weights]
+        if not wholes:
+            return
+        self._meet(f"shard {len(wholes)} weights of {name!r}")
+        away_marks.lift([component])
+        if train.base_learns:  # Each rank may have drawn its own.
+            self._ranks.broadcast([w for w in wholes if id(w) not in inventory.released], card)
+        if not self._replaced:
+            # Clipping and the like then take whole weights beside shards.
+            self._undo.enter_context(implicit_replication())
+        self._replaced.update({id(weight): weakref.ref(weight) for weight in wholes})
+        logger.info("%r: %d weights are sharded over %d ranks", name, len(wholes), self._ranks.size)
+        del wholes
+        sharding.shard(inventory, component, blocks, train.stream_blocks or 0, self._ranks, card)
+        component = scan(name, component.given)
+        self._set_saver(component, functools.partial(saving.save_sharded, self._ranks, name))
+        self._undo.callback(ShardGuards(component, self._meet).close)
+
+    # Optimizers.
+
+    def _refuse_replaced(self, weights: Iterable[torch.Tensor]) -> None:
+        if any(self._replaced.get(id(weight), lambda: None)() is weight for weight in weights):
+            raise StateError(
+                "these parameters were taken before the model was sharded, and it no longer uses "
+                "them. Build the optimizer and the EMA after placer.apply('train')."
+            )
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Any optimizer is about to step, which may have nothing to do with us."""
+        stepped = parameters_of(optimizer)
+        self._refuse_replaced(stepped)
+        if self._weights().keys().isdisjoint(stepped):
+            return
+        with as_stored():
+            due = [weight for weight in stepped if weight.requires_grad and weight.grad is not None]
+            self._replicas.refuse_unaveraged([weight for weight in due if not is_dtensor(weight)])
+        self._steps += 1
+
+    def before_attach(self, optimizer: Any, averaged: Iterable[torch.Tensor]) -> None:
+        """`optimizer` may also be an EMA, of the weights that are `averaged`."""
+        self._refuse_replaced([*parameters_of(optimizer), *averaged])
+        inner = wrappers.inner_optimizer(optimizer)
+        if self._shards and inner is not None and inner not in self._optimizers:
+            self._optimizers.add(inner)
+            inner.register_load_state_dict_pre_hook(lambda _, state: refuse_shards_of_others(state))
+
+    def close(self) -> None:
+        self._replicas.close()
+        self._undo.close()
+        for component in self._engine.inventory().components.values():
+            if not component.is_sharded:
+                with as_stored():
+                    self._set_saver(component, None)
+
+
+def _travelling(inventory: Inventory) -> set[int]:
+    """The ids of the weights that change device within a phase."""
+    found = kinds.streamed(inventory.components.values())
+    for component in inventory.components.values():
+        if OnDemand.among(component.hook_sets):
+            found |= {id(ref.tensor) for ref in component.parameters} - component.adapters.keys()
+    return found

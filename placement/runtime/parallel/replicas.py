@@ -1,0 +1,271 @@
+"""Averaging the gradients of the weights that every rank holds whole, with no wrapper.
+
+DDP averages those that stay on the card, while backward runs. It cannot see a weight that changes
+device, and expects exactly one gradient for each of its own. So it is built only for what a
+backward is about to reach, and sits out any backward that differs. What it leaves is averaged as
+backward ends, in one order on every rank.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from placement.errors import StateError
+from placement.plan.parallel import BUCKET_BYTES
+from placement.runtime.libraries import torch_private
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.modules.hooks import WeakCallback
+from placement.runtime.parallel.ranks import Ranks
+
+Meet = Callable[[str, Any], list[Any]]
+
+
+class _Learners(nn.Module):
+    """What DDP wraps in the place of the models, since one backward may go through several."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        # DDP warns if it never finds an unused weight. Without looking for them, it lays out
+        # its buckets a second time, and may then hold the gradients twice.
+        self.unused = nn.Parameter(weights[0].new_zeros(1))
+        self.weights = nn.ParameterList(weights)
+
+    def forward(self) -> list[torch.Tensor]:
+        return [weight.view_as(weight) for weight in self.weights]
+
+
+class _Overlap:
+    """DDP over some weights. It lasts until a transition, or until one of them is moved or cast."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], group: Any) -> None:
+        self.weights = weights
+        self._nodes = [_accumulator(weight) for weight in weights]
+        self._ddp = nn.parallel.DistributedDataParallel(
+            _Learners(weights),
+            init_sync=False,
+            process_group=group,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
+
+    @property
+    def is_intact(self) -> bool:
+        pairs = zip(self.weights, self._nodes, strict=True)
+        return all(weight.requires_grad and _accumulator(weight) is node for weight, node in pairs)
+
+    @property
+    def is_reached(self) -> bool:
+        """Whether the running backward will give each of them a gradient."""
+        return all(map(torch_private.will_run, self._nodes))
+
+    def arm(self) -> None:
+        with torch.enable_grad():
+            self._ddp()
+
+
+class _Backward:
+    """One backward, from its first gradient. Only autograd holds it, so a failed one is dropped."""
+
+    def __init__(self, finish: Callable[[_Backward], None]) -> None:
+        self.arrivals: Counter[int] = Counter()
+        self.by_ddp: set[int] = set()
+        self._finish, self._has_ended = finish, False
+
+    def await_end(self, *_: object, rounds: int = 3) -> None:
+        """Streamers send gradients home in the first round of callbacks, and add in the second."""
+        if rounds:
+            torch_private.call_after_backward(lambda: self.await_end(rounds=rounds - 1))
+        elif outer_nodes := torch_private.nodes_after_nested_backward():
+            for node in outer_nodes:
+                node.register_prehook(self.await_end)
+        elif not self._has_ended:
+            self._has_ended = True
+            self._finish(self)
+
+
+class Replicas:
+    """Hooks on the weights that are whole on every rank, and that keep them alike.
+
+    `find_weights` gives them all, frozen or not, in an order that the ranks have in common. Without
+    `overlaps`, there is no DDP: its collectives could fall between FSDP2's in another order on each
+    rank.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        meet: Meet,
+        find_weights: Callable[[], list[torch.Tensor]],
+        overlaps: bool,
+    ) -> None:
+        self._ranks, self._device, self._meet = ranks, device, meet
+        self._find_weights, self._overlaps = find_weights, overlaps
+        self._hooks: dict[torch.Tensor, list[RemovableHandle]] = {}
+        self._travelling: Collection[int] = ()
+        self._alike: dict[int, weakref.ref[torch.Tensor]] = {}
+        """By id, those that have been given rank 0's values."""
+        self._overlap: _Overlap | None = None
+        self._backward: Callable[[], _Backward | None] | None = None
+        """A weak reference, from a backward's first gradient until it has ended well."""
+
+    def arrange(self, travelling: Collection[int]) -> None:
+        """Follow what learns now. `travelling` has the ids of the weights that come and go."""
+        self.close()
+        self._travelling = travelling
+        self._watch(self._learners()[0])
+
+    def let_go_of_buckets(self) -> None:
+        """Call this before any weight moves."""
+        self._overlap = self._backward = None
+
+    def close(self) -> None:
+        self.let_go_of_buckets()
+        while self._hooks:
+            for handle in self._hooks.popitem()[1]:
+                handle.remove()
+
+    def make_alike(self, weights: Sequence[torch.Tensor]) -> None:
+        """Give rank 0's values to those that have yet to learn, as each rank draws its own."""
+        new = [weight for weight in weights if not self._is_alike(weight)]
+        if not new:
+            return
+        with plain_mode():
+            self._meet(f"start to train {_described(new)}", None)
+            self._ranks.broadcast(new, self._device)
+        self._alike.update({id(weight): weakref.ref(weight) for weight in new})
+
+    def refuse_unaveraged(self, weights: Sequence[torch.Tensor]) -> None:
+        """These whole weights have gradients, and are about to be stepped."""
+        if missed := [weight for weight in weights if not self._is_alike(weight)]:
+            raise StateError(
+                f"the optimizer has {_described(missed)} whose gradients were not averaged over "
+                "the ranks, so the replicas would drift apart. Call placer.attach(optimizer) "
+                "before the first forward, and again after the optimizer gains weights."
+            )
+
+    def _is_alike(self, weight: torch.Tensor) -> bool:
+        return id(weight) in self._alike and self._alike[id(weight)]() is weight
+
+    def _learners(self) -> tuple[list[torch.Tensor], str]:
+        """Those that require grad, and a phrase that differs on a rank that has others."""
+        weights = self._find_weights()
+        with plain_mode():
+            indices = tuple(index for index, weight in enumerate(weights) if weight.requires_grad)
+        return [weights[i] for i in indices], f"{len(indices)} weights (set {hash(indices) % 9973})"
+
+    def _watch(self, learners: Sequence[torch.Tensor]) -> None:
+        for weight in learners:
+            if weight not in self._hooks:
+                self._hooks[weight] = [
+                    weight.register_hook(WeakCallback(self._pre_accumulate, weight)),
+                    weight.register_post_accumulate_grad_hook(WeakCallback(self._post_accumulate)),
+                ]
+
+    # Backward.
+
+    def _pre_accumulate(self, weight: torch.Tensor, _: torch.Tensor) -> None:
+        if self._backward is not None and self._backward() is None:  # The last one failed.
+            self.let_go_of_buckets()
+        if self._backward is not None or torch_private.is_only_asking_for_gradients():
+            return
+        backward = _Backward(self._finish)
+        self._backward = weakref.ref(backward)
+        backward.await_end()
+        if self._overlaps:
+            with plain_mode():
+                backward.by_ddp = self._start_overlap()
+
+    def _post_accumulate(self, weight: torch.Tensor) -> None:
+        if self._backward is not None and (backward := self._backward()) is not None:
+            backward.arrivals[id(weight)] += 1
+
+    def _start_overlap(self) -> set[int]:
+        """Return the ids of the weights that DDP will average in this backward."""
+        if self._overlap is not None and not self._overlap.is_intact:
+            self._overlap = None
+        own = None if self._overlap is None else self._overlap.is_reached
+        answers = self._meet("run a backward", own)
+        if None in answers:
+            self._overlap = None
+            self._overlap = self._new_overlap()
+        elif not all(answers):
+            return set()
+        if self._overlap is None:
+            return set()
+        self._overlap.arm()
+        return set(map(id, self._overlap.weights))
+
+    def _new_overlap(self) -> _Overlap | None:
+        learners, phrase = self._learners()
+        self._meet(f"run a backward for {phrase}", None)
+        left_out = []
+        for weight in learners:
+            stays = weight.device == self._device and id(weight) not in self._travelling
+            left_out.append(not (stays and torch_private.will_run(_accumulator(weight))))
+        pairs = zip(learners, self._on_any_rank(left_out), strict=True)
+        weights = [weight for weight, is_left_out in pairs if not is_left_out]
+        return _Overlap(weights, self._ranks.group) if weights else None
+
+    def _finish(self, backward: _Backward) -> None:
+        learners, phrase = self._learners()
+        self._watch(learners)
+        self._meet(f"average the gradients of {phrase}", None)
+        with plain_mode():
+            has_gradient = self._on_any_rank([weight.grad is not None for weight in learners])
+            is_due = []
+            for weight in learners:  # A reentrant checkpoint may send more once DDP has finished.
+                is_done = id(weight) in backward.by_ddp and backward.arrivals[id(weight)] == 1
+                is_due.append(not is_done)
+            flags = list(zip(learners, has_gradient, self._on_any_rank(is_due), strict=True))
+            for bucket in _buckets([weight for weight, has, due in flags if has and due]):
+                self._average(bucket)
+        self._backward = None
+        self.make_alike([weight for weight, has, _ in flags if has])
+
+    def _on_any_rank(self, flags: list[bool]) -> list[bool]:
+        found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(found, dist.ReduceOp.MAX, group=self._ranks.group)
+        return [bool(flag) for flag in found.tolist()]
+
+    def _average(self, weights: list[torch.Tensor]) -> None:
+        sizes = [weight.numel() for weight in weights]
+        flat = torch.empty(sum(sizes), dtype=weights[0].dtype, device=self._device)
+        pairs = []
+        for weight, part in zip(weights, flat.split(sizes), strict=True):
+            if weight.grad is None:  # Only another rank's batch has reached it.
+                weight.grad = torch.zeros_like(weight)
+            pairs.append((weight.grad, part.view_as(weight).copy_(weight.grad)))
+        dist.all_reduce(flat.div_(self._ranks.size), group=self._ranks.group)
+        for gradient, average in pairs:
+            gradient.copy_(average)
+
+
+def _accumulator(weight: torch.Tensor) -> Any:
+    """The node that adds to its `.grad`. A weight that changes device or dtype gets another."""
+    return torch.autograd.graph.get_gradient_edge(weight).node
+
+
+def _buckets(weights: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    for dtype in dict.fromkeys(weight.dtype for weight in weights):
+        bucket: list[torch.Tensor] = []
+        nbytes = 0
+        for weight in (each for each in weights if each.dtype == dtype):
+            if bucket and nbytes + weight.nbytes > BUCKET_BYTES:
+                yield bucket
+                bucket, nbytes = [], 0
+            bucket.append(weight)
+            nbytes += weight.nbytes
+        yield bucket
+
+
+def _described(weights: Sequence[torch.Tensor]) -> str:
+    return f"{len(weights)} weights with {sum(weight.numel() for weight in weights):,} values"

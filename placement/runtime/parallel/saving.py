@@ -1,0 +1,113 @@
+"""`save_pretrained` on several ranks, which writes one ordinary checkpoint.
+
+Rank 0 runs the library's own saver. It finds each sharded weight absent, and has the other ranks
+gather that one when it is about to be written. So it holds one file's weights at a time.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from placement.errors import StateError
+from placement.runtime.away.absent import AbsentValue
+from placement.runtime.libraries import torch_parallel
+from placement.runtime.memory.spans import plain_mode
+from placement.runtime.parallel.ranks import Ranks
+from placement.runtime.prepare.quantize import is_ours
+
+_DONE, _FAILED = -1, -2
+
+
+def save_replica(
+    ranks: Ranks, _: nn.Module, save: Callable[..., Any], save_directory: Any, *a: Any, **k: Any
+) -> None:
+    """Ranks that wrote the same files at once could leave them damaged."""
+    folder = str(Path(save_directory).resolve())
+    ranks.once_per_machine(folder, functools.partial(save, save_directory, *a, **k))
+
+
+def save_sharded(
+    ranks: Ranks, name: str, root: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    ranks.meet(f"save {name!r}")
+    weights = [weight for weight in root.parameters() if torch_parallel.is_dtensor(weight)]
+    if ranks.rank:
+        while (index := _from_rank_0(ranks)) >= 0:
+            _gathered(weights[index])
+        if index == _FAILED:
+            raise StateError(f"rank 0 has failed to save {name!r}.")
+        return None
+    numbers = {id(weight): index for index, weight in enumerate(weights)}
+
+    def leave_absent(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+        for key, weight in root.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+            if key in state and id(weight) in numbers:
+                state[key] = values[numbers[id(weight)]]
+
+    values = []
+    for index, weight in enumerate(weights):
+        value = _Gathered(ranks, index, weight, unpacks=is_ours(root))
+        values.append(value.alias(value.like.dtype))
+    outcome, handle = _FAILED, root.register_state_dict_post_hook(leave_absent)
+    try:
+        if (given := kwargs.get("state_dict")) is not None:
+            leave_absent(root, given := copy.copy(given), "", None)
+            kwargs["state_dict"] = given
+        result = save(*args, **kwargs)
+        outcome = _DONE
+    finally:
+        handle.remove()
+        _from_rank_0(ranks, outcome)
+    return result
+
+
+def _from_rank_0(ranks: Ranks, number: int = _DONE) -> int:
+    message = torch.tensor([number], device="cpu")
+    dist.broadcast(message, 0, group=ranks.group)
+    return int(message)
+
+
+def _gathered(weight: Any) -> torch.Tensor:
+    with plain_mode():
+        whole: torch.Tensor = weight.full_tensor()
+    return whole
+
+
+class _Gathered(AbsentValue):
+    """One sharded weight's values on rank 0. With `unpacks`, 4-bit ones are saved as plain."""
+
+    def __init__(self, ranks: Ranks, index: int, weight: torch.Tensor, unpacks: bool) -> None:
+        self._ranks, self._index, self._weight = ranks, index, weight
+        self._packing = getattr(weight, "quant_state", None) if unpacks else None
+        like = self._packing or weight
+        super().__init__(torch.empty(like.shape, dtype=like.dtype, device="meta"))
+        self._values: torch.Tensor | None = None
+        self._is_held = False
+
+    @property
+    def present(self) -> torch.Tensor | None:
+        return self._values
+
+    def bring(self, holds: bool) -> torch.Tensor:
+        if self._values is None:
+            _from_rank_0(self._ranks, self._index)
+            values = _gathered(self._weight)
+            if self._packing is not None:
+                from bitsandbytes.functional import dequantize_4bit
+
+                values = dequantize_4bit(values.to(self._packing.absmax.device), self._packing)
+            self._values = values.cpu()
+        self._is_held |= holds
+        return self._values
+
+    def after_use(self) -> None:
+        if not self._is_held:
+            self._values = None
