@@ -1,6 +1,7 @@
 """What every example needs and none is about: arguments, images and the diffusion loss."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from PIL import Image, ImageDraw, ImageOps
 from placement import Plan
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def parser(doc, name, tiny="sd"):
@@ -59,7 +61,7 @@ def parse(found, argv):
     args.output.mkdir(parents=True, exist_ok=True)
     args.resolution = args.resolution or (512 if args.model else 32)
     if args.model is None:
-        args.model = str(args.output / "tiny-model")
+        args.model = str(args.output / (f"tiny-model-{RANK}" if RANK else "tiny-model"))
         args.text_tokens = args.text_tokens or 16
         tiny_pipelines.BY_NAME[args.tiny]().save_pretrained(args.model)
     args.precision = args.precision or ("fp32" if args.device.type == "cpu" else "bf16")
@@ -149,4 +151,5 @@ def save_sample(pipe, prompt, args, step, **options):
             prompt, num_inference_steps=args.sample_steps, generator=generator, **size, **options
         )
     image = result.frames[0][0] if hasattr(result, "frames") else result.images[0]
-    image.save(args.output / f"sample-{step}.png")
+    if RANK == 0:
+        image.save(args.output / f"sample-{step}.png")

@@ -29,8 +29,8 @@ class StableDiffusion:
         encoded = self.pipe.encode_prompt(prompt=caption, device=self.args.device, **options)
         return [tensor.cpu() for tensor in encoded[::2]]
 
-    def loss(self, latents, text, step):
-        self.noising.generator.manual_seed(step)  # So that a resumed run draws the same.
+    def loss(self, latents, text, seed, step=0):
+        self.noising.generator.manual_seed(seed)  # So that a resumed run draws the same.
         noisy, timestep, target = self.noising(latents)
         states, *pooled = (tensor.to(self.args.device) for tensor in text)
         added = None
@@ -60,10 +60,12 @@ class Flow:
         options |= {"device": self.args.device, "max_sequence_length": self.args.text_tokens}
         return [t.cpu() for t in self.pipe.encode_prompt(*arguments, **options) if t is not None]
 
-    def loss(self, latents, text, step):
-        device, generator = self.args.device, torch.Generator().manual_seed(step)
+    def loss(self, latents, text, seed, step=0):
+        device, generator = self.args.device, torch.Generator().manual_seed(seed)
         clean = self.pack(latents).to(device)
         noise = torch.randn(clean.shape, generator=generator).to(device)
+        if self.pipe.config.get("boundary_ratio"):  # Ranks with shards must call the same expert.
+            generator.manual_seed(step)
         time = torch.randn(1, generator=generator).sigmoid().to(device)
         text = [tensor.to(device) for tensor in text]
         with common.autocast(self.args):

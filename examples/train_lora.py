@@ -6,6 +6,7 @@ python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --full --opti
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --steps 2000 --resume
 python examples/train_lora.py --model FOLDER_OR_ID --images FOLDER --file ALL_IN_ONE.safetensors
 python examples/train_lora.py --model FOLDER_OR_ID --file transformer=FP8.safetensors --file ...
+torchrun --nproc-per-node 4 examples/train_lora.py --model FOLDER_OR_ID --images FOLDER
 
 With --file, --model gives the configs, the tokenizers and only the weights that no file replaces.
 
@@ -14,10 +15,10 @@ It knows Stable Diffusion 1.x, 2.x, XL and 3, FLUX.1, Qwen-Image and Wan.
 
 import functools
 import logging
-import os
 import sys
 from pathlib import Path
 
+import checkpoints
 import common
 import families
 import tiny_pipelines
@@ -34,7 +35,7 @@ OPTIMIZERS = {
 }
 
 
-def checkpoints(given):
+def files(given):
     """The plan's keys for each --file. One with no name gives every component that it holds."""
     keys = {"files": {}}
     for text in given:
@@ -53,26 +54,9 @@ def add_lora(denoiser):
     denoiser.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=common.ATTENTION))
 
 
-def save_checkpoint(file, step, weights, optimizer):
-    """The last checkpoint is replaced only by a complete one."""
-    partial = file.with_suffix(".partial")
-    with partial.open("wb") as stream:
-        torch.save({"step": step, "weights": weights, "state": optimizer.state_dict()}, stream)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
-
-
-def load_checkpoint(file, weights, optimizer):
-    """Return how many steps it had done."""
-    saved = torch.load(file, map_location="cpu")
-    if [each.shape for each in saved["weights"]] != [weight.shape for weight in weights]:
-        sys.exit(f"{file}: is of another model, or differs in --full.")
-    with torch.no_grad():
-        for weight, values in zip(weights, saved["weights"], strict=True):
-            weight.copy_(values)
-    optimizer.load_state_dict(saved["state"])
-    return saved["step"]
+def own_share(step, args):
+    """The numbers of this rank's examples in a step. They count on through the epochs."""
+    return range(step * args.batch_size, (step + 1) * args.batch_size)[common.RANK :: common.RANKS]
 
 
 def main(argv=None):
@@ -94,10 +78,19 @@ def main(argv=None):
     )
     parser.add_argument("--save-every", type=common.positive, default=100, metavar="STEPS")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    parser.add_argument("--parallel", choices=("auto", "replicate", "shard"), default="auto")
+    parser.add_argument(
+        "--batch-size",
+        type=common.positive,
+        default=common.RANKS,
+        help="the images of one step, which the ranks divide (default: one for each)",
+    )
     args = common.parse(parser, argv)
-    checkpoint = args.output / "checkpoint.pt"
-    if args.resume and not checkpoint.is_file():
-        sys.exit(f"{checkpoint}: there is no checkpoint to resume from.")
+    checkpoint = checkpoints.latest(args.output)
+    if args.resume and checkpoint is None:
+        sys.exit(f"{args.output}: there is no checkpoint to resume from.")
+    if args.batch_size % common.RANKS:
+        sys.exit(f"--batch-size {args.batch_size} cannot be divided among {common.RANKS} ranks.")
     if Path(args.model).expanduser().is_file():
         sys.exit(
             f"{args.model}: a checkpoint has no tokenizer or scheduler. Write --file {args.model}, "
@@ -113,8 +106,9 @@ def main(argv=None):
         args,
         flags={"train_lora": not args.full},
         dtypes={"trainable": args.learn_in},
-        workload={"optimizer": args.optimizer},
-        **checkpoints(args.file),
+        workload={"optimizer": args.optimizer, "gradient_accumulation": len(own_share(0, args))},
+        parallel=args.parallel,
+        **files(args.file),
     )
     plan = placement.fit(plan, args.budget, args.host_budget)
     placer = placement.Placer.from_pretrained(
@@ -128,25 +122,31 @@ def main(argv=None):
     family = kind(pipe, args)
 
     captions = [caption for caption, _ in common.examples(args)]
+    own = {n % len(captions) for step in range(1, args.steps + 1) for n in own_share(step, args)}
     with placer.phase("cache_latents"):
-        latents = [family.encode_image(image) for _, image in common.examples(args)]
+        images = enumerate(image for _, image in common.examples(args))
+        latents = {n: family.encode_image(image) for n, image in images if n in own}
     with placer.phase("cache_text"):
-        texts = [family.encode_caption(caption) for caption in captions]
+        texts = {n: family.encode_caption(captions[n]) for n in sorted(own)}
 
     placer.apply("train")
     weights = placer.trainable_parameters()
     optimizer = OPTIMIZERS[args.optimizer](weights, lr=args.learning_rate)
     placer.attach(optimizer)
-    done = load_checkpoint(checkpoint, weights, optimizer) if args.resume else 0
-    for step in (progress := trange(done + 1, args.steps + 1, desc="training")):
-        loss = family.loss(latents[step % len(latents)], texts[step % len(texts)], step)
-        loss.backward()
+    models = torch.nn.ModuleDict({name: placer.components[name] for name in denoisers})
+    done = checkpoints.load(checkpoint, models, weights, optimizer) if args.resume else 0
+    progress = trange(done + 1, args.steps + 1, desc="training", disable=common.RANK > 0)
+    for step in progress:
+        for number in (share := own_share(step, args)):
+            index = number % len(captions)
+            loss = family.loss(latents[index], texts[index], number, step)
+            (loss / len(share)).backward()
         optimizer.step()
         optimizer.zero_grad()
         loss = loss.item()
         progress.set_postfix(loss=f"{loss:.4f}")
         if step % args.save_every == 0 or step == args.steps:
-            save_checkpoint(checkpoint, step, weights, optimizer)
+            checkpoints.save(args.output, step, models, weights, optimizer)
         if step in (args.steps // 2, args.steps):
             with placer.phase("sample"):
                 common.save_sample(pipe, captions[0], args, step, **family.sample_options)
@@ -159,7 +159,9 @@ def main(argv=None):
             continue
         layers = get_peft_model_state_dict(placer.components[name])
         file = f"pytorch_lora_weights{name.removeprefix(denoisers[0])}.safetensors"
-        pipe.save_lora_weights(args.output, layers, weight_name=file)
+        pipe.save_lora_weights(
+            args.output, layers, weight_name=file, is_main_process=common.RANK == 0
+        )
     what = "denoiser" if args.full else "LoRA"
     print(f"Saved the {what}, samples and a memory log in {args.output}")
 

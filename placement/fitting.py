@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import TYPE_CHECKING
+
+import attrs
 
 from placement.errors import PlanError, StateError, quote
 from placement.estimate import cards, catalog
@@ -17,6 +20,9 @@ from placement.search import plans, sizes
 from placement.search.fit import Fit
 from placement.units import format_size, parse_size
 
+if TYPE_CHECKING:
+    from placement.runtime.parallel.ranks import Ranks
+
 Size = int | float | str
 
 
@@ -28,6 +34,7 @@ def fit(
     *,
     link_speed: Size | None = None,
     disk_speed: Size | None = None,
+    network_speed: Size | None = None,
 ) -> Plan:
     """Return the plan that is expected to be fastest, of those that fit and change no result.
 
@@ -35,15 +42,19 @@ def fit(
     carries out by itself. A budget is bytes, or text such as "12GB", and an allowance is kept out
     of each. The defaults do not depend on what is in use, so a resumed run gets the same plan.
 
+    Under a launcher, with `parallel` in the plan, every rank must call it. They all get the plan
+    for the smallest card and the least RAM among them, with `auto` replaced by its choice.
+
     Args:
         plan: It needs a `model`, and a `workload` that describes the run.
         budget: The card's memory. The default is that of `card`, or the accelerator's total.
-        host_budget: The machine's RAM, or one rank's share of it. The default is its total, or a
-            container's limit, divided among the machine's ranks.
+        host_budget: The machine's RAM. The default is its total, or a container's limit. Without
+            `parallel` it is one rank's share, and the default is divided among the machine's ranks.
         card: A name that `placement cards` lists, in any usual spelling. The default is the
             installed card, or an RTX 4090 if that is not listed.
         link_speed: Bytes a second, or text such as "12GB/s" or "3.0x16". The default is the card's.
         disk_speed: The same for the disk. The default is "3GB/s".
+        network_speed: The same for the network between machines.
 
     Raises:
         PlanError: Nothing fits. The message gives the smallest budgets and the largest sizes that
@@ -51,20 +62,23 @@ def fit(
     """
     if not isinstance(plan, Plan):
         raise PlanError(f"fit takes a Plan, not {quote(plan)}. Use Plan.load for a name or a file.")
+    document = config_of(plan).document
+    if document.with_model:
+        document = document.with_model()
+    config, ranks = _as_launched(PlanConfig.of(document).amended({"workload": {"apply": True}}))
     speeds = _installed_card(plan) if card is None else cards.find_card(card, "card")
     if budget is None and card is not None:
         budget = speeds.memory
         for doubt in speeds.doubts():
             logger.warning("fit: %s", doubt)
+    speeds = cards.with_network(speeds, network_speed, "network_speed")
     budgets = Budgets(
         _device_total(plan) if budget is None else _bytes(budget, "budget"),
-        _host_share() if host_budget is None else _bytes(host_budget, "host_budget"),
+        _host_share(config) if host_budget is None else _bytes(host_budget, "host_budget"),
         cards.with_speeds(speeds, link_speed, disk_speed, ("link_speed", "disk_speed")),
     )
-    document = config_of(plan).document
-    if document.with_model:
-        document = document.with_model()
-    config = PlanConfig.of(document).amended({"workload": {"apply": True}})
+    if ranks:
+        budgets = _least_of(ranks, budgets)
     model = catalog.find_model(config, logger.info)
     for warning in on_missing_roles(config, model):
         logger.warning("fit: %s", warning)
@@ -112,8 +126,32 @@ def _device_total(plan: Plan) -> int | None:
     return total
 
 
-def _host_share() -> int:
-    """The ranks on one machine share its RAM."""
+def _as_launched(plan: PlanConfig) -> tuple[PlanConfig, Ranks | None]:
+    """Away from a launcher, a plan keeps the processes that it names."""
+    if plan.parallel is None:
+        return plan, None
+    from placement import launch  # This brings in torch.
+    from placement.runtime.parallel.ranks import can_join, join, launched
+
+    if can_join():
+        ranks = join(plan.device)
+        return launch.with_processes(plan, ranks.size, ranks.per_machine), ranks
+    return (launch.with_processes(plan, *launched()) if launched()[0] > 1 else plan), None
+
+
+def _least_of(ranks: Ranks, own: Budgets) -> Budgets:
+    """The smallest card and RAM of all, and the speeds of the slowest card."""
+    assert own.card is not None
+    answers = ranks.meet("fit a plan", (own.device, own.host, attrs.asdict(own.card)))
+    devices, hosts, all_cards = zip(*answers, strict=True)
+    slowest = cards.Card(**min(all_cards, key=lambda card: card["flops"]))
+    return Budgets(min(filter(None, devices), default=None), min(hosts), slowest)
+
+
+def _host_share(plan: PlanConfig) -> int:
+    """Under `parallel`, an estimate is for the whole machine. Else its ranks divide the RAM."""
+    if plan.across_ranks:
+        return total_ram()
     return total_ram() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 

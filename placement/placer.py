@@ -166,6 +166,8 @@ class Placer:
         sources = sources_of(self._plan, loaders, self._components, lazy)
         is_lenient = bool(self._plan.workload.apply or ranks)
         verifier = ReleaseVerifier(sources, devices.by_name(self._plan.device), is_lenient)
+        self._plan_to_explain = self._plan
+        """The dry run counts what a machine's ranks share by itself."""
         if ranks:
             self._plan = launch.sharing_ram(self._plan, self._components, verifier)
         self._tokens = TokenIds(token_ids, self._components)
@@ -343,7 +345,7 @@ class Placer:
         model = live.live_model(inventory, device, homes, self._plan)
         speeds = dry_run.Budgets(card=cards.installed_card(devices.product_name(device)))
         if self._plan.phases:
-            result = dry_run.estimate(self._plan, model, speeds)
+            result = dry_run.estimate(self._plan_to_explain, model, speeds)
         else:
             result = live.estimate_without_plan(model, device, self._engine.intent, speeds)
         return Explanation(result, self._note(inventory, self._engine.label, sys.exception()))

@@ -18,10 +18,11 @@ from placement.estimate.tracing.calls.geometry import geometry
 from placement.models import table as kinds
 from placement.models.table import LiveFacts, Row, Stored, Table
 from placement.plan.parameters import original_name
-from placement.plan.quantization import FP8
+from placement.plan.quantization import FP8, NF4
 from placement.runtime.libraries import peft, subclasses
 from placement.runtime.libraries.quantizers.packed import PackedWeight
 from placement.runtime.libraries.quantizers.registry import is_quantized, quantizer_of
+from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.memory import spans
 from placement.runtime.modules.blocks import find_blocks, streamable_by_block
 from placement.runtime.modules.build import build
@@ -99,6 +100,8 @@ def _quantization(component: ComponentInventory) -> str | None:
     for ref in component.parameters:
         if isinstance(ref.tensor, PackedWeight):  # Its layer allocates as a plain one does.
             return None
+        if is_dtensor(ref.tensor) and hasattr(ref.tensor, "quant_state"):
+            return NF4
         if quantizer := quantizer_of(ref.tensor):
             return quantizer.method_of(ref.tensor)
         if is_quantized(ref.tensor) and ref.tensor.is_floating_point():
@@ -138,6 +141,8 @@ def _stored(inventory: Inventory, weight: PackedWeight) -> Stored:
 
 
 def _shape(inventory: Inventory, tensor: torch.Tensor) -> tuple[int, ...]:
+    if is_dtensor(tensor):  # A table has the whole model, and the plan says what is sharded.
+        return tuple(getattr(tensor, "quant_state", tensor).shape)
     if quantizer := quantizer_of(tensor):
         shape = quantizer.shape_of(tensor)
         if shape != (0,):
@@ -195,6 +200,9 @@ class _Memory:
             leader = first.get(weights[0], weights[0])
             first.update(dict.fromkeys(weights, leader))
             nbytes[leader] += span.nbytes
+        for component in inventory.components.values():
+            for shard in component.shards:
+                nbytes[id(shard.weight)] += shard.weight.nbytes - shard.padded.nbytes
         return cls(first, nbytes)
 
 

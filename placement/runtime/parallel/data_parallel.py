@@ -120,13 +120,21 @@ class DataParallel:
                 self._set_saver(component, functools.partial(saving.save_replica, self._ranks))
 
     def _set_saver(self, component: ComponentInventory, save: Callable[..., Any] | None) -> None:
-        """It goes beneath the marks' own, which come off at each transition."""
-        away_marks.lift([component])
-        for root in component.roots:
-            overrides.remove(root, self)
-            if save and hasattr(type(root), "save_pretrained"):
-                overrides.add(root, "save_pretrained", save, self)
-        away_marks.put_on([component], self._engine.accelerator)
+        with self._beneath_marks(component):
+            for root in component.roots:
+                overrides.remove(root, self)
+                if save and hasattr(type(root), "save_pretrained"):
+                    overrides.add(root, "save_pretrained", save, self)
+
+    @contextlib.contextmanager
+    def _beneath_marks(self, component: ComponentInventory) -> Iterator[None]:
+        """For our overrides. Those of the marks must be on top, to come off at each transition."""
+        with as_stored():
+            away_marks.lift([component])
+            try:
+                yield
+            finally:
+                away_marks.put_on([component], self._engine.accelerator)
 
     def _is_to_be_sharded(self, component: ComponentInventory) -> bool:
         train = self._plan.train_states(self._components).get(component.name, State())
@@ -165,7 +173,8 @@ class DataParallel:
         sharding.shard(inventory, component, blocks, train.stream_blocks or 0, self._ranks, card)
         component = scan(name, component.given)
         self._set_saver(component, functools.partial(saving.save_sharded, self._ranks, name))
-        self._undo.callback(ShardGuards(component, self._meet).close)
+        with self._beneath_marks(component):
+            ShardGuards(component, card, self._meet)
 
     # Optimizers.
 
@@ -199,9 +208,11 @@ class DataParallel:
         self._replicas.close()
         self._undo.close()
         for component in self._engine.inventory().components.values():
+            if guards := ShardGuards.among(component.hook_sets):
+                with self._beneath_marks(component):
+                    guards.close()
             if not component.is_sharded:
-                with as_stored():
-                    self._set_saver(component, None)
+                self._set_saver(component, None)
 
 
 def _travelling(inventory: Inventory) -> set[int]:

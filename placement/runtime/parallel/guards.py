@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,40 +14,66 @@ from placement.errors import StateError
 from placement.runtime.libraries import overrides, torch_parallel, torch_private, wrappers
 from placement.runtime.modules.hooks import HookSet
 from placement.runtime.modules.inventory import ComponentInventory
+from placement.runtime.stepping.refusals import is_under_fp16
 
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+_OWNER = "sharded"
 _MERGING = ("fuse_lora", "merge_adapter", "merge_and_unload", "fuse_qkv_projections")
 
 
 class ShardGuards(HookSet):
     """Hooks on one sharded component. `meet` has the ranks agree before each of its calls."""
 
-    def __init__(self, component: ComponentInventory, meet: Callable[[str], object]) -> None:
+    def __init__(
+        self, component: ComponentInventory, device: torch.device, meet: Callable[[str], object]
+    ) -> None:
         super().__init__()
-        self._name, self._meet = component.name, meet
-        self._on_loading = []
+        self._name, self._device, self._meet = component.name, device, meet
+        self._on_loading, self._roots = [], weakref.WeakSet(component.roots)
         for root in component.roots:
             self.hook(root, self._pre_forward)
             self._on_loading.append(root.register_load_state_dict_pre_hook(_pre_load))
+            # Its owner is no set of hooks, or the marks would take it for their own.
+            overrides.add(root, torch_private.CONVERT, self._convert_model, _OWNER)
             for method in (name for name in _MERGING if hasattr(type(root), name)):
                 overrides.add(root, method, functools.partial(self._refuse, method), self)
         for block in component.modules:
             if wrappers.is_sharded(type(block)) and block not in component.roots:
                 # Autocast would keep its copy of every fp32 weight, whole, until its region ends.
                 self.hook(block, None, lambda *_: torch.clear_autocast_cache())
-                overrides.add(block, torch_private.CONVERT, self._convert, self)
+                overrides.add(block, torch_private.CONVERT, self._convert_block, self)
 
     def close(self) -> None:
         for handle in self._on_loading:
             handle.remove()
+        for root in self._roots:
+            overrides.remove(root, _OWNER)
         super().close()
 
-    def _pre_forward(self, _: nn.Module) -> None:
+    def _pre_forward(self, root: nn.Module) -> None:
+        if torch.is_grad_enabled() and is_under_fp16(self._device):
+            shards = filter(torch_parallel.is_dtensor, root.parameters())
+            if any(shard.requires_grad for shard in shards):
+                raise StateError(
+                    f"{self._name!r} is sharded and learns under fp16, whose GradScaler cannot "
+                    "take shards beside whole weights. Use bf16, or `parallel: replicate`."
+                )
         if not torch_private.in_backward():
             self._meet(f"call {self._name!r} with{'' if torch.is_grad_enabled() else 'out'} grad")
 
-    def _convert(
-        self, block: nn.Module, _: Any, convert: Callable[..., Any], *a: Any, **k: Any
+    def _convert_model(
+        self, root: nn.Module, convert_all: Any, convert: Convert, *args: Any, **kwargs: Any
     ) -> Any:
+        """A cast is refused before it has changed any layer."""
+        for block in root.modules():
+            if block is not root and wrappers.is_sharded(type(block)):
+                self._convert_block(block, convert_all, convert)
+        return convert_all(convert, *args, **kwargs)
+
+    def _convert_block(
+        self, block: nn.Module, convert_all: Any, convert: Convert, *args: Any, **kwargs: Any
+    ) -> nn.Module:
         """The plan says where a block is, so `model.to(device)` leaves it there."""
         for dtype in {weight.dtype for weight in block.parameters()}:
             if convert(torch.empty(0, dtype=dtype)).dtype != dtype:

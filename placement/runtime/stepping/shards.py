@@ -71,7 +71,9 @@ class ShardStep:
         place = self._card if weight.is_cpu else weight.device
 
         def brought(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or not (value.ndim or is_fused):
+            if not isinstance(value, torch.Tensor):
+                return value
+            if not (value.ndim or is_fused or self._host.owns(value)):  # A counter, kept in RAM.
                 return value
             if is_dtensor(value):
                 rows = local_rows(value).to(place, non_blocking=True)
@@ -96,7 +98,7 @@ class ShardStep:
         state = optimizer.state[weight]
         for key, value in optimizer.state.pop(stand_in).items():
             old = state.get(key)
-            if not (isinstance(value, torch.Tensor) and value.ndim):
+            if not isinstance(value, torch.Tensor) or (value.is_cpu and not value.ndim):
                 state[key] = value
             elif value.shape == stand_in.shape:
                 home = local_rows(old) if is_dtensor(old) else None

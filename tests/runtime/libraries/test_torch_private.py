@@ -1,4 +1,4 @@
-"""Each private name of torch still means what we assume, and only one file uses any."""
+"""Each private name of torch still means what we assume, and only two files use any."""
 
 import ast
 import contextlib
@@ -42,6 +42,7 @@ def test_no_other_file_uses_a_private_name():
         file.name: names for file in files if (names := foreign_private_names(file.read_text()))
     }
     assert found.pop("torch_private.py") >= {"_C", "_parameters", "_pytree"}
+    assert found.pop("torch_parallel.py") >= {"_local_tensor"}  # tests/runtime/parallel uses them.
     assert found == {}
 
 

@@ -1,5 +1,6 @@
 """One rank's side of test_training.py. Every rank also trains a plain twin on all the batches."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -16,15 +17,20 @@ if __name__ == "__main__" and not torch.accelerator.is_available():
 import launching
 import narrow
 import tiny
+import torch.distributed.checkpoint as dcp
 from diffusers import FluxTransformer2DModel
 from diffusers.training_utils import EMAModel
-from peft import LoraConfig
-from support import late_copies
+from fine_tuning import Stack
+from peft import LoraConfig, get_peft_model_state_dict
+from safetensors.torch import load_file
+from support import allocated, late_copies, needs, quantise, watch_reads
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
 from transformers import Adafactor
 
-from placement import Placer, Plan
+import placement
+from placement import Placer, Plan, PlanError, StateError
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 CASES = {}
@@ -210,7 +216,314 @@ matching(
     "a step in backward", False, train={"optimizer": {"step_in_backward": True}}, ways=["shard"]
 )
 
+
+# Loops that DDP alone could not average.
+
+
+def trains_like_a_twin(parts, plan, loss, make=OPTIMIZERS["sgd"], between=lambda placer, n: None):
+    twins = copy.deepcopy(parts)
+    placer = Placer(dict(parts), plan)
+    placer.apply("train")
+    twins.to(card()).train()
+    ours, plain = make(placer.trainable_parameters()), make(list(twins.parameters()))
+    placer.attach(ours)
+    for number in range(4):
+        own, every = batches(number)
+        step(parts, ours, own, loss=loss)
+        step(twins, plain, every, loss=loss)
+        between(placer, number)
+    assert_close(learners(parts), learners(twins))
+    placer.close()
+
+
+def stacks(*names, reentrant=None):
+    torch.manual_seed(0)
+    parts = nn.ModuleDict({name: Stack(reentrant) for name in names})
+    for module in parts.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    return parts
+
+
+def stack_loss(parts, batch, name="transformer"):
+    return parts[name](torch.full((2, 4), batch / 8, device=card())).square().mean()
+
+
+@case("replicate")
+def each_rank_draws_its_own_expert(way, _):
+    def loss(parts, batch):
+        return stack_loss(parts, batch, "transformer_2" if batch in (1, 4, 5) else "transformer")
+
+    trains_like_a_twin(stacks("transformer", "transformer_2"), plan_for(way, False), loss)
+
+
+@both
+def two_forwards_with_reentrant_checkpoints(way, _):
+    def loss(parts, batch):
+        return stack_loss(parts, batch) + stack_loss(parts, batch + 3)
+
+    trains_like_a_twin(stacks("transformer", reentrant=True), plan_for(way, False), loss)
+
+
+@case("replicate")
+def one_rank_samples_alone_and_the_script_casts(way, _):
+    def between(placer, number):
+        if RANK == 1 and number == 1:
+            with placer.phase("unload"):
+                pass
+        if number == 2:
+            placer.components["transformer"].double().float()
+
+    trains_like_a_twin(stacks("transformer"), plan_for(way, False), stack_loss, between=between)
+
+
+@case("replicate")
+def ddp_averages_what_stays_on_the_card(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        with torch.profiler.profile() as profile:
+            stack_loss(parts, RANK).backward()
+    assert any("DistributedDataParallel" in event.name for event in profile.events())
+    layers = [block.layer.weight.grad.untyped_storage() for block in parts.transformer.blocks]
+    assert len({storage.data_ptr() for storage in layers}) == 1  # They are views of its bucket.
+
+
+@case("replicate")
+def a_failed_backward_and_a_gradient_that_is_only_asked_for(way, _):
+    def loss(parts, batch):
+        def fail(_):
+            raise ZeroDivisionError
+
+        if parts is ours:
+            with (
+                parts.transformer.first.weight.register_hook(fail),
+                pytest.raises(ZeroDivisionError),
+            ):
+                stack_loss(parts, batch).backward()
+            parts.zero_grad()
+            if RANK == 0:
+                torch.autograd.grad(stack_loss(parts, batch), parts.transformer.first.weight)
+        return stack_loss(parts, batch)
+
+    trains_like_a_twin(ours := stacks("transformer"), plan_for(way, False), loss)
+
+
+@both
+def a_weight_of_the_scripts_own(way, _):
+    parts, scale = stacks("transformer"), nn.Parameter(torch.tensor(1.0 + RANK, device=card()))
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        optimizer = OPTIMIZERS["sgd"]([*placer.trainable_parameters(), scale])
+        (stack_loss(parts, RANK) * scale).backward()
+        with pytest.raises(StateError, match="were not averaged"):
+            optimizer.step()
+        optimizer.zero_grad()
+        placer.attach(optimizer)
+        losses = [stack_loss(parts, batch).item() for batch in range(SIZE)]
+        (stack_loss(parts, RANK) * scale).backward()
+        assert scale.item() == 1 and scale.grad.item() == pytest.approx(sum(losses) / SIZE)
+
+
+@case("shard")
+def other_families(way, _):
+    needs("diffusers", 0, 36)
+    for family in ("sdxl", "qwen-image", "wan21-t2v-1.3b"):
+        model, forward = narrow.denoiser(family)
+
+        def loss(parts, batch, forward=forward):
+            torch.manual_seed(batch)
+            return forward(parts["transformer"], card()).square().mean()
+
+        trains_like_a_twin(nn.ModuleDict({"transformer": model}), plan_for(way, False), loss)
+
+
+@case("shard")
+def eight_bit_adamw(way, _):
+    needs("bitsandbytes", 0, 50)
+    from bitsandbytes.optim import AdamW8bit
+
+    make = functools.partial(AdamW8bit, lr=0.001, eps=1e-3, min_8bit_size=256)
+    trains_like_a_twin(stacks("transformer"), plan_for(way, False), stack_loss, make)
+
+
+@case("replicate")
+def a_grad_scaler_skips_on_every_rank(way, _):
+    parts, scaler = stacks("transformer"), torch.amp.GradScaler(card().type, init_scale=4)
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        before, changed = learners(parts), []
+        for factor in (torch.inf if RANK else 1, 1):
+            scaler.scale(stack_loss(parts, RANK) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            changed.append(any(not torch.equal(v, before[k]) for k, v in learners(parts).items()))
+    assert changed == [False, True] and scaler.get_scale() == 2
+
+
+# Loading, memory and saving.
+
+
+@case("shard")
+def a_rank_reads_and_holds_only_its_rows(way, folder):
+    path, before = saved_flux(folder), allocated()
+    whole_bytes = sum(p.nbytes for p in tiny.build(tiny.flux)[0].parameters())
+    plan = plan_for(way, True, model=str(path))
+    with pytest.MonkeyPatch.context() as patch:
+        reads = watch_reads(patch)
+        placer = Placer.from_pretrained(path, plan, prepare={"transformer": add_lora})
+        placer.apply("train")
+    share = (1 / SIZE + 0.12) * whole_bytes  # A tenth of this model is in no block.
+    assert 0 < sum(extent.nbytes for extent in reads) < share
+    assert 0 < allocated() - before < 1.2 * share
+    said = placer.explain().to_dict()["phases"]["train"]["memory"]["weights"]
+    held = placer.measure("train")["accounted"]
+    assert said == pytest.approx(held, rel=0.03)
+    placer.close()
+
+
+@both
+def what_is_saved_opens_in_diffusers(way, folder):
+    placer, model, twin = start(folder, plan_for(way, False, LEARNERS_STREAMED))
+    placer.apply("train")
+    placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+    step(model, optimizer, batches(0)[0])
+    step(twin, OPTIMIZERS["sgd"](twin.parameters()), batches(0)[1])
+    model.save_pretrained(folder / "saved", max_shard_size="100KB")
+    assert len(list((folder / "saved").glob("*.safetensors"))) > 3
+    assert '"FluxTransformer2DModel"' in (folder / "saved" / "config.json").read_text()
+    assert_close(learners(FluxTransformer2DModel.from_pretrained(folder / "saved")), learners(twin))
+    with pytest.raises((OSError, StateError)):
+        model.save_pretrained(folder / "saved" / "config.json" / "inside")
+    placer.close()
+
+
+@case("shard")
+def a_text_encoder_and_a_quantised_model_are_saved_too(way, folder):
+    encoder = tiny.build(tiny.clip)[0]
+    expected = learners(encoder)
+    plan = Plan.from_dict({"parallel": way, "flags": {"train_text_encoder": True}})
+    with contextlib.closing(Placer({"text_encoder": encoder}, plan)) as placer:
+        placer.apply("train")
+        assert any(isinstance(weight, DTensor) for weight in encoder.parameters())
+        encoder.save_pretrained(folder / "encoder")
+    assert_close(learners(tiny.build(tiny.clip)[0].from_pretrained(folder / "encoder")), expected)
+    placer, model, twin = start(folder, plan_for(way, True, **NF4))
+    placer.apply("train")
+    assert_close(
+        *({k: v.cpu() for k, v in get_peft_model_state_dict(m).items()} for m in (model, twin))
+    )
+    model.save_pretrained(folder / "nf4")
+    from bitsandbytes.functional import dequantize_4bit
+
+    packed = twin.transformer_blocks[1].attn.to_k.weight
+    saved = load_file(folder / "nf4" / "diffusion_pytorch_model.safetensors")
+    expected = dequantize_4bit(packed.data, packed.quant_state).cpu()
+    assert_close(saved["transformer_blocks.1.attn.to_k.weight"], expected)
+    placer.close()
+
+
+def in_bf16(way, folder, optimizer, state):
+    plan = plan_for(way, False, state, dtypes={"frozen": "bf16", "trainable": "bf16"})
+    placer = Placer.from_pretrained(folder / "model", plan)
+    placer.apply("train")
+    placer.attach(made := OPTIMIZERS[optimizer](placer.trainable_parameters(), lr=1e-5))
+    return placer, placer.components["transformer"], made
+
+
+@both
+def bf16_learns_and_resumes_exactly(way, folder):
+    saved_flux(folder)
+    in_16_bits = functools.partial(loss, dtype=torch.bfloat16)
+    for name, state in (("adafactor", LEARNERS_STREAMED), ("adamw", {})):
+        ends = []
+        for first in (0, 2):
+            placer, model, optimizer = in_bf16(way, folder, name, state)
+            start_values = learners(model)
+            if first:
+                weights, moments = get_state_dict(model, optimizer)
+                dcp.load({"weights": weights, "moments": moments}, checkpoint_id=folder / name)
+                set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+            for number in range(first, 4):
+                step(model, optimizer, batches(number)[0], loss=in_16_bits)
+                if number == 1:
+                    weights, moments = get_state_dict(model, optimizer)
+                    dcp.save({"weights": weights, "moments": moments}, checkpoint_id=folder / name)
+            ends.append(learners(model))
+            placer.close()
+        assert_close(*ends, tolerance=0)
+        # Such steps are far below half of bf16's last bit, so rounding to nearest would move none.
+        key = "single_transformer_blocks.1.proj_out.weight"
+        is_large = start_values[key].abs() > 0.02
+        assert (ends[0][key] != start_values[key])[is_large].any()
+
+
+# Mistakes.
+
+
+@case("shard")
+def what_shards_rule_out_is_refused(way, folder):
+
+    model = tiny.build(tiny.flux)[0]
+    early = OPTIMIZERS["sgd"](model.parameters())
+    with contextlib.closing(Placer({"transformer": model}, plan_for(way, False))) as placer:
+        placer.apply("train")
+        for use in (early.step, lambda: placer.attach(early)):
+            with pytest.raises(StateError, match="before the model was sharded"):
+                use()
+        with pytest.raises(PlanError, match=r"shard.*couples"):
+            placer.attach(torch.optim.LBFGS(placer.trainable_parameters()))
+        for change in (model.half, model.fuse_qkv_projections):
+            with pytest.raises(StateError, match="is sharded"):
+                change()
+        with pytest.raises(StateError, match="under fp16"), torch.autocast(card().type, torch.half):
+            loss(model, 0)
+        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        step(model, optimizer, [RANK])
+        torch.save((model.state_dict(), optimizer.state_dict()), folder / f"{RANK}.pt")
+        dist.barrier()
+        others = torch.load(folder / f"{(RANK + 1) % SIZE}.pt", weights_only=False)
+        for target, state in zip((model, optimizer), others, strict=True):
+            with pytest.raises(StateError, match="was given the shards of rank"):
+                target.load_state_dict(state)
+    packed = quantise(tiny.build(tiny.flux)[0], "quanto-int8")
+    with pytest.raises(StateError, match="FSDP2 can shard only"):
+        Placer({"transformer": packed}, Plan.from_dict({"parallel": way}))
+
+
+@both
+def a_rank_that_is_out_of_step_is_named(way, _):
+    parts = stacks("transformer")
+    with pytest.raises(StateError, match="rank 1 has another plan"):
+        Placer(dict(parts), plan_for(way, False, {"stream_blocks": int(RANK == 1)}))
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        if way == "shard":
+            with pytest.raises(StateError, match="rank 1 is to call 'transformer' with grad"):
+                stack_loss(parts, 0) if RANK == 1 else placer.apply("sample")
+        stack_loss(parts, RANK).backward()
+        if RANK != 1:
+            optimizer.step()
+        with pytest.raises(StateError, match=r"rank 1 is to [^;]* after 0 steps"):
+            stack_loss(parts, RANK).backward()
+
+
+@case("auto")
+def ranks_with_different_cards_get_one_plan(way, _):
+    plan = Plan.load("flux-lora", parallel=way)
+    own = placement.fit(plan, "12GB" if RANK == 1 else "80GB", "256GB", "4090" if RANK else "H200")
+    plans = [None] * SIZE
+    dist.all_gather_object(plans, own.to_dict())
+    assert plans == [plans[0]] * SIZE and own.workload.processes == SIZE
+    assert (
+        own.parallel == "replicate"
+        and plans[0]["phases"]["train"]["transformer"]["stream_blocks"] > 20
+    )
+
+
 if __name__ == "__main__":
-    torch.backends.cuda.matmul.allow_tf32 = False
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
     launching.run_cases(CASES)
