@@ -48,8 +48,12 @@ class ShardedCall:
                 self._blocks.append(_Block(weights.gathered_bytes, own.whole_bytes, staying))
 
     def inference(self, usage: Usage) -> Usage:
-        """The all-gather's output is kept beside the weights that were copied out of it."""
-        return usage._replace(peak=usage.peak + 2 * self.largest)
+        """The all-gather's output is kept beside the weights that were copied out of it.
+
+        It goes only once the next block's have been, when little else is alive.
+        """
+        between_blocks = self.largest + usage.peak // 8
+        return usage._replace(peak=max(usage.peak, between_blocks) + 2 * self.largest)
 
     def training(self, keeping: Usage, trace_freeing: Callable[[], Usage]) -> Usage:
         """The call's usage, this rank's gradients included, given that of the ordinary trace.
@@ -60,7 +64,7 @@ class ShardedCall:
         has_gradients = any(block.gradients for block in self._blocks)
         alone = trace_freeing() if has_gradients else keeping
         staying = sum(block.staying for block in self._blocks)
-        traced = sharded = yet_to_come = 0
+        traced = sharded = in_forward = yet_to_come = 0
         none = _Block(0, 0, 0)
         padded = [none, *self._blocks, none]
         for index, block in enumerate(self._blocks):
@@ -71,5 +75,6 @@ class ShardedCall:
             kept = staying if self._accumulates else staying - yet_to_come
             traced = max(traced, in_trace)
             sharded = max(sharded, in_trace + block.gathered + following.gathered + kept)
-        peak = alone.peak - traced + sharded + self._outside * self._accumulates
-        return alone._replace(peak=peak)
+            in_forward = max(in_forward, saved + 2 * block.gathered + following.gathered)
+        peak = max(alone.peak - traced + sharded, in_forward + staying * self._accumulates)
+        return alone._replace(peak=peak + self._outside * self._accumulates)

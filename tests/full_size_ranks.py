@@ -1,0 +1,72 @@
+"""One rank of a full-size run, on torch's fake process group, whose collectives move nothing."""
+
+import contextlib
+from pathlib import Path
+
+import full_size
+import torch.distributed as dist
+from full_size import GIB, plan_for
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from placement import fit
+from placement.estimate.memory.allowance import NCCL
+
+RUNS = {
+    "FLUX LoRA": ("flux-lora", "flux1-dev"),
+    "FLUX full": ("flux-full", "flux1-dev"),
+    "Qwen-Image LoRA": ("qwen-image-lora", "qwen-image"),
+    "Qwen-Image full": ("flux-full", "qwen-image"),
+}
+
+
+@contextlib.contextmanager
+def first_of(ranks):
+    full_size.flush()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def plan_of(name, way, ranks, streamed=0, **workload):
+    """`streamed` blocks of the denoiser are in RAM."""
+    preset, model = RUNS[name]
+    denoiser = {"stream_blocks": streamed, "stream_trainable": "full" in name} if streamed else {}
+    phases = {"train": {"transformer": denoiser, "text_encoder": {"device": "released"}}}
+    workload["processes"] = ranks
+    return plan_for(preset, model=model, parallel=way, workload=workload, phases=phases)
+
+
+def fitted_plan(name, way, ranks, gib, ram_gib):
+    preset, model = RUNS[name]
+    plan = plan_for(preset, model=model, parallel=way, workload={"processes": ranks})
+    return fit(plan, gib * GIB, ram_gib * GIB)
+
+
+def allowed(memory):
+    """The fake group has none of NCCL's buffers, so the run does not get their share."""
+    return full_size.allowed(memory) - NCCL
+
+
+def peaks(plan, folder, phases=("train",)):
+    """Each phase's predicted peak, its measured one, and whether it runs in its allowance."""
+    said, found = full_size.predicted(plan), {}
+    with first_of(plan.workload.processes), full_size.any_size():
+        run = full_size.Run(plan, Path(folder))
+        for phase in phases:
+            with run.entered(phase):
+                peak = run.peak(phase)
+                found[phase] = said[phase]["peak"], peak, run.runs_in(phase, allowed(said[phase]))
+        run.placer.close()
+    return found
+
+
+def on_cards(plan, folder, gib):
+    """The peak of going through every phase, on cards of this size."""
+    with first_of(plan.workload.processes):
+        with full_size.any_size():
+            run = full_size.Run(plan, Path(folder))
+        peak = run.on_a_card(gib - NCCL / GIB)
+        run.placer.close()
+    return peak
