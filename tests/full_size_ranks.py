@@ -2,13 +2,16 @@
 
 import contextlib
 from pathlib import Path
+from unittest import mock
 
 import full_size
+import torch
 import torch.distributed as dist
 from full_size import GIB, plan_for
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from placement import fit
+from placement import Placer, fit
 from placement.estimate.memory.allowance import NCCL
 
 RUNS = {
@@ -19,12 +22,39 @@ RUNS = {
 }
 
 
+class QuietDDP(DistributedDataParallel):
+    """The fake group's futures have no value, which DDP's own hook cannot take."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.register_comm_hook(None, _as_it_is)
+
+
+def _as_it_is(state, bucket):
+    future = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
+def start(plan, folder):
+    """The model is sharded while it is on the card, as whatever the host writes takes real RAM."""
+
+    def placer(*args, **options):
+        made = Placer(*args, **options)
+        made.apply("train")
+        return made
+
+    with full_size.any_size(), mock.patch.object(full_size, "Placer", placer):
+        return full_size.Run(plan, Path(folder))
+
+
 @contextlib.contextmanager
 def first_of(ranks):
     full_size.flush()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
-        yield
+        with mock.patch.object(torch.nn.parallel, "DistributedDataParallel", QuietDDP):
+            yield
     finally:
         dist.destroy_process_group()
 
@@ -53,7 +83,7 @@ def peaks(plan, folder, phases=("train",)):
     """Each phase's predicted peak, its measured one, and whether it runs in its allowance."""
     said, found = full_size.predicted(plan), {}
     with first_of(plan.workload.processes), full_size.any_size():
-        run = full_size.Run(plan, Path(folder))
+        run = start(plan, folder)
         for phase in phases:
             with run.entered(phase):
                 peak = run.peak(phase)
@@ -65,8 +95,7 @@ def peaks(plan, folder, phases=("train",)):
 def on_cards(plan, folder, gib):
     """The peak of going through every phase, on cards of this size."""
     with first_of(plan.workload.processes):
-        with full_size.any_size():
-            run = full_size.Run(plan, Path(folder))
+        run = start(plan, folder)
         peak = run.on_a_card(gib - NCCL / GIB)
         run.placer.close()
     return peak
