@@ -5,12 +5,13 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import mmap
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import attrs
-import numpy as np
 import torch
 
 from placement.runtime.libraries import torch_private
@@ -26,6 +27,7 @@ Fingerprint = tuple[int, ...]
 ALIGNMENT = 256
 _LARGEST_ARENA = 2 * GIB
 _TOLERATED_WASTE = 64 * MIB
+_OWN_MAPPING_FROM = 512 * KIB
 
 
 class Slice(NamedTuple):
@@ -57,12 +59,13 @@ def aligned(offset: int) -> int:
 
 
 def _pageable(size: int) -> torch.Tensor:
-    if size < 4 * MIB:
+    if size < _OWN_MAPPING_FROM or sys.platform != "linux":
         return torch.empty(size, dtype=torch.uint8, device=CPU)
-    # From this size NumPy asks for huge pages, which are several times faster to touch first.
-    memory = np.empty(size + ALIGNMENT, dtype=np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return torch.from_numpy(memory[start : start + size])
+    # glibc would keep freed pieces of up to 32 MiB, and so much of a model that has left RAM.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Huge pages are several times faster to touch first.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class HostMemory:

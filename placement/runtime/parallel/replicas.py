@@ -39,7 +39,8 @@ class _Learners(nn.Module):
         self.weights = nn.ParameterList(weights)
 
     def forward(self) -> list[torch.Tensor]:
-        return [weight.view_as(weight) for weight in self.weights]
+        """DDP finds the weights behind these, and clones them, so they are empty."""
+        return [weight[None][:0] for weight in self.weights]
 
 
 class _Overlap:
@@ -55,6 +56,10 @@ class _Overlap:
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
+        if dist.get_backend(group) == "fake":  # Its collectives give DDP no result.
+            from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+            self._ddp.register_comm_hook(None, noop_hook)
 
     @property
     def is_intact(self) -> bool:

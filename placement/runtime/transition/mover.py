@@ -265,7 +265,8 @@ def _fix_up_tensors(diff: Diff) -> None:
     for move in diff.moves:
         gradient, parameter = move.ref.tensor, move.ref.owner
         # A gradient that was a view is a new tensor now, which its parameter must be given.
-        if move.ref.kind == "gradient" and parameter is not None and parameter.grad is not gradient:
+        is_gradient = move.ref.kind == "gradient" and move.ref.key.endswith(".grad")  # No payload.
+        if is_gradient and parameter is not None and parameter.grad is not gradient:
             parameter.grad = gradient if parameter.shape == gradient.shape else None
     for tensor in diff.renewals:
         if tensor.is_inference() and has_bytes(tensor):

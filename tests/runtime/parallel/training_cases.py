@@ -265,6 +265,21 @@ def two_forwards_with_reentrant_checkpoints(way, _):
     trains_like_a_twin(stacks("transformer", reentrant=True), plan_for(way, False), loss)
 
 
+@both
+def gradients_outlast_a_phase_that_parks_them(way, _):
+    parts = stacks("transformer")
+    twins = copy.deepcopy(parts).to(card())
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        for number in range(2):
+            stack_loss(parts, batches(number)[0][0]).backward()
+            with placer.phase("unload"):
+                pass
+    (sum(stack_loss(twins, batch) for batch in range(2 * SIZE)) / SIZE).backward()
+    found = ([whole(p.grad) for p in m.parameters() if p.grad is not None] for m in (parts, twins))
+    assert_close(*found)
+
+
 @case("replicate")
 def one_rank_samples_alone_and_the_script_casts(way, _):
     def between(placer, number):
@@ -280,13 +295,20 @@ def one_rank_samples_alone_and_the_script_casts(way, _):
 @case("replicate")
 def ddp_averages_what_stays_on_the_card(way, _):
     parts = stacks("transformer")
+    parts.transformer.first = nn.Linear(4, 512)
+    for block in parts.transformer.blocks:
+        block.layer = nn.Linear(512, 512)
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
+        before = allocated()
+        torch.accelerator.reset_peak_memory_stats()
         with torch.profiler.profile() as profile:
             stack_loss(parts, RANK).backward()
+    # The buckets and no more, but for one layer's gradient on its way there.
+    assert torch.accelerator.max_memory_allocated() - before < 1.5 * 4 * 512 * 512 * 4
     assert any("DistributedDataParallel" in event.name for event in profile.events())
-    layers = [block.layer.weight.grad.untyped_storage() for block in parts.transformer.blocks]
-    assert len({storage.data_ptr() for storage in layers}) == 1  # They are views of its bucket.
+    gradient = parts.transformer.blocks[2].layer.weight.grad
+    assert gradient.untyped_storage().nbytes() > gradient.nbytes  # It is a view of a bucket.
 
 
 @case("replicate")
