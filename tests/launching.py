@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def run_cases(cases):
     folder, found = Path(sys.argv[1]), {}
     for index, name in enumerate(sys.argv[2:] or cases):
         (own := folder / f"case-{index}").mkdir(exist_ok=True)
+        started = time.monotonic()
         try:
             cases[name](own)
             found[name] = ""
@@ -39,5 +41,6 @@ def run_cases(cases):
             found[name] = traceback.format_exc()
             print(f"{name}: {found[name]}", file=sys.stderr)
         (folder / f"outcomes-{os.environ['RANK']}.json").write_text(json.dumps(found))
+        print(f"{name}: {time.monotonic() - started:.1f} s", flush=True)
         dist.barrier()
     dist.destroy_process_group()

@@ -268,13 +268,14 @@ def two_forwards_with_reentrant_checkpoints(way, _):
 @both
 def gradients_outlast_a_phase_that_parks_them(way, _):
     parts = stacks("transformer")
-    twins = copy.deepcopy(parts).to(card())
+    twins = copy.deepcopy(parts)
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
         for number in range(2):
             stack_loss(parts, batches(number)[0][0]).backward()
             with placer.phase("unload"):
                 pass
+    twins.to(card())
     (sum(stack_loss(twins, batch) for batch in range(2 * SIZE)) / SIZE).backward()
     found = ([whole(p.grad) for p in m.parameters() if p.grad is not None] for m in (parts, twins))
     assert_close(*found)
