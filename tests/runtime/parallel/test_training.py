@@ -4,12 +4,15 @@ The cases are in training_cases.py, which each rank runs.
 """
 
 import importlib.util
+import re
 from pathlib import Path
 
 import launching
 import pytest
 
 SCRIPT = Path(__file__).with_name("training_cases.py")
+# Three ranks cut most weights unevenly. That bears on these.
+UNEVEN = "streamed LoRA|in full and streamed|in full with|shard: (a_rank_reads|what_is_saved)"
 
 
 def names():
@@ -19,10 +22,12 @@ def names():
 
 
 @pytest.mark.slow
-@pytest.mark.sweep
-@pytest.mark.parametrize("way", ["replicate", "shard", "auto"])
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_case(device, tmp_path, ranks, way):
-    own = [name for name in names() if name.startswith(way)]
+@pytest.mark.parametrize(
+    ("ranks", "wanted"),
+    [(2, "^shard"), (2, "^(?!shard)"), (3, UNEVEN)],
+    ids=["2 shards", "2 replicas", "3 ranks"],
+)
+def test_every_case(device, tmp_path, ranks, wanted):
+    own = [name for name in names() if re.search(wanted, name)]
     found = launching.outcomes(SCRIPT, ranks, tmp_path, own)
     assert not any(found.values()), "\n".join(f"{k}: {v}" for k, v in found.items() if v)

@@ -548,5 +548,6 @@ def ranks_with_different_cards_get_one_plan(way, _):
 
 
 if __name__ == "__main__":
+    torch.compiler.set_stance("force_eager")  # bitsandbytes compiles for minutes.
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
     launching.run_cases(CASES)
