@@ -84,3 +84,9 @@ def shards_of(module: Any) -> Iterator[Shard]:
             place = each._module_info
             weight, padded = each.sharded_param, each._sharded_param_data
             yield Shard(place.module, place.param_name, weight, padded, each.offload_to_cpu)
+
+
+def expect_a_new_backward(module: Any) -> None:
+    """FSDP2 takes any call after a block's backward has begun for a mere recomputation."""
+    state = module._get_fsdp_state()
+    state._training_state = type(state._training_state).IDLE

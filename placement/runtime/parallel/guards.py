@@ -31,6 +31,10 @@ class ShardGuards(HookSet):
         super().__init__()
         self._name, self._device, self._meet = component.name, device, meet
         self._on_loading, self._roots = [], weakref.WeakSet(component.roots)
+        self._has_grad = False
+        """Whether the model's latest call had."""
+        self._reentrant = weakref.WeakSet[nn.Module]()
+        """The blocks that ran without grad inside such a call."""
         for root in component.roots:
             self.hook(root, self._pre_forward)
             self._on_loading.append(root.register_load_state_dict_pre_hook(_pre_load))
@@ -41,7 +45,7 @@ class ShardGuards(HookSet):
         for block in component.modules:
             if wrappers.is_sharded(type(block)) and block not in component.roots:
                 # Autocast would keep its copy of every fp32 weight, whole, until its region ends.
-                self.hook(block, None, lambda *_: torch.clear_autocast_cache())
+                self.hook(block, self._pre_block, lambda *_: torch.clear_autocast_cache())
                 overrides.add(block, torch_private.CONVERT, self._convert_block, self)
 
     def close(self) -> None:
@@ -60,7 +64,18 @@ class ShardGuards(HookSet):
                     "take shards beside whole weights. Use bf16, or `parallel: replicate`."
                 )
         if not torch_private.in_backward():
+            self._has_grad = torch.is_grad_enabled()
             self._meet(f"call {self._name!r} with{'' if torch.is_grad_enabled() else 'out'} grad")
+
+    def _pre_block(self, block: nn.Module) -> None:
+        """FSDP2 would lose the gradients of a block's second call under a reentrant checkpoint."""
+        if torch_private.in_backward():
+            if block in self._reentrant:
+                torch_parallel.expect_a_new_backward(block)
+        elif torch.is_grad_enabled():
+            self._reentrant.discard(block)
+        elif self._has_grad:
+            self._reentrant.add(block)
 
     def _convert_model(
         self, root: nn.Module, convert_all: Any, convert: Convert, *args: Any, **kwargs: Any

@@ -258,11 +258,12 @@ def each_rank_draws_its_own_expert(way, _):
 
 
 @both
-def two_forwards_with_reentrant_checkpoints(way, _):
+def two_forwards_with_checkpoints(way, _):
     def loss(parts, batch):
         return stack_loss(parts, batch) + stack_loss(parts, batch + 3)
 
-    trains_like_a_twin(stacks("transformer", reentrant=True), plan_for(way, False), loss)
+    for reentrant in (True, False):
+        trains_like_a_twin(stacks("transformer", reentrant=reentrant), plan_for(way, False), loss)
 
 
 @both
