@@ -394,7 +394,7 @@ class Placer:
     @_seeing_as_stored()
     def _take_in(self) -> None:
         if self._parallel:
-            self._parallel.refuse_wrapped(self._engine.inventory())
+            self._parallel.refuse_wrappers(self._engine.inventory())
         self._preparer.take_in(self._engine.inventory(), self._lazy.watched)
         if self._parallel:
             self._parallel.take_in(self._engine.inventory())

@@ -38,6 +38,12 @@ def collectives_started(group: Any) -> int:
     return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
 
 
+def is_inside_ddp() -> bool:
+    """Whether the forward of a DDP wrapper is running."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    return ddp._active_ddp_module is not None
+
+
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(value, getattr(module, "DTensor", ()))
@@ -62,6 +68,14 @@ def sharded_like(like: Any, rows: torch.Tensor) -> Any:
     meta = spec.tensor_meta._replace(dtype=rows.dtype)
     new_spec = type(spec)(spec.mesh, spec.placements, tensor_meta=meta)
     return type(like)(rows, new_spec, requires_grad=False)
+
+
+def cut_like(weight: Any, value: torch.Tensor) -> torch.Tensor:
+    """A whole tensor that goes with a sharded weight, as a shard. Any other is left as it is."""
+    if not is_dtensor(weight) or is_dtensor(value) or value.shape != weight.shape:
+        return value
+    shard: torch.Tensor = sharded_like(weight, value.detach()[own_rows(weight)].clone())
+    return shard
 
 
 class Shard(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -52,6 +52,8 @@ def hide_from_ddp(root: nn.Module, tensors: Iterable[torch.Tensor]) -> Callable[
     hidden, attribute = {id(tensor) for tensor in tensors}, torch_private.DDP_IGNORED
     named = [*root.named_parameters(), *root.named_buffers()]
     own = vars(root).get(attribute)
+    if isinstance(own, _Refusal):
+        return lambda: None
     names = [name for name, tensor in named if id(tensor) in hidden]
     vars(root)[attribute] = _Ignored(getattr(root, attribute, ()), names)
 
@@ -64,6 +66,27 @@ def hide_from_ddp(root: nn.Module, tensors: Iterable[torch.Tensor]) -> Callable[
                 vars(module)[attribute] = own
 
     return undo
+
+
+class _Refusal:
+    """Stands where DDP's constructor looks for names to ignore. A copy of the module has none."""
+
+    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
+        self._refuse = refuse
+
+    def __iter__(self) -> NoReturn:
+        self._refuse()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+def refuse_ddp(root: nn.Module, refuse: Callable[[], NoReturn] | None) -> None:
+    """Have any DDP that is built around this module call `refuse`. `None` undoes that."""
+    if refuse is not None:
+        vars(root)[torch_private.DDP_IGNORED] = _Refusal(refuse)
+    elif isinstance(vars(root).get(torch_private.DDP_IGNORED), _Refusal):
+        del vars(root)[torch_private.DDP_IGNORED]
 
 
 def is_ddp(module: nn.Module) -> bool:

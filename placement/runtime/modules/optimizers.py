@@ -15,7 +15,7 @@ from torch import nn
 
 from placement.errors import PlanError
 from placement.runtime.away import classes, on_host
-from placement.runtime.libraries import overrides, subclasses, wrappers
+from placement.runtime.libraries import overrides, subclasses, torch_parallel, wrappers
 from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.spans import has_bytes, plain_mode
 from placement.runtime.modules.inventory import HOLDS_NO_TENSOR, ComponentInventory, TensorRef
@@ -63,9 +63,16 @@ class TrackedOptimizers:
                 "were given. Call attach(ema, parameters) with those that it was built from."
             )
         self.emas[thing] = followed
+        self._cut_averages(thing)
         if hasattr(thing, "load_state_dict"):
             overrides.remove(thing, overrides.owner_of(thing, "load_state_dict"))
             overrides.add(thing, "load_state_dict", self._load_average, self)
+
+    def _cut_averages(self, ema: Any) -> None:
+        """An EMA may have been built from, or saved as, a whole copy of a sharded model."""
+        for index, weight in enumerate(self.emas.get(ema, [])[: len(ema.shadow_params)]):
+            if torch_parallel.is_dtensor(weight):
+                ema.shadow_params[index] = torch_parallel.cut_like(weight, ema.shadow_params[index])
 
     def mark_averages(self) -> None:
         """An average in RAM counts as on the card, so that its step can read weights there."""
@@ -77,6 +84,7 @@ class TrackedOptimizers:
         """An EMA takes the saved tensors as they are. Each goes to where the one before it was."""
         places = [average.device for average in ema.shadow_params]
         result = load(*args, **kwargs)
+        self._cut_averages(ema)
         with plain_mode():
             for index, place in enumerate(places[: len(ema.shadow_params)]):
                 ema.shadow_params[index] = ema.shadow_params[index].to(place)

@@ -24,7 +24,12 @@ from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.offload import kinds
 from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.parallel import saving, sharding
-from placement.runtime.parallel.guards import ShardGuards, refuse_shards_of_others
+from placement.runtime.parallel.guards import (
+    NoSecondDDP,
+    PickleWitness,
+    ShardGuards,
+    refuse_shards_of_others,
+)
 from placement.runtime.parallel.ranks import Ranks
 from placement.runtime.parallel.replicas import Replicas
 from placement.runtime.transition import away_marks
@@ -48,7 +53,8 @@ class DataParallel:
         self._steps = 0
         self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, the whole weights that shards have taken the place of."""
-        self._optimizers = weakref.WeakSet[torch.optim.Optimizer]()
+        self._with_shards = weakref.WeakSet[Any]()
+        """The attached optimizers and EMAs that have shards."""
         self._managed: Collection[str] = ()
         """The components that another library places."""
         self._undo = contextlib.ExitStack()
@@ -74,7 +80,7 @@ class DataParallel:
                 self._managed = [n for n, c in inventory.components.items() if c.manager]
                 self._replicas.arrange(_travelling(inventory))
         with as_stored():
-            self._replicas.make_alike(self._set_to_learn(inventory))
+            self._replicas.make_alike(self._set_to_learn(inventory), _adapters(inventory))
 
     def _set_to_learn(self, inventory: Inventory) -> list[torch.Tensor]:
         """`requires_grad` is on by default, and says nothing until a state has spoken of it."""
@@ -103,21 +109,22 @@ class DataParallel:
 
     # Components.
 
-    def refuse_wrapped(self, inventory: Inventory) -> None:
-        for name, component in inventory.components.items():
-            if component.under_ddp:
-                raise StateError(
-                    f"{name!r} is wrapped in DDP, and the plan's `parallel` already averages its "
-                    "gradients. Remove one of the two."
-                )
+    def refuse_wrappers(self, inventory: Inventory) -> None:
+        for component in inventory.components.values():
+            if guard := NoSecondDDP.among(component.hook_sets):
+                guard.close()
+            if not component.manager:
+                NoSecondDDP(component)
 
     def take_in(self, inventory: Inventory) -> None:
-        """Refuse now what sharding would refuse later, and see to the saving of replicas."""
+        """Refuse now what sharding would refuse later, and see to saving."""
         for component in inventory.components.values():
             if self._is_to_be_sharded(component):
                 sharding.weights_to_shard(inventory, component)
             if not component.is_sharded:
                 self._set_saver(component, functools.partial(saving.save_replica, self._ranks))
+            elif ShardGuards.among(component.hook_sets) is None:  # An earlier Placer sharded it.
+                self._guard_shards(component)
 
     def _set_saver(self, component: ComponentInventory, save: Callable[..., Any] | None) -> None:
         with self._beneath_marks(component):
@@ -151,8 +158,6 @@ class DataParallel:
                         self._shard(name)
 
     def _shard(self, name: str) -> None:
-        from torch.distributed.tensor.experimental import implicit_replication
-
         inventory, card = self._engine.inventory(), self._engine.accelerator
         component = inventory.components[name]
         train = self._plan.train_states(self._components)[name]
@@ -164,17 +169,21 @@ class DataParallel:
         away_marks.lift([component])
         if train.base_learns:  # Each rank may have drawn its own.
             self._ranks.broadcast([w for w in wholes if id(w) not in inventory.released], card)
-        if not self._replaced:
-            # Clipping and the like then take whole weights beside shards.
-            self._undo.enter_context(implicit_replication())
         self._replaced.update({id(weight): weakref.ref(weight) for weight in wholes})
         logger.info("%r: %d weights are sharded over %d ranks", name, len(wholes), self._ranks.size)
         del wholes
         sharding.shard(inventory, component, blocks, train.stream_blocks or 0, self._ranks, card)
-        component = scan(name, component.given)
-        self._set_saver(component, functools.partial(saving.save_sharded, self._ranks, name))
+        self._guard_shards(scan(name, component.given))
+
+    def _guard_shards(self, component: ComponentInventory) -> None:
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        # Clipping and the like then take whole weights beside shards.
+        self._undo.enter_context(implicit_replication())
+        save = functools.partial(saving.save_sharded, self._ranks, component.name)
+        self._set_saver(component, save)
         with self._beneath_marks(component):
-            ShardGuards(component, card, self._meet)
+            ShardGuards(component, self._engine.accelerator, self._meet)
 
     # Optimizers.
 
@@ -193,26 +202,63 @@ class DataParallel:
             return
         with as_stored():
             due = [weight for weight in stepped if weight.requires_grad and weight.grad is not None]
-            self._replicas.refuse_unaveraged([weight for weight in due if not is_dtensor(weight)])
+            whole = [weight for weight in due if not is_dtensor(weight)]
+            self._replicas.refuse_unaveraged(whole)
+            if whole and len(whole) < len(due):
+                self._refuse_unlike_gradients(whole)
         self._steps += 1
 
-    def before_attach(self, optimizer: Any, averaged: Iterable[torch.Tensor]) -> None:
+    def _refuse_unlike_gradients(self, whole: list[Any]) -> None:
+        """`.item()` of a shard's norm is that rank's own, so a script's own clipping may differ."""
+        own = float(sum(weight.grad.abs().sum(dtype=torch.float32).cpu() for weight in whole[-2:]))
+        first, *others = self._meet("step", own)
+        for rank, size in enumerate(others, start=1):
+            if abs(size - first) > 1e-4 * first:
+                raise StateError(
+                    f"rank {rank} has scaled its gradients otherwise than rank 0. A norm that is "
+                    "read from shards with .item() is each rank's own: use clip_grad_norm_."
+                )
+
+    def before_attach(self, optimizer: Any, averaged: Collection[torch.Tensor]) -> None:
         """`optimizer` may also be an EMA, of the weights that are `averaged`."""
-        self._refuse_replaced([*parameters_of(optimizer), *averaged])
+        weights = [*parameters_of(optimizer), *averaged]
+        self._refuse_replaced(weights)
         inner = wrappers.inner_optimizer(optimizer)
-        if self._shards and inner is not None and inner not in self._optimizers:
-            self._optimizers.add(inner)
+        if not any(map(is_dtensor, weights)) or (inner or optimizer) in self._with_shards:
+            return
+        self._with_shards.add(inner or optimizer)
+        witness = PickleWitness(self._meet)
+        if inner is not None:
             inner.register_load_state_dict_pre_hook(lambda _, state: refuse_shards_of_others(state))
+            inner.register_state_dict_post_hook(lambda _, state: witness.put_on(state))
+            return
+        if hasattr(optimizer, "save_pretrained"):
+            save = functools.partial(saving.save_average, self._ranks)
+            overrides.add(optimizer, "save_pretrained", save, self)
+        if hasattr(optimizer, "state_dict"):
+            overrides.add(optimizer, "state_dict", witness.put_on_result, self)
 
     def close(self) -> None:
         self._replicas.close()
         self._undo.close()
         for component in self._engine.inventory().components.values():
+            if guard := NoSecondDDP.among(component.hook_sets):
+                guard.close()
             if guards := ShardGuards.among(component.hook_sets):
                 with self._beneath_marks(component):
                     guards.close()
             if not component.is_sharded:
                 self._set_saver(component, None)
+
+
+def _adapters(inventory: Inventory) -> list[torch.Tensor]:
+    """A frozen part of one, such as LoRA-FA's, is drawn at random too."""
+    found = []
+    for component in inventory.components.values():
+        own = [ref.tensor for ref in component.parameters if id(ref.tensor) in component.adapters]
+        if any(weight.requires_grad for weight in own):
+            found += [weight for weight in own if not weight.requires_grad]
+    return found
 
 
 def _travelling(inventory: Inventory) -> set[int]:

@@ -1,18 +1,19 @@
-"""What a script that does not know of the shards must not do to a sharded model."""
+"""What a script that does not know of the other ranks must not do to a model."""
 
 from __future__ import annotations
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from placement.errors import StateError
 from placement.runtime.libraries import overrides, torch_parallel, torch_private, wrappers
-from placement.runtime.modules.hooks import HookSet
+from placement.runtime.modules.hooks import HookSet, OutsideGraphs
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.stepping.refusals import is_under_fp16
 
@@ -20,6 +21,70 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 
 _OWNER = "sharded"
 _MERGING = ("fuse_lora", "merge_adapter", "merge_and_unload", "fuse_qkv_projections")
+
+
+class NoSecondDDP(HookSet):
+    """Refuses a wrapper around one component. Two reducers would race on the same gradients."""
+
+    def __init__(self, component: ComponentInventory) -> None:
+        super().__init__()
+        self._name, self._roots = component.name, weakref.WeakSet(component.roots)
+        if component.under_ddp:
+            self._refuse()
+        for root in component.roots:
+            self.will_hook(root)
+            root.register_forward_pre_hook(OutsideGraphs(self, root, self._pre_forward))
+            wrappers.refuse_ddp(root, self._refuse)
+
+    def close(self) -> None:
+        for root in self._roots:
+            wrappers.refuse_ddp(root, None)
+        super().close()
+
+    def _pre_forward(self, root: nn.Module) -> None:
+        """For a wrapper that was built earlier, or around a module that holds this one."""
+        if torch_parallel.is_inside_ddp() and any(w.requires_grad for w in root.parameters()):
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise StateError(
+            f"{self._name!r} is being wrapped in DDP, and the plan's `parallel` already averages "
+            "its gradients. Remove one of the two. With accelerate, leave the model out of "
+            "prepare(), and call prepare_model(model, evaluation_mode=True), which wraps nothing."
+        )
+
+
+class PickleWitness:
+    """An attribute of shards, by which the ranks meet when any of them is pickled.
+
+    A script that saves on one rank alone, as accelerate's `save_state` does, would store only that
+    rank's rows, and find out when it resumes.
+    """
+
+    def __init__(self, meet: Callable[[str], object]) -> None:
+        self._meet = meet
+
+    def put_on(self, state: object) -> None:
+        for value in filter(torch_parallel.is_dtensor, torch_private.tree_leaves(state)):
+            vars(value)["saved_by_every_rank"] = self
+
+    def put_on_result(self, _: object, state_dict: Callable[[], Any]) -> Any:
+        """An override of an EMA's method."""
+        self.put_on(state := state_dict())
+        return state
+
+    def __deepcopy__(self, memo: object) -> PickleWitness:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            self._meet("store its own shards with torch.save")
+        except StateError as error:
+            raise StateError(
+                "only this rank's shards would be saved. Use torch.distributed.checkpoint or "
+                f"save_pretrained on every rank, or `parallel: replicate`. Here, {error}"
+            ) from None
+        return OrderedDict, ()
 
 
 class ShardGuards(HookSet):
@@ -30,14 +95,18 @@ class ShardGuards(HookSet):
     ) -> None:
         super().__init__()
         self._name, self._device, self._meet = component.name, device, meet
-        self._on_loading, self._roots = [], weakref.WeakSet(component.roots)
+        self._handles, self._roots = [], weakref.WeakSet(component.roots)
+        witness = PickleWitness(meet)
+        witness.put_on([shard.weight for shard in component.shards])
         self._has_grad = False
         """Whether the model's latest call had."""
         self._reentrant = weakref.WeakSet[nn.Module]()
         """The blocks that ran without grad inside such a call."""
         for root in component.roots:
             self.hook(root, self._pre_forward)
-            self._on_loading.append(root.register_load_state_dict_pre_hook(_pre_load))
+            self._handles.append(root.register_load_state_dict_pre_hook(_pre_load))
+            hook = root.register_state_dict_post_hook(lambda _, state, *__: witness.put_on(state))
+            self._handles.append(hook)
             # Its owner is no set of hooks, or the marks would take it for their own.
             overrides.add(root, torch_private.CONVERT, self._convert_model, _OWNER)
             for method in (name for name in _MERGING if hasattr(type(root), name)):
@@ -49,7 +118,7 @@ class ShardGuards(HookSet):
                 overrides.add(block, torch_private.CONVERT, self._convert_block, self)
 
     def close(self) -> None:
-        for handle in self._on_loading:
+        for handle in self._handles:
             handle.remove()
         for root in self._roots:
             overrides.remove(root, _OWNER)

@@ -71,8 +71,9 @@ class Ranks:
         self.group = dist.new_group(backend=_with_gloo(dist.get_backend_config()), timeout=timeout)
         hosts, nonce = self._introduce()
         own_host = hosts[self.rank]
+        self._local_rank = int(os.environ.get("LOCAL_RANK") or hosts[: self.rank].count(own_host))
         if takes_a_card:
-            _take_card(int(os.environ.get("LOCAL_RANK") or hosts[: self.rank].count(own_host)))
+            _take_card(self._local_rank)
         # A launcher that starts the ranks again keeps its store.
         self._store = torch_parallel.store_under(f"placement/{nonce}")
         groups = weakref.WeakSet([self.group, dist.group.WORLD])
@@ -110,29 +111,32 @@ class Ranks:
             if self.rank and values is not tensor:
                 tensor.copy_(values)
 
-    def once_per_machine(self, name: str, work: Callable[[], object]) -> None:
-        """The first of a machine's ranks to get here does the work, and later ones wait for it.
+    def write_once(self, name: str, write: Callable[[], object]) -> None:
+        """Write what every replica would write alike, one rank of a machine at a time.
 
-        That is for a file that replicas would all write alike. None of them needs to come.
+        A rank that finds another there first waits for it instead. A machine's first rank never
+        leaves it at that, as libraries and scripts let only that one write. None needs to come.
         """
         if self._roll_call is None:
-            work()
+            write()
             return
         moment = (self._roll_call.meetings, name)
         turn = self._turns[moment] = self._turns.get(moment, 0) + 1
         key = f"once/{socket.gethostname()}/{moment}/{turn}"
         first = int(self._store.compare_set(key, "", str(self.rank)))
-        if first != self.rank:
-            self._roll_call.wait_for(first, f"{key}/done", f"see {name} written")
-            if self._store.get(f"{key}/done") != b"well":
-                raise StateError(f"{name}: rank {first} was to write it, and has failed.")
+        if first == self.rank:
+            outcome = "badly"
+            try:
+                write()
+                outcome = "well"
+            finally:
+                self._store.set(f"{key}/done", outcome)
             return
-        outcome = "badly"
-        try:
-            work()
-            outcome = "well"
-        finally:
-            self._store.set(f"{key}/done", outcome)
+        self._roll_call.wait_for(first, f"{key}/done", f"see {name} written")
+        if self._local_rank == 0:
+            write()
+        elif self._store.get(f"{key}/done") != b"well":
+            raise StateError(f"{name}: rank {first} was to write it, and has failed.")
 
 
 def _with_gloo(backends: str) -> str:

@@ -138,11 +138,17 @@ class Replicas:
             for handle in self._hooks.popitem()[1]:
                 handle.remove()
 
-    def make_alike(self, weights: Sequence[torch.Tensor]) -> None:
-        """Give rank 0's values to those that have yet to learn, as each rank draws its own."""
+    def make_alike(
+        self, weights: Sequence[torch.Tensor], beside: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """Give rank 0's values to those that have yet to learn, as each rank draws its own.
+
+        If there are any, the frozen weights `beside` them get rank 0's too.
+        """
         new = [weight for weight in weights if not self._is_alike(weight)]
         if not new:
             return
+        new += beside
         with plain_mode():
             self._meet(f"start to train {_described(new)}", None)
             self._ranks.broadcast(new, self._device)

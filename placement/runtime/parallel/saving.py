@@ -6,9 +6,10 @@ gather that one when it is about to be written. So it holds one file's weights a
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def save_replica(
 ) -> None:
     """Ranks that wrote the same files at once could leave them damaged."""
     folder = str(Path(save_directory).resolve())
-    ranks.once_per_machine(folder, functools.partial(save, save_directory, *a, **k))
+    ranks.write_once(folder, functools.partial(save, save_directory, *a, **k))
 
 
 def save_sharded(
@@ -40,33 +41,58 @@ def save_sharded(
     ranks.meet(f"save {name!r}")
     weights = [weight for weight in root.parameters() if torch_parallel.is_dtensor(weight)]
     if ranks.rank:
-        while (index := _from_rank_0(ranks)) >= 0:
-            _gathered(weights[index])
-        if index == _FAILED:
-            raise StateError(f"rank 0 has failed to save {name!r}.")
-        return None
-    numbers = {id(weight): index for index, weight in enumerate(weights)}
+        return _serve(ranks, weights)
+    with _served(ranks, weights, unpacks=is_ours(root)) as absent:
 
-    def leave_absent(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
-        for key, weight in root.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
-            if key in state and id(weight) in numbers:
-                state[key] = values[numbers[id(weight)]]
+        def leave_absent(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+            named = root.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
+            state.update({key: absent[w] for key, w in named if key in state and w in absent})
 
-    values = []
-    for index, weight in enumerate(weights):
-        value = _Gathered(ranks, index, weight, unpacks=is_ours(root))
-        values.append(value.alias(value.like.dtype))
-    outcome, handle = _FAILED, root.register_state_dict_post_hook(leave_absent)
-    try:
         if (given := kwargs.get("state_dict")) is not None:
-            leave_absent(root, given := copy.copy(given), "", None)
-            kwargs["state_dict"] = given
-        result = save(*args, **kwargs)
+            kwargs["state_dict"] = copy.copy(given)
+            leave_absent(root, kwargs["state_dict"], "", None)
+        with root.register_state_dict_post_hook(leave_absent):
+            return save(*args, **kwargs)
+
+
+def save_average(
+    ranks: Ranks, ema: Any, save: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """diffusers' EMA builds a whole model to save, so rank 0 needs the RAM for one."""
+    ranks.meet("save an EMA")
+    averages = ema.shadow_params
+    shards = [average for average in averages if torch_parallel.is_dtensor(average)]
+    if ranks.rank:
+        return _serve(ranks, shards)
+    with _served(ranks, shards, unpacks=False) as absent:
+        ema.shadow_params = [absent.get(average, average) for average in averages]
+        try:
+            return save(*args, **kwargs)
+        finally:
+            ema.shadow_params = averages
+
+
+def _serve(ranks: Ranks, shards: Sequence[torch.Tensor]) -> None:
+    """On the other ranks: gather whichever rank 0 asks for, until it has finished."""
+    while (index := _from_rank_0(ranks)) >= 0:
+        _gathered(shards[index])
+    if index == _FAILED:
+        raise StateError("rank 0 has failed to save.")
+
+
+@contextlib.contextmanager
+def _served(
+    ranks: Ranks, shards: Sequence[torch.Tensor], unpacks: bool
+) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """On rank 0: for each of the shards, a whole tensor that is gathered when it is used."""
+    outcome = _FAILED
+    try:
+        values = [_Gathered(ranks, index, shard, unpacks) for index, shard in enumerate(shards)]
+        aliases = [value.alias(value.like.dtype) for value in values]
+        yield dict(zip(shards, aliases, strict=True))
         outcome = _DONE
     finally:
-        handle.remove()
         _from_rank_0(ranks, outcome)
-    return result
 
 
 def _from_rank_0(ranks: Ranks, number: int = _DONE) -> int:

@@ -5,6 +5,7 @@ import copy
 import datetime
 import functools
 import os
+import time
 
 import pytest
 import simdev
@@ -14,6 +15,7 @@ import torch.distributed as dist
 if __name__ == "__main__" and not torch.accelerator.is_available():
     simdev.register()
 
+import checkpoints
 import launching
 import narrow
 import tiny
@@ -23,7 +25,7 @@ from diffusers.training_utils import EMAModel
 from fine_tuning import Stack
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import load_file
-from support import allocated, late_copies, needs, quantise, watch_reads
+from support import allocated, hooks_on, late_copies, needs, quantise, watch_reads
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
@@ -415,7 +417,9 @@ def what_is_saved_opens_in_diffusers(way, folder):
     placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
     step(model, optimizer, batches(0)[0])
     step(twin, OPTIMIZERS["sgd"](twin.parameters()), batches(0)[1])
-    model.save_pretrained(folder / "saved", max_shard_size="100KB")
+    time.sleep(0.5 if RANK == 0 else 0)
+    model.save_pretrained(folder / "saved", is_main_process=RANK == 0, max_shard_size="100KB")
+    dist.barrier()
     assert len(list((folder / "saved").glob("*.safetensors"))) > 3
     assert '"FluxTransformer2DModel"' in (folder / "saved" / "config.json").read_text()
     assert_close(learners(FluxTransformer2DModel.from_pretrained(folder / "saved")), learners(twin))
@@ -484,7 +488,74 @@ def bf16_learns_and_resumes_exactly(way, folder):
         assert (ends[0][key] != start_values[key])[is_large].any()
 
 
+@case("shard")
+def the_example_resumes_weights_that_have_had_no_gradient(way, folder):
+    ends = []
+    for first in (0, 1):
+        parts = stacks("transformer", "transformer_2")
+        with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+            placer.apply("train")
+            placer.attach(optimizer := OPTIMIZERS["adamw"](placer.trainable_parameters()))
+            run = (parts, placer.trainable_parameters(), optimizer)
+            assert not first or checkpoints.load(checkpoints.latest(folder), *run) == 1
+            for number, name in list(enumerate(parts))[first:]:
+                step(parts, optimizer, [RANK], loss=functools.partial(stack_loss, name=name))
+                for _ in range(2 if number == 0 else 0):
+                    checkpoints.save(folder, 1, *run)
+            ends.append(learners(parts))
+    assert_close(*ends, tolerance=0)
+    assert [path.name for path in folder.iterdir()] == ["checkpoint.shards"]
+
+
+@case("shard")
+def an_ema_of_a_whole_copy_is_stepped_and_saved(way, folder):
+    placer, model, twin = start(folder, plan_for(way, False))
+    placer.apply("train")
+    placer.close()
+    placer = Placer({"transformer": model}, plan_for(way, False))  # It finds the shards there.
+    placer.apply("train")
+    options = {"decay": 0.5, "model_cls": FluxTransformer2DModel, "model_config": twin.config}
+    ours, plain = (EMAModel(twin.parameters(), **options) for _ in range(2))
+    placer.attach(ours, model.parameters())
+    optimizers = [OPTIMIZERS["sgd"](each.parameters()) for each in (model, twin)]
+    for number in range(3):
+        for each, optimizer, ema, own in zip(
+            (model, twin), optimizers, (ours, plain), batches(number), strict=True
+        ):
+            step(each, optimizer, own, clip=0.01)
+            ema.step(each.parameters())
+    ours.save_pretrained(folder / "ema")
+    saved = EMAModel.from_pretrained(folder / "ema", FluxTransformer2DModel)
+    assert_close(saved.shadow_params, list(map(whole, plain.shadow_params)))
+    ours.load_state_dict(saved.state_dict())
+    ours.step(model.parameters())
+    placer.close()
+
+
+@both
+def the_frozen_half_of_an_adapter_is_rank_0s(way, folder):
+    placer, model, twin = start(folder, plan_for(way, True, {"trainable": "*lora_B*"}))
+    placer.apply("train")
+    key = "transformer_blocks.0.attn.to_q.lora_A.default.weight"
+    assert torch.equal(whole(model.get_parameter(key)), whole(twin.get_parameter(key)))
+    placer.close()
+
+
 # Mistakes.
+
+
+@case("replicate")
+def a_second_ddp_is_refused(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        with pytest.raises(StateError, match="wrapped in DDP"):
+            nn.parallel.DistributedDataParallel(parts.transformer)
+        around = nn.parallel.DistributedDataParallel(nn.Sequential(parts.transformer))
+        with pytest.raises(StateError, match="wrapped in DDP"):
+            around(torch.ones(2, 4, device=card()))
+    nn.parallel.DistributedDataParallel(parts.transformer)
+    assert hooks_on(parts) == 0
 
 
 @case("shard")
@@ -507,11 +578,19 @@ def what_shards_rule_out_is_refused(way, folder):
         placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
         step(model, optimizer, [RANK])
         torch.save((model.state_dict(), optimizer.state_dict()), folder / f"{RANK}.pt")
+        with pytest.raises(StateError, match=r"step|only this rank's shards"):
+            torch.save(optimizer.state_dict(), folder / "alone") if RANK == 0 else loss(model, 0)
         dist.barrier()
         others = torch.load(folder / f"{(RANK + 1) % SIZE}.pt", weights_only=False)
         for target, state in zip((model, optimizer), others, strict=True):
             with pytest.raises(StateError, match="was given the shards of rank"):
                 target.load_state_dict(state)
+        loss(model, RANK).backward()
+        norm = sum(weight.grad.norm().item() ** 2 for weight in model.parameters())
+        for weight in model.parameters():
+            weight.grad /= norm
+        with pytest.raises(StateError, match="has scaled its gradients otherwise"):
+            optimizer.step()
     packed = quantise(tiny.build(tiny.flux)[0], "quanto-int8")
     with pytest.raises(StateError, match="FSDP2 can shard only"):
         Placer({"transformer": packed}, Plan.from_dict({"parallel": way}))
