@@ -44,6 +44,7 @@ SECTIONS = {
     "fitted": Section("benchmarks/fitted.py", NULLCUDA),
     "allowance": Section("benchmarks/allowance.py", NULLCUDA),
     "families": Section("benchmarks/families.py", NULLCUDA),
+    "ranks": Section("benchmarks/ranks.py", NULLCUDA),
     "accuracy": Section("benchmarks/accuracy.py --full", SIMDEV),
     "real_trainers": Section("benchmarks/real_trainers.py", CPU),
     "looser_peaks": Section("benchmarks/looser_peaks.py", CPU),

@@ -5,10 +5,8 @@ from pathlib import Path
 from unittest import mock
 
 import full_size
-import torch
 import torch.distributed as dist
 from full_size import GIB, plan_for
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from placement import Placer, fit
@@ -20,20 +18,6 @@ RUNS = {
     "Qwen-Image LoRA": ("qwen-image-lora", "qwen-image"),
     "Qwen-Image full": ("flux-full", "qwen-image"),
 }
-
-
-class QuietDDP(DistributedDataParallel):
-    """The fake group's futures have no value, which DDP's own hook cannot take."""
-
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        self.register_comm_hook(None, _as_it_is)
-
-
-def _as_it_is(state, bucket):
-    future = torch.futures.Future()
-    future.set_result(bucket.buffer())
-    return future
 
 
 def start(plan, folder):
@@ -53,8 +37,7 @@ def first_of(ranks):
     full_size.flush()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
-        with mock.patch.object(torch.nn.parallel, "DistributedDataParallel", QuietDDP):
-            yield
+        yield
     finally:
         dist.destroy_process_group()
 

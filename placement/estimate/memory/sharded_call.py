@@ -77,4 +77,7 @@ class ShardedCall:
             sharded = max(sharded, in_trace + block.gathered + following.gathered + kept)
             in_forward = max(in_forward, saved + 2 * block.gathered + following.gathered)
         peak = max(alone.peak - traced + sharded, in_forward + staying * self._accumulates)
+        if has_gradients:  # A UNet's blocks are unlike, and its backward is highest near the end.
+            scattered = sum(block.gradients for block in self._blocks) - staying
+            peak = max(peak, keeping.peak - scattered + 3 * self.largest)
         return alone._replace(peak=peak + self._outside * self._accumulates)
