@@ -9,6 +9,7 @@ import tempfile
 
 import harness  # isort: skip
 import full_size_ranks as ranks
+import torch
 from full_size import GIB
 from planning import estimate
 
@@ -21,10 +22,12 @@ CARDS = [("auto", 2, 12, 64), ("auto", 2, 12, 128), ("auto", 8, 24, 64)]
 
 
 def cell(plan):
-    with tempfile.TemporaryDirectory() as folder:
-        said, measured, runs = ranks.peaks(plan, folder)["train"]
-    miss = "" if runs else ", over its allowance"
-    return f"{measured / GIB:.2f} ({said / measured - 1:+.1%}{miss})"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            said, measured = ranks.peaks_in_train(plan, folder)
+    except torch.OutOfMemoryError:
+        return "over its allowance"
+    return f"{measured / GIB:.2f} ({said / measured - 1:+.1%})"
 
 
 def peak_rows():

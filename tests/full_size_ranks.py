@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import full_size
+import torch
 import torch.distributed as dist
 from full_size import GIB, plan_for
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -57,22 +58,22 @@ def fitted_plan(name, way, ranks, gib, ram_gib):
     return fit(plan, gib * GIB, ram_gib * GIB)
 
 
-def allowed(memory):
-    """The fake group has none of NCCL's buffers, so the run does not get their share."""
-    return full_size.allowed(memory) - NCCL
+def peaks_in_train(plan, folder):
+    """The predicted peak, and that of two steps in no more memory than the estimate allows.
 
-
-def peaks(plan, folder, phases=("train",)):
-    """Each phase's predicted peak, its measured one, and whether it runs in its allowance."""
-    said, found = full_size.predicted(plan), {}
-    with first_of(plan.workload.processes), full_size.any_size():
+    The fake group has none of NCCL's buffers, so the run does not get their share.
+    """
+    said = full_size.predicted(plan)["train"]
+    with first_of(plan.workload.processes):
         run = start(plan, folder)
-        for phase in phases:
-            with run.entered(phase):
-                peak = run.peak(phase)
-                found[phase] = said[phase]["peak"], peak, run.runs_in(phase, allowed(said[phase]))
+        full_size.flush()
+        with full_size.capacity(full_size.allowed(said) - NCCL):
+            for _ in range(2):
+                run.optimizer.zero_grad()
+                run.step()
+        measured = torch.cuda.max_memory_allocated()
         run.placer.close()
-    return found
+    return said["peak"], measured
 
 
 def on_cards(plan, folder, gib):

@@ -40,7 +40,8 @@ def test_names_and_signatures():
         "train_decorator=False, unload_text_encoder=False, require_grads=True)"
     )
     assert described(placement.fit) == (
-        "(plan, budget=None, host_budget=None, card=None, *, link_speed=None, disk_speed=None)"
+        "(plan, budget=None, host_budget=None, card=None, *, link_speed=None, disk_speed=None, "
+        "network_speed=None)"
     )
     assert surface(Plan) == {
         *("from_flags(device='auto', **flags)", "load(name_or_path, **overrides)"),

@@ -137,7 +137,7 @@ def _describe(
             speedup=advised.seconds / other.seconds,
         )
     paths = [path for data, _ in question.overrides for path in sources.key_paths(data)]
-    harmless = ("model", "roles", "description")  # Naming its model changes nothing of a job.
+    harmless = ("model", "roles", "description", "parallel")  # They change nothing of a job.
     overridden = [".".join(p) for p in paths if p[0] not in harmless and p != PROCESSES]
     device, host = advised.needs if advised.is_known else (None, None)
     if host is not None:  # A tiny budget has half of itself as its allowance.

@@ -24,6 +24,7 @@ from placement.plan.config import PlanConfig
 from placement.plan.sources import Document, Layer
 
 PROCESSES = ("workload", "processes")
+_ONLY_FOR_A_PLACER = "`parallel` is for a Placer, so this job is sized as its own trainer runs it."
 
 
 @attrs.frozen
@@ -61,8 +62,10 @@ class Question:
         """That of a job counts its trainer's habits, and any flags that its caching needs."""
         habits = self.job.habits if self.job else PLACER
         plan = self.plan
-        if self.job and plan.parallel:  # It is a Placer's, and so only for a job's preset.
-            plan = plan.amended({"parallel": None})
+        if self.job and plan.parallel:
+            notes = (*plan.document.notes, _ONLY_FOR_A_PLACER)
+            document = plan.amended({"parallel": None}).document
+            plan = PlanConfig.of(attrs.evolve(document, notes=notes))
         result = estimate(plan, self.model, budgets, habits=habits)
         flags = (
             [flag for flag in self.job.caching_flags if flag.is_needed(result)] if self.job else []

@@ -2,13 +2,17 @@
 
 import json
 
+import attrs
 import pytest
 from planning import estimate, model_of
+from support import ROOT
 
 from placement import Plan, PlanError
 from placement.cli import main
+from placement.estimate import dry_run
 from placement.estimate.cards import find_card, with_network
 from placement.estimate.dry_run import Budgets, with_parallel_chosen
+from placement.models.table import Stored
 from placement.plan.plan import config_of
 from placement.units import GIB, MIB
 
@@ -141,6 +145,18 @@ def test_auto_replicates_where_that_fits(preset, ranks, gib, workload, way):
     assert estimate(plan, budgets)["parallel"] == (way if ranks > 1 else None)
 
 
+def test_a_model_in_a_packed_file_is_never_sharded():
+    plan = config_of(plan_of("flux-lora", "auto", 4))
+    model = model_of(Plan(plan))
+    table = model.tables["transformer"]
+    rows = [row._replace(stored=Stored("Q8_0", row.numel)) for row in table.rows]
+    packed = attrs.evolve(table, rows=rows)
+    model = attrs.evolve(model, tables={**model.tables, "transformer": packed})
+    assert with_parallel_chosen(plan, model, Budgets(8 * GIB)).parallel == "replicate"
+    with pytest.raises(PlanError, match="'transformer' has weights in Q8_0"):
+        dry_run.estimate(plan.amended({"parallel": "shard"}), model)
+
+
 def test_the_command_says_whose_figures_they_are_and_which_are_arithmetic(capsys):
     def said(ranks, *options):
         main(["plan", "flux-full", f"--set=workload.processes={ranks}", "--card=4090", *options])
@@ -155,6 +171,17 @@ def test_the_command_says_whose_figures_they_are_and_which_are_arithmetic(capsys
     own = json.loads(said(8, "--json"))
     assert own["parallel"] is None and any("`parallel: auto`" in note for note in own["notes"])
     assert own["phases"]["train"]["memory"]["gradients"] == 2 * FLUX
+
+
+def test_another_trainers_job_is_not_sharded(capsys):
+    def result(*options):
+        job = ROOT / "examples" / "jobs" / "sd-scripts.toml"
+        main(["plan", str(job), "--set=workload.processes=2", "--json", *options])
+        return json.loads(capsys.readouterr().out)
+
+    plain, asked = result(), result("--set=parallel=shard")
+    assert asked["phases"] == plain["phases"] and asked["parallel"] is None
+    assert "is for a Placer" in "".join(set(asked["notes"]) - set(plain["notes"]))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def best(preset, way, ranks, gib, ram, may_ask_trainer=True):
         ("flux-lora", 1, 48, 64, "auto"),
         ("flux-lora", 4, 48, 64, "replicate"),
         # Two replicas would hold 2 x 2 x 20 GiB of weights and gradients in RAM.
-        ("flux-full", 2, 12, 64, "shard"),
+        pytest.param("flux-full", 2, 12, 64, "shard", marks=slow),
         pytest.param("flux-lora", 2, 24, 64, "replicate", marks=slow),
         pytest.param("flux-full", 8, 24, 64, "shard", marks=slow),
         pytest.param("flux-full", 8, 24, None, "shard", marks=slow),
@@ -46,7 +46,7 @@ def test_fit_writes_its_choice_and_changes_no_result_if_either_way_allows(
 @pytest.mark.parametrize("ranks", [2, None])
 def test_a_sharded_model_gets_neither_fp8_nor_the_disk(ranks):
     """In 16 bits, its 22 GiB are too many for this RAM."""
-    found = best("flux-lora", "shard", ranks, 16, 20, may_ask_trainer=False)
+    found = best("flux-lora", "shard", ranks, 8, 16, may_ask_trainer=False)
     assert found.fits and found.plan.quantization("transformer") == "nf4"
     assert not found.result["phases"]["train"]["components"]["transformer"]["disk_blocks"]
 
