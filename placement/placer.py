@@ -174,7 +174,9 @@ class Placer:
         self._engine = Engine(self._plan, self._components, verifier, self._annotate)
         self._preparer = Preparer(self._plan, self._engine, verifier, self._tokens)
         self._lazy = LazyComponents(self._plan, self._engine, self._components, lazy, prepare)
-        self._parallel = ranks and DataParallel(self._plan, ranks, self._engine, self._components)
+        self._parallel = ranks and DataParallel(
+            self._plan, ranks, self._engine, self._components, verifier
+        )
         self._with_prepare = frozenset(prepare)
         self._watch = StepWatch(self._notice, self._before_step)
         self._log = None if log is None else records.MemoryLog(log)

@@ -104,3 +104,25 @@ def expect_a_new_backward(module: Any) -> None:
     """FSDP2 takes any call after a block's backward has begun for a mere recomputation."""
     state = module._get_fsdp_state()
     state._training_state = type(state._training_state).IDLE
+
+
+def start_as_root(module: Any) -> None:
+    """FSDP2 takes whichever module runs first for the root, and `vae.encode` passes that by."""
+    module._get_fsdp_state()._lazy_init()
+
+
+def has_failed_backward(root: Any) -> bool:
+    """Asked outside any pass. FSDP2 would then never again reduce a gradient or free a block."""
+    return bool(root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued)
+
+
+def end_failed_backward(root: Any) -> None:
+    """Older releases have no way, and leave it failed."""
+    if not (has_failed_backward(root) and hasattr(root, "reset_iter_state")):
+        return
+    root.reset_iter_state()
+    for state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in state._fsdp_param_groups:
+            for each in group.fsdp_params:
+                if hasattr(each, "_unsharded_param"):  # No `zero_grad` reaches this.
+                    each._unsharded_param.grad = None

@@ -17,6 +17,7 @@ from placement.plan.state import RUNNING, Parallel, Place, State, States
 from placement.runtime.libraries import overrides, wrappers
 from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.libraries.torch_private import as_stored
+from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.components import Components, LifeStage, modules_in
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
@@ -43,9 +44,15 @@ class DataParallel:
     """
 
     def __init__(
-        self, plan: PlanConfig, ranks: Ranks, engine: Engine, components: Components
+        self,
+        plan: PlanConfig,
+        ranks: Ranks,
+        engine: Engine,
+        components: Components,
+        verifier: ReleaseVerifier,
     ) -> None:
         self._plan, self._ranks, self._engine, self._components = plan, ranks, engine, components
+        self._verifier = verifier
         self._shards = plan.across_ranks is Parallel.SHARD
         self._replicas = Replicas(
             ranks, engine.accelerator, self._meet, self._whole_weights, overlaps=not self._shards
@@ -122,7 +129,10 @@ class DataParallel:
             if self._is_to_be_sharded(component):
                 sharding.weights_to_shard(inventory, component)
             if not component.is_sharded:
-                self._set_saver(component, functools.partial(saving.save_replica, self._ranks))
+                train = self._plan.train_states(self._components).get(component.name, State())
+                in_use = self._verifier.source_of(component) if train.needs_checkpoint else None
+                save = functools.partial(saving.save_replica, self._ranks, in_use)
+                self._set_saver(component, save)
             elif ShardGuards.among(component.hook_sets) is None:  # An earlier Placer sharded it.
                 self._guard_shards(component)
 

@@ -109,13 +109,18 @@ class ShardGuards(HookSet):
             self._handles.append(hook)
             # Its owner is no set of hooks, or the marks would take it for their own.
             overrides.add(root, torch_private.CONVERT, self._convert_model, _OWNER)
+            overrides.add(root, "zero_grad", _zero_grad, self)
             for method in (name for name in _MERGING if hasattr(type(root), name)):
                 overrides.add(root, method, functools.partial(self._refuse, method), self)
-        for block in component.modules:
-            if wrappers.is_sharded(type(block)) and block not in component.roots:
-                # Autocast would keep its copy of every fp32 weight, whole, until its region ends.
-                self.hook(block, self._pre_block, lambda *_: torch.clear_autocast_cache())
-                overrides.add(block, torch_private.CONVERT, self._convert_block, self)
+            for block in list(root.modules())[1:]:
+                if wrappers.is_sharded(type(block)):
+                    self._hook_block(block, root)
+
+    def _hook_block(self, block: nn.Module, root: nn.Module) -> None:
+        before = functools.partial(self._pre_block, weakref.ref(root))
+        # Autocast would keep its copy of every fp32 weight, whole, until its region ends.
+        self.hook(block, before, lambda *_: torch.clear_autocast_cache())
+        overrides.add(block, torch_private.CONVERT, self._convert_block, self)
 
     def close(self) -> None:
         for handle in self._handles:
@@ -133,11 +138,18 @@ class ShardGuards(HookSet):
                     "take shards beside whole weights. Use bf16, or `parallel: replicate`."
                 )
         if not torch_private.in_backward():
+            torch_parallel.end_failed_backward(root)
+            if torch_parallel.has_failed_backward(root):
+                raise StateError(
+                    f"a backward of {self._name!r} has failed, and this torch's FSDP2 cannot go on "
+                    "after that. Resume from a checkpoint, or upgrade torch."
+                )
             self._has_grad = torch.is_grad_enabled()
             self._meet(f"call {self._name!r} with{'' if torch.is_grad_enabled() else 'out'} grad")
 
-    def _pre_block(self, block: nn.Module) -> None:
+    def _pre_block(self, root: Callable[[], Any], block: nn.Module) -> None:
         """FSDP2 would lose the gradients of a block's second call under a reentrant checkpoint."""
+        torch_parallel.start_as_root(root())
         if torch_private.in_backward():
             if block in self._reentrant:
                 torch_parallel.expect_a_new_backward(block)
@@ -169,6 +181,13 @@ class ShardGuards(HookSet):
             f"{self._name!r} is sharded, and {what} would replace weights that FSDP2 holds. Do "
             "that in `prepare` or before the first phase, or use `parallel: replicate`."
         )
+
+
+def _zero_grad(root: nn.Module, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A block in which a backward has failed shows its gathered weights, and not its shards."""
+    if not torch_private.in_backward():
+        torch_parallel.end_failed_backward(root)
+    zero_grad(*args, **kwargs)
 
 
 def _pre_load(module: nn.Module, state: dict[str, Any], *_: Any) -> None:

@@ -10,12 +10,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import json
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+import psutil
 import torch.distributed as dist
 
 from placement.errors import StateError, first_line
@@ -36,6 +38,17 @@ class _Pulse(NamedTuple):
     """How many it has started."""
     end: str | None = None
     """How its process ended, as the rest of a sentence."""
+    process: tuple[int, float] = (0, 0.0)
+    """Its id, and when it began."""
+
+    @property
+    def runs_here(self) -> bool:
+        """A rank that holds the GIL for long has no beat, but its own machine can see it live."""
+        try:
+            found = psutil.Process(self.process[0])
+            return bool(found.create_time() == self.process[1] and found.status() != "zombie")
+        except psutil.Error:
+            return False
 
 
 class RollCall:
@@ -57,6 +70,7 @@ class RollCall:
         self._count_collectives, self._patience = count_collectives, patience
         self.meetings = 0
         self._beats = 0
+        self._process = (os.getpid(), psutil.Process().create_time())
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._pulse, name="placement pulse", daemon=True)
 
@@ -130,7 +144,7 @@ class RollCall:
             blocked = now - since.setdefault((rank, pulse.collectives), now)
             if pulse.end:
                 return f"rank {rank} {pulse.end}"
-            if silent > _SILENT_AFTER:
+            if silent > _SILENT_AFTER and not pulse.runs_here:
                 return f"rank {rank} has stopped answering. It may have been killed"
             if pulse.collectives > own and blocked > _BLOCKED_AFTER:
                 return (
@@ -147,7 +161,7 @@ class RollCall:
 
     def _publish(self, end: str | None = None) -> None:
         self._beats += 1
-        pulse = _Pulse(self._beats, 0 if end else self._count_collectives(), end)
+        pulse = _Pulse(self._beats, 0 if end else self._count_collectives(), end, self._process)
         self._store.set(f"pulse/{self._rank}", json.dumps(pulse))
 
     def _pulse(self) -> None:

@@ -20,6 +20,7 @@ from torch import nn
 from placement.errors import StateError
 from placement.runtime.away.absent import AbsentValue
 from placement.runtime.libraries import torch_parallel
+from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.parallel.ranks import Ranks
 from placement.runtime.prepare.quantize import is_ours
@@ -28,9 +29,19 @@ _DONE, _FAILED = -1, -2
 
 
 def save_replica(
-    ranks: Ranks, _: nn.Module, save: Callable[..., Any], save_directory: Any, *a: Any, **k: Any
+    ranks: Ranks,
+    in_use: WeightSource | None,
+    _: nn.Module,
+    save: Callable[..., Any],
+    save_directory: Any,
+    *a: Any,
+    **k: Any,
 ) -> None:
     """Ranks that wrote the same files at once could leave them damaged."""
+    if in_use is not None and in_use.is_in(save_directory):
+        raise StateError(
+            f"the other ranks read {in_use.name!r} from {save_directory}. Save to another folder."
+        )
     folder = str(Path(save_directory).resolve())
     ranks.write_once(folder, functools.partial(save, save_directory, *a, **k))
 

@@ -16,7 +16,7 @@ from placement.plan.config import PlanConfig
 from placement.plan.intent import updated
 from placement.plan.state import Place, State
 from placement.plan.streaming import keeps_first_blocks
-from placement.runtime.libraries import wrappers
+from placement.runtime.libraries import torch_parallel, wrappers
 from placement.runtime.libraries.torch_private import as_scripts_see, as_stored
 from placement.runtime.loading.own_buffers import unshare_buffers
 from placement.runtime.loading.verify import ReleaseVerifier
@@ -281,6 +281,8 @@ class Engine:
         inventory = self.inventory()
         for component in inventory.components.values():
             kinds.reset(component)
+            for root in component.roots if component.is_sharded else ():
+                torch_parallel.end_failed_backward(root)
             if component.manager or component.is_sharded:
                 wrappers.reshard(component.modules)
         # Autocast's cached casts hold device memory too, and lose their graph under `no_grad`.

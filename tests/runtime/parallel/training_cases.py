@@ -315,20 +315,26 @@ def ddp_averages_what_stays_on_the_card(way, _):
     assert gradient.untyped_storage().nbytes() > gradient.nbytes  # It is a view of a bucket.
 
 
-@case("replicate")
+@both
 def a_failed_backward_and_a_gradient_that_is_only_asked_for(way, _):
-    def loss(parts, batch):
-        def fail(_):
-            raise ZeroDivisionError
+    def fail(_):
+        raise ZeroDivisionError
 
+    def fail_behind(layer, inputs, output):
+        inputs[0].register_hook(fail)
+
+    def loss(parts, batch):
         if parts is ours:
+            hook = ours.transformer.blocks[1].layer.register_forward_hook(fail_behind)
+            with hook, pytest.raises(ZeroDivisionError):
+                stack_loss(parts, batch).backward()
             with (
                 parts.transformer.first.weight.register_hook(fail),
                 pytest.raises(ZeroDivisionError),
             ):
                 stack_loss(parts, batch).backward()
             parts.zero_grad()
-            if RANK == 0:
+            if RANK == 0 and way == "replicate":
                 torch.autograd.grad(stack_loss(parts, batch), parts.transformer.first.weight)
         return stack_loss(parts, batch)
 
@@ -541,7 +547,28 @@ def the_frozen_half_of_an_adapter_is_rank_0s(way, folder):
     placer.close()
 
 
+@case("shard")
+def a_vae_is_called_by_its_parts_and_then_whole(way, _):
+    vae = tiny.build(tiny.vae)[0]
+    twin, image = copy.deepcopy(vae), torch.ones(1, 3, 16, 16)
+    plan = Plan.from_dict({"parallel": way, "phases": {"train": {"vae": {"trainable": "all"}}}})
+    with contextlib.closing(Placer({"vae": vae}, plan)) as placer:
+        placer.apply("train")
+        assert any(isinstance(weight, DTensor) for weight in vae.parameters())
+        vae.encode(image.to(card()))
+        assert_close(vae(image.to(card())).sample.cpu(), twin(image).sample, 1e-3)
+
+
 # Mistakes.
+
+
+@case("replicate")
+def a_checkpoint_that_the_ranks_share_is_not_overwritten(way, folder):
+    placer, model, _ = start(folder, plan_for(way, True, STREAMED))
+    placer.apply("train")
+    with pytest.raises(StateError, match="the other ranks read 'transformer'"):
+        model.save_pretrained(folder / "model")
+    placer.close()
 
 
 @case("replicate")
