@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 from placement.search.fit import Fit
-from placement.search.search import MUCH_FASTER, RAM_FOR_SPEED, Search
+from placement.search.search import RAM_FOR_SPEED, Search
 
 
 @attrs.frozen
@@ -20,10 +20,10 @@ class EitherWay:
         prices = zip(self.replicated.levers.costly, self.sharded.levers.costly, strict=True)
         for of_replicated, of_sharded in prices:
             found = self.replicated.best_with(of_replicated)
-            if found and not found.upload_bytes:
+            if found and (found.result["host_budget"] or not found.upload_bytes):
                 return found
             other = self.sharded.best_with(of_sharded)
-            if other and (found is None or _is_better_sharded(found, other)):
+            if other and (found is None or _needs_much_more_ram(found, other)):
                 return other
             if found:
                 return found
@@ -37,10 +37,7 @@ class EitherWay:
         return search.quantized(found)
 
 
-def _is_better_sharded(replicated: Fit, sharded: Fit) -> bool:
-    """For replicas that fit only by way of RAM. The times are too rough for a small gain."""
-    if MUCH_FASTER * sharded.seconds <= replicated.seconds:
-        return True
-    # Each replica has its own copy of what learns, and only a budget says that there is such RAM.
+def _needs_much_more_ram(replicated: Fit, sharded: Fit) -> bool:
+    """Each replica has its own copy of what learns. Only a budget says that there is such RAM."""
     is_unbounded = replicated.result["host_budget"] is None
-    return is_unbounded and replicated.needs[1] > max(RAM_FOR_SPEED, MUCH_FASTER * sharded.needs[1])
+    return is_unbounded and replicated.needs[1] > max(RAM_FOR_SPEED, 1.5 * sharded.needs[1])

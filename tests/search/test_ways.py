@@ -27,6 +27,7 @@ def best(preset, way, ranks, gib, ram, may_ask_trainer=True):
         # Two replicas would hold 2 x 2 x 20 GiB of weights and gradients in RAM.
         pytest.param("flux-full", 2, 12, 64, "shard", marks=slow),
         pytest.param("flux-lora", 2, 24, 64, "replicate", marks=slow),
+        pytest.param("flux-lora", 2, 12, 256, "replicate", marks=slow),
         pytest.param("flux-full", 8, 24, 64, "shard", marks=slow),
         pytest.param("flux-full", 8, 24, None, "shard", marks=slow),
         pytest.param("flux-full-24gb", 2, 24, 64, "shard", marks=slow),
