@@ -1,5 +1,6 @@
 """One rank's side of test_shared_ram.py. It prints what a streamed step has added to its RAM."""
 
+import ctypes
 import sys
 
 import psutil
@@ -18,17 +19,21 @@ def add_lora(model):
     model.add_adapter(LoraConfig(r=2, target_modules=["to_q"]))
 
 
-def train(folder, blocks):
+def load(folder, blocks):
     flags = {"train_unet": True, "train_lora": True, "cached_latents": True}
     phases = {"train": {"transformer": {"stream_blocks": blocks}}}
     plan = Plan.from_dict({"parallel": "replicate", "flags": flags, "phases": phases})
     placer = Placer.from_pretrained(folder, plan, prepare={"transformer": add_lora})
     placer.apply("train")
+    return placer
+
+
+def step(placer):
     shapes = ((1, 4, 4), (1, 2, 16), (1, 16), (1,), (4, 3), (2, 3))
     for _ in range(2):
         inputs = [torch.ones(shape, device=DEVICE.type) for shape in shapes]
         placer.components["transformer"](*inputs).sample.sum().backward()
-    return placer
+    ctypes.CDLL(None).malloc_trim(0)  # The simulated card's buffers leave holes in the heap.
 
 
 def proportional_set_size():
@@ -38,8 +43,11 @@ def proportional_set_size():
     return psutil.Process().memory_full_info().pss - on_the_card
 
 
-train(sys.argv[1], 4).close()  # A tiny model, so that every library has been read.
+step(placer := load(sys.argv[1], 4))  # A tiny model, so that every library has been read.
+placer.close()
 before = proportional_set_size()
-placer = train(sys.argv[2], int(sys.argv[3]))
-print(f"added {proportional_set_size() - before} bytes", flush=True)
+placer = load(sys.argv[2], int(sys.argv[3]))
+loaded = proportional_set_size()
+step(placer)
+print(f"added {max(loaded, proportional_set_size()) - before} bytes", flush=True)
 proportional_set_size()
