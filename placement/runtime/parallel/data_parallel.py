@@ -14,6 +14,7 @@ from placement.errors import StateError
 from placement.log import logger
 from placement.plan.config import PlanConfig
 from placement.plan.state import RUNNING, Parallel, Place, State, States
+from placement.plan.stepping import learns
 from placement.runtime.libraries import overrides, wrappers
 from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.libraries.torch_private import as_stored
@@ -90,13 +91,13 @@ class DataParallel:
             self._replicas.make_alike(self._set_to_learn(inventory), _adapters(inventory))
 
     def _set_to_learn(self, inventory: Inventory) -> list[torch.Tensor]:
-        """`requires_grad` is on by default, and says nothing until a state has spoken of it."""
-        unspoken: set[int] = set()
+        """Those that the states in force train. One rank may sample alone before any does."""
+        idle: set[int] = set()
         for name, component in inventory.components.items():
-            if not self._engine.intent.get(name, State()).sets_trainability:
-                unspoken.update(id(ref.tensor) for ref in component.parameters)
+            if not learns({name: self._engine.intent.get(name, State())}):
+                idle.update(id(ref.tensor) for ref in component.parameters)
         weights = self._whole_weights()
-        return [weight for weight in weights if weight.requires_grad and id(weight) not in unspoken]
+        return [weight for weight in weights if weight.requires_grad and id(weight) not in idle]
 
     def _weights(self) -> dict[torch.Tensor, None]:
         """Those of the components and of the attached optimizers, less what others manage."""
@@ -121,7 +122,7 @@ class DataParallel:
             if guard := NoSecondDDP.among(component.hook_sets):
                 guard.close()
             if not component.manager:
-                NoSecondDDP(component)
+                NoSecondDDP(component, self)
 
     def take_in(self, inventory: Inventory) -> None:
         """Refuse now what sharding would refuse later, and see to saving."""

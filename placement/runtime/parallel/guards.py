@@ -24,10 +24,14 @@ _MERGING = ("fuse_lora", "merge_adapter", "merge_and_unload", "fuse_qkv_projecti
 
 
 class NoSecondDDP(HookSet):
-    """Refuses a wrapper around one component. Two reducers would race on the same gradients."""
+    """Refuses a wrapper around one component. Two reducers would race on the same gradients.
 
-    def __init__(self, component: ComponentInventory) -> None:
+    It holds what averages them, which so goes on if the script drops its Placer.
+    """
+
+    def __init__(self, component: ComponentInventory, averager: object) -> None:
         super().__init__()
+        self._averager = averager
         self._name, self._roots = component.name, weakref.WeakSet(component.roots)
         if component.under_ddp:
             self._refuse()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import gc
 import os
 import time
 
@@ -282,6 +283,23 @@ def gradients_outlast_a_phase_that_parks_them(way, _):
     (sum(stack_loss(twins, batch) for batch in range(2 * SIZE)) / SIZE).backward()
     found = ([whole(p.grad) for p in m.parameters() if p.grad is not None] for m in (parts, twins))
     assert_close(*found)
+
+
+@case("replicate")
+def a_first_sample_alone_and_a_placer_that_is_dropped(way, _):
+    parts = stacks("transformer")
+    twins = copy.deepcopy(parts)
+    placer = Placer(dict(parts), plan_for(way, False, LEARNERS_STREAMED))
+    if RANK == 0:
+        with placer.phase("sample"):
+            stack_loss(parts, 0)
+    dist.barrier()
+    placer.apply("train")
+    del placer
+    gc.collect()
+    stack_loss(parts, RANK).backward()
+    (sum(stack_loss(twins.to(card()), batch) for batch in range(SIZE)) / SIZE).backward()
+    assert_close(*(whole(each.transformer.first.weight.grad) for each in (parts, twins)))
 
 
 @case("replicate")
