@@ -86,7 +86,7 @@ def test_published_gpu_peaks_are_within_5_percent(model, workload, checkpointing
 @pytest.mark.slow
 def test_every_fitted_plan_trains_and_samples_under_its_budget(sim, tmp_path, monkeypatch):
     # The simulated device has no context or fragmentation, so only the error is allowed for.
-    monkeypatch.setattr(tally, "allowance", lambda gaps: 0)
+    monkeypatch.setattr(tally, "allowance", lambda *_: 0)
     plan, found = narrowed_plan(tmp_path, sim, "flux1-dev", UNCACHED)
     plan, model = config_of(plan), model_of(plan)
     budget, kinds = plans.search_for(plan, model, dry_run.Budgets(2**40)).best().needs[0], set()

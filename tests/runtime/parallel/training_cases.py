@@ -653,9 +653,9 @@ def a_rank_that_is_out_of_step_is_named(way, _):
             with pytest.raises(StateError, match="rank 1 is to call 'transformer' with grad"):
                 stack_loss(parts, 0) if RANK == 1 else placer.apply("sample")
         stack_loss(parts, RANK).backward()
-        if RANK != 1:
-            optimizer.step()
         with pytest.raises(StateError, match=r"rank 1 is to [^;]* after 0 steps"):
+            if RANK != 1:
+                optimizer.step()
             stack_loss(parts, RANK).backward()
 
 
