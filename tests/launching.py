@@ -17,9 +17,9 @@ def torchrun(ranks, *arguments, timeout=500):
     return python(*launcher, *arguments, timeout=timeout, env={"OMP_NUM_THREADS": "1"})
 
 
-def outcomes(script, ranks, folder, names):
+def outcomes(module, ranks, folder, names):
     """For each case, what went wrong on any rank, or an empty string."""
-    done = torchrun(ranks, script, folder, *names)
+    done = torchrun(ranks, "-m", module, folder, *names)
     files = [folder / f"outcomes-{rank}.json" for rank in range(ranks)]
     found = [json.loads(file.read_text()) if file.exists() else {} for file in files]
     not_run = f"it did not end:\n{done.stderr[-4000:]}"

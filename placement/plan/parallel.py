@@ -8,7 +8,7 @@ from typing import Any
 from placement.plan import quantization
 from placement.plan.config import PlanConfig
 from placement.plan.roles import ATTACHED, KNOWN_NAMES
-from placement.plan.state import Parallel, Place, State
+from placement.plan.state import Parallel, Place, State, States
 
 USUAL_RANKS_PER_MACHINE = 8
 BUCKET_BYTES = 1 << 25
@@ -82,17 +82,20 @@ def check_parallel(plan: PlanConfig, names: Collection[str] | None = None) -> No
             raise at.error(f"`parallel: shard` cannot be used: {cause}")
 
 
-def can_share(plan: PlanConfig, name: str, train: State) -> bool:
+def can_share(plan: PlanConfig, name: str, phases: Mapping[str, States]) -> bool:
     """Whether a machine's ranks leave this component in its checkpoint, which the system caches.
 
     That needs weights that stay as the file has them. `waits: cpu` or `disk_blocks: 0` opts out.
     """
-    if plan.across_ranks is None or ranks_per_machine(plan) == 1 or name in ATTACHED:
+    train = phases["train"].get(name)
+    if train is None or name in ATTACHED or not plan.across_ranks or ranks_per_machine(plan) == 1:
         return False
     if plan.shards(name, train) or plan.quantization(name) or train.place is Place.EXTERNAL:
         return False
+    if any(states.get(name, State()).base_learns for states in phases.values()):
+        return False
     written = plan.written_state("train", name)
-    return not (train.base_learns or written.waits is Place.HOST or written.disk_blocks == 0)
+    return not (written.waits is Place.HOST or written.disk_blocks == 0)
 
 
 def with_shared_weights(
@@ -103,12 +106,12 @@ def with_shared_weights(
     `in_files` has those of the components whose checkpoint can be read a tensor at a time.
     """
     phases: dict[str, dict[str, Mapping[str, Any]]] = {phase: {} for phase in plan.phases}
-    for name, train in plan.train_states(names).items():
-        states = {phase: plan.states(phase, names).get(name, State()) for phase in plan.phases}
-        is_frozen = not any(state.base_learns for state in states.values())
-        if not (name in in_files and is_frozen and can_share(plan, name, train)):
+    given = {phase: plan.states(phase, names) for phase in plan.phases}
+    for name in in_files if given else ():
+        if not can_share(plan, name, given):
             continue
-        for phase, state in states.items():
+        for phase, states in given.items():
+            state = states.get(name, State())
             if state.stream_blocks and plan.written_state(phase, name).disk_blocks != 0:
                 phases[phase][name] = {"disk_blocks": state.stream_blocks}
         phases["train"][name] = {"waits": Place.RELEASED.value, **phases["train"].get(name, {})}

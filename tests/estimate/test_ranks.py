@@ -195,3 +195,20 @@ def test_a_network_is_given_in_bits_or_bytes(text, speed):
 def test_a_network_that_is_no_speed_is_refused(text):
     with pytest.raises(PlanError, match="--network-speed"):
         with_network(CARD, text, "--network-speed")
+
+
+def test_an_ema_stays_beside_its_shards_while_they_learn():
+    def phases(preset, way):
+        parked = {"ema": {"device": "cpu"}}
+        plan = Plan.load(
+            preset,
+            parallel=way,
+            workload={"processes": 8, "optimizer": "adamw", "ema": True},
+            phases={"train": parked, "sample": parked | {"optimizer": {"device": "cpu"}}},
+        )
+        found = estimate(plan)["phases"]
+        return [found[name]["memory"]["optimizer"] for name in ("train", "sample")]
+
+    assert phases("flux-full", "shard") == [3 * (BLOCKS // 8 + OUTSIDE), 0]
+    assert phases("flux-full", "replicate") == [2 * FLUX, 0]
+    assert phases("flux-lora", "shard") == [2 * LORA, 0]

@@ -170,7 +170,8 @@ def lay_out(run: Run, phases: Mapping[str, States]) -> dict[str, PhaseLayout]:
     ranks = tuple((name, run.workload.processes) for name in sharded)
     dtypes = tuple(plan.dtypes.items())
     weights = weigh(model.roles, tuple(parameters.items()), dtypes, learning, ranks)
-    cached = [name for name in parameters if _is_cached(plan, name, phases)]
+    # Every component is taken to have a checkpoint that can be read a tensor at a time.
+    cached = [name for name in parameters if can_share(plan, name, phases)]
     refusals.check_tiling(plan, model)
     refusals.check_sharding(plan, model)
     refusals.check_learning(plan, model, weights, phases)
@@ -178,13 +179,6 @@ def lay_out(run: Run, phases: Mapping[str, States]) -> dict[str, PhaseLayout]:
         name: _Phase(run, weights, name, phases["train"], states, cached).lay_out()
         for name, states in phases.items()
     }
-
-
-def _is_cached(plan: PlanConfig, name: str, phases: Mapping[str, States]) -> bool:
-    """Every component is taken to have a checkpoint that can be read a tensor at a time."""
-    if name not in phases["train"] or not can_share(plan, name, phases["train"][name]):
-        return False
-    return not any(states.get(name, State()).base_learns for states in phases.values())
 
 
 def _weight_settings(
@@ -291,6 +285,9 @@ class _Phase:
 
     def _conditions(self, holder: ComponentInPhase, attached: Mapping[str, str]) -> Conditions:
         named = {name: place_of(self._plan, device) for name, device in attached.items()}
+        train = self._train.get(holder.name, State())
+        if holder.trains and train.base_learns and self._plan.shards(holder.name, train):
+            named.pop("ema", None)  # An average must be beside its shard to be stepped.
         conditions = Conditions(optimizer=named.get("optimizer"), ema=named.get("ema"))
         if holder.place is not Place.ON_DEMAND:
             return conditions

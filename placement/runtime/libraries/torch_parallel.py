@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from torch import nn
 
 LOCAL = "_local_tensor"
 """The attribute of a DTensor that has this rank's rows."""
+ITEM = torch.ops.aten._local_scalar_dense.default
+"""The operator that makes a Python number of a tensor."""
 
 
 def store_under(prefix: str) -> Any:
@@ -76,6 +78,26 @@ def cut_like(weight: Any, value: torch.Tensor) -> torch.Tensor:
         return value
     shard: torch.Tensor = sharded_like(weight, value.detach()[own_rows(weight)].clone())
     return shard
+
+
+def convert_input(operator: Any, convert: Callable[[Any], Any]) -> None:
+    """From now on, a DTensor goes through `convert` on its way to that operator.
+
+    DTensor has a table of handlers for this, in which torch's own `loss_parallel` puts some.
+    """
+    from torch.distributed.tensor import DTensor
+
+    dispatcher: Any = DTensor._op_dispatcher
+
+    def handler(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        converted = convert(args[0])
+        dispatcher._custom_op_handlers.pop(operator, None)
+        try:
+            return operator(converted, *args[1:], **kwargs)
+        finally:
+            dispatcher._custom_op_handlers[operator] = handler
+
+    dispatcher._custom_op_handlers[operator] = handler
 
 
 class Shard(NamedTuple):

@@ -62,6 +62,11 @@ def own_buffers(module: nn.Module) -> MutableMapping[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether that buffer is in the module's state dict."""
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
 def own_children(module: nn.Module) -> MutableMapping[str, nn.Module | None]:
     return module._modules
 

@@ -83,7 +83,7 @@ def streamable_by_block(
     found: list[dict[int, torch.Tensor]] = [{} for _ in blocks]
     for ref in component.refs:
         index = home.get(id(ref.holder))
-        if index is None or not _is_part_of_a_weight(ref):
+        if index is None or not is_part_of_a_weight(ref):
             continue
         shared = len(users[id(ref.tensor)]) > 1 or len(users.get(id(ref.weight), ())) > 1
         if not (shared or id(ref.weight) in resident):
@@ -92,7 +92,7 @@ def streamable_by_block(
     return [(block, list(tensors.values())) for block, tensors in zip(blocks, found, strict=True)]
 
 
-def _is_part_of_a_weight(ref: TensorRef) -> bool:
+def is_part_of_a_weight(ref: TensorRef) -> bool:
     if ref.kind == "buffer":
         return is_payload(ref.holder, ref.tensor)
     # bitsandbytes' int8 layers note their last input's outliers there.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from placement.plan.state import RUNNING, Parallel, Place, State, States
 from placement.plan.stepping import learns
 from placement.runtime.libraries import overrides, wrappers
 from placement.runtime.libraries.torch_parallel import is_dtensor
-from placement.runtime.libraries.torch_private import as_stored
+from placement.runtime.libraries.torch_private import as_stored, own_buffers
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.components import Components, LifeStage, modules_in
@@ -25,7 +25,7 @@ from placement.runtime.modules.inventory import ComponentInventory, Inventory, s
 from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.offload import kinds
 from placement.runtime.offload.on_demand import OnDemand
-from placement.runtime.parallel import saving, sharding
+from placement.runtime.parallel import same_model, saving, sharding
 from placement.runtime.parallel.guards import (
     NoSecondDDP,
     PickleWitness,
@@ -34,6 +34,7 @@ from placement.runtime.parallel.guards import (
 )
 from placement.runtime.parallel.ranks import Ranks
 from placement.runtime.parallel.replicas import Replicas
+from placement.runtime.parallel.shard_numbers import complete_numbers
 from placement.runtime.transition import away_marks
 from placement.runtime.transition.engine import Engine
 
@@ -65,6 +66,8 @@ class DataParallel:
         """The attached optimizers and EMAs that have shards."""
         self._managed: Collection[str] = ()
         """The components that another library places."""
+        self._buffers: dict[str, tuple[Any, str]] = {}
+        """Where the components that learn have theirs, which each rank's batches may change."""
         self._undo = contextlib.ExitStack()
 
     def _meet(self, action: str, fact: Any = None) -> list[Any]:
@@ -87,8 +90,23 @@ class DataParallel:
                 inventory = self._engine.inventory()
                 self._managed = [n for n, c in inventory.components.items() if c.manager]
                 self._replicas.arrange(_travelling(inventory))
+                in_use = self._in_use(inventory)
+                self._buffers = same_model.saved_buffers(c for c in in_use if c.learning({}))
         with as_stored():
-            self._replicas.make_alike(self._set_to_learn(inventory), _adapters(inventory))
+            if self._replicas.make_alike(self._set_to_learn(inventory)):
+                self._make_same(same_model.saved_tensors(in_use))
+
+    def _in_use(self, inventory: Inventory) -> list[ComponentInventory]:
+        """Those that run or learn. One rank alone may have loaded any other, to sample."""
+        found = []
+        for name, component in inventory.components.items():
+            state = self._engine.intent.get(name, State())
+            if not component.manager and (state.place in RUNNING or learns({name: state})):
+                found.append(component)
+        return found
+
+    def _make_same(self, tensors: Mapping[str, Any]) -> None:
+        same_model.make_same(tensors, self._ranks, self._meet, self._engine.accelerator)
 
     def _set_to_learn(self, inventory: Inventory) -> list[torch.Tensor]:
         """Those that the states in force train. One rank may sample alone before any does."""
@@ -178,8 +196,7 @@ class DataParallel:
             return
         self._meet(f"shard {len(wholes)} weights of {name!r}")
         away_marks.lift([component])
-        if train.base_learns:  # Each rank may have drawn its own.
-            self._ranks.broadcast([w for w in wholes if id(w) not in inventory.released], card)
+        self._make_same(same_model.saved_tensors([component]))
         self._replaced.update({id(weight): weakref.ref(weight) for weight in wholes})
         logger.info("%r: %d weights are sharded over %d ranks", name, len(wholes), self._ranks.size)
         del wholes
@@ -191,6 +208,7 @@ class DataParallel:
 
         # Clipping and the like then take whole weights beside shards.
         self._undo.enter_context(implicit_replication())
+        complete_numbers(self._ranks)
         save = functools.partial(saving.save_sharded, self._ranks, component.name)
         self._set_saver(component, save)
         with self._beneath_marks(component):
@@ -213,22 +231,10 @@ class DataParallel:
             return
         with as_stored():
             due = [weight for weight in stepped if weight.requires_grad and weight.grad is not None]
-            whole = [weight for weight in due if not is_dtensor(weight)]
-            self._replicas.refuse_unaveraged(whole)
-            if whole and len(whole) < len(due):
-                self._refuse_unlike_gradients(whole)
+            self._replicas.refuse_unaveraged([weight for weight in due if not is_dtensor(weight)])
+            if slots := self._buffers.items():
+                self._make_same({name: own_buffers(held).get(key) for name, (held, key) in slots})
         self._steps += 1
-
-    def _refuse_unlike_gradients(self, whole: list[Any]) -> None:
-        """`.item()` of a shard's norm is that rank's own, so a script's own clipping may differ."""
-        own = float(sum(weight.grad.abs().sum(dtype=torch.float32).cpu() for weight in whole[-2:]))
-        first, *others = self._meet("step", own)
-        for rank, size in enumerate(others, start=1):
-            if abs(size - first) > 1e-4 * first:
-                raise StateError(
-                    f"rank {rank} has scaled its gradients otherwise than rank 0. A norm that is "
-                    "read from shards with .item() is each rank's own: use clip_grad_norm_."
-                )
 
     def before_attach(self, optimizer: Any, averaged: Collection[torch.Tensor]) -> None:
         """`optimizer` may also be an EMA, of the weights that are `averaged`."""
@@ -260,16 +266,6 @@ class DataParallel:
                     guards.close()
             if not component.is_sharded:
                 self._set_saver(component, None)
-
-
-def _adapters(inventory: Inventory) -> list[torch.Tensor]:
-    """A frozen part of one, such as LoRA-FA's, is drawn at random too."""
-    found = []
-    for component in inventory.components.values():
-        own = [ref.tensor for ref in component.parameters if id(ref.tensor) in component.adapters]
-        if any(weight.requires_grad for weight in own):
-            found += [weight for weight in own if not weight.requires_grad]
-    return found
 
 
 def _travelling(inventory: Inventory) -> set[int]:

@@ -16,6 +16,9 @@ from placement.errors import StateError
 from placement.runtime.libraries import torch_parallel, wrappers
 from placement.runtime.parallel.roll_call import RollCall
 
+Meet = Callable[[str, Any], list[Any]]
+"""As `Ranks.meet`."""
+
 _joined: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()
 """By the default group. Making a group is itself a collective, so it is done once."""
 

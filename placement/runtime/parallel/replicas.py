@@ -23,9 +23,7 @@ from placement.plan.parallel import BUCKET_BYTES
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.hooks import WeakCallback
-from placement.runtime.parallel.ranks import Ranks
-
-Meet = Callable[[str, Any], list[Any]]
+from placement.runtime.parallel.ranks import Meet, Ranks
 
 
 class _Learners(nn.Module):
@@ -138,21 +136,16 @@ class Replicas:
             for handle in self._hooks.popitem()[1]:
                 handle.remove()
 
-    def make_alike(
-        self, weights: Sequence[torch.Tensor], beside: Sequence[torch.Tensor] = ()
-    ) -> None:
-        """Give rank 0's values to those that have yet to learn, as each rank draws its own.
-
-        If there are any, the frozen weights `beside` them get rank 0's too.
-        """
+    def make_alike(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Give rank 0's values to those that have yet to learn, and say whether there were any."""
         new = [weight for weight in weights if not self._is_alike(weight)]
         if not new:
-            return
-        new += beside
+            return False
         with plain_mode():
             self._meet(f"start to train {_described(new)}", None)
             self._ranks.broadcast(new, self._device)
         self._alike.update({id(weight): weakref.ref(weight) for weight in new})
+        return True
 
     def refuse_unaveraged(self, weights: Sequence[torch.Tensor]) -> None:
         """These whole weights have gradients, and are about to be stepped."""

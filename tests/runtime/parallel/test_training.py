@@ -1,24 +1,16 @@
 """Two and three ranks train as one process does that sees all their batches.
 
-The cases are in training_cases.py, which each rank runs.
+The cases are in tests/rank_cases, which each rank runs.
 """
 
-import importlib.util
 import re
-from pathlib import Path
 
 import launching
 import pytest
+from rank_cases import every_case
 
-SCRIPT = Path(__file__).with_name("training_cases.py")
 # Three ranks cut most weights unevenly. That bears on these.
-UNEVEN = "streamed LoRA|in full and streamed|in full with|shard: (a_rank_reads|what_is_saved)"
-
-
-def names():
-    spec = importlib.util.spec_from_file_location("training_cases", SCRIPT)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return list(module.CASES)
+UNEVEN = "streamed LoRA|in full (and streamed|with)|shard: (a_rank_re|what_is_sa|a_number)|frozen_w"
 
 
 @pytest.mark.slow
@@ -28,6 +20,6 @@ def names():
     ids=["2 shards", "2 replicas", "3 ranks"],
 )
 def test_every_case(device, tmp_path, ranks, wanted):
-    own = [name for name in names() if re.search(wanted, name)]
-    found = launching.outcomes(SCRIPT, ranks, tmp_path, own)
+    own = [name for name in every_case() if re.search(wanted, name)]
+    found = launching.outcomes("rank_cases", ranks, tmp_path, own)
     assert not any(found.values()), "\n".join(f"{k}: {v}" for k, v in found.items() if v)

@@ -1,0 +1,114 @@
+"""What is refused, and ranks that do not agree."""
+
+import contextlib
+
+import pytest
+import tiny
+import torch
+import torch.distributed as dist
+from support import hooks_on, quantise
+from torch import nn
+
+import placement
+from placement import Placer, Plan, PlanError, StateError
+from rank_cases.common import (
+    OPTIMIZERS,
+    RANK,
+    SIZE,
+    STREAMED,
+    both,
+    card,
+    case,
+    loss,
+    plan_for,
+    stack_loss,
+    stacks,
+    start,
+    step,
+)
+
+
+@case("replicate")
+def a_checkpoint_that_the_ranks_share_is_not_overwritten(way, folder):
+    placer, model, _ = start(folder, plan_for(way, True, STREAMED))
+    placer.apply("train")
+    with pytest.raises(StateError, match="the other ranks read 'transformer'"):
+        model.save_pretrained(folder / "model")
+    placer.close()
+
+
+@case("replicate")
+def a_second_ddp_is_refused(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        with pytest.raises(StateError, match="wrapped in DDP"):
+            nn.parallel.DistributedDataParallel(parts.transformer)
+        around = nn.parallel.DistributedDataParallel(nn.Sequential(parts.transformer))
+        with pytest.raises(StateError, match="wrapped in DDP"):
+            around(torch.ones(2, 4, device=card()))
+    nn.parallel.DistributedDataParallel(parts.transformer)
+    assert hooks_on(parts) == 0
+
+
+@case("shard")
+def what_shards_rule_out_is_refused(way, folder):
+
+    model = tiny.build(tiny.flux)[0]
+    early = OPTIMIZERS["sgd"](model.parameters())
+    with contextlib.closing(Placer({"transformer": model}, plan_for(way, False))) as placer:
+        placer.apply("train")
+        for use in (early.step, lambda: placer.attach(early)):
+            with pytest.raises(StateError, match="before the model was sharded"):
+                use()
+        with pytest.raises(PlanError, match=r"shard.*couples"):
+            placer.attach(torch.optim.LBFGS(placer.trainable_parameters()))
+        for change in (model.half, model.fuse_qkv_projections):
+            with pytest.raises(StateError, match="is sharded"):
+                change()
+        with pytest.raises(StateError, match="under fp16"), torch.autocast(card().type, torch.half):
+            loss(model, 0)
+        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        step(model, optimizer, [RANK])
+        torch.save((model.state_dict(), optimizer.state_dict()), folder / f"{RANK}.pt")
+        with pytest.raises(StateError, match=r"step|only this rank's shards"):
+            torch.save(optimizer.state_dict(), folder / "alone") if RANK == 0 else loss(model, 0)
+        dist.barrier()
+        others = torch.load(folder / f"{(RANK + 1) % SIZE}.pt", weights_only=False)
+        for target, state in zip((model, optimizer), others, strict=True):
+            with pytest.raises(StateError, match="was given the shards of rank"):
+                target.load_state_dict(state)
+    packed = quantise(tiny.build(tiny.flux)[0], "quanto-int8")
+    with pytest.raises(StateError, match="FSDP2 can shard only"):
+        Placer({"transformer": packed}, Plan.from_dict({"parallel": way}))
+
+
+@both
+def a_rank_that_is_out_of_step_is_named(way, _):
+    parts = stacks("transformer")
+    with pytest.raises(StateError, match="rank 1 has another plan"):
+        Placer(dict(parts), plan_for(way, False, {"stream_blocks": int(RANK == 1)}))
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        if way == "shard":
+            with pytest.raises(StateError, match="rank 1 is to call 'transformer' with grad"):
+                stack_loss(parts, 0) if RANK == 1 else placer.apply("sample")
+        stack_loss(parts, RANK).backward()
+        with pytest.raises(StateError, match=r"rank 1 is to [^;]* after 0 steps"):
+            if RANK != 1:
+                optimizer.step()
+            stack_loss(parts, RANK).backward()
+
+
+@case("auto")
+def ranks_with_different_cards_get_one_plan(way, _):
+    plan = Plan.load("flux-lora", parallel=way)
+    own = placement.fit(plan, "12GB" if RANK == 1 else "80GB", "256GB", "4090" if RANK else "H200")
+    plans = [None] * SIZE
+    dist.all_gather_object(plans, own.to_dict())
+    assert plans == [plans[0]] * SIZE and own.workload.processes == SIZE
+    assert (
+        own.parallel == "replicate"
+        and plans[0]["phases"]["train"]["transformer"]["stream_blocks"] > 20
+    )
