@@ -3,6 +3,6 @@
 
 def every_case():
     """Importing their modules registers them."""
-    from rank_cases import common, loops, mistakes, plans, same_values, saving  # noqa: F401
+    from rank_cases import common, loops, mistakes, plans, same_model, saving, shard_tensors  # noqa: F401
 
     return common.CASES

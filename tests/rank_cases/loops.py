@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import weakref
 
 import narrow
 import pytest
@@ -111,6 +112,26 @@ def ddp_averages_what_stays_on_the_card(way, _):
     assert any("DistributedDataParallel" in event.name for event in profile.events())
     gradient = parts.transformer.blocks[2].layer.weight.grad
     assert gradient.untyped_storage().nbytes() > gradient.nbytes  # It is a view of a bucket.
+
+
+@case("replicate")
+def a_gradient_that_the_script_keeps_is_not_written_over(way, _):
+    parts = stacks("transformer")
+    weight = parts.transformer.blocks[1].layer.weight
+
+    def bucket_after(batch):
+        parts.zero_grad()
+        stack_loss(parts, batch).backward()
+        return weakref.ref(weight.grad.untyped_storage())
+
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        first = bucket_after(RANK)
+        assert bucket_after(RANK + 1)() is first()  # With none kept, DDP is not built again.
+        kept, expected = weight.grad.detach() if RANK == 0 else None, whole(weight.grad)
+        bucket_after(RANK + 5)
+        assert not torch.equal(whole(weight.grad), expected)
+        assert RANK or torch.equal(whole(kept), expected)
 
 
 @both

@@ -16,15 +16,16 @@ from rank_cases.common import (
     RANK,
     SIZE,
     STREAMED,
+    assert_close,
     both,
     card,
     case,
+    learners,
     loss,
     plan_for,
     stack_loss,
     stacks,
     start,
-    step,
 )
 
 
@@ -68,19 +69,26 @@ def what_shards_rule_out_is_refused(way, folder):
                 change()
         with pytest.raises(StateError, match="under fp16"), torch.autocast(card().type, torch.half):
             loss(model, 0)
-        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
-        step(model, optimizer, [RANK])
-        torch.save((model.state_dict(), optimizer.state_dict()), folder / f"{RANK}.pt")
-        with pytest.raises(StateError, match=r"step|only this rank's shards"):
-            torch.save(optimizer.state_dict(), folder / "alone") if RANK == 0 else loss(model, 0)
-        dist.barrier()
-        others = torch.load(folder / f"{(RANK + 1) % SIZE}.pt", weights_only=False)
-        for target, state in zip((model, optimizer), others, strict=True):
-            with pytest.raises(StateError, match="was given the shards of rank"):
-                target.load_state_dict(state)
     packed = quantise(tiny.build(tiny.flux)[0], "quanto-int8")
     with pytest.raises(StateError, match="FSDP2 can shard only"):
         Placer({"transformer": packed}, Plan.from_dict({"parallel": way}))
+
+
+@both
+def a_step_on_a_ranks_own_gradient_or_loss_is_refused(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        weight, before = parts.transformer.first.weight, learners(parts)
+        searching = torch.optim.LBFGS([weight], line_search_fn="strong_wolfe")
+        with pytest.raises(StateError, match="a line search follows each rank's own loss"):
+            searching.step(lambda: stack_loss(parts, RANK))
+        optimizer = OPTIMIZERS["sgd"]([weight])
+        weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        with pytest.raises(StateError, match="stepping inside backward"):
+            stack_loss(parts, RANK).backward()
+        parts.zero_grad()
+        assert_close(learners(parts), before, tolerance=0)
 
 
 @both

@@ -24,6 +24,10 @@ Handler = Callable[[Function, Sequence[type], Sequence[Any], Mapping[str, Any]],
 ALIASING = frozenset({"data", "detach"})
 """These give another tensor over the same memory, and read nothing."""
 _GIVE_VALUES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
+_ASSIGNMENTS = frozenset(
+    """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
+    __iand__ __ior__ __ixor__ __ilshift__ __irshift__""".split()
+)
 _NEED_NO_VALUES = frozenset(
     """size dim ndimension numel nelement __len__ stride storage_offset element_size get_device
     is_floating_point is_complex is_contiguous is_pinned is_inference is_conj is_neg is_signed
@@ -108,6 +112,13 @@ def tensors_among(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call changes in place."""
+    is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+    first = args[0] if args else kwargs.get("tensor")  # `nn.init` passes it by name.
+    return tensors_among([first if is_in_place else kwargs.get("out")])
+
+
 def call_with(
     replace: Callable[[torch.Tensor], torch.Tensor],
     func: Function,
@@ -115,13 +126,13 @@ def call_with(
     kwargs: Mapping[str, Any],
 ) -> Any:
     """Call `func`, with what `replace` gives in the place of each tensor."""
-    args = _replaced(replace, tuple(args))
-    return func(*args, **{key: _replaced(replace, value) for key, value in kwargs.items()})
+    args = replaced(replace, tuple(args))
+    return func(*args, **{key: replaced(replace, value) for key, value in kwargs.items()})
 
 
-def _replaced(replace: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+def replaced(replace: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)(_replaced(replace, item) for item in value)
+    if type(value) in (list, tuple) or type(value).__module__ == "torch.return_types":
+        return type(value)([replaced(replace, item) for item in value])
     return value

@@ -24,10 +24,6 @@ from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.transfers import synchronize
 
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "xpu"})
-_ASSIGNMENTS = frozenset(
-    """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
-    __iand__ __ior__ __ixor__ __ilshift__ __irshift__""".split()
-)
 _ON_ITSELF = frozenset({"data=", "grad=", "backward"})
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _EXPOSING = frozenset(
@@ -95,6 +91,8 @@ class OnHost:
                 return func(*args, **kwargs)
         if any(hasattr(cls, "is_absent") for cls in types):
             return NotImplemented  # Its class reads it, and then calls again.
+        if any(hasattr(cls, "answers_before_marks") for cls in types):
+            return NotImplemented  # It calls this again, without its own class.
         if any(_answers_for_itself(cls) for cls in types):
             return self._beside_another_subclass(func, args, kwargs)
         with as_stored():
@@ -160,8 +158,8 @@ class OnHost:
         elif name.startswith("_foreach_"):
             result = _one_by_one(func, args, kwargs)
         else:
-            target = _written_by(name, args, kwargs)
-            place = card if target is None else target.device
+            targets = classes.written_by(name, args, kwargs)
+            place = targets[0].device if targets else card
             result = call_with(functools.partial(_brought_to, place), func, args, kwargs)
         if kwargs.get("device") is None:
             inputs = set(map(id, tensors))
@@ -215,8 +213,8 @@ class OnHost:
             tensors = tensors_among([*args, *kwargs.values()])
             wait_for_copies(tensors)
             place = next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
-            if (target := _written_by(name_of(func), args, kwargs)) is not None:
-                place = target.device
+            if targets := classes.written_by(name_of(func), args, kwargs):
+                place = targets[0].device
             ours = [tensor for tensor in tensors if classes.is_marked(tensor)]
             plain = {id(t): t.as_subclass(torch.Tensor).to(place) for t in ours}
         return call_with(lambda tensor: plain.get(id(tensor), tensor), func, args, kwargs)
@@ -251,12 +249,6 @@ def wait_for_copies(tensors: Iterable[Any]) -> None:
 
 def _answers_for_itself(cls: type) -> bool:
     return cls is not torch.Tensor and not classes.is_marked_class(cls)
-
-
-def _written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
-    is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-    targets = tensors_among([args[0] if is_in_place and args else kwargs.get("out")])
-    return targets[0] if targets else None
 
 
 def _brought_to(place: torch.device, tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,6 @@ from torch import nn
 
 LOCAL = "_local_tensor"
 """The attribute of a DTensor that has this rank's rows."""
-ITEM = torch.ops.aten._local_scalar_dense.default
-"""The operator that makes a Python number of a tensor."""
 
 
 def store_under(prefix: str) -> Any:
@@ -57,9 +55,14 @@ def local_rows(tensor: Any) -> torch.Tensor:
     return local
 
 
+def sharded_dim(tensor: Any) -> int:
+    """It is 0 for a weight, and 1 for its transpose."""
+    return int(tensor.placements[0].dim)
+
+
 def own_rows(tensor: Any) -> slice:
     """Which rows of the whole those are. The last ranks may have fewer, or none."""
-    mesh, count = tensor.device_mesh, len(tensor)
+    mesh, count = tensor.device_mesh, tensor.shape[sharded_dim(tensor)]
     each, rank = -(-count // mesh.size()), mesh.get_local_rank()
     return slice(min(count, rank * each), min(count, (rank + 1) * each))
 
@@ -80,24 +83,16 @@ def cut_like(weight: Any, value: torch.Tensor) -> torch.Tensor:
     return shard
 
 
-def convert_input(operator: Any, convert: Callable[[Any], Any]) -> None:
-    """From now on, a DTensor goes through `convert` on its way to that operator.
+def share_rows(tensor: Any, other: Any) -> None:
+    """Make one DTensor an alias of another."""
+    tensor._local_tensor, tensor._spec = other._local_tensor.detach(), other._spec
 
-    DTensor has a table of handlers for this, in which torch's own `loss_parallel` puts some.
-    """
-    from torch.distributed.tensor import DTensor
 
-    dispatcher: Any = DTensor._op_dispatcher
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Clipping works on whole lists only of the classes in this one, where DTensor puts itself."""
+    from torch.utils._foreach_utils import _foreach_supported_types
 
-    def handler(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        converted = convert(args[0])
-        dispatcher._custom_op_handlers.pop(operator, None)
-        try:
-            return operator(converted, *args[1:], **kwargs)
-        finally:
-            dispatcher._custom_op_handlers[operator] = handler
-
-    dispatcher._custom_op_handlers[operator] = handler
+    _foreach_supported_types.append(cls)
 
 
 class Shard(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from placement.plan.state import RUNNING, Parallel, Place, State, States
 from placement.plan.stepping import learns
 from placement.runtime.libraries import overrides, wrappers
 from placement.runtime.libraries.torch_parallel import is_dtensor
-from placement.runtime.libraries.torch_private import as_stored, own_buffers
+from placement.runtime.libraries.torch_private import as_stored, tree_leaves
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.components import Components, LifeStage, modules_in
@@ -25,16 +25,11 @@ from placement.runtime.modules.inventory import ComponentInventory, Inventory, s
 from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.offload import kinds
 from placement.runtime.offload.on_demand import OnDemand
-from placement.runtime.parallel import same_model, saving, sharding
-from placement.runtime.parallel.guards import (
-    NoSecondDDP,
-    PickleWitness,
-    ShardGuards,
-    refuse_shards_of_others,
-)
+from placement.runtime.parallel import saving, sharding
+from placement.runtime.parallel.guards import NoSecondDDP, ShardGuards
 from placement.runtime.parallel.ranks import Ranks
 from placement.runtime.parallel.replicas import Replicas
-from placement.runtime.parallel.shard_numbers import complete_numbers
+from placement.runtime.parallel.same_model import SameModel
 from placement.runtime.transition import away_marks
 from placement.runtime.transition.engine import Engine
 
@@ -59,6 +54,7 @@ class DataParallel:
         self._replicas = Replicas(
             ranks, engine.accelerator, self._meet, self._whole_weights, overlaps=not self._shards
         )
+        self._same_model = SameModel(ranks, engine.accelerator, self._meet)
         self._steps = 0
         self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, the whole weights that shards have taken the place of."""
@@ -66,8 +62,6 @@ class DataParallel:
         """The attached optimizers and EMAs that have shards."""
         self._managed: Collection[str] = ()
         """The components that another library places."""
-        self._buffers: dict[str, tuple[Any, str]] = {}
-        """Where the components that learn have theirs, which each rank's batches may change."""
         self._undo = contextlib.ExitStack()
 
     def _meet(self, action: str, fact: Any = None) -> list[Any]:
@@ -91,10 +85,10 @@ class DataParallel:
                 self._managed = [n for n, c in inventory.components.items() if c.manager]
                 self._replicas.arrange(_travelling(inventory))
                 in_use = self._in_use(inventory)
-                self._buffers = same_model.saved_buffers(c for c in in_use if c.learning({}))
+                self._same_model.watch_statistics(c for c in in_use if c.learning({}))
         with as_stored():
             if self._replicas.make_alike(self._set_to_learn(inventory)):
-                self._make_same(same_model.saved_tensors(in_use))
+                self._make_same(in_use)
 
     def _in_use(self, inventory: Inventory) -> list[ComponentInventory]:
         """Those that run or learn. One rank alone may have loaded any other, to sample."""
@@ -105,8 +99,10 @@ class DataParallel:
                 found.append(component)
         return found
 
-    def _make_same(self, tensors: Mapping[str, Any]) -> None:
-        same_model.make_same(tensors, self._ranks, self._meet, self._engine.accelerator)
+    def _make_same(self, components: list[ComponentInventory]) -> None:
+        self._engine.release_what_was_read()
+        self._same_model.share_all(components)
+        self._engine.release_what_was_read()
 
     def _set_to_learn(self, inventory: Inventory) -> list[torch.Tensor]:
         """Those that the states in force train. One rank may sample alone before any does."""
@@ -195,8 +191,10 @@ class DataParallel:
         if not wholes:
             return
         self._meet(f"shard {len(wholes)} weights of {name!r}")
+        self._make_same([component])
+        inventory = self._engine.inventory()  # That may have read weights back.
+        component = inventory.components[name]
         away_marks.lift([component])
-        self._make_same(same_model.saved_tensors([component]))
         self._replaced.update({id(weight): weakref.ref(weight) for weight in wholes})
         logger.info("%r: %d weights are sharded over %d ranks", name, len(wholes), self._ranks.size)
         del wholes
@@ -208,7 +206,6 @@ class DataParallel:
 
         # Clipping and the like then take whole weights beside shards.
         self._undo.enter_context(implicit_replication())
-        complete_numbers(self._ranks)
         save = functools.partial(saving.save_sharded, self._ranks, component.name)
         self._set_saver(component, save)
         with self._beneath_marks(component):
@@ -229,11 +226,11 @@ class DataParallel:
         self._refuse_replaced(stepped)
         if self._weights().keys().isdisjoint(stepped):
             return
+        _refuse_line_search(wrappers.inner_optimizer(optimizer) or optimizer)
         with as_stored():
             due = [weight for weight in stepped if weight.requires_grad and weight.grad is not None]
             self._replicas.refuse_unaveraged([weight for weight in due if not is_dtensor(weight)])
-            if slots := self._buffers.items():
-                self._make_same({name: own_buffers(held).get(key) for name, (held, key) in slots})
+            self._same_model.share_statistics()
         self._steps += 1
 
     def before_attach(self, optimizer: Any, averaged: Collection[torch.Tensor]) -> None:
@@ -244,16 +241,11 @@ class DataParallel:
         if not any(map(is_dtensor, weights)) or (inner or optimizer) in self._with_shards:
             return
         self._with_shards.add(inner or optimizer)
-        witness = PickleWitness(self._meet)
         if inner is not None:
-            inner.register_load_state_dict_pre_hook(lambda _, state: refuse_shards_of_others(state))
-            inner.register_state_dict_post_hook(lambda _, state: witness.put_on(state))
-            return
-        if hasattr(optimizer, "save_pretrained"):
+            inner.register_state_dict_post_hook(_adopt_state)
+        elif hasattr(optimizer, "save_pretrained"):
             save = functools.partial(saving.save_average, self._ranks)
             overrides.add(optimizer, "save_pretrained", save, self)
-        if hasattr(optimizer, "state_dict"):
-            overrides.add(optimizer, "state_dict", witness.put_on_result, self)
 
     def close(self) -> None:
         self._replicas.close()
@@ -266,6 +258,22 @@ class DataParallel:
                     guards.close()
             if not component.is_sharded:
                 self._set_saver(component, None)
+
+
+def _refuse_line_search(optimizer: torch.optim.Optimizer) -> None:
+    if any(group.get("line_search_fn") for group in optimizer.param_groups):
+        raise StateError(
+            "a line search follows each rank's own loss, so the replicas would drift apart. "
+            "Remove line_search_fn, or train in one process."
+        )
+
+
+def _adopt_state(_: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """State that we have loaded or moved may be a plain DTensor."""
+    from placement.runtime.parallel.shard_tensor import adopt
+
+    for value in filter(is_dtensor, tree_leaves(state)):
+        adopt(value)
 
 
 def _travelling(inventory: Inventory) -> set[int]:

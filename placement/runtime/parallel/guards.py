@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -58,39 +57,6 @@ class NoSecondDDP(HookSet):
         )
 
 
-class PickleWitness:
-    """An attribute of shards, by which the ranks meet when any of them is pickled.
-
-    A script that saves on one rank alone, as accelerate's `save_state` does, would store only that
-    rank's rows, and find out when it resumes.
-    """
-
-    def __init__(self, meet: Callable[[str], object]) -> None:
-        self._meet = meet
-
-    def put_on(self, state: object) -> None:
-        for value in filter(torch_parallel.is_dtensor, torch_private.tree_leaves(state)):
-            vars(value)["saved_by_every_rank"] = self
-
-    def put_on_result(self, _: object, state_dict: Callable[[], Any]) -> Any:
-        """An override of an EMA's method."""
-        self.put_on(state := state_dict())
-        return state
-
-    def __deepcopy__(self, memo: object) -> PickleWitness:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            self._meet("store its own shards with torch.save")
-        except StateError as error:
-            raise StateError(
-                "only this rank's shards would be saved. Use torch.distributed.checkpoint or "
-                f"save_pretrained on every rank, or `parallel: replicate`. Here, {error}"
-            ) from None
-        return OrderedDict, ()
-
-
 class ShardGuards(HookSet):
     """Hooks on one sharded component. `meet` has the ranks agree before each of its calls."""
 
@@ -99,18 +65,13 @@ class ShardGuards(HookSet):
     ) -> None:
         super().__init__()
         self._name, self._device, self._meet = component.name, device, meet
-        self._handles, self._roots = [], weakref.WeakSet(component.roots)
-        witness = PickleWitness(meet)
-        witness.put_on([shard.weight for shard in component.shards])
+        self._roots = weakref.WeakSet(component.roots)
         self._has_grad = False
         """Whether the model's latest call had."""
         self._reentrant = weakref.WeakSet[nn.Module]()
         """The blocks that ran without grad inside such a call."""
         for root in component.roots:
             self.hook(root, self._pre_forward)
-            self._handles.append(root.register_load_state_dict_pre_hook(_pre_load))
-            hook = root.register_state_dict_post_hook(lambda _, state, *__: witness.put_on(state))
-            self._handles.append(hook)
             # Its owner is no set of hooks, or the marks would take it for their own.
             overrides.add(root, torch_private.CONVERT, self._convert_model, _OWNER)
             overrides.add(root, "zero_grad", _zero_grad, self)
@@ -127,8 +88,6 @@ class ShardGuards(HookSet):
         overrides.add(block, torch_private.CONVERT, self._convert_block, self)
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
         for root in self._roots:
             overrides.remove(root, _OWNER)
         super().close()
@@ -192,18 +151,3 @@ def _zero_grad(root: nn.Module, zero_grad: Callable[..., None], *args: Any, **kw
     if not torch_private.in_backward():
         torch_parallel.end_failed_backward(root)
     zero_grad(*args, **kwargs)
-
-
-def _pre_load(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    refuse_shards_of_others(state)
-
-
-def refuse_shards_of_others(state: object) -> None:
-    """`torch.save` on one rank stores only its shards, and they fit any other rank's shapes."""
-    for value in filter(torch_parallel.is_dtensor, torch_private.tree_leaves(state)):
-        mesh, here = value.device_mesh, torch.distributed.get_rank()
-        if (mesh.get_coordinate()[0], mesh.size()) != (here, torch.distributed.get_world_size()):
-            raise StateError(
-                f"rank {here} was given the shards of rank {mesh.get_coordinate()[0]} of "
-                f"{mesh.size()}. Save and load a sharded run with torch.distributed.checkpoint."
-            )

@@ -50,6 +50,10 @@ def join(device: str) -> Ranks:
         dist.init_process_group("gloo" if on_cards == "gloo" else f"cpu:gloo,{kind}:{on_cards}")
     if dist.group.WORLD not in _joined:
         _joined[dist.group.WORLD] = Ranks(takes_a_card=kind is not None and ":" not in device)
+    return joined()
+
+
+def joined() -> Ranks:
     return _joined[dist.group.WORLD]
 
 

@@ -47,6 +47,8 @@ class _Overlap:
     def __init__(self, weights: Sequence[torch.Tensor], group: Any) -> None:
         self.weights = weights
         self._nodes = [_accumulator(weight) for weight in weights]
+        self._buckets: list[torch.UntypedStorage] = []
+        self._users: list[int] = []
         self._ddp = nn.parallel.DistributedDataParallel(
             _Learners(weights),
             init_sync=False,
@@ -62,7 +64,10 @@ class _Overlap:
     @property
     def is_intact(self) -> bool:
         pairs = zip(self.weights, self._nodes, strict=True)
-        return all(weight.requires_grad and _accumulator(weight) is node for weight, node in pairs)
+        if not all(weight.requires_grad and _accumulator(weight) is node for weight, node in pairs):
+            return False
+        # A gradient that the script has kept past `zero_grad()` must not be written over.
+        return all(now <= then for now, then in zip(self._other_users(), self._users, strict=True))
 
     @property
     def is_reached(self) -> bool:
@@ -72,6 +77,20 @@ class _Overlap:
     def arm(self) -> None:
         with torch.enable_grad():
             self._ddp()
+
+    def hand_out_gradients(self) -> None:
+        """As aliases, since `grad.data = x` would take DDP's own view off its bucket."""
+        for weight in self.weights:
+            if weight.grad is not None:
+                weight.grad = weight.grad.detach()
+        storages = [w.grad.untyped_storage() for w in self.weights if w.grad is not None]
+        self._buckets = list(dict.fromkeys(storages))
+        self._users = self._other_users()
+
+    def _other_users(self) -> list[int]:
+        """For each bucket, how many tensors lie in it that are no weight's gradient."""
+        own = Counter(w.grad.untyped_storage() for w in self.weights if w.grad is not None)
+        return [torch_private.storage_users(bucket) - own[bucket] for bucket in self._buckets]
 
 
 class _Backward:
@@ -149,6 +168,11 @@ class Replicas:
 
     def refuse_unaveraged(self, weights: Sequence[torch.Tensor]) -> None:
         """These whole weights have gradients, and are about to be stepped."""
+        if weights and self._backward is not None and self._backward() is not None:
+            raise StateError(
+                "an optimizer is stepping inside backward, before the ranks have averaged its "
+                "gradients, so the replicas would drift apart. Step it after backward."
+            )
         if missed := [weight for weight in weights if not self._is_alike(weight)]:
             raise StateError(
                 f"the optimizer has {_described(missed)} whose gradients were not averaged over "
@@ -232,6 +256,8 @@ class Replicas:
             flags = list(zip(learners, has_gradient, self._on_any_rank(is_due), strict=True))
             for bucket in _buckets([weight for weight, has, due in flags if has and due]):
                 self._average(bucket)
+            if backward.by_ddp and self._overlap is not None:
+                self._overlap.hand_out_gradients()
         self._backward = None
         self.make_alike([weight for weight, has, _ in flags if has])
 

@@ -6,85 +6,114 @@ Nearly always they are alike already. So the ranks compare fingerprints, and sen
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from placement.errors import StateError
 from placement.log import logger
-from placement.runtime.libraries import torch_parallel, torch_private
-from placement.runtime.libraries.quantizers.registry import is_payload
+from placement.runtime.libraries import torch_parallel
+from placement.runtime.libraries.torch_private import is_persistent, own_buffers
+from placement.runtime.loading.read_back import released_weight
 from placement.runtime.memory import spans
 from placement.runtime.memory.fingerprint import fingerprints
 from placement.runtime.modules.blocks import is_part_of_a_weight
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 from placement.runtime.parallel.ranks import Meet, Ranks
 
-
-def saved_tensors(components: Iterable[ComponentInventory]) -> dict[str, torch.Tensor]:
-    """By name, what their state dicts are made of, less the shards."""
-    found = {}
-    for component in components:
-        for ref in component.refs:
-            is_saved = is_part_of_a_weight(ref) or _is_saved_buffer(ref)
-            if is_saved and not torch_parallel.is_dtensor(ref.weight):
-                found[f"{component.name}.{component.path(ref)}"] = ref.tensor
-    return found
+Summaries = dict[str, tuple[int, int]]
+"""By a tensor's name, its size in bytes and a digest of them."""
 
 
-def saved_buffers(components: Iterable[ComponentInventory]) -> dict[str, tuple[Any, str]]:
-    """By name, the module and the key of each buffer in which a forward may keep statistics."""
-    found = {}
-    for component in components:
-        for ref in component.others:
-            if _is_saved_buffer(ref) and not is_payload(ref.holder, ref.tensor):
-                found[f"{component.name}.{component.path(ref)}"] = (ref.holder, ref.key)
-    return found
+class SameModel:
+    """Compares tensors across the ranks, all of which must make each call.
+
+    It holds the slots of the buffers in which a forward may keep statistics.
+    """
+
+    def __init__(self, ranks: Ranks, card: torch.device, meet: Meet) -> None:
+        self._ranks, self._card, self._meet = ranks, card, meet
+        self._statistics: dict[str, tuple[nn.Module, str]] = {}
+
+    def share_all(self, components: Iterable[ComponentInventory]) -> None:
+        """Their weights and buffers, less the shards."""
+        tensors, unsaved = {}, set()
+        for component in components:
+            for ref in component.refs:
+                is_wanted = is_part_of_a_weight(ref) or ref.kind == "buffer"
+                if is_wanted and not torch_parallel.is_dtensor(ref.weight):
+                    tensors[name := _name(component, ref)] = ref.tensor
+                    if ref.kind == "buffer" and not _is_saved(ref):
+                        unsaved.add(name)
+        self._share(tensors, may_be_caches=unsaved)
+
+    def watch_statistics(self, components: Iterable[ComponentInventory]) -> None:
+        """A buffer that no state dict has is a cache, and may rightly follow a rank's own batch."""
+        self._statistics = {}
+        for component in components:
+            for ref in component.others:
+                if ref.kind == "buffer" and _is_saved(ref) and not is_part_of_a_weight(ref):
+                    self._statistics[_name(component, ref)] = (ref.holder, ref.key)
+
+    def share_statistics(self) -> None:
+        if slots := self._statistics.items():
+            self._share({name: own_buffers(holder).get(key) for name, (holder, key) in slots})
+
+    def _share(self, tensors: Mapping[str, Any], may_be_caches: Collection[str] = ()) -> None:
+        with spans.plain_mode():
+            own = _summaries(_bytes_of(tensors))
+            digests = self._meet("compare its weights and buffers", zlib.crc32(repr(own).encode()))
+            if len(set(digests)) == 1:
+                return
+            # A released weight is its checkpoint's, and another rank may have changed its own.
+            present = self._meet("list its weights and buffers", list(own))
+            for name in set().union(*present) & tensors.keys():
+                if weight := released_weight(tensors[name]):
+                    weight.bring(holds=True)
+            buffers = _bytes_of(tensors)
+            everyones = self._meet("find the weights and buffers that differ", _summaries(buffers))
+            differing = _differing(everyones, may_be_caches)
+            self._ranks.broadcast([buffers[name] for name in differing], self._card)
+        logger.debug("%d weights and buffers are given rank 0's values", len(differing))
 
 
-def _is_saved_buffer(ref: TensorRef) -> bool:
-    """Any other is a cache, and may rightly follow the size of a rank's own batch."""
-    return ref.kind == "buffer" and torch_private.is_persistent(ref.holder, ref.key)
+def _name(component: ComponentInventory, ref: TensorRef) -> str:
+    return f"{component.name}.{component.path(ref)}"
 
 
-def make_same(tensors: Mapping[str, Any], ranks: Ranks, meet: Meet, card: torch.device) -> None:
-    """Every rank must call this. A released tensor is passed over, as it is its checkpoint's."""
-    with spans.plain_mode():
-        present = {name: tensor for name, tensor in tensors.items() if _is_present(tensor)}
-        names = {id(tensor): name for name, tensor in present.items()}
-        buffers = {}
-        for span in spans.group(present.values()):
-            buffers[names[id(span.first)]] = span.bytes()
-        differing = _differing(buffers, meet)
-        ranks.broadcast([buffers[name] for name in differing], card)
-    if differing:
-        logger.debug("%d tensors, such as %r, now are rank 0's", len(differing), differing[0])
+def _is_saved(buffer: TensorRef) -> bool:
+    return is_persistent(buffer.holder, buffer.key)
 
 
-def _is_present(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and spans.has_bytes(tensor) and tensor.numel() > 0
+def _bytes_of(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Of those that are in memory. Aliases count once, under one of their names."""
+    names = {}
+    for name, tensor in tensors.items():
+        if tensor is not None and spans.has_bytes(tensor) and tensor.numel():
+            names[tensor] = name
+    return {names[span.first]: span.bytes() for span in spans.group(names)}
 
 
-def _differing(buffers: Mapping[str, torch.Tensor], meet: Meet) -> list[str]:
+def _summaries(buffers: Mapping[str, torch.Tensor]) -> Summaries:
+    pairs = zip(buffers, fingerprints(list(buffers.values())), strict=True)
+    return {name: (len(buffers[name]), hash(fingerprint)) for name, fingerprint in pairs}
+
+
+def _differing(everyones: Sequence[Summaries], may_be_caches: Collection[str]) -> list[str]:
     """The names of those that every rank has, and that are not the same on all of them."""
-    own = {}
-    for name, fingerprint in zip(buffers, fingerprints(list(buffers.values())), strict=True):
-        own[name] = (len(buffers[name]), hash(fingerprint))
-    if len(set(meet("compare its weights and buffers", zlib.crc32(repr(own).encode())))) == 1:
-        return []
-    everyones = meet("find the weights and buffers that differ", own)
     found = []
     for name in everyones[0]:
         if not all(name in each for each in everyones):
             continue
         sizes, digests = zip(*(each[name] for each in everyones), strict=True)
-        for rank, size in enumerate(sizes):
-            if size != sizes[0]:
-                raise StateError(
-                    f"{name!r} has {size:,} bytes on rank {rank}, and {sizes[0]:,} on rank 0. "
-                    "Build the same model on every rank."
-                )
-        if len(set(digests)) > 1:
+        odd = [rank for rank, size in enumerate(sizes) if size != sizes[0]]
+        if odd and name not in may_be_caches:
+            raise StateError(
+                f"{name!r} has {sizes[odd[0]]:,} bytes on rank {odd[0]}, and {sizes[0]:,} on rank "
+                "0. Build the same model on every rank."
+            )
+        if not odd and len(set(digests)) > 1:
             found.append(name)
     return found

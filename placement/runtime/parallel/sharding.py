@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -85,6 +86,8 @@ def shard(
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
+    from placement.runtime.parallel.shard_tensor import adopt
+
     mesh = DeviceMesh.from_group(ranks.group, device.type)
     in_ram: Sequence[int] = ()
     if offloaded and device != CPU:
@@ -104,7 +107,9 @@ def shard(
                 del records[record]
                 records[_leave_unread(each, whole, rows, record, list(records))] = None
             else:
-                _fill(each, whole, rows)
+                _fill(each, whole.data[rows])
+                whole.grad = None
+            adopt(each.weight, functools.partial(_replace_rows, weakref.ref(block)))
             if (state := getattr(whole, "quant_state", None)) is not None:
                 each.holder.quant_state = vars(each.weight)["quant_state"] = state
         weights.clear()  # Each whole block is freed before the next is cut.
@@ -166,8 +171,9 @@ def _without_buffers(root: nn.Module) -> Iterator[None]:
 @functools.cache
 def _passing_for(plain: type, sharded: type) -> type:
     """A saved config and a pipeline's index name the model's class, which FSDP2 has replaced."""
-    members = {"__module__": plain.__module__, wrappers.SHARDED_BY_US: True}
-    return type(plain.__name__, (sharded,), members)
+    members = {**vars(sharded), "__module__": plain.__module__, wrappers.SHARDED_BY_US: True}
+    # No subclass, since FSDP2 finds the class to build by its place among the bases.
+    return type(plain.__name__, sharded.__bases__, members)
 
 
 def _give(shard: Shard, padded: torch.Tensor, local: torch.Tensor) -> None:
@@ -179,12 +185,17 @@ def _give(shard: Shard, padded: torch.Tensor, local: torch.Tensor) -> None:
     shard.weight.requires_grad = learns
 
 
-def _fill(shard: Shard, whole: torch.Tensor, rows: slice) -> None:
-    values = whole.data[rows]
+def _fill(shard: Shard, values: torch.Tensor) -> None:
     padded = torch.zeros_like(shard.padded, device=values.device)
     local = spans.Layout.of(torch_parallel.local_rows(shard.weight)).over(padded)
     _give(shard, padded, local.copy_(values))
-    whole.grad = None
+
+
+def _replace_rows(block: Callable[[], Any], weight: torch.Tensor, values: torch.Tensor) -> None:
+    with spans.plain_mode():
+        for shard in torch_parallel.shards_of(block()):
+            if shard.weight is weight:
+                _fill(shard, values.to(weight.device))
 
 
 def _leave_unread(

@@ -10,7 +10,10 @@ import pytest
 from rank_cases import every_case
 
 # Three ranks cut most weights unevenly. That bears on these.
-UNEVEN = "streamed LoRA|in full (and streamed|with)|shard: (a_rank_re|what_is_sa|a_number)|frozen_w"
+UNEVEN = (
+    "streamed LoRA|in full (and streamed|with)|frozen_weights"
+    "|shard: (a_rank_reads|what_is_saved|a_number|a_write)"
+)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Every rank has one model, and reads the same numbers from it."""
+"""Every rank trains rank 0's model, whatever it drew or loaded."""
 
 import contextlib
 import copy
@@ -7,78 +7,27 @@ import pytest
 import tiny
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial
 
 from placement import Placer, StateError
 from rank_cases.common import (
     NF4,
     OPTIMIZERS,
     RANK,
-    SIZE,
     STREAMED,
     add_lora,
     assert_close,
     batches,
     both,
     card,
-    case,
     learners,
     plan_for,
     predict,
+    saved_flux,
     stack_loss,
     stacks,
     step,
     whole,
 )
-
-READINGS = {
-    "a norm": lambda found: found[-1].norm().item(),
-    "a sum": lambda found: float(found[-1].sum()),
-    "a count": lambda found: int((found[-1] > 0).sum()),
-    "the largest": lambda found: found[-1].abs().max().cpu().item(),
-    "a test": lambda found: bool((found[-1] == found[-1].max()).any()),
-    "one value": lambda found: found[-1][-1, -1].item(),
-    "a sum of sums": lambda found: sum(each.square().sum() for each in found).item(),
-    "a sum of norms": lambda found: torch.stack([each.norm() for each in found]).sum().item(),
-    "a mean of norms": lambda found: torch.stack([each.norm() for each in found]).mean().item(),
-    "norms of columns": lambda found: found[-1].norm(dim=0).sum(0).item(),
-    "the total norm": lambda found: nn.utils.get_total_norm(found, torch.inf).item(),
-}
-
-
-def assert_the_same_readings(parts, twins):
-    for take in (lambda weight: weight.detach(), lambda weight: weight.grad):
-        both = [[take(b.layer.weight) for b in each.transformer.blocks] for each in (parts, twins)]
-        for name, read in READINGS.items():
-            assert read(both[0]) == pytest.approx(read(both[1]), rel=1e-4), name
-
-
-@case("shard")
-def a_number_read_from_shards_is_the_whole_weights(way, _):
-    for state in ({}, {"stream_blocks": 4, "stream_trainable": True}):
-        parts = stacks("transformer")
-        twins = copy.deepcopy(parts)
-        with contextlib.closing(Placer(dict(parts), plan_for(way, False, state))) as placer:
-            placer.apply("train")
-            stack_loss(parts, RANK).backward()
-            (sum(stack_loss(twins.to(card()), batch) for batch in range(SIZE)) / SIZE).backward()
-            assert_the_same_readings(parts, twins)
-            weight = parts.transformer.blocks[1].layer.weight
-            norm = weight.grad.norm()
-            with pytest.raises(StateError, match="rank 0 is to read a number from shards"):
-                norm.item() if RANK == 0 else stack_loss(parts, RANK)
-        assert_the_same_readings(parts, twins)
-
-
-@case("shard")
-def a_dtensor_of_the_scripts_own_is_left_to_torch(way, _):
-    parts = stacks("transformer")
-    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
-        placer.apply("train")
-        mesh = init_device_mesh("cpu", (SIZE,))
-        own = DTensor.from_local(torch.tensor(RANK + 1.0), mesh, [Partial()])
-        assert RANK or own.item() == 1
 
 
 def drawn_with(seed):
@@ -100,6 +49,7 @@ def frozen_weights_and_buffers_are_rank_0s(way, _):
     for state in ({}, STREAMED, {"device": "on_demand"}):
         parts, twins = drawn_with(RANK), drawn_with(0)
         parts.text_encoder.register_buffer("cache", torch.ones(RANK + 1), persistent=False)
+        parts.text_encoder.register_buffer("noise", torch.tensor(RANK + 1.0), persistent=False)
         plan = plan_for(way, True, state, on_the_card)
         with contextlib.closing(Placer(dict(parts), plan)) as placer:
             with placer.phase("sample"):  # Its copies in RAM must not come back.
@@ -110,6 +60,7 @@ def frozen_weights_and_buffers_are_rank_0s(way, _):
             assert_close(*found, 1e-4)
             found = [{k: whole(v) for k, v in each.state_dict().items()} for each in (parts, twins)]
             assert_close(*found, tolerance=0)
+            assert parts.text_encoder.noise == 1 and len(parts.text_encoder.cache) == RANK + 1
 
 
 @both
@@ -122,6 +73,26 @@ def quantised_weights_are_rank_0s(way, _):
             placer.apply("train")
             outputs.append(predict(model, 0).cpu())
     assert_close(*outputs, tolerance=0)
+
+
+@both
+def what_rank_0_loads_reaches_ranks_that_have_read_nothing(way, folder):
+    path, twin = saved_flux(folder), drawn_with(0).transformer
+    weights = {k.replace(".base_layer", ""): v for k, v in twin.state_dict().items()}
+
+    def prepare(model):
+        if RANK == 0:
+            model.load_state_dict(weights, strict=False)
+        add_lora(model)
+
+    expected = predict(copy.deepcopy(twin).to(card()), 0).cpu()
+    for state in (STREAMED, {"device": "on_demand"}):
+        plan = plan_for(way, True, state)
+        placer = Placer.from_pretrained(path, plan, prepare={"transformer": prepare})
+        for phase in ("train", "unload", "train"):
+            placer.apply(phase)
+        assert_close(predict(placer.components["transformer"], 0).cpu(), expected, 1e-4)
+        placer.close()
 
 
 class Centred(nn.Module):
