@@ -160,6 +160,21 @@ def the_example_resumes_weights_that_have_had_no_gradient(way, folder):
 
 
 @case("shard")
+def a_checkpoint_that_is_saved_in_the_background_has_the_weights(way, folder):
+    parts = stacks("transformer")
+    expected = learners(parts)
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        saving = dcp.async_save(parts.state_dict(), checkpoint_id=folder)
+        for weight in parts.parameters():
+            weight.data.zero_()
+        saving.result()
+    found = stacks("transformer").apply(lambda m: [w.data.zero_() for w in m.parameters()])
+    dcp.load(found.state_dict(), checkpoint_id=folder)
+    assert_close(learners(found), expected, tolerance=0)
+
+
+@case("shard")
 def an_ema_of_a_whole_copy_is_stepped_and_saved(way, folder):
     placer, model, twin = start(folder, plan_for(way, False))
     placer.apply("train")
@@ -180,7 +195,10 @@ def an_ema_of_a_whole_copy_is_stepped_and_saved(way, folder):
     saved = EMAModel.from_pretrained(folder / "ema", FluxTransformer2DModel)
     assert_close(saved.shadow_params, list(map(whole, plain.shadow_params)))
     ours.load_state_dict(saved.state_dict())
+    ours.foreach = True
     ours.step(model.parameters())
+    ours.copy_to(model.parameters())
+    assert_close(list(learners(model).values()), list(map(whole, ours.shadow_params)))
     placer.close()
 
 

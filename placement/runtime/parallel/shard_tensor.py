@@ -43,7 +43,7 @@ _TO_SAVE = (
 class ShardTensor(DTensor):
     """A DTensor over our ranks. Our own code sees a plain one, under `as_stored`."""
 
-    __slots__ = ()
+    # It has no `__slots__` of its own, since `async_save` copies those that a class shows.
     answers_before_marks = True
 
     @classmethod
@@ -99,6 +99,9 @@ def _call(func: Function, types: Sequence[type], args: Any, kwargs: Mapping[str,
         )
     if name == "data=":
         return _assign(*args)
+    if name == "_foreach_copy_":  # DTensor has no rule for it, and diffusers' EMA calls it.
+        with torch_private.as_scripts_see():
+            return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
     only_fills = len(shards) == 1 and kwargs.get("out") is shards[0]
     if written and (name == "__setitem__" or only_fills):
         _write_whole(written[0], func, args, kwargs)
@@ -117,6 +120,8 @@ def _call(func: Function, types: Sequence[type], args: Any, kwargs: Mapping[str,
 def _result(name: str, tensor: torch.Tensor, sources: Sequence[DTensor]) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
+    if name == "new_empty" and tensor.shape == sources[0].shape:
+        return tensor  # `async_save` puts its copy of the rows into this, and saves it.
     is_alias = name in classes.ALIASING or (name != "grad" and torch_private.is_view(tensor))
     can_wait = _is_due(tensor) and name in _STEPS_OF_CLIPPING
     if not (is_alias or can_wait or tensor.placements[0].is_shard()):
