@@ -50,6 +50,12 @@ class ShardTensor(DTensor):
     def __torch_function__(
         cls, func: Function, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
+        if classes.name_of(func) == "grad" and func is not torch.autograd.grad:
+            # FSDP2 makes it a plain DTensor. This is the short way, as each step reads it often.
+            with as_stored():
+                if (gradient := args[0].grad) is not None:
+                    adopt(gradient)
+            return gradient
         if any(hasattr(each, "is_absent") for each in types):
             return NotImplemented  # Its class reads it, and then calls again.
         with as_stored():
@@ -122,7 +128,7 @@ def _result(name: str, tensor: torch.Tensor, sources: Sequence[DTensor]) -> torc
         return tensor
     if name == "new_empty" and tensor.shape == sources[0].shape:
         return tensor  # `async_save` puts its copy of the rows into this, and saves it.
-    is_alias = name in classes.ALIASING or (name != "grad" and torch_private.is_view(tensor))
+    is_alias = name in classes.ALIASING or torch_private.is_view(tensor)
     can_wait = _is_due(tensor) and name in _STEPS_OF_CLIPPING
     if not (is_alias or can_wait or tensor.placements[0].is_shard()):
         return _whole(tensor)
