@@ -134,6 +134,30 @@ def a_gradient_that_the_script_keeps_is_not_written_over(way, _):
         assert RANK or torch.equal(whole(kept), expected)
 
 
+@case("replicate")
+def gradients_that_the_script_reads_or_sets_are_those_of_one_process(way, _):
+    def history(parts, own, sets):
+        weight, kept = parts.transformer.blocks[1].layer.weight, []
+        for number in range(3):
+            if sets and number:
+                kept.append(torch.zeros_like(weight))
+                weight.grad = kept[-1]
+            for half in range(2):
+                some = batches(2 * number + half)[0 if own else 1]
+                (sum(stack_loss(parts, batch) for batch in some) / len(some)).backward()
+                if not sets:
+                    kept.append(weight.grad)
+            parts.zero_grad()
+        return list(map(whole, kept))
+
+    for sets in (False, True):
+        parts = stacks("transformer")
+        expected = history(copy.deepcopy(parts).to(card()), False, sets)
+        with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+            placer.apply("train")
+            assert_close(history(parts, True, sets), expected)
+
+
 @both
 def a_failed_backward_and_a_gradient_that_is_only_asked_for(way, _):
     def fail(_):

@@ -43,6 +43,17 @@ READINGS = {
     "a list": lambda found: torch.tensor([each.norm() for each in found]).tolist(),
     "an array": lambda found: found[-1].cpu().numpy(),
     "a whole copy": lambda found: torch.zeros(16, 16).copy_(found[-1].cpu()).numpy(),
+    "a list of vector norms": lambda found: torch.tensor(
+        [torch.linalg.vector_norm(each) for each in found]
+    ).tolist(),
+    "a list of values": lambda found: torch.tensor([each[3, 3] for each in found]).tolist(),
+    "flattened": lambda found: torch.cat([each.flatten().cpu() for each in found]).norm().item(),
+    "a distance": lambda found: nn.functional.mse_loss(found[0], found[1]).item(),
+    "by a mask": lambda found: found[0][found[0] > 0].sum().item(),
+    "on the card": lambda found: torch.ones(16, 16, device=card()).lerp_(found[0], 0.5).tolist()[5],
+    "beside a whole one": lambda found: (
+        torch.stack([found[0].norm(), found[1].std(), torch.ones((), device=card())]).sum().item()
+    ),
     "for inference": torch.inference_mode()(lambda found: found[-1].norm().item()),
 }
 
@@ -80,6 +91,10 @@ WRITES = {
     "its data": lambda weight: setattr(weight, "data", weight.data.clamp(-0.1, 0.1)),
     "whole data": lambda weight: setattr(weight, "data", torch.eye(16, device=weight.device) / 2),
     "an identity": nn.init.eye_,
+    "by index": lambda weight: weight.index_add_(
+        0, torch.tensor([1, 14], device=card()), torch.ones(2, 16, device=card())
+    ),
+    "by a number on the card": lambda weight: weight.mul_(torch.tensor(0.5, device=card())),
 }
 
 
@@ -98,6 +113,7 @@ def a_write_to_a_shard_is_what_the_model_runs_with(way, _):
         with sharded_stack(way, state) as (placer, parts, twins), torch.no_grad():
             weights = [each.transformer.blocks[1].layer.weight for each in (parts, twins)]
             for name, write in WRITES.items():
+                parts.transformer.blocks[1].layer.to(card())
                 for weight in weights:
                     write(weight)
                 assert_close(*map(whole, weights))
@@ -119,6 +135,8 @@ def a_loop_that_assigns_to_data_trains_as_in_one_process(way, _):
             for weight in weights:
                 if weight.grad is not None:
                     weight.grad.data = weight.grad.data.clamp(-0.01, 0.01)
+                    if number == 1:
+                        weight.grad = whole(weight.grad).to(card()) / 2
             optimizer.step()
             optimizer.zero_grad()
             kept = [weight.data for weight in weights]
@@ -144,6 +162,8 @@ def what_a_shard_cannot_do_is_refused(way, folder):
                 write()
         with pytest.raises(StateError, match="another shape or dtype"):
             weight.data = weight.data.half()
+        with pytest.raises(StateError, match="a cast would replace"):
+            parts.transformer.blocks[1].layer.half()
         assert_close(learners(parts), learners(twins))
         with pytest.raises(StateError, match="the loss reads a sharded weight"):
             (stack_loss(parts, RANK) + weight.square().sum()).backward()

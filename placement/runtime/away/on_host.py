@@ -19,6 +19,7 @@ from placement.errors import StateError
 from placement.runtime.away import classes
 from placement.runtime.away.classes import Function, call_with, name_of, tensors_among
 from placement.runtime.libraries import torch_private
+from placement.runtime.libraries.torch_parallel import is_dtensor
 from placement.runtime.libraries.torch_private import as_stored
 from placement.runtime.memory.devices import CPU
 from placement.runtime.memory.transfers import synchronize
@@ -124,7 +125,7 @@ class OnHost:
                 return self._assign(func, name, args[0], args[1])
             if name == _UNSCALE:  # A GradScaler has sent its scale down without waiting for it.
                 synchronize(self.home)
-            return self._compute(func, args, kwargs, tensors)
+            return self.compute(func, args, kwargs, tensors)
 
     def _call_on_stand_ins(
         self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -144,13 +145,14 @@ class OnHost:
         result = call_with(stand_in, lambda *a, **k: self._call(func, (), a, k), args, kwargs)
         return stand_ins.get(id(result), result)
 
-    def _compute(
+    def compute(
         self,
         func: Function,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         tensors: list[torch.Tensor],
     ) -> Any:
+        """Call `func` where the tensor that it writes lies, or else on the card if any is there."""
         name = name_of(func)
         card = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
         if card is None or card.type == "meta" or name in ("backward", "grad"):
@@ -191,7 +193,7 @@ class OnHost:
         if wanted.is_cpu:
             return tensor.to(wanted.dtype, **options | {"copy": True})
         if wanted.device == self.home and (self._stays or tried_from(CPU).is_cpu):
-            return self._compute(torch.Tensor.to, (tensor, wanted.dtype), options, [tensor])
+            return self.compute(torch.Tensor.to, (tensor, wanted.dtype), options, [tensor])
         # It blocks, since the host may write the tensor next.
         return tensor.to(wanted.device, wanted.dtype, **options)
 
@@ -253,7 +255,8 @@ def _answers_for_itself(cls: type) -> bool:
 
 def _brought_to(place: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     """A host tensor of the script's own stays, as it would beside tensors on the card."""
-    return tensor.to(place) if place == CPU or is_on_host(tensor) else tensor
+    may_move = place == CPU or is_on_host(tensor) or is_dtensor(tensor)
+    return tensor.to(place) if may_move else tensor
 
 
 def _one_by_one(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -85,7 +85,10 @@ class ShardGuards(HookSet):
         before = functools.partial(self._pre_block, weakref.ref(root))
         # Autocast would keep its copy of every fp32 weight, whole, until its region ends.
         self.hook(block, before, lambda *_: torch.clear_autocast_cache())
-        overrides.add(block, torch_private.CONVERT, self._convert_block, self)
+        for layer in block.modules():
+            if any(map(torch_parallel.is_dtensor, layer.parameters())) or layer is block:
+                self.will_hook(layer)
+                overrides.add(layer, torch_private.CONVERT, self._convert_block, self)
 
     def close(self) -> None:
         for root in self._roots:
@@ -133,7 +136,7 @@ class ShardGuards(HookSet):
     def _convert_block(
         self, block: nn.Module, convert_all: Any, convert: Convert, *args: Any, **kwargs: Any
     ) -> nn.Module:
-        """The plan says where a block is, so `model.to(device)` leaves it there."""
+        """The plan says where a block and its layers are, so `.to(device)` leaves them there."""
         for dtype in {weight.dtype for weight in block.parameters()}:
             if convert(torch.empty(0, dtype=dtype)).dtype != dtype:
                 self._refuse("a cast")

@@ -25,6 +25,8 @@ from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.hooks import WeakCallback
 from placement.runtime.parallel.ranks import Meet, Ranks
 
+_KEPT = "the script keeps gradients"
+
 
 class _Learners(nn.Module):
     """What DDP wraps in the place of the models, since one backward may go through several."""
@@ -47,8 +49,10 @@ class _Overlap:
     def __init__(self, weights: Sequence[torch.Tensor], group: Any) -> None:
         self.weights = weights
         self._nodes = [_accumulator(weight) for weight in weights]
-        self._buckets: list[torch.UntypedStorage] = []
-        self._users: list[int] = []
+        self._buckets: dict[torch.UntypedStorage, int] = {}
+        """How many tensors of DDP's own lie in each."""
+        self._fresh: list[torch.Tensor] = []
+        """The weights that had no gradient when this backward began."""
         self._ddp = nn.parallel.DistributedDataParallel(
             _Learners(weights),
             init_sync=False,
@@ -64,10 +68,16 @@ class _Overlap:
     @property
     def is_intact(self) -> bool:
         pairs = zip(self.weights, self._nodes, strict=True)
-        if not all(weight.requires_grad and _accumulator(weight) is node for weight, node in pairs):
+        return all(weight.requires_grad and _accumulator(weight) is node for weight, node in pairs)
+
+    @property
+    def has_gradients_to_itself(self) -> bool:
+        """DDP would write over one that the script has kept, and replace one that it has set."""
+        own = self._gradients_by_storage()
+        if not own.keys() <= self._buckets.keys():
             return False
-        # A gradient that the script has kept past `zero_grad()` must not be written over.
-        return all(now <= then for now, then in zip(self._other_users(), self._users, strict=True))
+        users = torch_private.storage_users
+        return all(users(each) <= ddps + own[each] for each, ddps in self._buckets.items())
 
     @property
     def is_reached(self) -> bool:
@@ -75,22 +85,20 @@ class _Overlap:
         return all(map(torch_private.will_run, self._nodes))
 
     def arm(self) -> None:
+        self._fresh = [weight for weight in self.weights if weight.grad is None]
         with torch.enable_grad():
             self._ddp()
 
     def hand_out_gradients(self) -> None:
         """As aliases, since `grad.data = x` would take DDP's own view off its bucket."""
-        for weight in self.weights:
+        for weight in self._fresh:
             if weight.grad is not None:
                 weight.grad = weight.grad.detach()
-        storages = [w.grad.untyped_storage() for w in self.weights if w.grad is not None]
-        self._buckets = list(dict.fromkeys(storages))
-        self._users = self._other_users()
+        for bucket, count in self._gradients_by_storage().items():
+            self._buckets.setdefault(bucket, torch_private.storage_users(bucket) - count)
 
-    def _other_users(self) -> list[int]:
-        """For each bucket, how many tensors lie in it that are no weight's gradient."""
-        own = Counter(w.grad.untyped_storage() for w in self.weights if w.grad is not None)
-        return [torch_private.storage_users(bucket) - own[bucket] for bucket in self._buckets]
+    def _gradients_by_storage(self) -> Counter[torch.UntypedStorage]:
+        return Counter(w.grad.untyped_storage() for w in self.weights if w.grad is not None)
 
 
 class _Backward:
@@ -136,6 +144,8 @@ class Replicas:
         self._alike: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, those that have been given rank 0's values."""
         self._overlap: _Overlap | None = None
+        self._script_keeps_gradients = False
+        """Once it has, on any rank, there is no more DDP."""
         self._backward: Callable[[], _Backward | None] | None = None
         """A weak reference, from a backward's first gradient until it has ended well."""
 
@@ -220,9 +230,13 @@ class Replicas:
         """Return the ids of the weights that DDP will average in this backward."""
         if self._overlap is not None and not self._overlap.is_intact:
             self._overlap = None
-        own = None if self._overlap is None else self._overlap.is_reached
-        answers = self._meet("run a backward", own)
-        if None in answers:
+        own: bool | str | None = None
+        if self._overlap is not None:
+            own = self._overlap.is_reached if self._overlap.has_gradients_to_itself else _KEPT
+        answers = self._meet("run a backward", _KEPT if self._script_keeps_gradients else own)
+        if _KEPT in answers:
+            self._overlap, self._script_keeps_gradients = None, True
+        elif None in answers:
             self._overlap = None
             self._overlap = self._new_overlap()
         elif not all(answers):
@@ -238,7 +252,8 @@ class Replicas:
         left_out = []
         for weight in learners:
             stays = weight.device == self._device and id(weight) not in self._travelling
-            left_out.append(not (stays and torch_private.will_run(_accumulator(weight))))
+            is_reached = stays and torch_private.will_run(_accumulator(weight))
+            left_out.append(not is_reached or weight.grad is not None)
         pairs = zip(learners, self._on_any_rank(left_out), strict=True)
         weights = [weight for weight, is_left_out in pairs if not is_left_out]
         return _Overlap(weights, self._ranks.group) if weights else None
