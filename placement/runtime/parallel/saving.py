@@ -20,6 +20,7 @@ from torch import nn
 from placement.errors import StateError
 from placement.runtime.away.absent import AbsentValue
 from placement.runtime.libraries import torch_parallel
+from placement.runtime.libraries.quantizers.bitsandbytes import unpack_4bit
 from placement.runtime.loading.recipes import WeightSource
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.parallel.ranks import Ranks
@@ -138,9 +139,7 @@ class _Gathered(AbsentValue):
             _from_rank_0(self._ranks, self._index)
             values = _gathered(self._weight)
             if self._packing is not None:
-                from bitsandbytes.functional import dequantize_4bit
-
-                values = dequantize_4bit(values.to(self._packing.absmax.device), self._packing)
+                values = unpack_4bit(values.to(self._packing.absmax.device), self._packing)
             self._values = values.cpu()
         self._is_held |= holds
         return self._values

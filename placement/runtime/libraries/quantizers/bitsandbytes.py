@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +23,17 @@ def _is_a(weight: object, class_name: str) -> bool:
         base.__name__ == class_name and base.__module__.startswith("bitsandbytes")
         for base in type(weight).__mro__
     )
+
+
+def unpack_4bit(packed: torch.Tensor, state: Any) -> torch.Tensor:
+    """With AVX-512, bitsandbytes 0.49 takes the wrong scales unless each row begins a block."""
+    from bitsandbytes import functional
+
+    count, in_blocks = math.prod(state.shape), copy.copy(state)
+    width = count if count % state.blocksize else state.blocksize
+    in_blocks.shape = torch.Size((count // width, width))
+    values: torch.Tensor = functional.dequantize_4bit(packed, in_blocks)
+    return values.reshape(state.shape)
 
 
 def _is_4bit(weight: object) -> bool:
@@ -88,7 +101,7 @@ class Bitsandbytes(Quantizer):
         weight = layer.weight
         values: torch.Tensor
         if _is_4bit(weight):
-            values = functional.dequantize_4bit(weight.data, weight.quant_state)
+            values = unpack_4bit(weight.data, weight.quant_state)
         else:
             values = functional.int8_vectorwise_dequant(weight.data, _int8_scales(layer, weight))
         return values
