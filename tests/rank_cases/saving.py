@@ -195,6 +195,8 @@ def an_ema_of_a_whole_copy_is_stepped_and_saved(way, folder):
     saved = EMAModel.from_pretrained(folder / "ema", FluxTransformer2DModel)
     assert_close(saved.shadow_params, list(map(whole, plain.shadow_params)))
     ours.load_state_dict(saved.state_dict())
+    with pytest.raises(StateError, match="only this rank's rows"):
+        torch.save(ours.state_dict(), folder / f"{RANK}.pt")
     ours.foreach = True
     ours.step(model.parameters())
     ours.copy_to(model.parameters())

@@ -179,6 +179,19 @@ def what_a_shard_cannot_do_is_refused(way, folder):
 
 
 @case("shard")
+def state_that_is_loaded_into_ram_is_not_saved_in_part(way, folder):
+    parts = stacks("transformer")
+    plan = plan_for(way, False, train={"optimizer": {"device": "cpu"}})
+    with contextlib.closing(Placer(dict(parts), plan)) as placer:
+        placer.apply("train")
+        placer.attach(optimizer := OPTIMIZERS["adamw"](parts.parameters()))
+        step(parts, optimizer, [RANK], loss=stack_loss)
+        optimizer.load_state_dict(optimizer.state_dict())
+        with pytest.raises(StateError, match="only this rank's rows"):
+            torch.save(optimizer.state_dict(), folder / f"{RANK}.pt")
+
+
+@case("shard")
 def a_sharded_models_class_builds_plain_models(way, folder):
     placer, model, twin = start(folder, plan_for(way, False))
     placer.apply("train")

@@ -76,7 +76,12 @@ def sharded_like(like: Any, rows: torch.Tensor) -> Any:
 
 
 def cut_like(weight: Any, value: torch.Tensor) -> torch.Tensor:
-    """A whole tensor that goes with a sharded weight, as a shard. Any other is left as it is."""
+    """A whole tensor that goes with a sharded weight, as a shard. Any other is left as it is.
+
+    A DTensor is given the weight's class, which has the guards.
+    """
+    if is_dtensor(weight) and is_dtensor(value):
+        value.__class__ = type(weight)
     if not is_dtensor(weight) or is_dtensor(value) or value.shape != weight.shape:
         return value
     shard: torch.Tensor = sharded_like(weight, value.detach()[own_rows(weight)].clone())

@@ -88,6 +88,7 @@ class TrackedOptimizers:
         with plain_mode():
             for index, place in enumerate(places[: len(ema.shadow_params)]):
                 ema.shadow_params[index] = ema.shadow_params[index].to(place)
+        self._cut_averages(ema)  # A shard that was moved has lost its class.
         self.mark_averages()
         return result
 
