@@ -105,9 +105,11 @@ def with_shared_weights(
 
     `in_files` has those of the components whose checkpoint can be read a tensor at a time.
     """
+    if not plan.phases:
+        return plan
     phases: dict[str, dict[str, Mapping[str, Any]]] = {phase: {} for phase in plan.phases}
     given = {phase: plan.states(phase, names) for phase in plan.phases}
-    for name in in_files if given else ():
+    for name in in_files:
         if not can_share(plan, name, given):
             continue
         for phase, states in given.items():
