@@ -125,6 +125,41 @@ def a_running_mean_goes_as_under_ddp(way, _):
         assert_close(learners(parts.transformer), learners(twin))
 
 
+def discriminator(seed):
+    """It has a frozen backbone, and buffers both beside its weights and in a layer with none."""
+    torch.manual_seed(seed)
+    head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2))
+    return nn.Sequential(nn.Linear(16, 4).requires_grad_(False), Centred(), head).to(card())
+
+
+@both
+def a_module_that_is_no_component_goes_as_under_ddp(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        ours, twin = discriminator(RANK), discriminator(RANK)
+        trainer = nn.ModuleList([parts, ours])  # What holds both keeps each rank's own cache.
+        trainer.register_buffer("cache", torch.ones(RANK + 1), persistent=False)
+        evaluator = nn.Sequential(ours, nn.BatchNorm1d(2)) if RANK == 0 else None
+        wrapped = nn.parallel.DistributedDataParallel(twin)
+        optimizers = [OPTIMIZERS["sgd"](each[2].parameters()) for each in (ours, twin)]
+        ours.requires_grad_(False)  # As during the generator's step.
+        placer.attach(optimizers[0])
+        assert_close(*({k: whole(v) for k, v in m.state_dict().items()} for m in (ours, twin)), 0)
+        ours[2].requires_grad_()
+
+        def judged(model, batch):
+            with torch.no_grad():
+                fake = parts.transformer(torch.full((2, 4), batch / 2, device=card()))
+            return model(fake).square().mean()
+
+        for number in range(3):
+            for model, optimizer in zip((ours, wrapped), optimizers, strict=True):
+                step(model, optimizer, batches(number)[0], loss=judged)
+        assert_close(learners(ours), learners(twin))
+        del trainer, evaluator
+
+
 @both
 def a_frozen_weight_of_another_size_is_named(way, _):
     parts = stacks("transformer")

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import io
+import types
 
 import pytest
 import torch
@@ -171,11 +173,17 @@ def what_a_shard_cannot_do_is_refused(way, folder):
         step(parts, optimizer, [RANK], loss=stack_loss)
         optimizer.load_state_dict(optimizer.state_dict())
         halves = {key: value.cpu().half() for key, value in parts.state_dict().items()}
-        for state in (parts.state_dict(), halves, optimizer.state_dict(), weight):
-            with pytest.raises(StateError, match="only this rank's rows"):
-                torch.save(state, folder / f"{RANK}.pt")
+        torch.save({"step": 7, "whole": parts.transformer.first.weight}, old := folder / f"{RANK}")
+        inside = types.SimpleNamespace(best=[halves])
+        for state in (parts.state_dict(), inside, optimizer.state_dict(), weight, parts):
+            for target in (old, str(old), io.BytesIO())[: 2 if state is parts else 3]:
+                with pytest.raises(StateError, match="only this rank's rows"):
+                    torch.save(state, target)
         with pytest.raises(StateError, match="no rank has the whole"):
-            save_file(halves, folder / f"{RANK}.safetensors")
+            save_file(halves, old)
+    with pytest.raises(StateError, match="only this rank's rows"):
+        torch.save(parts.state_dict(), f=old, _use_new_zipfile_serialization=False)
+    assert torch.load(old, "cpu")["step"] == 7
 
 
 @case("shard")

@@ -319,15 +319,13 @@ def running_losses() -> list[torch.Tensor]:
     return list(filter(torch.is_tensor, tree_leaves(given)))
 
 
-def gradient_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
-    """Those from `register_hook`."""
-    hooks: dict[int, Callable[..., Any]] = parameter._backward_hooks or {}
-    return hooks.values()
+def gradient_hooks(parameter: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The table in which autograd finds those from `register_hook`, by their handles' ids."""
+    return parameter._backward_hooks or {}
 
 
-def post_accumulate_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
-    hooks: dict[int, Callable[..., Any]] = parameter._post_accumulate_grad_hooks or {}
-    return hooks.values()
+def post_accumulate_hooks(parameter: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    return parameter._post_accumulate_grad_hooks or {}
 
 
 def make_post_accumulate_hook_last(handle: RemovableHandle) -> None:

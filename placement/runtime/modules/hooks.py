@@ -154,6 +154,12 @@ class WeakCallback:
             method(*(argument() for argument in self._first), *args)
 
 
+def has_hooks_of_the_script(weight: torch.Tensor) -> bool:
+    """On its gradient, before or after that is added to `.grad`."""
+    hooks = torch_private.gradient_hooks(weight) | torch_private.post_accumulate_hooks(weight)
+    return not all(isinstance(hook, WeakCallback) for hook in hooks.values())
+
+
 def own_pre_hooks(module: nn.Module) -> list[Hook]:
     hooks = torch_private.forward_pre_hooks(module)
     return [hook for hook in hooks if isinstance(hook, Hook) and hook.module_id == id(module)]

@@ -29,7 +29,7 @@ class GradientWatcher(abc.ABC):
 def _watchers_of(parameters: Iterable[torch.Tensor]) -> list[GradientWatcher]:
     owners = set()
     for parameter in parameters:
-        for hook in torch_private.post_accumulate_hooks(parameter):
+        for hook in torch_private.post_accumulate_hooks(parameter).values():
             if isinstance(hook, WeakCallback):
                 owners.add(getattr(hook.method(), "__self__", None))
     return [owner for owner in owners if isinstance(owner, GradientWatcher)]

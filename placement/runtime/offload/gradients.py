@@ -26,7 +26,7 @@ from placement.runtime.memory.host import HostMemory
 from placement.runtime.memory.shuttle import Shuttle
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.forwards import Forwards
-from placement.runtime.modules.hooks import WeakCallback
+from placement.runtime.modules.hooks import WeakCallback, has_hooks_of_the_script
 from placement.runtime.modules.step_guard import GradientWatcher
 from placement.runtime.offload.streamed_block import StreamedBlock
 from placement.runtime.stepping.refusals import is_under_fp16
@@ -153,7 +153,7 @@ class StreamedLearners(GradientWatcher):
     def _pre_accumulate(
         self, block: StreamedBlock, weight: torch.Tensor, gradient: torch.Tensor
     ) -> None:
-        if self._arrived[id(weight)] and _has_hooks_of_the_script(weight):
+        if self._arrived[id(weight)] and has_hooks_of_the_script(weight):
             raise StateError(
                 f"{block}: a weight has a hook on its gradient, and is used in two calls that "
                 "share one backward. Under stream_trainable the hook would see each call's part, "
@@ -239,8 +239,3 @@ def add_after_backward(
 
     # What a callback queues comes last, when the streamers have sent every gradient home.
     torch_private.call_after_backward(lambda: torch_private.call_after_backward(add))
-
-
-def _has_hooks_of_the_script(weight: torch.Tensor) -> bool:
-    hooks = [*torch_private.gradient_hooks(weight), *torch_private.post_accumulate_hooks(weight)]
-    return not all(isinstance(hook, WeakCallback) for hook in hooks)

@@ -27,6 +27,7 @@ from placement.runtime.offload import kinds
 from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.parallel import saving, sharding
 from placement.runtime.parallel.guards import NoSecondDDP, ShardGuards
+from placement.runtime.parallel.outside_modules import OutsideModules
 from placement.runtime.parallel.ranks import Ranks
 from placement.runtime.parallel.replicas import Replicas
 from placement.runtime.parallel.same_model import SameModel
@@ -55,6 +56,7 @@ class DataParallel:
             ranks, engine.accelerator, self._meet, self._whole_weights, overlaps=not self._shards
         )
         self._same_model = SameModel(ranks, engine.accelerator, self._meet)
+        self._outside = OutsideModules()
         self._steps = 0
         self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, the whole weights that shards have taken the place of."""
@@ -83,10 +85,15 @@ class DataParallel:
             with as_stored():
                 inventory = self._engine.inventory()
                 self._managed = [n for n, c in inventory.components.items() if c.manager]
-                self._replicas.arrange(_travelling(inventory))
+                outside_weights = self._outside_weights(inventory)
+                self._replicas.arrange(_travelling(inventory), outside_weights)
                 in_use = self._in_use(inventory)
-                self._same_model.watch_statistics(c for c in in_use if c.learning({}))
+                has_new_weights = self._outside.look_for(outside_weights)
+                outside = self._outside.inventories(inventory.components.values())
+                self._same_model.watch_statistics([c for c in in_use if c.learning({})] + outside)
         with as_stored():
+            if has_new_weights:
+                self._same_model.share_all(outside)
             if self._replicas.make_alike(self._set_to_learn(inventory)):
                 self._make_same(in_use)
 
@@ -129,6 +136,10 @@ class DataParallel:
     def _whole_weights(self) -> list[torch.Tensor]:
         return [weight for weight in self._weights() if not is_dtensor(weight)]
 
+    def _outside_weights(self, inventory: Inventory) -> list[torch.Tensor]:
+        inside = {ref.tensor for each in inventory.components.values() for ref in each.parameters}
+        return [weight for weight in self._whole_weights() if weight not in inside]
+
     # Components.
 
     def refuse_wrappers(self, inventory: Inventory) -> None:
@@ -136,7 +147,11 @@ class DataParallel:
             if guard := NoSecondDDP.among(component.hook_sets):
                 guard.close()
             if not component.manager:
-                NoSecondDDP(component, self)
+                NoSecondDDP(component, self._before_forward)
+
+    def _before_forward(self) -> None:
+        if torch.is_grad_enabled():
+            self._replicas.watch()
 
     def take_in(self, inventory: Inventory) -> None:
         """Refuse now what sharding would refuse later, and see to saving."""
@@ -204,6 +219,9 @@ class DataParallel:
     def _guard_shards(self, component: ComponentInventory) -> None:
         from torch.distributed.tensor.experimental import implicit_replication
 
+        from placement.runtime.parallel.early_refusal import guard_torch_save
+
+        guard_torch_save()
         # Clipping and the like then take whole weights beside shards.
         self._undo.enter_context(implicit_replication())
         save = functools.partial(saving.save_sharded, self._ranks, component.name)

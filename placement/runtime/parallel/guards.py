@@ -25,12 +25,13 @@ _MERGING = ("fuse_lora", "merge_adapter", "merge_and_unload", "fuse_qkv_projecti
 class NoSecondDDP(HookSet):
     """Refuses a wrapper around one component. Two reducers would race on the same gradients.
 
-    It holds what averages them, which so goes on if the script drops its Placer.
+    It calls `before_forward`, a method of what averages them. So that lives and goes on, if the
+    script drops its Placer.
     """
 
-    def __init__(self, component: ComponentInventory, averager: object) -> None:
+    def __init__(self, component: ComponentInventory, before_forward: Callable[[], None]) -> None:
         super().__init__()
-        self._averager = averager
+        self._before_forward = before_forward
         self._name, self._roots = component.name, weakref.WeakSet(component.roots)
         if component.under_ddp:
             self._refuse()
@@ -45,9 +46,10 @@ class NoSecondDDP(HookSet):
         super().close()
 
     def _pre_forward(self, root: nn.Module) -> None:
-        """For a wrapper that was built earlier, or around a module that holds this one."""
+        # The wrapper may have been built earlier, or around a module that holds this one.
         if torch_parallel.is_inside_ddp() and any(w.requires_grad for w in root.parameters()):
             self._refuse()
+        self._before_forward()
 
     def _refuse(self) -> NoReturn:
         raise StateError(

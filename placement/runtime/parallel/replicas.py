@@ -8,6 +8,8 @@ backward ends, in one order on every rank.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,6 +25,7 @@ from placement.plan.parallel import BUCKET_BYTES
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.hooks import WeakCallback
+from placement.runtime.parallel.gradient_hooks import DeferredHooks
 from placement.runtime.parallel.ranks import Meet, Ranks
 
 _KEPT = "the script keeps gradients"
@@ -107,7 +110,15 @@ class _Backward:
     def __init__(self, finish: Callable[[_Backward], None]) -> None:
         self.arrivals: Counter[int] = Counter()
         self.by_ddp: set[int] = set()
+        self.earlier_gradients: dict[int, torch.Tensor] = {}
         self._finish, self._has_ended = finish, False
+
+    def has_reached(self, weight: torch.Tensor) -> bool:
+        return id(weight) in self.arrivals
+
+    def leaves_unaveraged(self, weight: torch.Tensor) -> bool:
+        """A reentrant checkpoint may send more of a gradient once DDP has finished with it."""
+        return id(weight) not in self.by_ddp or self.arrivals[id(weight)] != 1
 
     def await_end(self, *_: object, rounds: int = 3) -> None:
         """Streamers send gradients home in the first round of callbacks, and add in the second."""
@@ -140,6 +151,7 @@ class Replicas:
         self._ranks, self._device, self._meet = ranks, device, meet
         self._find_weights, self._overlaps = find_weights, overlaps
         self._hooks: dict[torch.Tensor, list[RemovableHandle]] = {}
+        self._scripts_hooks = DeferredHooks()
         self._travelling: Collection[int] = ()
         self._alike: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, those that have been given rank 0's values."""
@@ -149,11 +161,30 @@ class Replicas:
         self._backward: Callable[[], _Backward | None] | None = None
         """A weak reference, from a backward's first gradient until it has ended well."""
 
-    def arrange(self, travelling: Collection[int]) -> None:
-        """Follow what learns now. `travelling` has the ids of the weights that come and go."""
+    def arrange(self, travelling: Collection[int], outside: Sequence[torch.Tensor]) -> None:
+        """Follow what learns now. `travelling` has the ids of the weights that come and go.
+
+        Those `outside` any component may be frozen for a moment, as a discriminator is, and we see
+        none of their forwards.
+        """
         self.close()
         self._travelling = travelling
-        self._watch(self._learners()[0])
+        frozen = [each for each in outside if not each.requires_grad and each.is_floating_point()]
+        with contextlib.ExitStack() as undo:
+            for weight in frozen:  # Torch hooks only a weight that requires grad.
+                undo.callback(weight.requires_grad_(True).requires_grad_, False)
+            self.watch()
+
+    def watch(self) -> None:
+        """Catch up with the weights that the script has made learn, and with its hooks on them."""
+        learners, _ = self._learners()
+        with plain_mode():
+            for weight in learners:
+                self._scripts_hooks.defer(weight)
+                if weight not in self._hooks:
+                    before = weight.register_hook(WeakCallback(self._pre_accumulate, weight))
+                    after = WeakCallback(self._post_accumulate)
+                    self._hooks[weight] = [before, weight.register_post_accumulate_grad_hook(after)]
 
     def let_go_of_buckets(self) -> None:
         """Call this before any weight moves."""
@@ -162,8 +193,10 @@ class Replicas:
     def close(self) -> None:
         self.let_go_of_buckets()
         while self._hooks:
-            for handle in self._hooks.popitem()[1]:
+            weight, handles = self._hooks.popitem()
+            for handle in handles:
                 handle.remove()
+            self._scripts_hooks.restore(weight)
 
     def make_alike(self, weights: Sequence[torch.Tensor]) -> bool:
         """Give rank 0's values to those that have yet to learn, and say whether there were any."""
@@ -200,14 +233,6 @@ class Replicas:
             indices = tuple(index for index, weight in enumerate(weights) if weight.requires_grad)
         return [weights[i] for i in indices], f"{len(indices)} weights (set {hash(indices) % 9973})"
 
-    def _watch(self, learners: Sequence[torch.Tensor]) -> None:
-        for weight in learners:
-            if weight not in self._hooks:
-                self._hooks[weight] = [
-                    weight.register_hook(WeakCallback(self._pre_accumulate, weight)),
-                    weight.register_post_accumulate_grad_hook(WeakCallback(self._post_accumulate)),
-                ]
-
     # Backward.
 
     def _pre_accumulate(self, weight: torch.Tensor, _: torch.Tensor) -> None:
@@ -215,11 +240,19 @@ class Replicas:
             self.let_go_of_buckets()
         if self._backward is not None or torch_private.is_only_asking_for_gradients():
             return
+        if self._scripts_hooks.is_too_late_for(weight):
+            raise StateError(
+                "a hook on a weight would get this rank's own gradient, and not the average. "
+                "Register it before the forward, or before placer.attach(optimizer)."
+            )
         backward = _Backward(self._finish)
         self._backward = weakref.ref(backward)
         backward.await_end()
-        if self._overlaps:
-            with plain_mode():
+        with plain_mode():
+            for each in self._hooks:
+                self._scripts_hooks.defer(each)
+            backward.earlier_gradients = self._scripts_hooks.earlier_gradients(self._hooks)
+            if self._overlaps:
                 backward.by_ddp = self._start_overlap()
 
     def _post_accumulate(self, weight: torch.Tensor) -> None:
@@ -249,37 +282,38 @@ class Replicas:
     def _new_overlap(self) -> _Overlap | None:
         learners, phrase = self._learners()
         self._meet(f"run a backward for {phrase}", None)
-        left_out = []
-        for weight in learners:
-            stays = weight.device == self._device and id(weight) not in self._travelling
-            is_reached = stays and torch_private.will_run(_accumulator(weight))
-            left_out.append(not is_reached or weight.grad is not None)
-        pairs = zip(learners, self._on_any_rank(left_out), strict=True)
-        weights = [weight for weight, is_left_out in pairs if not is_left_out]
+        left_out = set(self._on_any_rank(learners, self._is_not_for_ddp))
+        weights = [weight for weight in learners if weight not in left_out]
         return _Overlap(weights, self._ranks.group) if weights else None
+
+    def _is_not_for_ddp(self, weight: torch.Tensor) -> bool:
+        if weight.device != self._device or id(weight) in self._travelling:
+            return True
+        return weight.grad is not None or not torch_private.will_run(_accumulator(weight))
 
     def _finish(self, backward: _Backward) -> None:
         learners, phrase = self._learners()
-        self._watch(learners)
         self._meet(f"average the gradients of {phrase}", None)
         with plain_mode():
-            has_gradient = self._on_any_rank([weight.grad is not None for weight in learners])
-            is_due = []
-            for weight in learners:  # A reentrant checkpoint may send more once DDP has finished.
-                is_done = id(weight) in backward.by_ddp and backward.arrivals[id(weight)] == 1
-                is_due.append(not is_done)
-            flags = list(zip(learners, has_gradient, self._on_any_rank(is_due), strict=True))
-            for bucket in _buckets([weight for weight, has, due in flags if has and due]):
+            with_gradient = self._on_any_rank(learners, lambda weight: weight.grad is not None)
+            for bucket in _buckets(self._on_any_rank(with_gradient, backward.leaves_unaveraged)):
                 self._average(bucket)
             if backward.by_ddp and self._overlap is not None:
                 self._overlap.hand_out_gradients()
-        self._backward = None
-        self.make_alike([weight for weight, has, _ in flags if has])
+            reached = self._on_any_rank(with_gradient, backward.has_reached)
+        try:
+            self.make_alike(with_gradient)
+            self._scripts_hooks.run(reached, backward.earlier_gradients)
+        finally:
+            self._backward = None
 
-    def _on_any_rank(self, flags: list[bool]) -> list[bool]:
-        found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(found, dist.ReduceOp.MAX, group=self._ranks.group)
-        return [bool(flag) for flag in found.tolist()]
+    def _on_any_rank(
+        self, weights: Sequence[torch.Tensor], test: Callable[[torch.Tensor], bool]
+    ) -> list[torch.Tensor]:
+        """Those for which the test holds on any rank."""
+        flags = torch.tensor([test(weight) for weight in weights], dtype=torch.uint8, device="cpu")
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._ranks.group)
+        return list(itertools.compress(weights, flags.tolist()))
 
     def _average(self, weights: list[torch.Tensor]) -> None:
         sizes = [weight.numel() for weight in weights]

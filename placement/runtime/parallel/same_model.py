@@ -58,8 +58,8 @@ class SameModel:
                     self._statistics[_name(component, ref)] = (ref.holder, ref.key)
 
     def share_statistics(self) -> None:
-        if slots := self._statistics.items():
-            self._share({name: own_buffers(holder).get(key) for name, (holder, key) in slots})
+        slots = self._statistics.items()
+        self._share({name: own_buffers(holder).get(key) for name, (holder, key) in slots})
 
     def _share(self, tensors: Mapping[str, Any], may_be_caches: Collection[str] = ()) -> None:
         with spans.plain_mode():

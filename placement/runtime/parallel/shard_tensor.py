@@ -71,6 +71,14 @@ class ShardTensor(DTensor):
                 return func(*args, **kwargs or {})
             return _call(func, types, args, kwargs or {})
 
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        if self.is_leaf:
+            raise StateError(
+                "FSDP2 would never call this hook on a sharded weight. Use "
+                "register_post_accumulate_grad_hook, or `parallel: replicate`."
+            )
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+
     def __format__(self, spec: str) -> str:
         return format(repr(self) if self.ndim else self.item(), spec)
 
@@ -78,7 +86,7 @@ class ShardTensor(DTensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise StateError(f"only this rank's rows of a sharded weight would be saved. {_TO_SAVE}")
+        refuse_pickling()
 
     def storage(self) -> NoReturn:
         """safetensors asks for this."""
@@ -86,6 +94,10 @@ class ShardTensor(DTensor):
 
 
 torch_parallel.allow_foreach(ShardTensor)
+
+
+def refuse_pickling() -> NoReturn:
+    raise StateError(f"only this rank's rows of a sharded weight would be saved. {_TO_SAVE}")
 
 
 def adopt(tensor: torch.Tensor, replace_rows: ReplaceRows | None = None) -> None:

@@ -31,6 +31,7 @@ from placement.runtime.loading.weight_files import StoredWeights
 from placement.runtime.memory import spans
 from placement.runtime.memory.devices import CPU
 from placement.runtime.modules.blocks import streamable_by_block
+from placement.runtime.modules.hooks import has_hooks_of_the_script
 from placement.runtime.modules.inventory import ComponentInventory, Inventory, scan
 from placement.runtime.parallel.ranks import Ranks
 
@@ -65,6 +66,11 @@ def _refuse_unshardable(name: str, weight: torch.Tensor) -> None:
             f"{name!r} has packed weights ({type(weight).__name__}), and FSDP2 can shard only "
             "plain ones and bitsandbytes' 4 bits. Use `parallel: replicate`, or a checkpoint in 16 "
             "or 32 bits."
+        )
+    if has_hooks_of_the_script(weight):
+        raise StateError(
+            f"a weight of {name!r} has a hook on its gradient, and a shard is to take its place. "
+            "Register the hook after placer.apply('train'), or use `parallel: replicate`."
         )
 
 

@@ -298,7 +298,7 @@ def test_only_a_reentrant_checkpoints_backward_ends_inside_another():
 
     for layer in (inner, outer):
         layer.weight.register_post_accumulate_grad_hook(hook)
-    assert list(private.post_accumulate_hooks(inner.weight)) == [hook]
+    assert list(private.post_accumulate_hooks(inner.weight).values()) == [hook]
     checkpoint(inner, outer(torch.ones(1)), use_reentrant=True).backward()
     assert seen == [True, False]
 
@@ -379,4 +379,4 @@ def test_a_hook_finds_the_loss_and_the_hooks_and_a_scaler_says_if_it_is_in_use()
     assert not private.has_scaled(scaler) and private.running_losses() == []
     (loss := scaler.scale(weight.sum())).backward()
     assert seen == [loss] and private.has_scaled(scaler)
-    assert list(private.gradient_hooks(weight)) == [hook]
+    assert list(private.gradient_hooks(weight).values()) == [hook]
