@@ -303,9 +303,11 @@ class Placer:
         Raises:
             PlanError: It is none of those, an EMA's `parameters` are too few or too many, or the
                 optimizer cannot be stepped as the phase says.
-            StateError: The phase steps in backward, and a process group is active.
+            StateError: The phase steps in backward, and a process group is active. Or a backward
+                is running, under `stream_trainable` or `parallel`.
         """
         engine, parameters = self._engine, None if parameters is None else list(parameters)
+        unattached.refuse_in_backward(engine.intent, is_parallel=self._parallel is not None)
         if self._parallel:
             self._parallel.before_attach(optimizer, parameters or ())
         engine.attached.add(optimizer, parameters, self._tokens.all_rows)

@@ -1,11 +1,10 @@
-"""A script's hooks on gradients do what they do in one process that has all the batches in one."""
+"""A script's hooks on gradients do what they do in one process that has all the batches."""
 
 import contextlib
 import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from placement import Placer, StateError
@@ -31,9 +30,9 @@ def clip(weight):
     nn.utils.clip_grad_norm_(weight, 0.05)
 
 
-def clamp_and_mask(gradient):
+def clamp_and_mask(gradient, row=0):
     mask = torch.ones(len(gradient), device=card())
-    mask[0] = 0
+    mask[row] = 0
     return (gradient.clamp(-0.01, 0.01).t() * mask).t()
 
 
@@ -43,7 +42,19 @@ def step_by_hand(weight):
     weight.grad = None
 
 
+def give_an_optimizer(weight):
+    optimizer = OPTIMIZERS["adamw"]([weight])
+
+    def step(_):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    weight.register_post_accumulate_grad_hook(step)
+    return optimizer
+
+
 HOOKS = {
+    "optimizer": give_an_optimizer,
     "clip": lambda weight: weight.register_post_accumulate_grad_hook(clip),
     "step": lambda weight: weight.register_post_accumulate_grad_hook(step_by_hand),
     "clamp": lambda weight: weight.register_hook(clamp_and_mask),
@@ -65,18 +76,29 @@ def train(parts, own, loss=stack_loss):
 @both
 def hooks_see_the_averaged_gradient(way, _):
     for state in ({}, LEARNERS_STREAMED):
-        for kinds in (["clip"], ["step"], ["clamp", "clip"]):
+        for kind in ("clip", "step", "optimizer"):
             parts = stacks("transformer")
             twins = copy.deepcopy(parts)
             with contextlib.closing(Placer(dict(parts), plan_for(way, False, state))) as placer:
                 placer.apply("train")
-                twins.to(card())
-                for name, _ in twins.named_parameters():
-                    is_shard = way == "shard" and "blocks" in name
-                    for kind in set(kinds) - {"clamp" if is_shard else None}:
-                        for each in (parts, twins):
-                            HOOKS[kind](each.get_parameter(name))
+                for weight in twins.to(card()).parameters():
+                    HOOKS[kind](weight)
+                made = [HOOKS[kind](weight) for weight in parts.parameters()]
+                for optimizer in made if kind == "optimizer" else ():
+                    placer.attach(optimizer)
                 assert_close(train(parts, own=True), train(twins, own=False))
+
+
+@both
+def an_optimizer_in_a_hook_that_was_not_attached_is_refused(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False, LEARNERS_STREAMED))) as placer:
+        placer.apply("train")
+        before = learners(parts)
+        give_an_optimizer(parts.transformer.blocks[1].layer.weight)
+        with pytest.raises(StateError, match="first step inside backward"):
+            stack_loss(parts, RANK).backward()
+    assert_close(learners(parts), before, tolerance=0)
 
 
 @case("replicate")
@@ -87,11 +109,29 @@ def a_hook_runs_where_only_another_ranks_batch_has_reached(way, _):
     parts = stacks("transformer", "transformer_2")
     twins = copy.deepcopy(parts).to(card())
     for weight in (*parts.parameters(), *twins.parameters()):
-        HOOKS["clamp"](weight)
         HOOKS["clip"](weight)
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
         assert_close(train(parts, True, loss), train(twins, False, loss))
+
+
+@both
+def register_hook_gets_each_batchs_gradient(way, _):
+    """As in one process that runs them in turn. So it may depend on the batch."""
+
+    def backward(parts, batch):
+        with parts.transformer.first.weight.register_hook(lambda g: clamp_and_mask(g, batch % 4)):
+            stack_loss(parts, batch).backward()
+
+    parts = stacks("transformer")
+    twins = copy.deepcopy(parts).to(card())
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        for model, some in zip((parts, twins), batches(0, accumulation=3), strict=True):
+            for batch in some:
+                backward(model, batch)
+        ours, plain = (whole(each.transformer.first.weight.grad) for each in (parts, twins))
+        assert_close(ours, plain / SIZE)
 
 
 @both
@@ -101,33 +141,50 @@ def one_rank_alone_logs_from_a_hook_and_removes_it(way, _):
     weight = parts.transformer.first.weight
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
-        handle = weight.register_hook(lambda g: seen.append(whole(g))) if RANK == 0 else None
         own, every = batches(0)
-        stack_loss(parts, own[0]).backward()
+        loss = stack_loss(parts, own[0])
+        with contextlib.ExitStack() as hooks:
+            if RANK == 0:
+                log = weight.register_post_accumulate_grad_hook(
+                    lambda w: seen.append(whole(w.grad))
+                )
+                hooks.enter_context(log)
+            loss.backward()
+        stack_loss(parts, RANK).backward()
         (sum(stack_loss(twins, batch) for batch in every) / len(every)).backward()
         assert_close(seen, [] if RANK else [whole(twins.transformer.first.weight.grad)])
-        for batch in range(3):
-            (stack_loss(parts, RANK + batch) * (-7) ** batch).backward()
-        everyones = [None] * SIZE
-        dist.all_gather_object(everyones, whole(weight.grad))
-        assert_close(everyones[0], everyones[-1], tolerance=0)
-        if handle:
-            handle.remove()
-        stack_loss(parts, RANK).backward()
-        assert len(seen) == (0 if RANK else 4)
+
+
+@both
+def a_hook_that_steps_at_random_gives_rank_0s_weights(way, _):
+    def step_at_random(weight):
+        weight.grad.mul_(torch.rand(weight.shape).to(weight.device))
+        step_by_hand(weight)
+
+    for state in ({}, LEARNERS_STREAMED):
+        parts, found = stacks("transformer"), []
+        twins = copy.deepcopy(parts).to(card())
+        name = "transformer.first.weight" if way == "shard" else "transformer.blocks.3.layer.weight"
+        with contextlib.closing(Placer(dict(parts), plan_for(way, False, state))) as placer:
+            placer.apply("train")
+            for model, seed in ((parts, RANK), (twins, 0)):
+                model.get_parameter(name).register_post_accumulate_grad_hook(step_at_random)
+                torch.manual_seed(seed)
+                found.append(train(model, own=model is parts))
+            assert_close(*found)
 
 
 @case("replicate")
-def a_hook_runs_at_once_where_nothing_is_averaged(way, _):
+def a_hook_runs_at_once_after_close(way, _):
     parts = stacks("transformer")
     twins = copy.deepcopy(parts).to(card())
     weights = [each.transformer.first.weight for each in (parts, twins)]
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         for weight in weights:
-            HOOKS["clamp"](weight)
+            HOOKS["clip"](weight)
         placer.apply("train")
-        losses = [stack_loss(each, RANK) for each in (parts, twins)]
-        assert_close(*(whole(*torch.autograd.grad(*p)) for p in zip(losses, weights, strict=True)))
+        stack_loss(parts, RANK).backward()
+        parts.zero_grad()
     for each in (parts, twins):
         stack_loss(each, RANK).backward()
     assert_close(*(whole(weight.grad) for weight in weights))
@@ -141,21 +198,37 @@ def a_weight_that_begins_to_learn_with_a_hook(way, _):
     with contextlib.closing(Placer(dict(parts), plan)) as placer:
         placer.apply("train")
         for each in (parts, twins):
-            HOOKS["clamp"](each.transformer.first.requires_grad_().weight)
+            HOOKS["clip"](each.transformer.first.requires_grad_().weight)
         assert_close(train(parts, own=True), train(twins, own=False))
 
 
 @case("replicate")
-def a_hook_that_comes_too_late_to_wait_is_refused(way, _):
-    parts = stacks("transformer")
-    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
-        placer.apply("train")
-        loss = stack_loss(parts, RANK)
-        for weight in parts.parameters():
-            HOOKS["clamp"](weight)
-        with pytest.raises(StateError, match="Register it before the forward"):
-            loss.backward()
-        assert all(weight.grad is None for weight in parts.parameters())
+def a_hook_that_would_let_the_replicas_drift_is_refused(way, _):
+    def by_rank(model):
+        def scale(weight):
+            weight.grad.mul_(RANK + 1)
+
+        model.blocks[1].layer.weight.register_post_accumulate_grad_hook(scale)
+
+    def from_another_weights_hook(model):
+        last = model.blocks[-1].layer.weight
+        model.blocks[0].layer.weight.register_hook(lambda _: step_by_hand(last))
+
+    def on_a_weight_never_seen_to_learn(model):
+        HOOKS["step"](model.first.requires_grad_().weight)
+
+    for register, cause in (
+        (by_rank, "has left other gradients on one rank"),
+        (from_another_weights_hook, "before the ranks have averaged"),
+        (on_a_weight_never_seen_to_learn, "before the ranks have averaged"),
+    ):
+        parts = stacks("transformer")
+        plan = plan_for(way, False, {"trainable": "blocks.*"})
+        with contextlib.closing(Placer(dict(parts), plan)) as placer:
+            placer.apply("train")
+            register(parts.transformer)
+            with pytest.raises(StateError, match=cause):
+                parts.transformer.forward(torch.ones(2, 4, device=card())).sum().backward()
 
 
 @case("shard")

@@ -84,8 +84,9 @@ def a_step_on_a_ranks_own_gradient_or_loss_is_refused(way, _):
         with pytest.raises(StateError, match="a line search follows each rank's own loss"):
             searching.step(lambda: stack_loss(parts, RANK))
         optimizer = OPTIMIZERS["sgd"]([weight])
-        weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-        with pytest.raises(StateError, match="stepping inside backward"):
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_hook(lambda *_: optimizer.step())
+        with pytest.raises(StateError, match="uses a gradient before the ranks have averaged"):
             stack_loss(parts, RANK).backward()
         parts.zero_grad()
         assert_close(learners(parts), before, tolerance=0)

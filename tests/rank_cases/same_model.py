@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 
+import accelerate
 import pytest
 import tiny
 import torch
@@ -19,6 +21,7 @@ from rank_cases.common import (
     batches,
     both,
     card,
+    case,
     learners,
     plan_for,
     predict,
@@ -138,8 +141,8 @@ def a_module_that_is_no_component_goes_as_under_ddp(way, _):
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
         ours, twin = discriminator(RANK), discriminator(RANK)
-        trainer = nn.ModuleList([parts, ours])  # What holds both keeps each rank's own cache.
-        trainer.register_buffer("cache", torch.ones(RANK + 1), persistent=False)
+        trainer = nn.ModuleList([parts, ours])
+        trainer.register_buffer("own_data", torch.tensor(RANK))
         evaluator = nn.Sequential(ours, nn.BatchNorm1d(2)) if RANK == 0 else None
         wrapped = nn.parallel.DistributedDataParallel(twin)
         optimizers = [OPTIMIZERS["sgd"](each[2].parameters()) for each in (ours, twin)]
@@ -157,7 +160,48 @@ def a_module_that_is_no_component_goes_as_under_ddp(way, _):
             for model, optimizer in zip((ours, wrapped), optimizers, strict=True):
                 step(model, optimizer, batches(number)[0], loss=judged)
         assert_close(learners(ours), learners(twin))
-        del trainer, evaluator
+        assert trainer.own_data == RANK
+        del evaluator
+
+
+@case("replicate")
+def a_module_that_is_no_component_is_found_however_it_is_held(way, _):
+    def with_a_metric_on_one_rank(module):
+        if RANK == 0:
+            module.metric = nn.L1Loss()
+
+    def with_an_offloaded_part(module):
+        module.encoder = accelerate.cpu_offload(nn.Linear(2, 2).requires_grad_(False), card())
+
+    def with_a_part_for_inference(module):
+        with torch.inference_mode():
+            module.scale = nn.Parameter(torch.ones(1), requires_grad=False)
+
+    def frozen_by_gc(_):
+        gc.freeze()
+
+    changes = (with_a_metric_on_one_rank, with_an_offloaded_part, with_a_part_for_inference)
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        for change in (*changes, frozen_by_gc):
+            change(ours := discriminator(RANK))
+            placer.attach(OPTIMIZERS["sgd"]([*ours[2].parameters(), *ours.parameters(False)]))
+            gc.unfreeze()
+            assert_close(whole(ours[0].weight), whole(discriminator(0)[0].weight), tolerance=0)
+
+
+@case("replicate")
+def two_modules_around_one_head_are_not_mixed_up(way, _):
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        head, backbones = nn.Linear(4, 1), [discriminator(seed)[0] for seed in range(2)]
+        holders = [nn.Sequential(each, head) for each in backbones[:: -1 if RANK else 1]]
+        placer.attach(OPTIMIZERS["sgd"](head.parameters()))
+        for seed, backbone in enumerate(backbones):
+            assert_close(whole(backbone.weight), whole(discriminator(seed)[0].weight), tolerance=0)
+        del holders
 
 
 @both

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import pickle
 import types
 
 import pytest
@@ -184,6 +185,7 @@ def what_a_shard_cannot_do_is_refused(way, folder):
     with pytest.raises(StateError, match="only this rank's rows"):
         torch.save(parts.state_dict(), f=old, _use_new_zipfile_serialization=False)
     assert torch.load(old, "cpu")["step"] == 7
+    assert pickle.loads(pickle.dumps(torch.save)) is torch.save  # As a process pool sends it.
 
 
 @case("shard")

@@ -99,9 +99,13 @@ class TrackedOptimizers:
             for wrapper in self.wrappers_of(optimizer):
                 del self._wrappers[wrapper]
 
+    def is_own(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether it is attached, and no other Placer has attached it since."""
+        guard = self.optimizers.get(optimizer)
+        return guard is not None and StepGuard.on(optimizer) is guard
+
     def own_optimizers(self) -> list[torch.optim.Optimizer]:
-        """Those that no other Placer has attached since."""
-        return [each for each, guard in self.optimizers.items() if StepGuard.on(each) is guard]
+        return list(filter(self.is_own, self.optimizers))
 
     def wrappers_of(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         return [each for each in self._wrappers if wrappers.inner_optimizer(each) is optimizer]

@@ -88,8 +88,9 @@ class DataParallel:
                 outside_weights = self._outside_weights(inventory)
                 self._replicas.arrange(_travelling(inventory), outside_weights)
                 in_use = self._in_use(inventory)
-                has_new_weights = self._outside.look_for(outside_weights)
-                outside = self._outside.inventories(inventory.components.values())
+                components = inventory.components.values()
+                has_new_weights = self._outside.look_for(outside_weights, components)
+                outside = self._outside.inventories(components)
                 self._same_model.watch_statistics([c for c in in_use if c.learning({})] + outside)
         with as_stored():
             if has_new_weights:
@@ -242,7 +243,9 @@ class DataParallel:
         """Any optimizer is about to step, which may have nothing to do with us."""
         stepped = parameters_of(optimizer)
         self._refuse_replaced(stepped)
-        if self._weights().keys().isdisjoint(stepped):
+        # Listing the weights takes a while, and a script may have an optimizer for each of them.
+        is_ours = self._engine.attached.is_own(optimizer) and not self._managed
+        if not is_ours and self._weights().keys().isdisjoint(stepped):
             return
         _refuse_line_search(wrappers.inner_optimizer(optimizer) or optimizer)
         with as_stored():

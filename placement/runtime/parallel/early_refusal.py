@@ -48,4 +48,5 @@ def guard_torch_save() -> None:
             _refuse_shards_in(obj)
         save(obj, f, *args, **kwargs)
 
+    guarded.__module__ = "torch"  # Where pickle looks for it, to save from another process.
     torch.save = guarded

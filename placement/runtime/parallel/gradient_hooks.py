@@ -1,23 +1,27 @@
-"""Making a script's hooks on a whole weight wait until the ranks have averaged its gradient.
+"""Making a script's post-accumulate hooks wait until the ranks have averaged the gradients.
 
-Autograd would call them with one rank's gradient, and an average of clipped gradients is not the
-clipped average. Each hook keeps its key in autograd's table, so its handle still removes it.
+Such a hook takes `.grad` for complete, and clips it or steps with it. Autograd would call it with
+one rank's gradient. Each hook keeps its key in autograd's table, so its handle still removes it.
+
+A hook from `register_hook` is left alone. It is defined to get what one backward adds, and the
+ranks average what it returns.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
-from placement.runtime.away import on_host
-from placement.runtime.libraries import torch_private
-from placement.runtime.libraries.torch_private import gradient_hooks, post_accumulate_hooks
+from placement.errors import StateError
+from placement.runtime.libraries.torch_private import as_stored, post_accumulate_hooks
+from placement.runtime.memory.fingerprint import fingerprints
+from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.hooks import WeakCallback
+from placement.runtime.parallel.ranks import Meet, Ranks
 
-Hook = Callable[[torch.Tensor], Any]
+Hook = Callable[[torch.Tensor], None]
 
 
 class _Waiting:
@@ -26,65 +30,62 @@ class _Waiting:
     def __init__(self, hook: Hook, owner: DeferredHooks) -> None:
         self.hook, self.owner = hook, weakref.ref(owner)
 
-    def __call__(self, tensor: torch.Tensor) -> Any:
-        is_averaged = self.owner() is not None and not torch_private.is_only_asking_for_gradients()
-        return None if is_averaged else self.hook(tensor)
+    def __call__(self, weight: torch.Tensor) -> None:
+        if self.owner() is None:
+            self.hook(weight)
 
 
-def _runs_at_once(hook: Hook) -> bool:
-    """Whether it is a script's, and nobody makes it wait."""
+class DeferredHooks:
+    """The owner of some hooks that wait. Once it is gone, autograd calls them again."""
+
+    def __init__(self, ranks: Ranks, card: torch.device, meet: Meet) -> None:
+        self._ranks, self._card, self._meet = ranks, card, meet
+
+    def defer(self, weight: torch.Tensor) -> bool:
+        """Say whether it had a hook that did not wait yet."""
+        table = post_accumulate_hooks(weight)
+        new = {key: _Waiting(hook, self) for key, hook in table.items() if _does_not_wait(hook)}
+        table.update(new)
+        return bool(new)
+
+    def restore(self, weight: torch.Tensor) -> None:
+        post_accumulate_hooks(weight).update(self.waiting_on(weight))
+
+    def waiting_on(self, weight: torch.Tensor) -> dict[int, Hook]:
+        with as_stored():
+            hooks = post_accumulate_hooks(weight).items()
+        return {k: h.hook for k, h in hooks if isinstance(h, _Waiting) and h.owner() is self}
+
+    def run(self, weights: Sequence[torch.Tensor]) -> None:
+        """Every rank must call this, with the averaged weights that have a hook on any of them."""
+        for weight in reversed(weights):  # As backward reaches them, more or less.
+            for hook in self.waiting_on(weight).values():
+                hook(weight)
+        with plain_mode():
+            self._keep_alike(weights)
+
+    def _keep_alike(self, weights: Sequence[torch.Tensor]) -> None:
+        """A hook that steps may round stochastically, with the rank's own random numbers."""
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        own = (hash(tuple(_digests(gradients))), _digests(weights))
+        of_gradients, of_weights = zip(*self._meet("finish its hooks", own), strict=True)
+        if len(set(of_gradients)) > 1:
+            raise StateError(
+                "a hook from register_post_accumulate_grad_hook has left other gradients on one "
+                "rank than on another, so the replicas would drift apart. For what depends on the "
+                "rank or on its batch, use register_hook, whose results are averaged."
+            )
+        rows = zip(weights, zip(*of_weights, strict=True), strict=True)
+        self._ranks.broadcast([weight for weight, each in rows if len(set(each)) > 1], self._card)
+
+
+def _does_not_wait(hook: Hook) -> bool:
+    """Our own hooks never do, and are not meant."""
     if isinstance(hook, _Waiting):
         return hook.owner() is None
     return not isinstance(hook, WeakCallback)
 
 
-class DeferredHooks:
-    """The owner of some hooks that wait. Once it is gone, they run at once again."""
-
-    def defer(self, weight: torch.Tensor) -> None:
-        for table in (gradient_hooks(weight), post_accumulate_hooks(weight)):
-            for key, hook in list(table.items()):
-                if _runs_at_once(hook):
-                    table[key] = _Waiting(hook, self)
-
-    def restore(self, weight: torch.Tensor) -> None:
-        for table in (gradient_hooks(weight), post_accumulate_hooks(weight)):
-            table.update(self._own(table))
-
-    def is_too_late_for(self, weight: torch.Tensor) -> bool:
-        """Asked as its gradient arrives, when autograd has already listed the hooks to call."""
-        return any(map(_runs_at_once, gradient_hooks(weight).values()))
-
-    def earlier_gradients(self, weights: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
-        """By id, copies in RAM. A hook from `register_hook` gets only what a backward adds."""
-        hooked = [weight for weight in weights if self._own(gradient_hooks(weight))]
-        on_host.wait_for_copies(hooked)
-        return {id(w): w.grad.to("cpu", copy=True) for w in hooked if w.grad is not None}
-
-    def run(self, weights: Sequence[torch.Tensor], earlier: Mapping[int, torch.Tensor]) -> None:
-        """The backward has reached these on some rank, and their gradients are averaged."""
-        with torch_private.as_stored():
-            hooked = [weight for weight in weights if self._own(gradient_hooks(weight))]
-        for weight in hooked:
-            self._run_on_gradient(weight, earlier.get(id(weight)))
-        for weight in reversed(weights):  # As backward reaches them, more or less.
-            with torch_private.as_stored():
-                hooks = self._own(post_accumulate_hooks(weight))
-            for hook in hooks.values():
-                hook(weight)
-
-    def _run_on_gradient(self, weight: torch.Tensor, earlier: torch.Tensor | None) -> None:
-        total = weight.grad
-        assert total is not None
-        before = 0 if earlier is None else earlier.to(weight.device)
-        added = total - before
-        for hook in self._own(gradient_hooks(weight)).values():
-            if (changed := hook(added)) is not None:
-                added = changed
-        # One rank alone may have a hook that logs, and must not round otherwise than the rest.
-        if not torch.equal(added, total - before):
-            total.copy_(added).add_(before)
-
-    def _own(self, table: Mapping[int, Hook]) -> dict[int, Hook]:
-        waiting = {key: hook for key, hook in table.items() if isinstance(hook, _Waiting)}
-        return {key: each.hook for key, each in waiting.items() if each.owner() is self}
+def _digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    buffers = [tensor.detach().reshape(-1).view(torch.uint8) for tensor in tensors]
+    return [hash(fingerprint) for fingerprint in fingerprints(buffers)]

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import nn
 
 from placement.runtime.libraries.torch_private import MODULE_FIELDS, own_children, own_parameters
 from placement.runtime.modules.inventory import ComponentInventory, scan
+
+Parents = dict[int, list[nn.Module]]
+"""By the id of a parameter or a module, the modules that have it in a slot."""
 
 
 class OutsideModules:
@@ -26,12 +29,18 @@ class OutsideModules:
         self._modules = weakref.WeakValueDictionary[str, nn.Module]()
         """By a name that the ranks have in common. Each comes before any that holds it."""
 
-    def look_for(self, weights: Sequence[torch.Tensor]) -> bool:
+    def look_for(
+        self, weights: Sequence[torch.Tensor], components: Collection[ComponentInventory]
+    ) -> bool:
         """Say whether any of these is new. Only then is the search made, which is slow."""
         if all(id(weight) in self._weights for weight in weights):
             return False
         self._weights.update({id(weight): weight for weight in weights})
-        self._modules = weakref.WeakValueDictionary(_holders_of(weights))
+        parents = _parents()
+        # What holds a component is the script's trainer, whose buffers may be the rank's own data.
+        trainers = _above([root for each in components for root in each.roots], parents)
+        holders = _above(weights, parents) - trainers
+        self._modules = weakref.WeakValueDictionary(_by_name(holders, weights))
         return True
 
     def inventories(self, components: Collection[ComponentInventory]) -> list[ComponentInventory]:
@@ -43,28 +52,43 @@ class OutsideModules:
             inventory.parameters = [ref for ref in inventory.parameters if ref.holder not in seen]
             inventory.others = [ref for ref in inventory.others if ref.holder not in seen]
             seen.update(inventory.modules)
-            if not inventory.manager:
+            if inventory.manager != "FSDP":
                 found.append(inventory)
         return found
 
 
-def _holders_of(weights: Sequence[torch.Tensor]) -> dict[str, nn.Module]:
-    """Every module that has one of them, at any depth."""
+def _parents() -> Parents:
     gc.collect()
-    parents: dict[int, list[nn.Module]] = defaultdict(list)
-    for each in gc.get_objects():
+    everything = gc.get_objects()
+    if not any(each is nn.Module for each in everything):  # The script has called gc.freeze().
+        gc.unfreeze()
+        everything = gc.get_objects()
+        gc.freeze()
+    parents: Parents = defaultdict(list)
+    for each in everything:
         if issubclass(type(each), nn.Module) and vars(each).keys() >= MODULE_FIELDS:
             for part in (*own_parameters(each).values(), *own_children(each).values()):
                 parents[id(part)].append(each)
-    first_weight: dict[nn.Module, int] = {}
-    for index, weight in enumerate(weights):
-        waiting = list(parents[id(weight)])
-        while waiting:
-            if (module := waiting.pop()) not in first_weight:
-                first_weight[module] = index
-                waiting += parents[id(module)]
-    keys = {
-        m: (len(list(m.modules())), index, type(m).__name__) for m, index in first_weight.items()
-    }
-    in_order = sorted(keys.items(), key=lambda pair: pair[1])
-    return {f"{kind}({size} modules, from weight {i})": m for m, (size, i, kind) in in_order}
+    return parents
+
+
+def _above(parts: Iterable[object], parents: Parents) -> set[nn.Module]:
+    """Every module that has one of them, at any depth."""
+    found: set[nn.Module] = set()
+    while parts := {parent for part in parts for parent in parents[id(part)]} - found:
+        found.update(parts)
+    return found
+
+
+def _by_name(holders: Iterable[nn.Module], weights: Sequence[torch.Tensor]) -> dict[str, nn.Module]:
+    """The smallest first. Two with one name are left out, as the ranks could mix them up."""
+    indices = {id(weight): index for index, weight in enumerate(weights)}
+    names = {}
+    for module in sorted(holders, key=lambda holder: len(list(holder.modules()))):
+        paths = [
+            (indices[id(w)], path) for path, w in module.named_parameters() if id(w) in indices
+        ]
+        index, path = min(paths, default=(0, ""))
+        names[module] = f"{type(module).__name__}(with weight {index} as {path})"
+    counts = Counter(names.values())
+    return {name: module for module, name in names.items() if counts[name] == 1}

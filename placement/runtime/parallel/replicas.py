@@ -29,6 +29,11 @@ from placement.runtime.parallel.gradient_hooks import DeferredHooks
 from placement.runtime.parallel.ranks import Meet, Ranks
 
 _KEPT = "the script keeps gradients"
+_USED_EARLY = (
+    "a hook uses a gradient before the ranks have averaged it, so the replicas would drift apart. "
+    "Use register_post_accumulate_grad_hook, which waits for the average, on a weight that "
+    "requires grad when you call placer.attach(optimizer)."
+)
 
 
 class _Learners(nn.Module):
@@ -108,20 +113,24 @@ class _Backward:
     """One backward, from its first gradient. Only autograd holds it, so a failed one is dropped."""
 
     def __init__(self, finish: Callable[[_Backward], None]) -> None:
-        self.arrivals: Counter[int] = Counter()
+        self.arrivals: Counter[torch.Tensor] = Counter()
         self.by_ddp: set[int] = set()
-        self.earlier_gradients: dict[int, torch.Tensor] = {}
+        self.has_lost_a_gradient = False
+        """To a hook that we cannot make wait, and that has stepped with it."""
         self._finish, self._has_ended = finish, False
 
     def has_reached(self, weight: torch.Tensor) -> bool:
-        return id(weight) in self.arrivals
+        return weight in self.arrivals
 
     def leaves_unaveraged(self, weight: torch.Tensor) -> bool:
         """A reentrant checkpoint may send more of a gradient once DDP has finished with it."""
-        return id(weight) not in self.by_ddp or self.arrivals[id(weight)] != 1
+        return id(weight) not in self.by_ddp or self.arrivals[weight] != 1
 
     def await_end(self, *_: object, rounds: int = 3) -> None:
         """Streamers send gradients home in the first round of callbacks, and add in the second."""
+        if rounds == 2:  # The first of those, before DDP has put back what is missing.
+            with plain_mode():
+                self.has_lost_a_gradient |= any(weight.grad is None for weight in self.arrivals)
         if rounds:
             torch_private.call_after_backward(lambda: self.await_end(rounds=rounds - 1))
         elif outer_nodes := torch_private.nodes_after_nested_backward():
@@ -151,7 +160,7 @@ class Replicas:
         self._ranks, self._device, self._meet = ranks, device, meet
         self._find_weights, self._overlaps = find_weights, overlaps
         self._hooks: dict[torch.Tensor, list[RemovableHandle]] = {}
-        self._scripts_hooks = DeferredHooks()
+        self._scripts_hooks = DeferredHooks(ranks, device, meet)
         self._travelling: Collection[int] = ()
         self._alike: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, those that have been given rank 0's values."""
@@ -169,20 +178,22 @@ class Replicas:
         """
         self.close()
         self._travelling = travelling
-        frozen = [each for each in outside if not each.requires_grad and each.is_floating_point()]
+        may_learn = [w for w in outside if w.is_floating_point() and not w.is_inference()]
         with contextlib.ExitStack() as undo:
-            for weight in frozen:  # Torch hooks only a weight that requires grad.
-                undo.callback(weight.requires_grad_(True).requires_grad_, False)
+            for weight in may_learn:  # Torch hooks only a weight that requires grad.
+                undo.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_()
             self.watch()
 
     def watch(self) -> None:
-        """Catch up with the weights that the script has made learn, and with its hooks on them."""
-        learners, _ = self._learners()
+        """Catch up with the weights that the script has made learn."""
+        self._watch(self._learners()[0])
+
+    def _watch(self, learners: Sequence[torch.Tensor]) -> None:
         with plain_mode():
             for weight in learners:
-                self._scripts_hooks.defer(weight)
                 if weight not in self._hooks:
-                    before = weight.register_hook(WeakCallback(self._pre_accumulate, weight))
+                    before = weight.register_hook(WeakCallback(self._pre_accumulate))
                     after = WeakCallback(self._post_accumulate)
                     self._hooks[weight] = [before, weight.register_post_accumulate_grad_hook(after)]
 
@@ -212,10 +223,7 @@ class Replicas:
     def refuse_unaveraged(self, weights: Sequence[torch.Tensor]) -> None:
         """These whole weights have gradients, and are about to be stepped."""
         if weights and self._backward is not None and self._backward() is not None:
-            raise StateError(
-                "an optimizer is stepping inside backward, before the ranks have averaged its "
-                "gradients, so the replicas would drift apart. Step it after backward."
-            )
+            raise StateError(_USED_EARLY)
         if missed := [weight for weight in weights if not self._is_alike(weight)]:
             raise StateError(
                 f"the optimizer has {_described(missed)} whose gradients were not averaged over "
@@ -235,29 +243,23 @@ class Replicas:
 
     # Backward.
 
-    def _pre_accumulate(self, weight: torch.Tensor, _: torch.Tensor) -> None:
+    def _pre_accumulate(self, _: torch.Tensor) -> None:
         if self._backward is not None and self._backward() is None:  # The last one failed.
             self.let_go_of_buckets()
         if self._backward is not None or torch_private.is_only_asking_for_gradients():
             return
-        if self._scripts_hooks.is_too_late_for(weight):
-            raise StateError(
-                "a hook on a weight would get this rank's own gradient, and not the average. "
-                "Register it before the forward, or before placer.attach(optimizer)."
-            )
         backward = _Backward(self._finish)
         self._backward = weakref.ref(backward)
         backward.await_end()
         with plain_mode():
-            for each in self._hooks:
-                self._scripts_hooks.defer(each)
-            backward.earlier_gradients = self._scripts_hooks.earlier_gradients(self._hooks)
+            for weight in self._hooks:
+                self._scripts_hooks.defer(weight)
             if self._overlaps:
                 backward.by_ddp = self._start_overlap()
 
     def _post_accumulate(self, weight: torch.Tensor) -> None:
         if self._backward is not None and (backward := self._backward()) is not None:
-            backward.arrivals[id(weight)] += 1
+            backward.arrivals[weight] += 1
 
     def _start_overlap(self) -> set[int]:
         """Return the ids of the weights that DDP will average in this backward."""
@@ -295,23 +297,29 @@ class Replicas:
         learners, phrase = self._learners()
         self._meet(f"average the gradients of {phrase}", None)
         with plain_mode():
+            unwatched = [weight for weight in learners if weight not in self._hooks]
+            self._watch(unwatched)
+            if backward.has_lost_a_gradient or any(map(self._scripts_hooks.defer, unwatched)):
+                raise StateError(_USED_EARLY)
             with_gradient = self._on_any_rank(learners, lambda weight: weight.grad is not None)
             for bucket in _buckets(self._on_any_rank(with_gradient, backward.leaves_unaveraged)):
                 self._average(bucket)
             if backward.by_ddp and self._overlap is not None:
                 self._overlap.hand_out_gradients()
-            reached = self._on_any_rank(with_gradient, backward.has_reached)
-        try:
-            self.make_alike(with_gradient)
-            self._scripts_hooks.run(reached, backward.earlier_gradients)
-        finally:
-            self._backward = None
+            hooked = self._on_any_rank(with_gradient, self._scripts_hooks.waiting_on)
+            hooked = self._on_any_rank(hooked, backward.has_reached)
+        self._backward = None
+        self.make_alike(with_gradient)
+        if hooked:
+            self._scripts_hooks.run(hooked)
 
     def _on_any_rank(
-        self, weights: Sequence[torch.Tensor], test: Callable[[torch.Tensor], bool]
+        self, weights: Sequence[torch.Tensor], test: Callable[[torch.Tensor], object]
     ) -> list[torch.Tensor]:
         """Those for which the test holds on any rank."""
-        flags = torch.tensor([test(weight) for weight in weights], dtype=torch.uint8, device="cpu")
+        if not weights:
+            return []
+        flags = torch.tensor([bool(test(w)) for w in weights], dtype=torch.uint8, device="cpu")
         dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._ranks.group)
         return list(itertools.compress(weights, flags.tolist()))
 

@@ -91,7 +91,7 @@ def _bytes_of(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Of those that are in memory. Aliases count once, under one of their names."""
     names = {}
     for name, tensor in tensors.items():
-        if tensor is not None and spans.has_bytes(tensor) and tensor.numel():
+        if tensor is not None and spans.has_bytes(tensor) and tensor.numel() and not tensor.is_meta:
             names[tensor] = name
     return {names[span.first]: span.bytes() for span in spans.group(names)}
 

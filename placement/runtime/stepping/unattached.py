@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from placement.errors import StateError
 from placement.plan.state import Place, State, States
+from placement.runtime.libraries import torch_private
 from placement.runtime.modules.inventory import ComponentInventory
 from placement.runtime.modules.optimizers import TrackedOptimizers, parameters_of
 from placement.runtime.stepping.stepper import Stepper
@@ -48,6 +49,16 @@ def refuse_rival(attached: TrackedOptimizers, stepped: Collection[int]) -> None:
                 "another optimizer has stepped these weights in backward, since it is the one that "
                 "is attached. Call placer.attach(optimizer) on the new one before its forward."
             )
+
+
+def refuse_in_backward(intent: States, is_parallel: bool) -> None:
+    """Attaching makes a transition, which would lose the gradients that are on their way."""
+    has_travellers = is_parallel or any(state.stream_trainable for state in intent.values())
+    if has_travellers and torch_private.in_backward():
+        raise StateError(
+            "an optimizer takes its first step inside backward, where it cannot be attached. Call "
+            "placer.attach(optimizer) on each before the forward."
+        )
 
 
 def needs_attaching(names: Collection[str], intent: States) -> bool:

@@ -34,6 +34,27 @@ def test_a_hook_that_would_see_partial_gradients_is_refused(device):
         (run.loss() + run.loss()).backward()
 
 
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_an_optimizer_in_a_hook_of_a_streamed_weight_must_be_attached(device, is_attached):
+    def hooked(run):
+        weight = run.model.blocks[2].layer.weight
+        optimizer = torch.optim.AdamW([weight], lr=0.1)
+        if is_attached and run.placer:
+            run.placer.attach(optimizer)
+        weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        return run
+
+    expected = hooked(seeded(device, None)).train(2)
+    run = hooked(seeded(device, "S"))
+    before = run.values()
+    if is_attached:
+        assert same_bits(run.train(2), expected)
+    else:
+        with pytest.raises(StateError, match="first step inside backward"):
+            run.step()
+        assert same_bits(run.values(), before)
+
+
 def test_the_other_rows_stay_when_attach_is_forgotten(device):
     encoder, forward = tiny.build(tiny.clip)
     chosen = plan(device, {"train_embedding": True})
