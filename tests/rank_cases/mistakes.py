@@ -26,6 +26,7 @@ from rank_cases.common import (
     stack_loss,
     stacks,
     start,
+    step,
 )
 
 
@@ -90,6 +91,36 @@ def a_step_on_a_ranks_own_gradient_or_loss_is_refused(way, _):
             stack_loss(parts, RANK).backward()
         parts.zero_grad()
         assert_close(learners(parts), before, tolerance=0)
+
+
+@both
+def a_model_that_every_rank_trains_and_nobody_averages_is_refused(way, _):
+    def train(model, weights):
+        optimizer = OPTIMIZERS["sgd"](weights)
+        for scale in (0, RANK + 1):
+            model(torch.full((2,), float(scale), device=card())).sum().backward()
+            optimizer.step()
+
+    def layer():
+        return nn.Linear(2, 1, bias=False, device=card())
+
+    parts = stacks("transformer")
+    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
+        placer.apply("train")
+        placer.attach(ours := OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        wrapped, alone, forgotten = nn.parallel.DistributedDataParallel(layer()), layer(), layer()
+        latents = torch.zeros(2, device=card(), requires_grad=True)
+        for model, weights in (
+            (wrapped, wrapped.parameters()),
+            (latents.mul, [latents]),
+            (alone, alone.parameters()),
+        ):
+            if model is not alone or RANK == 0:
+                train(model, weights)
+            step(parts, ours, [RANK], loss=stack_loss)
+        train(forgotten, forgotten.parameters())
+        with pytest.raises(StateError, match=r"SGD of 1 weights with 2 values.*placer\.attach"):
+            step(parts, ours, [RANK], loss=stack_loss)
 
 
 @both

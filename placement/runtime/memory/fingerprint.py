@@ -39,6 +39,12 @@ def fingerprints(buffers: Sequence[torch.Tensor]) -> list[Fingerprint]:
     return list(batch.read().values())
 
 
+def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """One number for the values of each plain tensor, whatever its strides."""
+    buffers = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+    return [hash(fingerprint) for fingerprint in fingerprints(buffers)]
+
+
 class FingerprintBatch(Generic[Key]):
     """Fingerprints that are queued on their devices, and that the host waits for only in `read`.
 

@@ -28,6 +28,7 @@ from placement.runtime.offload.on_demand import OnDemand
 from placement.runtime.parallel import saving, sharding
 from placement.runtime.parallel.guards import NoSecondDDP, ShardGuards
 from placement.runtime.parallel.outside_modules import OutsideModules
+from placement.runtime.parallel.outside_optimizers import OutsideOptimizers
 from placement.runtime.parallel.ranks import Ranks
 from placement.runtime.parallel.replicas import Replicas
 from placement.runtime.parallel.same_model import SameModel
@@ -57,6 +58,7 @@ class DataParallel:
         )
         self._same_model = SameModel(ranks, engine.accelerator, self._meet)
         self._outside = OutsideModules()
+        self._outside_optimizers = OutsideOptimizers(self._meet)
         self._steps = 0
         self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, the whole weights that shards have taken the place of."""
@@ -246,11 +248,13 @@ class DataParallel:
         # Listing the weights takes a while, and a script may have an optimizer for each of them.
         is_ours = self._engine.attached.is_own(optimizer) and not self._managed
         if not is_ours and self._weights().keys().isdisjoint(stepped):
+            self._outside_optimizers.note_step(optimizer)
             return
         _refuse_line_search(wrappers.inner_optimizer(optimizer) or optimizer)
         with as_stored():
             due = [weight for weight in stepped if weight.requires_grad and weight.grad is not None]
             self._replicas.refuse_unaveraged([weight for weight in due if not is_dtensor(weight)])
+            self._outside_optimizers.refuse_unaveraged()
             self._same_model.share_statistics()
         self._steps += 1
 

@@ -16,7 +16,7 @@ import torch
 
 from placement.errors import StateError
 from placement.runtime.libraries.torch_private import as_stored, post_accumulate_hooks
-from placement.runtime.memory.fingerprint import fingerprints
+from placement.runtime.memory.fingerprint import digests
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.hooks import WeakCallback
 from placement.runtime.parallel.ranks import Meet, Ranks
@@ -67,7 +67,7 @@ class DeferredHooks:
     def _keep_alike(self, weights: Sequence[torch.Tensor]) -> None:
         """A hook that steps may round stochastically, with the rank's own random numbers."""
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        own = (hash(tuple(_digests(gradients))), _digests(weights))
+        own = (hash(tuple(digests(gradients))), digests(weights))
         of_gradients, of_weights = zip(*self._meet("finish its hooks", own), strict=True)
         if len(set(of_gradients)) > 1:
             raise StateError(
@@ -84,8 +84,3 @@ def _does_not_wait(hook: Hook) -> bool:
     if isinstance(hook, _Waiting):
         return hook.owner() is None
     return not isinstance(hook, WeakCallback)
-
-
-def _digests(tensors: Sequence[torch.Tensor]) -> list[int]:
-    buffers = [tensor.detach().reshape(-1).view(torch.uint8) for tensor in tensors]
-    return [hash(fingerprint) for fingerprint in fingerprints(buffers)]
