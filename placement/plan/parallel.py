@@ -45,11 +45,6 @@ def why_not_sharded(plan: PlanConfig, name: str, train: State) -> tuple[str, str
             f"{plan.workload.optimizer} couples its parameters, and no rank has all of those of "
             f"{name!r}. {_INSTEAD}, or another optimizer."
         )
-    if train.base_learns and "fp16" in (plan.workload.autocast, plan.dtypes.get("trainable")):
-        return "autocast", (
-            f"{name!r} learns under fp16, whose GradScaler cannot take shards beside whole "
-            f"weights. {_INSTEAD}, or bf16."
-        )
     return None
 
 

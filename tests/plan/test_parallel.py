@@ -10,7 +10,6 @@ from placement import Plan, PlanError
         ("flux-lora", {"workload": {"quantize": {"unet": "int8"}}}, "int8"),
         ("qwen-image-lora-12gb", {}, "disk_blocks"),
         ("flux-full", {"workload": {"optimizer": "prodigy"}}, "prodigy couples"),
-        ("sdxl-full", {"workload": {"autocast": "fp16"}}, "GradScaler"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused_as_the_plan_is_read(preset, keys, cause):

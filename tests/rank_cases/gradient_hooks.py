@@ -174,6 +174,29 @@ def a_hook_that_steps_at_random_gives_rank_0s_weights(way, _):
             assert_close(*found)
 
 
+@case("shard")
+def hooks_run_under_two_placers_with_one_optimizer(way, _):
+    def loss(parts, batch):
+        return stack_loss(parts, batch) + stack_loss(parts, batch, "second")
+
+    parts = stacks("transformer", "second")
+    twins = copy.deepcopy(parts)
+    with contextlib.ExitStack() as stack:
+        placers = [Placer({"transformer": each}, plan_for(way, False)) for each in parts.values()]
+        for placer in placers:
+            stack.enter_context(contextlib.closing(placer)).apply("train")
+        twins.to(card())
+        ours, plain = (OPTIMIZERS["sgd"](each.parameters()) for each in (parts, twins))
+        for placer in placers:
+            placer.attach(ours)
+        for model, optimizer, some in zip((parts, twins), (ours, plain), batches(0), strict=True):
+            for each in model.values():
+                HOOKS["clip"](each.first.weight)
+            (sum(loss(model, batch) for batch in some) / len(some)).backward()
+            optimizer.step()
+        assert_close(learners(parts), learners(twins))
+
+
 @case("replicate")
 def a_hook_runs_at_once_after_close(way, _):
     parts = stacks("transformer")

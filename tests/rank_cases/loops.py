@@ -222,17 +222,41 @@ def eight_bit_adamw(way, _):
     trains_like_a_twin(stacks("transformer"), plan_for(way, False), stack_loss, make)
 
 
-@case("replicate")
-def a_grad_scaler_skips_on_every_rank(way, _):
-    parts, scaler = stacks("transformer"), torch.amp.GradScaler(card().type, init_scale=4)
-    with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
-        placer.apply("train")
-        placer.attach(optimizer := OPTIMIZERS["sgd"](placer.trainable_parameters()))
-        before, changed = learners(parts), []
-        for factor in (torch.inf if RANK else 1, 1):
-            scaler.scale(stack_loss(parts, RANK) * factor).backward()
+@both
+def a_grad_scaler_skips_a_step_on_every_rank(way, _):
+    """One step overflows in one rank's batch, and the next in one rank's rows of a shard."""
+
+    def train(parts, optimizer, own, dtype):
+        scaler = torch.amp.GradScaler(card().type, init_scale=16)
+        for number in range(4):
+            some = batches(number)[0 if own else 1]
+            for batch in some:
+                with torch.autocast(card().type, dtype, enabled=dtype is not None):
+                    error = stack_loss(parts, batch).float()
+                scaler.scale(error * (torch.inf if batch == 1 else 1 / len(some))).backward()
+            if number == 1:
+                parts.transformer.blocks[3].layer.weight.grad[-1] = float("inf")
+            if number == 2:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(parts.parameters(), 0.5)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-            changed.append(any(not torch.equal(v, before[k]) for k, v in learners(parts).items()))
-    assert changed == [False, True] and scaler.get_scale() == 2
+        assert scaler.get_scale() == 4
+        return learners(parts)
+
+    for state, kind, dtype in (
+        ({}, "sgd", None),
+        ({}, "sgd", torch.half),
+        ({}, "fused", None),
+        ({}, "adafactor", None),
+        (LEARNERS_STREAMED, "sgd", None),
+    ):
+        parts = stacks("transformer")
+        twins = copy.deepcopy(parts).to(card())
+        with contextlib.closing(Placer(dict(parts), plan_for(way, False, state))) as placer:
+            placer.apply("train")
+            ours, plain = (OPTIMIZERS[kind](each.parameters()) for each in (parts, twins))
+            placer.attach(ours)
+            found, expected = train(parts, ours, True, dtype), train(twins, plain, False, dtype)
+            assert_close(found, expected, tolerance=5e-4 if dtype else 2e-5)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from support import hooks_on, quantise
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 import placement
 from placement import Placer, Plan, PlanError, StateError
@@ -21,7 +23,6 @@ from rank_cases.common import (
     card,
     case,
     learners,
-    loss,
     plan_for,
     stack_loss,
     stacks,
@@ -68,8 +69,6 @@ def what_shards_rule_out_is_refused(way, folder):
         for change in (model.half, model.fuse_qkv_projections):
             with pytest.raises(StateError, match="is sharded"):
                 change()
-        with pytest.raises(StateError, match="under fp16"), torch.autocast(card().type, torch.half):
-            loss(model, 0)
     packed = quantise(tiny.build(tiny.flux)[0], "quanto-int8")
     with pytest.raises(StateError, match="FSDP2 can shard only"):
         Placer({"transformer": packed}, Plan.from_dict({"parallel": way}))
@@ -95,32 +94,46 @@ def a_step_on_a_ranks_own_gradient_or_loss_is_refused(way, _):
 
 @both
 def a_model_that_every_rank_trains_and_nobody_averages_is_refused(way, _):
-    def train(model, weights):
-        optimizer = OPTIMIZERS["sgd"](weights)
-        for scale in (0, RANK + 1):
-            model(torch.full((2,), float(scale), device=card())).sum().backward()
-            optimizer.step()
+    sgd = OPTIMIZERS["sgd"]
+
+    def train(model, optimizer, scale=RANK + 1):
+        model(torch.full((2,), float(scale), device=card())).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
     def layer():
-        return nn.Linear(2, 1, bias=False, device=card())
+        return nn.Linear(2, 2, bias=False, device=card())
+
+    def with_optimizer(model):
+        return model, sgd(model.parameters())
+
+    def gated(gates):
+        """Each gate's gradient has one value, and a stride of 2."""
+        return lambda x: torch.stack(list(gates), -1) * x, sgd(gates.parameters())
 
     parts = stacks("transformer")
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
-        placer.attach(ours := OPTIMIZERS["sgd"](placer.trainable_parameters()))
-        wrapped, alone, forgotten = nn.parallel.DistributedDataParallel(layer()), layer(), layer()
+        placer.attach(ours := sgd(placer.trainable_parameters()))
+        wrapped, pair = DDP(layer()), DDP(nn.Sequential(layer(), layer()))
         latents = torch.zeros(2, device=card(), requires_grad=True)
-        for model, weights in (
-            (wrapped, wrapped.parameters()),
-            (latents.mul, [latents]),
-            (alone, alone.parameters()),
-        ):
-            if model is not alone or RANK == 0:
-                train(model, weights)
+        right = [
+            with_optimizer(wrapped),
+            (pair, ZeroRedundancyOptimizer(pair.parameters(), torch.optim.SGD, lr=0.1)),
+            (latents.mul, sgd([latents])),
+        ]
+        if RANK == 0:
+            right.append(gated(nn.ParameterList([torch.ones(1), torch.ones(1)]).to(card())))
+        for _ in range(4):
+            for model, optimizer in [*right, *[with_optimizer(layer())] * 2]:
+                train(model, optimizer)
             step(parts, ours, [RANK], loss=stack_loss)
-        train(forgotten, forgotten.parameters())
-        with pytest.raises(StateError, match=r"SGD of 1 weights with 2 values.*placer\.attach"):
-            step(parts, ours, [RANK], loss=stack_loss)
+        forgotten, beside_it = with_optimizer(layer()), with_optimizer(wrapped)
+        with pytest.raises(StateError, match=r"SGD of 1 weights with 4 values.*placer\.attach"):
+            for scale in (0, 0, RANK, RANK):
+                train(*forgotten, scale)
+                train(*beside_it)
+                step(parts, ours, [RANK], loss=stack_loss)
 
 
 @both

@@ -141,8 +141,10 @@ def a_module_that_is_no_component_goes_as_under_ddp(way, _):
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
         ours, twin = discriminator(RANK), discriminator(RANK)
-        trainer = nn.ModuleList([parts, ours])
+        trainer = nn.ModuleList([parts, ours, nn.Linear(2, 2), nn.Module()])
         trainer.register_buffer("own_data", torch.tensor(RANK))
+        trainer[3].register_buffer("own_data", torch.tensor(RANK))
+        nn.init.constant_(trainer[2].requires_grad_(False).weight, RANK)
         evaluator = nn.Sequential(ours, nn.BatchNorm1d(2)) if RANK == 0 else None
         wrapped = nn.parallel.DistributedDataParallel(twin)
         optimizers = [OPTIMIZERS["sgd"](each[2].parameters()) for each in (ours, twin)]
@@ -160,7 +162,7 @@ def a_module_that_is_no_component_goes_as_under_ddp(way, _):
             for model, optimizer in zip((ours, wrapped), optimizers, strict=True):
                 step(model, optimizer, batches(number)[0], loss=judged)
         assert_close(learners(ours), learners(twin))
-        assert trainer.own_data == RANK
+        assert trainer.own_data == trainer[3].own_data == RANK and not trainer[2].weight.any()
         del evaluator
 
 
@@ -192,11 +194,11 @@ def a_module_that_is_no_component_is_found_however_it_is_held(way, _):
 
 
 @case("replicate")
-def two_modules_around_one_head_are_not_mixed_up(way, _):
+def modules_around_one_head_are_not_mixed_up(way, _):
     parts = stacks("transformer")
     with contextlib.closing(Placer(dict(parts), plan_for(way, False))) as placer:
         placer.apply("train")
-        head, backbones = nn.Linear(4, 1), [discriminator(seed)[0] for seed in range(2)]
+        head, backbones = nn.Linear(4, 1), [discriminator(seed)[0] for seed in range(64)]
         holders = [nn.Sequential(each, head) for each in backbones[:: -1 if RANK else 1]]
         placer.attach(OPTIMIZERS["sgd"](head.parameters()))
         for seed, backbone in enumerate(backbones):

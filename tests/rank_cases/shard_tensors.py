@@ -180,6 +180,8 @@ def what_a_shard_cannot_do_is_refused(way, folder):
             for target in (old, str(old), io.BytesIO())[: 2 if state is parts else 3]:
                 with pytest.raises(StateError, match="only this rank's rows"):
                     torch.save(state, target)
+        with pytest.raises(StateError, match="would write to several shards"):
+            torch.sort(weight.detach(), out=(weight.detach().clone(), weight.detach().long()))
         with pytest.raises(StateError, match="no rank has the whole"):
             save_file(halves, old)
     with pytest.raises(StateError, match="only this rank's rows"):

@@ -26,7 +26,7 @@ from placement.runtime.memory.transfers import synchronize
 
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "xpu"})
 _ON_ITSELF = frozenset({"data=", "grad=", "backward"})
-_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _EXPOSING = frozenset(
     "data_ptr const_data_ptr untyped_storage storage _typed_storage __dlpack__".split()
 )
@@ -123,7 +123,7 @@ class OnHost:
                 return self._convert(func, args, kwargs)
             if name in ("data=", "grad="):
                 return self._assign(func, name, args[0], args[1])
-            if name == _UNSCALE:  # A GradScaler has sent its scale down without waiting for it.
+            if name == UNSCALE:  # A GradScaler has sent its scale down without waiting for it.
                 synchronize(self.home)
             return self.compute(func, args, kwargs, tensors)
 

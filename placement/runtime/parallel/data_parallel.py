@@ -230,7 +230,7 @@ class DataParallel:
         save = functools.partial(saving.save_sharded, self._ranks, component.name)
         self._set_saver(component, save)
         with self._beneath_marks(component):
-            ShardGuards(component, self._engine.accelerator, self._meet)
+            ShardGuards(component, self._meet)
 
     # Optimizers.
 

@@ -14,7 +14,6 @@ from placement.errors import StateError
 from placement.runtime.libraries import overrides, torch_parallel, torch_private, wrappers
 from placement.runtime.modules.hooks import HookSet, OutsideGraphs
 from placement.runtime.modules.inventory import ComponentInventory
-from placement.runtime.stepping.refusals import is_under_fp16
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -62,11 +61,9 @@ class NoSecondDDP(HookSet):
 class ShardGuards(HookSet):
     """Hooks on one sharded component. `meet` has the ranks agree before each of its calls."""
 
-    def __init__(
-        self, component: ComponentInventory, device: torch.device, meet: Callable[[str], object]
-    ) -> None:
+    def __init__(self, component: ComponentInventory, meet: Callable[[str], object]) -> None:
         super().__init__()
-        self._name, self._device, self._meet = component.name, device, meet
+        self._name, self._meet = component.name, meet
         self._roots = weakref.WeakSet(component.roots)
         self._has_grad = False
         """Whether the model's latest call had."""
@@ -98,13 +95,6 @@ class ShardGuards(HookSet):
         super().close()
 
     def _pre_forward(self, root: nn.Module) -> None:
-        if torch.is_grad_enabled() and is_under_fp16(self._device):
-            shards = filter(torch_parallel.is_dtensor, root.parameters())
-            if any(shard.requires_grad for shard in shards):
-                raise StateError(
-                    f"{self._name!r} is sharded and learns under fp16, whose GradScaler cannot "
-                    "take shards beside whole weights. Use bf16, or `parallel: replicate`."
-                )
         if not torch_private.in_backward():
             torch_parallel.end_failed_backward(root)
             if torch_parallel.has_failed_backward(root):

@@ -28,6 +28,8 @@ class OutsideModules:
         self._weights = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._modules = weakref.WeakValueDictionary[str, nn.Module]()
         """By a name that the ranks have in common. Each comes before any that holds it."""
+        self._trainers = weakref.WeakSet[nn.Module]()
+        """The modules that hold a component."""
 
     def look_for(
         self, weights: Sequence[torch.Tensor], components: Collection[ComponentInventory]
@@ -37,10 +39,9 @@ class OutsideModules:
             return False
         self._weights.update({id(weight): weight for weight in weights})
         parents = _parents()
-        # What holds a component is the script's trainer, whose buffers may be the rank's own data.
-        trainers = _above([root for each in components for root in each.roots], parents)
-        holders = _above(weights, parents) - trainers
-        self._modules = weakref.WeakValueDictionary(_by_name(holders, weights))
+        roots = [root for component in components for root in component.roots]
+        self._trainers = weakref.WeakSet(_above(roots, parents))
+        self._modules = weakref.WeakValueDictionary(_by_name(_above(weights, parents), weights))
         return True
 
     def inventories(self, components: Collection[ComponentInventory]) -> list[ComponentInventory]:
@@ -51,10 +52,16 @@ class OutsideModules:
             inventory = scan(name, [module])
             inventory.parameters = [ref for ref in inventory.parameters if ref.holder not in seen]
             inventory.others = [ref for ref in inventory.others if ref.holder not in seen]
+            if module in self._trainers:
+                inventory.others = [ref for ref in inventory.others if self._is_a_layer(ref.holder)]
             seen.update(inventory.modules)
             if inventory.manager != "FSDP":
                 found.append(inventory)
         return found
+
+    def _is_a_layer(self, module: nn.Module) -> bool:
+        """Any other buffer in a trainer may be the rank's own data."""
+        return module not in self._trainers and any(True for _ in module.parameters())
 
 
 def _parents() -> Parents:

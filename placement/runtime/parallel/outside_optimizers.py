@@ -20,34 +20,44 @@ from placement.runtime.parallel.ranks import Meet
 
 
 class OutsideOptimizers:
-    """Counts their steps, and holds a digest of the gradients of some until the ranks next meet."""
+    """Follows them from round to round. A round ends with a step that the ranks take together.
+
+    An optimizer that steps in one round alone is a rank's own work, such as an inversion.
+    """
 
     def __init__(self, meet: Meet) -> None:
         self._meet = meet
-        self._steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
-        self._notes: dict[str, int] = {}
+        self._rounds = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+        """In how many each has stepped."""
+        self._stepped: set[int] = set()
+        """The ids of the weights that they have stepped in this round."""
+        self._notes: dict[str, list[int]] = {}
+        """By their description, a digest of the gradients of each optimizer that is checked."""
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._steps[optimizer] = count = self._steps.get(optimizer, 0) + 1
-        if count.bit_count() != 1:  # The first gradients may be alike by chance, as zeros are.
-            return
-        # A plain tensor is no model's weight. It may be a rank's own latents.
         weights = [weight for weight in parameters_of(optimizer) if type(weight) is nn.Parameter]
+        if self._stepped.issuperset(map(id, weights)):  # So too for ZeRO's inner optimizer.
+            return
+        self._stepped.update(map(id, weights))
+        self._rounds[optimizer] = count = self._rounds.get(optimizer, 0) + 1
+        if count == 1 or count.bit_count() != 1:  # Ever more rarely. Zeros are alike by chance.
+            return
         gradients = [w.grad for w in weights if w.grad is not None and has_bytes(w.grad)]
         values = sum(weight.numel() for weight in weights)
         name = f"{type(optimizer).__name__} of {len(weights)} weights with {values:,} values"
         with plain_mode():
-            self._notes[name] = hash(tuple(digests(gradients)))
+            self._notes.setdefault(name, []).append(hash(tuple(digests(gradients))))
 
     def refuse_unaveraged(self) -> None:
-        """Every rank must call this."""
-        own, self._notes = self._notes, {}
+        """Every rank must call this, to end the round."""
+        own, self._notes, self._stepped = self._notes, {}, set()
         everyones = self._meet("step an optimizer", own)
         for name in own:
-            found = {notes.get(name) for notes in everyones}
-            if None not in found and len(found) > 1:
-                raise StateError(
-                    f"every rank steps an optimizer ({name}) with its own gradients, so that "
-                    "model's replicas would drift apart. Call placer.attach(optimizer) before its "
-                    "first forward."
-                )
+            for found in zip(*(notes.get(name, ()) for notes in everyones), strict=False):
+                if len(set(found)) > 1:
+                    raise StateError(
+                        f"every rank steps an optimizer ({name}) with its own gradients, so that "
+                        "model's replicas would drift apart. Call placer.attach(optimizer) before "
+                        "its first forward. For values that are to be each rank's own, use plain "
+                        "tensors with requires_grad, and not nn.Parameter."
+                    )

@@ -186,8 +186,17 @@ class Replicas:
             self.watch()
 
     def watch(self) -> None:
-        """Catch up with the weights that the script has made learn."""
-        self._watch(self._learners()[0])
+        """Catch up with the weights that have begun to learn, or that are no longer ours."""
+        weights = self._find_weights()
+        with plain_mode():
+            for weight in self._hooks.keys() - weights:
+                self._unwatch(weight)
+            self._watch([weight for weight in weights if weight.requires_grad])
+
+    def _unwatch(self, weight: torch.Tensor) -> None:
+        for handle in self._hooks.pop(weight):
+            handle.remove()
+        self._scripts_hooks.restore(weight)
 
     def _watch(self, learners: Sequence[torch.Tensor]) -> None:
         with plain_mode():
@@ -203,11 +212,8 @@ class Replicas:
 
     def close(self) -> None:
         self.let_go_of_buckets()
-        while self._hooks:
-            weight, handles = self._hooks.popitem()
-            for handle in handles:
-                handle.remove()
-            self._scripts_hooks.restore(weight)
+        for weight in list(self._hooks):
+            self._unwatch(weight)
 
     def make_alike(self, weights: Sequence[torch.Tensor]) -> bool:
         """Give rank 0's values to those that have yet to learn, and say whether there were any."""

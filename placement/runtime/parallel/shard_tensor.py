@@ -18,6 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from placement.errors import StateError
@@ -128,7 +129,14 @@ def _call(func: Function, types: Sequence[type], args: Any, kwargs: Mapping[str,
     if name in _READS:
         return classes.call_with(_values, func, args, kwargs)
     call = functools.partial(_call_across_devices, func, types, shards)
+    if name == on_host.UNSCALE:
+        return _unscale(call, *args)
     if written and not _works_on_rows(name):
+        if len(written) > 1 or name.startswith("_fused"):
+            raise StateError(
+                f"{name} would write to several shards at once, and cannot work on a rank's own "
+                "rows. Use calls that each write to one tensor, or `parallel: replicate`."
+            )
         _write_whole(written[0], call, args, kwargs)
         return None if name == "__setitem__" else written[0]
     is_picking = name == "__getitem__" and len(inputs) > 1  # By a mask, or by indices.
@@ -196,6 +204,16 @@ def _reduced_together(norms: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]
     for alike in kinds.values():
         wholes.update(zip(alike, _whole(torch.stack(alike)).unbind(), strict=True))
     return tuple(wholes.get(norm, norm) for norm in norms)
+
+
+def _unscale(
+    func: Function, gradients: Sequence[torch.Tensor], found_inf: torch.Tensor, factor: torch.Tensor
+) -> None:
+    """For a GradScaler, which must skip the step on every rank if any rank's rows overflowed."""
+    func([local_rows(g) if isinstance(g, DTensor) else g for g in gradients], found_inf, factor)
+    ranks = joined()
+    ranks.meet("unscale its gradients")
+    dist.all_reduce(found_inf, dist.ReduceOp.MAX, group=ranks.group)
 
 
 def _memory_of(tensor: DTensor) -> int:

@@ -256,7 +256,8 @@ class Stepper(HookSet, GradientWatcher):
             self._shard_step.step(optimizer, shards, self._rounding)
             self._hide(shards)
         others = [p for p in with_gradients if p not in streamed and id(p) not in self._sharded]
-        visited = {p for p in others if self._on_host and not p.is_cpu}
+        # A streamed weight is on the card if a hook steps it in backward, and its state is not.
+        visited = {p for p in others if (self._on_host or id(p) in visiting) and not p.is_cpu}
         due = [p for p in others if p in visited or self._rounding.applies_to(p)]
         if visited:
             refusals.refuse_unless_separable(optimizer, stepping.ON_HOST, due[0].device)

@@ -12,7 +12,7 @@ from rank_cases import every_case
 # Three ranks cut most weights unevenly. That bears on these.
 UNEVEN = (
     "streamed LoRA|in full (and streamed|with)|frozen_weights"
-    "|shard: (a_rank_reads|what_is_saved|a_checkpoint|a_number|a_write)"
+    "|shard: (a_rank_reads|what_is_saved|a_checkpoint|a_number|a_write|a_grad_scaler)"
 )
 
 

@@ -44,11 +44,13 @@ def test_an_optimizer_in_a_hook_of_a_streamed_weight_must_be_attached(device, is
         weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
         return run
 
-    expected = hooked(seeded(device, None)).train(2)
+    expected = hooked(seeded(device, None)).train(3)
     run = hooked(seeded(device, "S"))
     before = run.values()
     if is_attached:
-        assert same_bits(run.train(2), expected)
+        run.train(2)
+        run.placer.apply("train")  # That sends the optimizer's state to RAM.
+        assert same_bits(run.train(1), expected)
     else:
         with pytest.raises(StateError, match="first step inside backward"):
             run.step()
