@@ -41,9 +41,9 @@ def fingerprints(buffers: Sequence[torch.Tensor]) -> list[Fingerprint]:
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
     """One number for the values of each plain tensor, whatever its strides."""
+    dense = [tensor.detach().resolve_conj().contiguous() for tensor in tensors]
     # One element counts as contiguous with any stride, and could then not be viewed as bytes.
-    rows = [each.detach().contiguous().as_strided((each.numel(),), (1,)) for each in tensors]
-    buffers = [row.view(torch.uint8) for row in rows]
+    buffers = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense]
     return [hash(fingerprint) for fingerprint in fingerprints(buffers)]
 
 
