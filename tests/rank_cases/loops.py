@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from support import allocated, needs
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from placement import Placer, StateError
 from rank_cases.common import (
@@ -182,6 +183,27 @@ def a_failed_backward_and_a_gradient_that_is_only_asked_for(way, _):
         return stack_loss(parts, batch)
 
     trains_like_a_twin(ours := stacks("transformer"), plan_for(way, False), loss)
+
+
+@both
+def a_component_is_called_while_a_block_is_gathered(way, _):
+    """From inside that block, after a forward that failed in it, and in a recomputation."""
+
+    def fail(*_):
+        raise ZeroDivisionError
+
+    def loss(parts, batch):
+        def call_the_other(layer, inputs, output):
+            return output + parts.transformer_2(output[:, :4])
+
+        layer, inputs = parts.transformer.blocks[1].layer, torch.ones(2, 4, device=card()) * batch
+        with layer.register_forward_hook(fail), pytest.raises(ZeroDivisionError):
+            parts.transformer(inputs)
+        with layer.register_forward_hook(call_the_other):
+            hidden = parts.transformer(inputs / 8)
+        return checkpoint(parts.transformer_2, hidden[:, :4], use_reentrant=False).square().mean()
+
+    trains_like_a_twin(stacks("transformer", "transformer_2"), plan_for(way, False), loss)
 
 
 @both

@@ -17,7 +17,7 @@ from placement.plan.state import RUNNING, Parallel, Place, State, States
 from placement.plan.stepping import learns
 from placement.runtime.libraries import overrides, wrappers
 from placement.runtime.libraries.torch_parallel import is_dtensor
-from placement.runtime.libraries.torch_private import as_stored, tree_leaves
+from placement.runtime.libraries.torch_private import as_stored, own_parameters, tree_leaves
 from placement.runtime.loading.verify import ReleaseVerifier
 from placement.runtime.memory.spans import plain_mode
 from placement.runtime.modules.components import Components, LifeStage, modules_in
@@ -62,6 +62,8 @@ class DataParallel:
         self._steps = 0
         self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, the whole weights that shards have taken the place of."""
+        self._shard_slots = weakref.WeakKeyDictionary[torch.nn.Module, list[str]]()
+        """Where the shards are. While a block runs, FSDP2 puts plain weights there."""
         self._with_shards = weakref.WeakSet[Any]()
         """The attached optimizers and EMAs that have shards."""
         self._managed: Collection[str] = ()
@@ -87,6 +89,7 @@ class DataParallel:
             with as_stored():
                 inventory = self._engine.inventory()
                 self._managed = [n for n, c in inventory.components.items() if c.manager]
+                self._note_shard_slots(inventory)
                 outside_weights = self._outside_weights(inventory)
                 self._replicas.arrange(_travelling(inventory), outside_weights)
                 in_use = self._in_use(inventory)
@@ -137,7 +140,16 @@ class DataParallel:
         return {weight: None for weight in found if weight not in left_out}
 
     def _whole_weights(self) -> list[torch.Tensor]:
-        return [weight for weight in self._weights() if not is_dtensor(weight)]
+        slots = self._shard_slots.items()
+        sharded = {id(own_parameters(holder).get(key)) for holder, keys in slots for key in keys}
+        return [w for w in self._weights() if id(w) not in sharded and not is_dtensor(w)]
+
+    def _note_shard_slots(self, inventory: Inventory) -> None:
+        self._shard_slots.clear()
+        for component in inventory.components.values():
+            for ref in component.parameters:
+                if is_dtensor(ref.tensor):
+                    self._shard_slots.setdefault(ref.holder, []).append(ref.key)
 
     def _outside_weights(self, inventory: Inventory) -> list[torch.Tensor]:
         inside = {ref.tensor for each in inventory.components.values() for ref in each.parameters}
