@@ -45,8 +45,9 @@ both = case("replicate", "shard")
 
 
 def card():
+    """The one that the first Placer is to take. A case may ask before that."""
     kind = torch.accelerator.current_accelerator().type
-    return torch.device(kind, torch.accelerator.current_device_index())
+    return torch.device(kind, RANK % torch.accelerator.device_count())
 
 
 def whole(tensor):
