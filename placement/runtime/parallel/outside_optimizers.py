@@ -17,6 +17,7 @@ from placement.runtime.memory.fingerprint import digests
 from placement.runtime.memory.spans import has_bytes, plain_mode
 from placement.runtime.modules.optimizers import parameters_of
 from placement.runtime.parallel.ranks import Meet
+from placement.runtime.parallel.replicas import described
 
 
 class OutsideOptimizers:
@@ -43,8 +44,7 @@ class OutsideOptimizers:
         if count == 1 or count.bit_count() != 1:  # Ever more rarely. Zeros are alike by chance.
             return
         gradients = [w.grad for w in weights if w.grad is not None and has_bytes(w.grad)]
-        values = sum(weight.numel() for weight in weights)
-        name = f"{type(optimizer).__name__} of {len(weights)} weights with {values:,} values"
+        name = f"{type(optimizer).__name__} of {described(weights)}"
         with plain_mode():
             self._notes.setdefault(name, []).append(hash(tuple(digests(gradients))))
 

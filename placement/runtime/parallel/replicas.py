@@ -221,7 +221,7 @@ class Replicas:
         if not new:
             return False
         with plain_mode():
-            self._meet(f"start to train {_described(new)}", None)
+            self._meet(f"start to train {described(new)}", None)
             self._ranks.broadcast(new, self._device)
         self._alike.update({id(weight): weakref.ref(weight) for weight in new})
         return True
@@ -232,7 +232,7 @@ class Replicas:
             raise StateError(_USED_EARLY)
         if missed := [weight for weight in weights if not self._is_alike(weight)]:
             raise StateError(
-                f"the optimizer has {_described(missed)} whose gradients were not averaged over "
+                f"the optimizer has {described(missed)} whose gradients were not averaged over "
                 "the ranks, so the replicas would drift apart. Call placer.attach(optimizer) "
                 "before the first forward, and again after the optimizer gains weights."
             )
@@ -360,5 +360,5 @@ def _buckets(weights: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         yield bucket
 
 
-def _described(weights: Sequence[torch.Tensor]) -> str:
+def described(weights: Sequence[torch.Tensor]) -> str:
     return f"{len(weights)} weights with {sum(weight.numel() for weight in weights):,} values"

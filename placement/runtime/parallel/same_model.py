@@ -18,7 +18,7 @@ from placement.runtime.libraries import torch_parallel
 from placement.runtime.libraries.torch_private import is_persistent, own_buffers
 from placement.runtime.loading.read_back import released_weight
 from placement.runtime.memory import spans
-from placement.runtime.memory.fingerprint import fingerprints
+from placement.runtime.memory.fingerprint import digests
 from placement.runtime.modules.blocks import is_part_of_a_weight
 from placement.runtime.modules.inventory import ComponentInventory, TensorRef
 from placement.runtime.parallel.ranks import Meet, Ranks
@@ -64,8 +64,8 @@ class SameModel:
     def _share(self, tensors: Mapping[str, Any], may_be_caches: Collection[str] = ()) -> None:
         with spans.plain_mode():
             own = _summaries(_bytes_of(tensors))
-            digests = self._meet("compare its weights and buffers", zlib.crc32(repr(own).encode()))
-            if len(set(digests)) == 1:
+            totals = self._meet("compare its weights and buffers", zlib.crc32(repr(own).encode()))
+            if len(set(totals)) == 1:
                 return
             # A released weight is its checkpoint's, and another rank may have changed its own.
             present = self._meet("list its weights and buffers", list(own))
@@ -97,8 +97,8 @@ def _bytes_of(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def _summaries(buffers: Mapping[str, torch.Tensor]) -> Summaries:
-    pairs = zip(buffers, fingerprints(list(buffers.values())), strict=True)
-    return {name: (len(buffers[name]), hash(fingerprint)) for name, fingerprint in pairs}
+    pairs = zip(buffers, digests(list(buffers.values())), strict=True)
+    return {name: (len(buffers[name]), digest) for name, digest in pairs}
 
 
 def _differing(everyones: Sequence[Summaries], may_be_caches: Collection[str]) -> list[str]:
@@ -107,13 +107,13 @@ def _differing(everyones: Sequence[Summaries], may_be_caches: Collection[str]) -
     for name in everyones[0]:
         if not all(name in each for each in everyones):
             continue
-        sizes, digests = zip(*(each[name] for each in everyones), strict=True)
+        sizes, contents = zip(*(each[name] for each in everyones), strict=True)
         odd = [rank for rank, size in enumerate(sizes) if size != sizes[0]]
         if odd and name not in may_be_caches:
             raise StateError(
                 f"{name!r} has {sizes[odd[0]]:,} bytes on rank {odd[0]}, and {sizes[0]:,} on rank "
                 "0. Build the same model on every rank."
             )
-        if not odd and len(set(digests)) > 1:
+        if not odd and len(set(contents)) > 1:
             found.append(name)
     return found
