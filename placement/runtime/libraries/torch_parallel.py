@@ -38,6 +38,27 @@ def collectives_started(group: Any) -> int:
     return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
 
 
+def give_gloo_one_worker(group: Any) -> None:
+    """Every rank must call this, before the group's first collective.
+
+    Each of gloo's workers notes its last collective's name in one string, without a lock. The name
+    of a DTensor's gather is long enough to be on the heap, so two workers may free it twice, and
+    the process crashes some time later. `new_group` takes no options for gloo.
+    """
+    distributed: Any = torch.distributed
+    gloo = group._get_backend(torch.device("cpu"))
+    if not isinstance(gloo, distributed.ProcessGroupGloo):
+        return
+    options = gloo.options
+    options._threads = 1
+    store = distributed.PrefixStore("one worker", group.get_group_store())
+    serial = distributed.ProcessGroupGloo(store, group.rank(), group.size(), options)
+    for device in group._device_types:
+        if group._get_backend(device) is gloo:
+            # A group keeps the first backend that it was given of each type.
+            group._register_backend(device, group.BackendType.UNDEFINED, serial)
+
+
 def is_inside_ddp() -> bool:
     """Whether the forward of a DDP wrapper is running."""
     ddp: Any = nn.parallel.DistributedDataParallel

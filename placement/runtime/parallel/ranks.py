@@ -76,6 +76,7 @@ class Ranks:
             return
         timeout = torch_parallel.timeout_of(self.group)
         self.group = dist.new_group(backend=_with_gloo(dist.get_backend_config()), timeout=timeout)
+        torch_parallel.give_gloo_one_worker(self.group)
         hosts, nonce = self._introduce()
         own_host = hosts[self.rank]
         self._local_rank = int(os.environ.get("LOCAL_RANK") or hosts[: self.rank].count(own_host))
