@@ -14,7 +14,8 @@ def torchrun(ranks, *arguments, timeout=500):
     from support import python
 
     launcher = [*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}"]
-    return python(*launcher, *arguments, timeout=timeout, env={"OMP_NUM_THREADS": "1"})
+    env = {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    return python(*launcher, *arguments, timeout=timeout, env=env)
 
 
 def outcomes(module, ranks, folder, names):
@@ -22,7 +23,8 @@ def outcomes(module, ranks, folder, names):
     done = torchrun(ranks, "-m", module, folder, *names)
     files = [folder / f"outcomes-{rank}.json" for rank in range(ranks)]
     found = [json.loads(file.read_text()) if file.exists() else {} for file in files]
-    not_run = f"it did not end:\n{done.stderr[-4000:]}"
+    crash = done.stderr.partition("Fatal Python error: ")[2][:4000]
+    not_run = f"it did not end:\n{crash or done.stderr[-4000:]}"
     return {name: "".join(each.get(name, not_run) for each in found) for name in names}
 
 
