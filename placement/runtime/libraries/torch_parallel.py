@@ -38,8 +38,8 @@ def collectives_started(group: Any) -> int:
     return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
 
 
-def give_gloo_one_worker(group: Any) -> None:
-    """Every rank must call this, before the group's first collective.
+def give_gloo_one_worker(group: Any, store: Any) -> None:
+    """Every rank must call this, while no collective of the group is running.
 
     Each of gloo's workers notes its last collective's name in one string, without a lock. The name
     of a DTensor's gather is long enough to be on the heap, so two workers may free it twice, and
@@ -51,7 +51,6 @@ def give_gloo_one_worker(group: Any) -> None:
         return
     options = gloo.options
     options._threads = 1
-    store = distributed.PrefixStore("one worker", group.get_group_store())
     serial = distributed.ProcessGroupGloo(store, group.rank(), group.size(), options)
     for device in group._device_types:
         if group._get_backend(device) is gloo:

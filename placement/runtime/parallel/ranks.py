@@ -76,7 +76,6 @@ class Ranks:
             return
         timeout = torch_parallel.timeout_of(self.group)
         self.group = dist.new_group(backend=_with_gloo(dist.get_backend_config()), timeout=timeout)
-        torch_parallel.give_gloo_one_worker(self.group)
         hosts, nonce = self._introduce()
         own_host = hosts[self.rank]
         self._local_rank = int(os.environ.get("LOCAL_RANK") or hosts[: self.rank].count(own_host))
@@ -84,6 +83,7 @@ class Ranks:
             _take_card(self._local_rank)
         # A launcher that starts the ranks again keeps its store.
         self._store = torch_parallel.store_under(f"placement/{nonce}")
+        torch_parallel.give_gloo_one_worker(self.group, dist.PrefixStore("gloo", self._store))
         groups = weakref.WeakSet([self.group, dist.group.WORLD])
         self._roll_call = RollCall(
             self._store,
