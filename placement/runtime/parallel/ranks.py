@@ -83,7 +83,8 @@ class Ranks:
             _take_card(self._local_rank)
         # A launcher that starts the ranks again keeps its store.
         self._store = torch_parallel.store_under(f"placement/{nonce}")
-        torch_parallel.give_gloo_one_worker(self.group, dist.PrefixStore("gloo", self._store))
+        gloo_store = torch_parallel.store_under(f"placement/{nonce}/gloo")
+        torch_parallel.give_gloo_one_worker(self.group, gloo_store)
         groups = weakref.WeakSet([self.group, dist.group.WORLD])
         self._roll_call = RollCall(
             self._store,
