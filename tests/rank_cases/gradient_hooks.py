@@ -174,7 +174,7 @@ def a_hook_that_steps_at_random_gives_rank_0s_weights(way, _):
             assert_close(*found)
 
 
-@case("shard")
+@both
 def hooks_run_under_two_placers_with_one_optimizer(way, _):
     def loss(parts, batch):
         return stack_loss(parts, batch) + stack_loss(parts, batch, "second")
@@ -189,11 +189,14 @@ def hooks_run_under_two_placers_with_one_optimizer(way, _):
         ours, plain = (OPTIMIZERS["sgd"](each.parameters()) for each in (parts, twins))
         for placer in placers:
             placer.attach(ours)
-        for model, optimizer, some in zip((parts, twins), (ours, plain), batches(0), strict=True):
-            for each in model.values():
-                HOOKS["clip"](each.first.weight)
-            (sum(loss(model, batch) for batch in some) / len(some)).backward()
-            optimizer.step()
+        for each in (*parts.values(), *twins.values()):
+            HOOKS["clip"](each.first.weight)
+        for number in range(3):
+            runs = zip((parts, twins), (ours, plain), batches(number), strict=True)
+            for model, optimizer, some in runs:
+                (sum(loss(model, batch) for batch in some) / len(some)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
         assert_close(learners(parts), learners(twins))
 
 

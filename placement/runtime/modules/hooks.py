@@ -154,6 +154,16 @@ class WeakCallback:
             method(*(argument() for argument in self._first), *args)
 
 
+def gradient_hook_owners(weights: Iterable[torch.Tensor]) -> set[object]:
+    """The objects of ours that are called once a gradient of any of these has been accumulated."""
+    owners = set()
+    for weight in weights:
+        for hook in torch_private.post_accumulate_hooks(weight).values():
+            if isinstance(hook, WeakCallback):
+                owners.add(getattr(hook.method(), "__self__", None))
+    return owners - {None}
+
+
 def has_hooks_of_the_script(weight: torch.Tensor) -> bool:
     """On its gradient, before or after that is added to `.grad`."""
     hooks = torch_private.gradient_hooks(weight) | torch_private.post_accumulate_hooks(weight)

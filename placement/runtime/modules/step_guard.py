@@ -5,14 +5,14 @@ from __future__ import annotations
 import abc
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from placement.runtime.away import classes, on_host
 from placement.runtime.libraries import torch_private
-from placement.runtime.modules.hooks import HookSet, WeakCallback, never_compiled
+from placement.runtime.modules.hooks import HookSet, gradient_hook_owners, never_compiled
 
 TokenRows = Callable[[], list[tuple[Any, list[int]]]]
 """Gives each embedding layer, with the rows of it that may change."""
@@ -24,15 +24,6 @@ class GradientWatcher(abc.ABC):
     @abc.abstractmethod
     def prepare_for_step(self) -> None:
         """An optimizer is about to step the weight. Put right what a failed backward left."""
-
-
-def _watchers_of(parameters: Iterable[torch.Tensor]) -> list[GradientWatcher]:
-    owners = set()
-    for parameter in parameters:
-        for hook in torch_private.post_accumulate_hooks(parameter).values():
-            if isinstance(hook, WeakCallback):
-                owners.add(getattr(hook.method(), "__self__", None))
-    return [owner for owner in owners if isinstance(owner, GradientWatcher)]
 
 
 class _Table(NamedTuple):
@@ -116,8 +107,9 @@ class StepGuard(HookSet):
         self.reset()
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         # After a failed backward, a streamed weight may be on the device or on its way home.
-        for watcher in _watchers_of(parameters):
-            watcher.prepare_for_step()
+        for watcher in gradient_hook_owners(parameters):
+            if isinstance(watcher, GradientWatcher):
+                watcher.prepare_for_step()
         self._unmark(parameters, optimizer.state)
         _keep_settings_beside_weights(optimizer)
         learning = {id(parameter) for parameter in parameters if parameter.requires_grad}

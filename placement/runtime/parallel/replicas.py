@@ -24,11 +24,11 @@ from placement.errors import StateError
 from placement.plan.parallel import BUCKET_BYTES
 from placement.runtime.libraries import torch_private
 from placement.runtime.memory.spans import plain_mode
-from placement.runtime.modules.hooks import WeakCallback
+from placement.runtime.modules.hooks import WeakCallback, gradient_hook_owners
 from placement.runtime.parallel.gradient_hooks import DeferredHooks
 from placement.runtime.parallel.ranks import Meet, Ranks
 
-_KEPT = "the script keeps gradients"
+_NO_DDP = "DDP cannot have the gradients to itself"
 _USED_EARLY = (
     "a hook uses a gradient before the ranks have averaged it, so the replicas would drift apart. "
     "Use register_post_accumulate_grad_hook, which waits for the average, on a weight that "
@@ -165,8 +165,8 @@ class Replicas:
         self._alike: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, those that have been given rank 0's values."""
         self._overlap: _Overlap | None = None
-        self._script_keeps_gradients = False
-        """Once it has, on any rank, there is no more DDP."""
+        self._has_given_up_ddp = False
+        """For good, once any rank's script keeps gradients, or another Placer averages some too."""
         self._backward: Callable[[], _Backward | None] | None = None
         """A weak reference, from a backward's first gradient until it has ended well."""
 
@@ -202,6 +202,8 @@ class Replicas:
         with plain_mode():
             for weight in learners:
                 if weight not in self._hooks:
+                    if any(isinstance(each, Replicas) for each in gradient_hook_owners([weight])):
+                        self._has_given_up_ddp = True  # To average again after it does no harm.
                     before = weight.register_hook(WeakCallback(self._pre_accumulate))
                     after = WeakCallback(self._post_accumulate)
                     self._hooks[weight] = [before, weight.register_post_accumulate_grad_hook(after)]
@@ -273,10 +275,10 @@ class Replicas:
             self._overlap = None
         own: bool | str | None = None
         if self._overlap is not None:
-            own = self._overlap.is_reached if self._overlap.has_gradients_to_itself else _KEPT
-        answers = self._meet("run a backward", _KEPT if self._script_keeps_gradients else own)
-        if _KEPT in answers:
-            self._overlap, self._script_keeps_gradients = None, True
+            own = self._overlap.is_reached if self._overlap.has_gradients_to_itself else _NO_DDP
+        answers = self._meet("run a backward", _NO_DDP if self._has_given_up_ddp else own)
+        if _NO_DDP in answers:
+            self._overlap, self._has_given_up_ddp = None, True
         elif None in answers:
             self._overlap = None
             self._overlap = self._new_overlap()
