@@ -46,14 +46,15 @@ def give_gloo_one_worker(group: Any, store: Any) -> None:
     the process crashes some time later. `new_group` takes no options for gloo.
     """
     distributed: Any = torch.distributed
-    gloo = group._get_backend(torch.device("cpu"))
+    in_ram = group._get_backend(torch.device("cpu"))
+    gloo = getattr(in_ram, "wrapped_pg", in_ram)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
     if not isinstance(gloo, distributed.ProcessGroupGloo):
         return
     options = gloo.options
     options._threads = 1
     serial = distributed.ProcessGroupGloo(store, group.rank(), group.size(), options)
     for device in group._device_types:
-        if group._get_backend(device) is gloo:
+        if group._get_backend(device) is in_ram:
             # A group keeps the first backend that it was given of each type.
             group._register_backend(device, group.BackendType.UNDEFINED, serial)
 
