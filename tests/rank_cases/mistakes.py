@@ -1,6 +1,7 @@
 """What is refused, and ranks that do not agree."""
 
 import contextlib
+import gc
 
 import pytest
 import tiny
@@ -134,6 +135,31 @@ def a_model_that_every_rank_trains_and_nobody_averages_is_refused(way, _):
                 train(*forgotten, scale)
                 train(*beside_it)
                 step(parts, ours, [RANK], loss=stack_loss)
+
+
+@both
+def a_weight_that_is_no_longer_averaged_is_refused(way, _):
+    def loss(parts, batch):
+        return stack_loss(parts, batch) + stack_loss(parts, batch, "second")
+
+    for has_own_placer in (True, False):
+        parts = stacks("transformer", "second").to(card())
+        models = parts.values() if has_own_placer else [parts.transformer]
+        placers = [Placer({"transformer": each}, plan_for(way, False)) for each in models]
+        with contextlib.ExitStack() as stack:
+            for placer in placers:
+                stack.enter_context(contextlib.closing(placer)).apply("train")
+            optimizer = OPTIMIZERS["sgd"](parts.parameters())
+            for placer in placers:
+                placer.attach(optimizer)
+            step(parts, optimizer, [RANK], loss=loss)
+            if has_own_placer:
+                placers[1].close()
+            else:
+                optimizer = OPTIMIZERS["sgd"](parts.parameters())
+                gc.collect()
+            with pytest.raises(StateError, match=r"not averaged.*placer\.attach"):
+                step(parts, optimizer, [RANK], loss=loss)
 
 
 @both

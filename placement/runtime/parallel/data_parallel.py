@@ -265,7 +265,7 @@ class DataParallel:
         _refuse_line_search(wrappers.inner_optimizer(optimizer) or optimizer)
         with as_stored():
             due = [weight for weight in stepped if weight.requires_grad and weight.grad is not None]
-            self._replicas.refuse_unaveraged([weight for weight in due if not is_dtensor(weight)])
+            self._replicas.refuse_unaveraged([w for w in due if not is_dtensor(w)], is_ours)
             self._outside_optimizers.refuse_unaveraged()
             self._same_model.share_statistics()
         self._steps += 1

@@ -202,7 +202,7 @@ class Replicas:
         with plain_mode():
             for weight in learners:
                 if weight not in self._hooks:
-                    if any(isinstance(each, Replicas) for each in gradient_hook_owners([weight])):
+                    if _watchers_of(weight):
                         self._has_given_up_ddp = True  # To average again after it does no harm.
                     before = weight.register_hook(WeakCallback(self._pre_accumulate))
                     after = WeakCallback(self._post_accumulate)
@@ -228,11 +228,19 @@ class Replicas:
         self._alike.update({id(weight): weakref.ref(weight) for weight in new})
         return True
 
-    def refuse_unaveraged(self, weights: Sequence[torch.Tensor]) -> None:
-        """These whole weights have gradients, and are about to be stepped."""
+    def refuse_unaveraged(self, weights: Sequence[torch.Tensor], is_attached: bool) -> None:
+        """These whole weights have gradients, and an optimizer is about to step them.
+
+        One that is not attached here may have weights that another Placer averages, or none does.
+        """
         if weights and self._backward is not None and self._backward() is not None:
             raise StateError(_USED_EARLY)
-        if missed := [weight for weight in weights if not self._is_alike(weight)]:
+        if is_attached:
+            missed = [weight for weight in weights if not self._is_alike(weight)]
+        else:
+            self.watch()
+            missed = [w for w in weights if not any(r._is_alike(w) for r in _watchers_of(w))]
+        if missed:
             raise StateError(
                 f"the optimizer has {described(missed)} whose gradients were not averaged over "
                 "the ranks, so the replicas would drift apart. Call placer.attach(optimizer) "
@@ -342,6 +350,10 @@ class Replicas:
         dist.all_reduce(flat.div_(self._ranks.size), group=self._ranks.group)
         for gradient, average in pairs:
             gradient.copy_(average)
+
+
+def _watchers_of(weight: torch.Tensor) -> list[Replicas]:
+    return [each for each in gradient_hook_owners([weight]) if isinstance(each, Replicas)]
 
 
 def _accumulator(weight: torch.Tensor) -> Any:
