@@ -197,6 +197,9 @@ def hooks_run_under_two_placers_with_one_optimizer(way, _):
                 (sum(loss(model, batch) for batch in some) / len(some)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
+            if way == "replicate" and RANK == 0:
+                with placers[0].phase("sample"):
+                    pass
         assert_close(learners(parts), learners(twins))
 
 

@@ -163,6 +163,18 @@ def a_weight_that_is_no_longer_averaged_is_refused(way, _):
 
 
 @both
+def two_placers_of_like_models_are_not_taken_for_each_other(way, _):
+    experts = stacks("high", "low")
+    with contextlib.ExitStack() as stack:
+        placers = [Placer({"transformer": each}, plan_for(way, False)) for each in experts.values()]
+        for placer in placers:
+            stack.enter_context(contextlib.closing(placer)).apply("train")
+            placer.attach(OPTIMIZERS["sgd"](placer.trainable_parameters()))
+        with pytest.raises(StateError, match="rank 1 is at another Placer than rank 0"):
+            stack_loss(experts, RANK, "low" if RANK == 1 else "high").backward()
+
+
+@both
 def a_rank_that_is_out_of_step_is_named(way, _):
     parts = stacks("transformer")
     with pytest.raises(StateError, match="rank 1 has another plan"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -59,6 +60,7 @@ class DataParallel:
         self._same_model = SameModel(ranks, engine.accelerator, self._meet)
         self._outside = OutsideModules()
         self._outside_optimizers = OutsideOptimizers(self._meet)
+        self._name = ranks.meet("name its Placer", uuid.uuid4().hex)[0]
         self._steps = 0
         self._replaced: dict[int, weakref.ref[torch.Tensor]] = {}
         """By id, the whole weights that shards have taken the place of."""
@@ -71,8 +73,18 @@ class DataParallel:
         self._undo = contextlib.ExitStack()
 
     def _meet(self, action: str, fact: Any = None) -> list[Any]:
-        """A rank that has skipped a step has other weights, so that is part of every meeting."""
-        return self._ranks.meet(f"{action} after {self._steps} steps", fact)
+        """A rank that has skipped a step has other weights, so that is part of every meeting.
+
+        So is the Placer. Two may have models of one shape, whose collectives would pair up.
+        """
+        answers = self._ranks.meet(f"{action} after {self._steps} steps", (self._name, fact))
+        for rank, (name, _) in enumerate(answers):
+            if name != answers[0][0]:
+                raise StateError(
+                    f"rank {rank} is at another Placer than rank 0, to {action}. Run the models in "
+                    "the same order on every rank, or give them all to one Placer."
+                )
+        return [fact for _, fact in answers]
 
     # Transitions.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from placement.runtime.modules.hooks import never_compiled
 _watches: weakref.WeakKeyDictionary[StepWatch, None] = weakref.WeakKeyDictionary()
 """Those that are open. They share one of torch's global hooks, which is in `_hooks` meanwhile."""
 _hooks: list[RemovableHandle] = []
+_numbers = itertools.count()
 
 
 class StepWatch:
@@ -31,7 +33,8 @@ class StepWatch:
         notice: Callable[[torch.optim.Optimizer], None],
         tidy: Callable[[torch.optim.Optimizer], None],
     ) -> None:
-        self._notice, self._tidy = notice, tidy
+        self._notice, self.tidy = notice, tidy
+        self.number = next(_numbers)
         self._noticed = weakref.WeakSet[torch.optim.Optimizer]()
 
     def renew(self) -> None:
@@ -42,8 +45,7 @@ class StepWatch:
         if not _hooks:
             _hooks.append(register_optimizer_step_pre_hook(_before_step))
 
-    def see(self, optimizer: torch.optim.Optimizer) -> None:
-        self._tidy(optimizer)
+    def notice_once(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._noticed:
             self._notice(optimizer)
             self._noticed.add(optimizer)
@@ -56,5 +58,8 @@ class StepWatch:
 
 @never_compiled
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # Ranks meet in `tidy`. They build their Placers in one order, but may renew them in another.
+    for watch in sorted(_watches, key=lambda each: each.number, reverse=True):
+        watch.tidy(optimizer)
     for watch in reversed(list(_watches)):
-        watch.see(optimizer)
+        watch.notice_once(optimizer)
